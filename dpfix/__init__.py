@@ -1,0 +1,1 @@
+"""Repairs PyTorch code that runs on one GPU and breaks on several."""

@@ -1,0 +1,1 @@
+"""What each value in a project is, and where it lives."""

@@ -1,0 +1,23 @@
+"""What the analysis needs from whoever owns the files."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+from dpfix.source.files import SourceFile
+
+
+class Workspace(Protocol):
+    """One project's files. All paths are absolute."""
+
+    @property
+    def root(self) -> Path: ...
+
+    def paths(self) -> Sequence[Path]:
+        """Every Python file and notebook of the project, sorted."""
+
+    def text(self, path: Path) -> str:
+        """The file's Python text without parsing it, or "" if it cannot be read."""
+
+    def load(self, path: Path) -> SourceFile | None:
+        """The parsed file, or None if it is missing or cannot be parsed."""

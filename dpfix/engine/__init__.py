@@ -1,0 +1,1 @@
+"""Discovery, settings, suppression, the worker pool and the fix loop."""

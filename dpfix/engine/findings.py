@@ -1,0 +1,55 @@
+"""Results, as plain data that can cross processes. Fields mirror the JSON output."""
+
+from dataclasses import dataclass
+
+from dpfix.transforms.rule import Safety, Severity
+
+
+@dataclass(frozen=True)
+class Related:
+    path: str
+    line: int
+    message: str
+    cell: int | None = None
+
+
+@dataclass(frozen=True)
+class TextEdit:
+    """Replaces a range of the stored file's text. Lines and columns count from 1."""
+
+    line: int
+    column: int
+    end_line: int
+    end_column: int
+    content: str
+
+
+@dataclass(frozen=True)
+class ProposedFix:
+    safety: Safety
+    note: str
+    edits: tuple[TextEdit, ...]
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    severity: Severity
+    message: str
+    path: str
+    line: int
+    column: int
+    end_line: int
+    end_column: int
+    related: tuple[Related, ...]
+    fix: ProposedFix | None
+    advice: str
+    fingerprint: str
+    """Stays the same when lines move: a hash of rule, path, scope, code and occurrence."""
+    cell: int | None = None
+
+
+@dataclass(frozen=True)
+class Skipped:
+    path: str
+    reason: str

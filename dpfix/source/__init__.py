@@ -1,0 +1,1 @@
+"""Files, encodings, notebooks, spans, edits and diffs."""
