@@ -32,6 +32,15 @@ class ProposedFix:
 
 
 @dataclass(frozen=True)
+class Excerpt:
+    """The whole lines of Python that a finding touches. The finding is `text[start:end]`."""
+
+    text: str
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
 class Finding:
     code: str
     severity: Severity
@@ -47,6 +56,7 @@ class Finding:
     fingerprint: str
     """Stays the same when lines move: a hash of rule, path, scope, code and occurrence."""
     cell: int | None = None
+    excerpt: Excerpt | None = None
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,139 @@
-"""Replacements of a range of text."""
+"""Replacements of a range of text, and their algebra."""
 
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from os.path import commonprefix
 
 
 @dataclass(frozen=True, order=True)
 class Edit:
-    """Replaces `SourceFile.text[start:end]`. Line ends in `text` are always LF."""
+    """Replaces `SourceFile.text[start:end]`. Line ends in `text` are always LF.
+
+    A `Document` translates such edits into edits of its stored text, which use this type too.
+    """
 
     start: int
     end: int
     text: str
+
+    @property
+    def growth(self) -> int:
+        return len(self.text) - (self.end - self.start)
+
+
+def split_lines(text: str) -> list[str]:
+    """Splits after each LF only. `str.splitlines` would also split at form feeds and CRs."""
+    *whole, rest = text.split("\n")
+    return [line + "\n" for line in whole] + ([rest] if rest else [])
+
+
+def apply_edits(text: str, edits: Iterable[Edit]) -> str:
+    pieces = []
+    position = 0
+    for edit in join_touching(edits):
+        pieces += [text[position : edit.start], edit.text]
+        position = edit.end
+    return "".join([*pieces, text[position:]])
+
+
+def join_touching(edits: Iterable[Edit]) -> list[Edit]:
+    """Sorts edits and joins neighbours. Insertions at one offset keep their order."""
+    joined: list[Edit] = []
+    for edit in sorted(edits, key=lambda edit: (edit.start, edit.end)):
+        if not joined or joined[-1].end < edit.start:
+            joined.append(edit)
+        elif joined[-1].end == edit.start:
+            joined[-1] = Edit(joined[-1].start, edit.end, joined[-1].text + edit.text)
+        else:
+            raise ValueError(f"edits overlap: {joined[-1]} and {edit}")
+    return joined
+
+
+def compose(first: Sequence[Edit], second: Sequence[Edit], result: str) -> list[Edit]:
+    """The edits that make `result` in one step, where `first` and then `second` made it in two."""
+    # Changed ranges of the text between the steps, and how much each step grew them.
+    ranges = [(edit.start, edit.end, 0, edit.growth) for edit in second]
+    shift = 0
+    for edit in first:
+        ranges.append((edit.start + shift, edit.start + shift + len(edit.text), edit.growth, 0))
+        shift += edit.growth
+
+    merged: list[tuple[int, int, int, int]] = []
+    for start, end, grew_first, grew_second in sorted(ranges):
+        if merged and start <= merged[-1][1]:
+            start, last_end, last_first, last_second = merged.pop()
+            end = max(end, last_end)
+            grew_first += last_first
+            grew_second += last_second
+        merged.append((start, end, grew_first, grew_second))
+
+    composed = []
+    back = forth = 0
+    for start, end, grew_first, grew_second in merged:
+        text = result[start + forth : end + forth + grew_second]
+        composed.append(Edit(start - back, end - back - grew_first, text))
+        back += grew_first
+        forth += grew_second
+    return composed
+
+
+def moved_range(start: int, end: int, edits: Sequence[Edit]) -> tuple[int, int]:
+    """Where a range lies after sorted edits. It takes in any edit that cuts one of its ends."""
+    for edit in edits:
+        if edit.start < start < edit.end:
+            start = edit.start
+        if edit.start < end < edit.end:
+            end = edit.end
+    return (
+        start + sum(edit.growth for edit in edits if edit.end <= start),
+        end + sum(edit.growth for edit in edits if edit.start < end),
+    )
+
+
+def narrow(text: str, edit: Edit) -> Iterator[Edit]:
+    """Splits an edit into the parts that really change something.
+
+    What is left out keeps its stored form, such as its own line ends or JSON escapes.
+    """
+    position = edit.start
+    for old, new in align_lines(text[edit.start : edit.end], edit.text):
+        if old != new:
+            head = len(commonprefix([old, new]))
+            tail = len(commonprefix([old[head:][::-1], new[head:][::-1]]))
+            yield Edit(position + head, position + len(old) - tail, new[head : len(new) - tail])
+        position += len(old)
+
+
+def align_lines(old: str, new: str) -> Iterator[tuple[str, str]]:
+    """Cuts two versions of a few lines into pairs that correspond. Either side may be empty."""
+    old_lines, new_lines = split_lines(old), split_lines(new)
+    i = j = 0
+    for kept_i, kept_j in _kept_lines(old_lines, new_lines):
+        yield from _pair_up(old_lines[i:kept_i], new_lines[j:kept_j])
+        yield old_lines[kept_i], new_lines[kept_j]
+        i, j = kept_i + 1, kept_j + 1
+    yield from _pair_up(old_lines[i:], new_lines[j:])
+
+
+def _kept_lines(old: list[str], new: list[str]) -> Iterator[tuple[int, int]]:
+    """The indices of lines that each side has exactly once, in the same order."""
+    in_old, in_new = Counter(old), Counter(new)
+    new_index = {line: j for j, line in enumerate(new)}
+    last = -1
+    for i, line in enumerate(old):
+        if in_old[line] == in_new[line] == 1 and new_index[line] > last:
+            last = new_index[line]
+            yield i, last
+
+
+def _pair_up(old: list[str], new: list[str]) -> Iterator[tuple[str, str]]:
+    if len(old) == len(new):
+        yield from zip(old, new, strict=True)
+        return
+    shortest = min(len(old), len(new))
+    head = next((i for i in range(shortest) if old[i] != new[i]), shortest)
+    tail = next((i for i in range(shortest - head) if old[~i] != new[~i]), shortest - head)
+    yield from ((line, line) for line in old[:head])
+    yield "".join(old[head : len(old) - tail]), "".join(new[head : len(new) - tail])
+    yield from ((line, line) for line in old[len(old) - tail :])

@@ -1,26 +1,26 @@
 """A file as the analysis sees it."""
 
 import ast
-from functools import cached_property
-from itertools import accumulate
 from pathlib import Path
+
+from dpfix.source.documents import Document
+from dpfix.source.parsing import check_nesting, line_starts, parse
 
 
 class SourceFile:
     """Python text with LF line ends and no BOM, whatever the stored form is.
 
     `parsable` is `text` with the constructs that Python 3 rejects masked at equal length.
+    Raises `SourceError` if even that cannot be parsed.
     """
 
-    def __init__(self, path: Path, text: str) -> None:
+    def __init__(self, path: Path, text: str | Document) -> None:
         self.path = path
-        self.text = text
-        self.parsable = text
-        self.tree = ast.parse(text)
-
-    @cached_property
-    def line_starts(self) -> list[int]:
-        return [0, *accumulate(len(line) + 1 for line in self.text.split("\n"))]
+        self.document = Document(text) if isinstance(text, str) else text
+        self.text = self.document.text
+        self.parsable, self.tree = parse(self.document)
+        self.line_starts = line_starts(self.text)
+        check_nesting(self.tree, self.line_starts)
 
     def offset(self, line: int, byte_column: int) -> int:
         """Converts an `ast` position to an index into `text`."""

@@ -1,0 +1,119 @@
+"""The engine's front door: check files, and write what the check proposes."""
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from dpfix.engine.baseline import read_fingerprints
+from dpfix.engine.checker import Job
+from dpfix.engine.discovery import find_targets
+from dpfix.engine.findings import Skipped
+from dpfix.engine.paths import display_path, real_path
+from dpfix.engine.pool import run_jobs
+from dpfix.engine.results import FileResult, Result
+from dpfix.engine.roots import RootFinder
+from dpfix.engine.settings import Settings, SettingsError, load_settings
+from dpfix.source.errors import SourceError
+from dpfix.source.storage import write_atomically
+
+__all__ = [
+    "FileResult",
+    "Result",
+    "Settings",
+    "SettingsError",
+    "check",
+    "check_source",
+    "load_settings",
+    "write_fixes",
+]
+
+SettingsSource = Settings | Callable[[Path], Settings] | None
+"""Settings for all files, or for each folder. None reads each file's nearest `[tool.dpfix]`."""
+
+
+def check(
+    paths: Iterable[str | os.PathLike[str]],
+    settings: SettingsSource = None,
+    *,
+    cwd: Path | None = None,
+    jobs: int | None = 1,
+    patch: bool = True,
+) -> Result:
+    """Checks files and folders, and works out their patch. Writes nothing.
+
+    Paths, given and reported, are relative to `cwd`. `jobs=None` uses all cores where that pays.
+    `patch=False` only lists findings, which is quicker. A file that cannot be analysed is listed
+    in `Result.skipped`; bad settings raise `SettingsError`.
+    """
+    cwd = real_path(cwd or Path())
+    named = [real_path(cwd / path) for path in paths]
+    settings_for = _per_folder(settings)
+    targets, unreadable = find_targets(named, settings_for)
+    plan = _planner(settings_for, RootFinder(cwd, named), patch)
+    outcomes = run_jobs([plan(path, display_path(path, cwd)) for path in targets], jobs)
+    outcomes += [Skipped(display_path(path, cwd), reason) for path, reason in unreadable]
+    return _collect(outcomes)
+
+
+def check_source(
+    data: bytes,
+    filename: str | os.PathLike[str] | None = None,
+    settings: SettingsSource = None,
+    *,
+    cwd: Path | None = None,
+    patch: bool = True,
+) -> Result:
+    """Checks `data` as if it were stored at `filename`, with that file's project as context."""
+    cwd = real_path(cwd or Path())
+    path = real_path(cwd / (filename or "stdin.py"))
+    settings_for = _per_folder(settings)
+    if settings_for(path.parent).excludes_named(path):
+        return _collect([])
+    plan = _planner(settings_for, RootFinder(cwd, [path]), patch)
+    job = plan(path, display_path(path, cwd) if filename else "-")
+    return _collect(run_jobs([replace(job, data=data)], 1))
+
+
+def write_fixes(result: Result) -> Result:
+    """Stores each patched file. One that cannot be written is also listed as skipped, unfixed."""
+    outcomes: list[FileResult | Skipped] = [*result.skipped]
+    for file in result.files:
+        try:
+            if file.patch:
+                write_atomically(file.absolute_path, file.patched, replacing=file.original)
+        except SourceError as error:
+            outcomes.append(Skipped(file.path, str(error)))
+            file = replace(
+                file, fixed=(), remaining=file.findings, patched=file.original, patch=b""
+            )
+        outcomes.append(file)
+    return _collect(outcomes)
+
+
+def _per_folder(settings: SettingsSource) -> Callable[[Path], Settings]:
+    if isinstance(settings, Settings):
+        return lambda folder: settings
+    return cache(settings or load_settings)
+
+
+def _planner(
+    settings_for: Callable[[Path], Settings], roots: RootFinder, patch: bool
+) -> Callable[[Path, str], Job]:
+    read_baseline = cache(read_fingerprints)
+
+    def plan(path: Path, name: str) -> Job:
+        settings = settings_for(path.parent)
+        accepted = read_baseline(settings.baseline) if settings.baseline else frozenset()
+        return Job(path, name, roots.cwd, roots.root_of(path.parent), settings, accepted, patch)
+
+    return plan
+
+
+def _collect(outcomes: Iterable[FileResult | Skipped]) -> Result:
+    ordered = sorted(outcomes, key=lambda outcome: outcome.path)
+    return Result(
+        files=tuple(outcome for outcome in ordered if isinstance(outcome, FileResult)),
+        skipped=tuple(outcome for outcome in ordered if isinstance(outcome, Skipped)),
+    )

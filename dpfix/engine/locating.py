@@ -1,0 +1,70 @@
+"""Turns diagnostics, which point into Python text, into findings, which point into stored files."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from dpfix import transforms
+from dpfix.engine.findings import Excerpt, Finding, ProposedFix, Related, TextEdit
+from dpfix.engine.paths import display_path
+from dpfix.source.documents import Document
+from dpfix.source.files import SourceFile
+from dpfix.transforms.rule import Diagnostic, Fix, Note
+
+
+def fingerprints(diagnostics: Iterable[Diagnostic], text: str, name: str) -> Iterator[str]:
+    """Identities that survive moved lines and reformatting. `name` is the path in the project."""
+    from hashlib import sha256
+
+    seen: Counter[str] = Counter()
+    for diagnostic in diagnostics:
+        code = "".join(text[diagnostic.start : diagnostic.end].split()).replace("'", '"')
+        key = "\0".join([diagnostic.code, name, diagnostic.scope, code.replace(",", "")])
+        seen[key] += 1
+        yield sha256(f"{key}\0{seen[key]}".encode(errors="replace")).hexdigest()[:20]
+
+
+def locate(
+    diagnostic: Diagnostic, fingerprint: str, source: SourceFile, name: str, cwd: Path
+) -> Finding:
+    """`name` is how the report spells the path of `source`."""
+    document = source.document
+    line, column = document.position(document.stored_offset(diagnostic.start))
+    end_line, end_column = document.position(document.stored_offset(diagnostic.end))
+
+    def related(note: Note) -> Related:
+        other = note.source.document
+        path = name if note.source.path == source.path else display_path(note.source.path, cwd)
+        line, _ = other.position(other.stored_offset(note.offset))
+        return Related(path, line, note.message, other.cell(note.offset))
+
+    return Finding(
+        code=diagnostic.code,
+        severity=transforms.all_rules()[diagnostic.code].severity,
+        message=diagnostic.message,
+        path=name,
+        line=line,
+        column=column,
+        end_line=end_line,
+        end_column=end_column,
+        related=tuple(map(related, diagnostic.related)),
+        fix=_proposed(diagnostic.fix, document) if diagnostic.fix else None,
+        advice=diagnostic.advice,
+        fingerprint=fingerprint,
+        cell=document.cell(diagnostic.start),
+        excerpt=_excerpt(source.text, diagnostic.start, diagnostic.end),
+    )
+
+
+def _proposed(fix: Fix, document: Document) -> ProposedFix:
+    edits = tuple(
+        TextEdit(*document.position(edit.start), *document.position(edit.end), edit.text)
+        for edit in document.stored_edits(fix.edits)
+    )
+    return ProposedFix(fix.safety, fix.note, edits)
+
+
+def _excerpt(text: str, start: int, end: int) -> Excerpt:
+    first = text.rfind("\n", 0, start) + 1
+    last = text.find("\n", max(start, end - 1))
+    return Excerpt(text[first:] if last < 0 else text[first:last], start - first, end - first)

@@ -1,0 +1,73 @@
+"""A project's files on disk: the `Workspace` that the analysis reads."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from dpfix.engine.discovery import walk
+from dpfix.engine.roots import shared_folders
+from dpfix.source.errors import SourceError
+from dpfix.source.files import SourceFile
+from dpfix.source.storage import read_document
+
+
+class Project:
+    """Reads each file once, when it is first asked for."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.parsed_size = 0
+        """The characters behind the trees that are held, as a measure of their memory."""
+        self._paths: list[Path] | None = None
+        self._texts: dict[Path, str] = {}
+        self._sources: dict[Path, SourceFile | str] = {}
+
+    def paths(self) -> Sequence[Path]:
+        if self._paths is None:
+            is_shared = self.root in shared_folders()
+
+            def unrelated(path: Path, is_folder: bool) -> bool:
+                # A script in the home folder can import the packages there. The rest is not its.
+                at_top = is_shared and is_folder and path.parent == self.root
+                return at_top and not os.path.exists(path / "__init__.py")
+
+            self._paths = sorted(walk(self.root, unrelated))
+        return self._paths
+
+    def text(self, path: Path) -> str:
+        if path not in self._texts:
+            try:
+                self._texts[path] = read_document(path).text
+            except SourceError:
+                self._texts[path] = ""
+        return self._texts[path]
+
+    def load(self, path: Path) -> SourceFile | None:
+        try:
+            return self.require(path)
+        except SourceError:
+            return None
+
+    def require(self, path: Path) -> SourceFile:
+        """As `load`, but raises `SourceError` with the reason."""
+        if path not in self._sources:
+            self._sources[path] = self._parse(path)
+        source = self._sources[path]
+        if isinstance(source, str):
+            raise SourceError(source)
+        return source
+
+    def drop_trees(self) -> None:
+        """Frees what is large. The listing and the texts are small, and every target needs them."""
+        self._sources.clear()
+        self.parsed_size = 0
+
+    def _parse(self, path: Path) -> SourceFile | str:
+        try:
+            source = SourceFile(path, read_document(path))
+        except SourceError as error:
+            return str(error)
+        self._texts[path] = source.text
+        # A notebook's outputs are held too, but cost far less than the same length of code.
+        self.parsed_size += max(len(source.text), len(source.document.stored) // 16)
+        return source

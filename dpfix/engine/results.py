@@ -1,0 +1,61 @@
+"""What a run returns."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from dpfix.engine.findings import Finding, Skipped
+
+
+@dataclass(frozen=True)
+class FileResult:
+    """One file that was analysed."""
+
+    path: str
+    """Relative to the working folder, with forward slashes."""
+    absolute_path: Path
+    findings: tuple[Finding, ...] = ()
+    """What is wrong with the file as it is stored."""
+    fixed: tuple[Finding, ...] = ()
+    """Those of `findings` that the patch repairs."""
+    remaining: tuple[Finding, ...] = ()
+    """What is wrong after the patch, at its place in the patched file."""
+    original: bytes = b""
+    patched: bytes = b""
+    """`original` and `patched` are kept only for a file with findings."""
+    patch: bytes = b""
+    """A unified diff from `original` to `patched`, in the file's own encoding. May be empty."""
+
+    @property
+    def unfixed(self) -> tuple[Finding, ...]:
+        """Those of `findings` that the patch leaves."""
+        fixed = {finding.fingerprint for finding in self.fixed}
+        return tuple(finding for finding in self.findings if finding.fingerprint not in fixed)
+
+
+@dataclass(frozen=True)
+class Result:
+    """Every target is in `files` or in `skipped`. Both are sorted by path."""
+
+    files: tuple[FileResult, ...]
+    skipped: tuple[Skipped, ...]
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [finding for file in self.files for finding in file.findings]
+
+    @property
+    def fixed(self) -> list[Finding]:
+        return [finding for file in self.files for finding in file.fixed]
+
+    @property
+    def unfixed(self) -> list[Finding]:
+        return [finding for file in self.files for finding in file.unfixed]
+
+    @property
+    def remaining(self) -> list[Finding]:
+        return [finding for file in self.files for finding in file.remaining]
+
+    @property
+    def patch(self) -> bytes:
+        """The patch for all files. It applies in the working folder."""
+        return b"".join(file.patch for file in self.files)

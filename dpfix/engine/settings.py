@@ -1,0 +1,161 @@
+"""Settings, and their home in `[tool.dpfix]`."""
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dpfix import transforms
+from dpfix.engine.patterns import Patterns
+from dpfix.transforms.rule import Options, Rule
+
+
+class SettingsError(ValueError):
+    """A setting, or a file that a setting names, is wrong. The message is one line."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The keys of `[tool.dpfix]`. `select` and `ignore` hold rule codes, or prefixes of them."""
+
+    select: tuple[str, ...] = ("ALL",)
+    ignore: tuple[str, ...] = ()
+    exclude: tuple[Patterns, ...] = ()
+    force_exclude: bool = False
+    unsafe_fixes: bool = False
+    assume_wrapped: bool = False
+    torch_version: tuple[int, int] | None = None
+    baseline: Path | None = None
+
+    def __post_init__(self) -> None:
+        for selector in (*self.select, *self.ignore):
+            if selector != "ALL" and not any(_selects(selector, c) for c in transforms.all_rules()):
+                raise SettingsError(f"unknown rule code {selector!r}; `dpfix explain` lists them")
+
+    @property
+    def options(self) -> Options:
+        return Options(assume_wrapped=self.assume_wrapped, torch_version=self.torch_version)
+
+    @property
+    def rules(self) -> list[Rule]:
+        return [
+            rule
+            for code, rule in transforms.all_rules().items()
+            if any(_selects(selector, code) for selector in self.select)
+            and not any(_selects(selector, code) for selector in self.ignore)
+        ]
+
+    def excludes(self, path: Path, is_folder: bool = False) -> bool:
+        return any(patterns.verdict(path, is_folder) for patterns in self.exclude)
+
+    def excludes_named(self, path: Path) -> bool:
+        """A file that the user names is checked despite `exclude`, unless that is forced."""
+        return self.force_exclude and self.excludes(path)
+
+
+def load_settings(folder: Path, *, config: Path | None = None) -> Settings:
+    """Reads `config`, or else the nearest `[tool.dpfix]` at or above `folder` in its repository."""
+    if config is not None:
+        document = _read_toml(config)
+        table = _dpfix_table(document)
+        if table is None:
+            table = {} if config.name == "pyproject.toml" else document
+        return _from_table(table, config)
+    folder = Path(os.path.realpath(folder))
+    for candidate in (folder, *folder.parents):
+        path = candidate / "pyproject.toml"
+        if _mentions_dpfix(path) and (table := _dpfix_table(_read_toml(path))) is not None:
+            return _from_table(table, path)
+        if os.path.exists(candidate / ".git"):
+            break
+    return Settings()
+
+
+def parse_torch_version(version: object) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d+)\.(\d+)([.+].*)?", version) if isinstance(version, str) else None
+    if match is None:
+        raise SettingsError(f'expected a version as a string, such as "1.4", not {version!r}')
+    return int(match[1]), int(match[2])
+
+
+def parse_patterns(base: Path, lines: tuple[str, ...]) -> tuple[Patterns, ...]:
+    patterns = Patterns(base, tuple(re.sub(r"^\./", "/", line) for line in lines))
+    if bad := patterns.malformed():
+        raise SettingsError(f"{bad[0]!r} is not a valid pattern")
+    return (patterns,)
+
+
+def _selects(selector: str, code: str) -> bool:
+    return selector == "ALL" or (selector.startswith("DPF") and code.startswith(selector))
+
+
+def _mentions_dpfix(path: Path) -> bool:
+    """Another project's broken or templated pyproject.toml must not stop a run."""
+    try:
+        return path.is_file() and b"dpfix" in path.read_bytes()
+    except OSError:
+        return False
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    import tomllib
+
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise SettingsError(f"{path}: cannot be read: {error.strerror}") from None
+    except ValueError as error:
+        raise SettingsError(f"{path}: not valid TOML: {error}") from None
+
+
+def _dpfix_table(document: dict[str, Any]) -> object:
+    tools = document.get("tool")
+    return tools.get("dpfix") if isinstance(tools, dict) else None
+
+
+def _from_table(table: object, path: Path) -> Settings:
+    if not isinstance(table, dict):
+        raise SettingsError(f"{path}: tool.dpfix must be a table")
+    folder = Path(os.path.realpath(path.parent))
+    readers: dict[str, Callable[[object], Any]] = {
+        "select": _strings,
+        "ignore": _strings,
+        "exclude": lambda value: parse_patterns(folder, _strings(value)),
+        "force-exclude": _boolean,
+        "unsafe-fixes": _boolean,
+        "assume-wrapped": _boolean,
+        "torch-version": parse_torch_version,
+        "baseline": lambda value: folder / _string(value),
+    }
+    values = {}
+    for key, value in table.items():
+        if key not in readers:
+            raise SettingsError(f"{path}: unknown key {key!r}; the keys are {', '.join(readers)}")
+        try:
+            values[key.replace("-", "_")] = readers[key](value)
+        except SettingsError as error:
+            raise SettingsError(f"{path}: {key}: {error}") from None
+    try:
+        return Settings(**values)
+    except SettingsError as error:
+        raise SettingsError(f"{path}: {error}") from None
+
+
+def _string(value: object) -> str:
+    if not isinstance(value, str):
+        raise SettingsError(f"expected a string, not {value!r}")
+    return value
+
+
+def _strings(value: object) -> tuple[str, ...]:
+    if not isinstance(value, list):
+        raise SettingsError(f"expected a list of strings, not {value!r}")
+    return tuple(map(_string, value))
+
+
+def _boolean(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise SettingsError(f"expected true or false, not {value!r}")
+    return value

@@ -1,0 +1,148 @@
+"""Jupyter notebooks as one Python text. Edits change the JSON in place, inside its strings."""
+
+import json
+import re
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from dpfix.source.documents import LINE_END, Document
+from dpfix.source.edits import Edit
+from dpfix.source.errors import SourceError
+from dpfix.source.json_spans import elements, members
+from dpfix.source.magics import mask_magics, python_start
+
+# The blank line tells "after a cell's last line" from "before the next cell's first".
+_CELL_BREAK = "\n\n"
+_STORED_CHARACTER = re.compile(
+    r"(?i)\\r\\n|\\ud[89ab]..\\ud[c-f]..|\\u....|\\.|.",
+)
+
+
+@dataclass(frozen=True)
+class _Cell:
+    number: int
+    start: int
+    end: int
+    """`start` and `end` are indices into the notebook's Python text."""
+    skipped: int
+    """The length of a first line such as `%%time`, which is left out of that text."""
+    source: int
+    strings: list[tuple[int, int]]
+    """`source` and `strings` say where the cell's source, and each string of it, are stored."""
+
+
+class Notebook(Document):
+    """`text` is the code cells in order, with a blank line after each."""
+
+    def stored_offset(self, offset: int) -> int:
+        cell = self._cell_at(offset)
+        if cell.number not in self._offsets:
+            self._offsets[cell.number] = [*self._character_offsets(cell), cell.strings[-1][1] - 1]
+        return self._offsets[cell.number][cell.skipped + min(offset, cell.end) - cell.start]
+
+    def cell(self, offset: int) -> int:
+        return self._cell_at(offset).number
+
+    def without_magics(self) -> str:
+        return "".join(mask_magics(self.text[c.start : c.end]) + _CELL_BREAK for c in self._cells)
+
+    def _python_text(self) -> str:
+        self._cells: list[_Cell] = []
+        self._offsets: dict[int, list[int]] = {}
+        pieces = []
+        length = 0
+        for number, source, strings in self._code_cells():
+            code = "".join(LINE_END.sub("\n", json.loads(self.stored[a:b])) for a, b in strings)
+            skipped = python_start(code)
+            if code := code[skipped:]:
+                end = length + len(code)
+                self._cells.append(_Cell(number, length, end, skipped, source, strings))
+                pieces.append(code + _CELL_BREAK)
+                length = end + len(_CELL_BREAK)
+        return "".join(pieces)
+
+    def _code_cells(self) -> Iterator[tuple[int, int, list[tuple[int, int]]]]:
+        stored = self.stored
+        if not _holds_python(stored[self._bom_length :]):
+            return
+        top = members(stored, stored.index("{"))
+        sheets = [top]
+        if "cells" not in top:
+            sheets = [members(stored, at) for at, _ in elements(stored, top["worksheets"][0])]
+        cells = (at for sheet in sheets for at, _ in elements(stored, sheet["cells"][0]))
+        for number, at in enumerate(cells, 1):
+            fields = members(stored, at)
+            source = fields.get("source") or fields.get("input")
+            if source and json.loads(stored[slice(*fields["cell_type"])]) == "code":
+                is_list = stored[source[0]] == "["
+                yield number, source[0], list(elements(stored, source[0])) if is_list else [source]
+
+    def _cell_at(self, offset: int) -> _Cell:
+        return self._cells[bisect_right(self._cells, offset, key=lambda cell: cell.start) - 1]
+
+    def _character_offsets(self, cell: _Cell) -> Iterator[int]:
+        for start, end in cell.strings:
+            for match in _STORED_CHARACTER.finditer(self.stored, start + 1, end - 1):
+                yield match.start()
+
+    def _storable(self, edit: Edit) -> Edit:
+        cell = self._cell_at(edit.start)
+        if edit.end <= cell.end:
+            return edit
+        if edit.end > cell.end + len(_CELL_BREAK):
+            raise SourceError("the change spans several cells")
+        # The line end after a cell's last line is not stored, so use the one before the edit.
+        start, text = edit.start, edit.text
+        if start > cell.end:
+            start, text = cell.end, "\n" + text
+        elif not text and start > cell.start and self.text[start - 1] == "\n":
+            start -= 1
+        return Edit(start, cell.end, text.removesuffix("\n"))
+
+    def _spell(self, edit: Edit) -> str:
+        escape = not edit.text.isascii() and self.stored.isascii()
+        lines = (json.dumps(line, ensure_ascii=escape)[1:-1] for line in edit.text.split("\n"))
+        return self._line_break(self._cell_at(edit.start)).join(lines)
+
+    def _line_break(self, cell: _Cell) -> str:
+        """What this cell stores between two lines: in a list, each is a string of its own."""
+        (first_start, first_end), *others = cell.strings
+        if first_start == cell.source:
+            return "\\n"
+        if others:
+            return f'\\n"{self.stored[first_end : others[0][0]]}"'
+        return f'\\n",{self.stored[cell.source + 1 : first_start]}"'
+
+
+def _holds_python(stored: str) -> bool:
+    """Checks the notebook's structure, and tells whether its kernel is Python."""
+    if not stored.strip():
+        return False
+    try:
+        notebook = json.loads(stored)
+    except json.JSONDecodeError as error:
+        raise SourceError(f"not a notebook: bad JSON at line {error.lineno}: {error.msg}") from None
+    except (RecursionError, ValueError):
+        raise SourceError("not a notebook: its JSON is too deep or too large") from None
+    try:
+        sheets = [notebook] if "cells" in notebook else _list(notebook["worksheets"])
+        for cell in (cell for sheet in sheets for cell in _list(sheet["cells"])):
+            if cell["cell_type"] == "code":
+                source = cell.get("source", cell.get("input", ""))
+                "".join(source if isinstance(source, str) else _list(source))
+        return "python" in _language(notebook.get("metadata") or {}).lower()
+    except (AttributeError, KeyError, TypeError):
+        raise SourceError("not a notebook: its cells are missing or malformed") from None
+
+
+def _list(value: object) -> list[Any]:
+    if not isinstance(value, list):
+        raise TypeError
+    return value
+
+
+def _language(metadata: dict[str, Any]) -> str:
+    declared = (metadata.get("language_info") or {}).get("name")
+    return str(declared or (metadata.get("kernelspec") or {}).get("language") or "python")

@@ -1,0 +1,102 @@
+"""From a document to a syntax tree, or to one line that says why not."""
+
+import ast
+import re
+import sys
+import warnings
+from itertools import accumulate
+
+from dpfix.source.documents import Document
+from dpfix.source.errors import SourceError
+from dpfix.source.limits import MAX_NESTING, TOO_DEEP
+
+# Syntax that is not masked, and the version of Python that reads it.
+_NEWER_SYNTAX = [
+    (r"""(?i)\b(?:r?f|fr)["']""", (3, 12)),
+    (r"\b(?:class|def|type)\s+\w+\[", (3, 12)),
+    (r"""(?i)\b(?:r?t|tr)["']""", (3, 14)),
+    (r"^\s*lazy\s+(?:from|import)\b", (3, 15)),
+]
+
+
+def parse(document: Document) -> tuple[str, ast.Module]:
+    """The document's text with masks applied, and its tree."""
+    with warnings.catch_warnings(action="ignore"):  # such as a user's "\d" in a string
+        try:
+            return _parse_any_version(document.without_magics())
+        except SyntaxError as error:
+            raise SourceError(_describe(error, document)) from None
+        except (RecursionError, MemoryError):
+            raise SourceError(TOO_DEEP) from None
+        except ValueError as error:
+            raise SourceError(f"cannot be parsed: {error}") from None
+
+
+def compiles(parsable: str) -> bool:
+    """Compiling catches what parsing does not, such as a keyword that is passed twice."""
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            compile(parsable, "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+        except (SyntaxError, RecursionError, MemoryError, ValueError):
+            return False
+    return True
+
+
+def line_starts(text: str) -> list[int]:
+    return [0, *accumulate(len(line) + 1 for line in text.split("\n"))]
+
+
+def check_nesting(tree: ast.Module, starts: list[int]) -> None:
+    """Enforces `MAX_NESTING`. Only long nodes can be deep, so few are visited."""
+    pending: list[tuple[ast.AST, int]] = [(statement, 1) for statement in tree.body]
+    while pending:
+        node, depth = pending.pop()
+        if depth > MAX_NESTING:
+            raise SourceError(TOO_DEEP)
+        if isinstance(node, ast.stmt | ast.expr) and not hasattr(node, "decorator_list"):
+            length = starts[node.end_lineno or node.lineno] - starts[node.lineno - 1]
+            if depth + length <= MAX_NESTING:
+                continue
+        pending += [(child, depth + 1) for child in ast.iter_child_nodes(node)]
+
+
+def _parse_any_version(text: str) -> tuple[str, ast.Module]:
+    try:
+        return text, ast.parse(text)
+    except SyntaxError:
+        from dpfix.source.masking import mask_other_versions
+
+        masked = mask_other_versions(text)
+    try:
+        return masked, ast.parse(masked)
+    except TabError:
+        return masked, _parse_with_tab_stops(masked)
+
+
+def _parse_with_tab_stops(text: str) -> ast.Module:
+    """Python 2 let tabs and spaces mix. No mask can say that, so expand and then move back."""
+    lines = text.split("\n")
+    expanded = [re.sub(r"^[ \t]+", lambda indent: indent[0].expandtabs(), line) for line in lines]
+    added = [0, *(len(new) - len(old) for old, new in zip(lines, expanded, strict=True))]
+    tree = ast.parse("\n".join(expanded))
+    for node in ast.walk(tree):
+        fields = vars(node)
+        if "col_offset" in fields:
+            fields["col_offset"] -= added[fields["lineno"]]
+            fields["end_col_offset"] -= added[fields["end_lineno"]]
+    return tree
+
+
+def _describe(error: SyntaxError, document: Document) -> str:
+    lines = document.text.split("\n")
+    index = min(max(error.lineno or 1, 1), len(lines)) - 1
+    offset = line_starts(document.text)[index]
+    line, _ = document.position(document.stored_offset(offset))
+    cell = document.cell(offset)
+    place = f"line {line}" if cell is None else f"line {line} (cell {cell})"
+    reason = f"syntax error at {place}: {error.msg}"
+    needed = [version for pattern, version in _NEWER_SYNTAX if re.search(pattern, lines[index])]
+    if needed and max(needed) > sys.version_info[:2]:
+        python = "Python {}.{}".format(*max(needed))
+        reason += f"; if this is {python} syntax, run dpfix with {python} or later"
+    return reason
