@@ -1,0 +1,1 @@
+"""Many repositories in one run: a patch for each, a summary and a report."""

@@ -1,0 +1,71 @@
+"""Commits the fixes on a new branch, with no checkout: HEAD, the index and the files stay put."""
+
+import os
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+from dpfix.batch.git import Git
+from dpfix.batch.repositories import BatchError
+from dpfix.batch.snapshot import copy_commit, empty_snapshot
+from dpfix.engine.api import Result
+from dpfix.transforms import all_rules
+
+_FALLBACK_IDENTITY = {
+    f"GIT_{role}_{field}": value
+    for role in ("AUTHOR", "COMMITTER")
+    for field, value in [("NAME", "dpfix"), ("EMAIL", "dpfix@localhost")]
+}
+
+
+def check_branch_name(name: str) -> None:
+    is_valid = Git(Path()).query("check-ref-format", f"refs/heads/{name}") is not None
+    if not is_valid or name.startswith("-") or name == "HEAD":
+        raise BatchError(f"git does not accept {name!r} as a branch name")
+
+
+def commit_fixes(folder: Path, branch: str, analyse: Callable[[Path], Result]) -> bool:
+    """Tells whether the branch holds fixes now. An existing branch is never moved."""
+    if not (folder / ".git").exists():
+        raise BatchError("no branch was made: this is not the top folder of a git repository")
+    git = Git(folder)
+    head = git.query("rev-parse", "--verify", "HEAD^{commit}")
+    if head is None:
+        raise BatchError("no branch was made: git finds no commit here")
+    # HEAD is analysed anew, since a fix for the working files may rely on uncommitted lines.
+    with empty_snapshot() as snapshot:
+        copy_commit(git, head, snapshot)
+        result = analyse(snapshot)
+        if not result.patch:
+            return False
+        tree = _patched_tree(folder, head, result, index=snapshot / ".git" / "index")
+
+    reference = f"refs/heads/{branch}"
+    if existing := git.query("rev-parse", "--verify", "--quiet", f"{reference}^{{tree}}"):
+        if existing != tree:
+            raise BatchError(f"no branch was made: {branch} exists, with other content")
+        return True
+    if git.query("var", "GIT_AUTHOR_IDENT") is None:
+        git = Git(folder, _FALLBACK_IDENTITY)
+    commit = git.run("commit-tree", tree, "-p", head, stdin=_message(result).encode())
+    git.run("update-ref", reference, commit, "")
+    return True
+
+
+def _patched_tree(folder: Path, head: str, result: Result, index: Path) -> str:
+    git = Git(folder, {"GIT_INDEX_FILE": str(index)})
+    stored = git.files(head)
+    entries = []
+    for file in result.files:
+        if file.patch:
+            blob = git.run("hash-object", "-w", "--no-filters", "--stdin", stdin=file.patched)
+            entries.append(f"{stored[file.path].mode} {blob}\t{file.path}\0")
+    git.run("read-tree", head)
+    git.run("update-index", "-z", "--index-info", stdin=os.fsencode("".join(entries)))
+    return git.run("write-tree")
+
+
+def _message(result: Result) -> str:
+    counts = Counter(finding.code for finding in result.fixed)
+    lines = [f"- {code} ({n}): {all_rules()[code].summary}\n" for code, n in sorted(counts.items())]
+    return "Make the models run on several GPUs\n\nFixed by dpfix:\n\n" + "".join(lines)

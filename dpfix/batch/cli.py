@@ -1,0 +1,96 @@
+"""`dpfix batch`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from dpfix.batch.branch import check_branch_name
+from dpfix.batch.migration import Migration
+from dpfix.batch.outcome import Outcome
+from dpfix.batch.page import render_page
+from dpfix.batch.progress import Progress
+from dpfix.batch.repositories import BatchError, list_repositories
+from dpfix.batch.summary import render_summary
+from dpfix.engine.api import Settings, SettingsError, load_settings
+from dpfix.engine.paths import real_path
+from dpfix.source.errors import SourceError
+from dpfix.source.storage import write_atomically
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.command()
+def batch(
+    repos: Annotated[
+        list[str],
+        typer.Argument(metavar="REPO...", help="Folders, git URLs, or files that list them."),
+    ],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the patches and the report go.")],
+    branch: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Also commit the fixes on this new branch.")
+    ] = None,
+    unsafe_fixes: Annotated[bool, typer.Option("--unsafe-fixes")] = False,
+    select: Annotated[str | None, typer.Option()] = None,
+    ignore: Annotated[str | None, typer.Option()] = None,
+    jobs: Annotated[int | None, typer.Option("-j", "--jobs", min=1)] = None,
+    quiet: Annotated[bool, typer.Option("-q", "--quiet")] = False,
+    exit_zero: Annotated[bool, typer.Option("--exit-zero")] = False,
+) -> None:
+    """Write a patch for each of many repositories, with a summary and a report."""
+    overrides: dict[str, Any] = {}
+    if unsafe_fixes:
+        overrides["unsafe_fixes"] = True
+    if select:
+        overrides["select"] = (select,)
+    if ignore:
+        overrides["ignore"] = (ignore,)
+
+    def settings_for(folder: Path) -> Settings:
+        return replace(load_settings(folder), **overrides)
+
+    try:
+        Settings(**overrides)
+        repositories = list_repositories(repos, out)
+        if branch is not None:
+            check_branch_name(branch)
+        out.mkdir(parents=True, exist_ok=True)
+        progress = Progress(len(repositories), quiet=quiet)
+        migration = Migration(real_path(out), settings_for, jobs, branch, progress.note)
+        outcomes = []
+        for repository in repositories:
+            progress.start(repository.name)
+            outcomes.append(migration.run(repository))
+            progress.finish(outcomes[-1])
+        _write(out / "summary.json", render_summary(outcomes))
+        _write(out / "report.html", render_page(outcomes))
+    except KeyboardInterrupt:
+        _stop("\ndpfix: interrupted; the same command carries on from here", 130)
+    except OSError as error:
+        _stop(f"dpfix: {error.filename}: {error.strerror}", 2)
+    except (BatchError, SettingsError) as error:
+        _stop(f"dpfix: {error}", 2)
+    if not quiet:
+        typer.echo(f"The report is {out / 'report.html'}", err=True)
+    raise typer.Exit(_exit_status(outcomes, exit_zero))
+
+
+def _write(path: Path, text: str) -> None:
+    try:
+        write_atomically(path, text.encode(errors="replace"))
+    except SourceError as error:
+        raise BatchError(f"{path}: {error}") from None
+
+
+def _exit_status(outcomes: Sequence[Outcome], exit_zero: bool) -> int:
+    statuses = {outcome.status for outcome in outcomes}
+    if statuses & {"failed", "incomplete"}:
+        return 2
+    return 0 if exit_zero or statuses == {"clean"} else 1
+
+
+def _stop(message: str, status: int) -> NoReturn:
+    typer.echo(message, err=True)
+    raise typer.Exit(status)
