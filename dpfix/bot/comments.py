@@ -1,0 +1,146 @@
+"""The Markdown of the review, its inline comments and the summary."""
+
+import re
+from collections.abc import Iterable, Sequence
+from urllib.parse import quote
+
+from dpfix.bot.markdown import block, code, prose
+from dpfix.bot.review import Remark, Review
+from dpfix.engine.findings import Finding, Related
+
+MAX_BODY = 60_000
+"""GitHub refuses a body of more than 65,536 characters."""
+SUMMARY_MARKER = "<!-- dpfix:summary -->"
+SUPERSEDED = "dpfix no longer reports this here."
+
+_REMARK_MARKER = re.compile(r"<!-- dpfix:([0-9a-f]{16}) -->")
+_MAX_MESSAGE = 2_000
+_MAX_RELATED = 5
+
+
+def remark_key(body: str) -> str | None:
+    """The key that a comment starts with. One further down could be quoted code."""
+    marker = _REMARK_MARKER.match(body)
+    return marker[1] if marker else None
+
+
+def review_body(remarks: Sequence[Remark]) -> str:
+    count = _count(sum(len(remark.findings) for remark in remarks), "finding")
+    return f"dpfix has {count} about running this change on several GPUs."
+
+
+class Writer:
+    """Writes about one review, with links to the lines of its head."""
+
+    def __init__(self, review: Review, pull_url: str) -> None:
+        self._review = review
+        self._repository_url = pull_url.rpartition("/pull/")[0]
+
+    def inline(self, remark: Remark) -> str:
+        parts = [f"<!-- dpfix:{remark.key} -->"]
+        for finding in remark.findings:
+            parts += self._explanation(finding, remark)
+        explanation = "\n\n".join(_fit(parts, MAX_BODY // 2))
+        fix = block(remark.diff, "diff") if remark.diff else ""
+        if remark.suggestion is not None:
+            fix = block(remark.suggestion, "suggestion")
+        if len(explanation) + len(fix) > MAX_BODY:
+            fix = "The fix is too long to show here. `dpfix --diff` prints it."
+        return f"{explanation}\n\n{fix}".rstrip()
+
+    def summary(self) -> str:
+        review = self._review
+        findings = review.findings
+        commit = code(review.head_sha[:7])
+        parts = [SUMMARY_MARKER, "### dpfix"]
+        if findings:
+            fixable = sum(f.fix is not None and f.fix.safety == "safe" for f in findings)
+            parts += [
+                f"{_count(len(findings), 'finding')} about running this change on several GPUs, "
+                f"at {commit}. {fixable} with a safe fix.",
+                _bullets([self._listing(finding) for finding in findings], MAX_BODY // 3),
+            ]
+        elif review.is_clean:
+            parts.append(f"No findings in this change, at {commit}.")
+        else:
+            parts.append(f"No findings at {commit}, but part of this change was not analysed.")
+        if review.skipped:
+            reasons = [f"{code(file.path)}: {_text(file.reason)}" for file in review.skipped]
+            parts += ["Not analysed:", _bullets(reasons, MAX_BODY // 12)]
+        if review.unlisted_files:
+            unlisted = _count(review.unlisted_files, "changed file")
+            parts.append(f"GitHub cut its list short, so {unlisted} went unreviewed.")
+        if review.patches:
+            parts += self._patch(MAX_BODY - len("\n\n".join(parts)))
+        return "\n\n".join(parts)
+
+    def _explanation(self, finding: Finding, remark: Remark) -> list[str]:
+        parts = [f"{_heading(finding)} {_text(finding.message)}"]
+        anchor = remark.anchor
+        if not anchor or anchor.path != finding.path or finding.line != anchor.first:
+            parts[0] += f" ({self._link(finding)})"
+        if related := finding.related[:_MAX_RELATED]:
+            parts.append("\n".join(f"- {self._link(r)}: {_text(r.message)}" for r in related))
+        if finding.fix:
+            label = "Fix" if finding.fix.safety == "safe" else "Unsafe fix"
+            parts.append(f"{label}: {_text(finding.fix.note)}")
+        if finding.advice:
+            parts.append(_text(finding.advice))
+        return parts
+
+    def _listing(self, finding: Finding) -> str:
+        listing = f"{self._link(finding)} {_heading(finding)} {_text(finding.message)}"
+        return f"{listing}\n  {_text(finding.advice)}" if finding.advice else listing
+
+    def _patch(self, room: int) -> list[str]:
+        """As many whole files of the patch as there is room for, so that it still applies."""
+        patches = self._review.patches
+        shown = _fit(filter(None, patches), room)
+        while shown and len(block("".join(shown), "diff")) > room:
+            shown.pop()
+        parts = []
+        if shown:
+            opening = "<details><summary>The patch, for <code>git apply</code></summary>"
+            parts += [opening, block("".join(shown), "diff"), "</details>"]
+        if len(shown) < len(patches):
+            missing = _count(len(patches) - len(shown), "file")
+            parts.append(f"The patch for {missing} cannot be shown. `dpfix --diff` prints it.")
+        return parts
+
+    def _link(self, place: Finding | Related) -> str:
+        label = code(f"{place.path}:{place.line}")
+        if not self._repository_url:
+            return label
+        path = quote(place.path, errors="replace")
+        return (
+            f"[{label}]({self._repository_url}/blob/{self._review.head_sha}/{path}#L{place.line})"
+        )
+
+
+def _heading(finding: Finding) -> str:
+    return f"**{finding.code}**" + (" (portability)" if finding.severity == "portability" else "")
+
+
+def _text(message: str) -> str:
+    return prose(message if len(message) <= _MAX_MESSAGE else message[:_MAX_MESSAGE] + "…")
+
+
+def _bullets(items: Sequence[str], room: int) -> str:
+    lines = _fit((f"- {item}" for item in items), room)
+    if len(lines) < len(items):
+        lines.append(f"- and {len(items) - len(lines)} more")
+    return "\n".join(lines)
+
+
+def _fit(parts: Iterable[str], room: int) -> list[str]:
+    """The parts that fit in `room` characters, separators included. None is cut."""
+    kept = []
+    for part in parts:
+        if len(part) + 2 <= room:
+            kept.append(part)
+            room -= len(part) + 2
+    return kept
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,133 @@
+"""Decides where each finding is said, and whether its fix is a suggestion or a diff."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from dpfix.bot.changes import ChangedFile
+from dpfix.bot.review import Anchor, Remark
+from dpfix.engine.conflicts import Batch
+from dpfix.engine.findings import Finding
+from dpfix.engine.results import FileResult
+from dpfix.source.diffs import unified_diff
+from dpfix.source.documents import BOM, Document
+from dpfix.source.edits import Edit, apply_edits, join_touching, split_lines
+from dpfix.source.storage import document_from
+
+MAX_SUGGESTED_LINES = 60
+"""A longer range buries its change, such as an import far above the line that needs it."""
+
+
+@dataclass(frozen=True)
+class _Proposal:
+    """The whole fixes of some findings, as one replacement of whole lines."""
+
+    findings: tuple[Finding, ...]
+    first: int
+    last: int
+    old: str
+    new: str
+
+
+def remarks_on(file: FileResult, changes: Mapping[str, ChangedFile]) -> list[Remark]:
+    if not file.findings:
+        return []
+    document = document_from(file.absolute_path, file.original)
+    change = changes.get(file.path)
+    proposals = _suggestions(file, document, change) if change else []
+    remarks = [
+        Remark(p.findings, Anchor(file.path, p.first, p.last), p.new.replace("\r\n", "\n"))
+        for p in proposals
+    ]
+    suggested = {finding for proposal in proposals for finding in proposal.findings}
+    remarks += [
+        Remark((finding,), next(_anchors(finding, changes), None), diff=_diff(finding, document))
+        for finding in file.findings
+        if finding not in suggested
+    ]
+    return sorted(remarks, key=lambda remark: remark.findings[0].line)
+
+
+def _suggestions(file: FileResult, document: Document, change: ChangedFile) -> list[_Proposal]:
+    """Suggestions are accepted one at a time, so each is complete and no two share a line."""
+
+    def fits(proposal: _Proposal) -> bool:
+        # GitHub stores a suggestion as UTF-8 text, which would damage other encodings and a BOM.
+        text = proposal.old + proposal.new
+        survives = text.isascii() or (document.codec == "utf-8" and BOM not in text)
+        return survives and change.shows(proposal.first, proposal.last)
+
+    left_out = set(file.unfixed)
+    singles = (
+        _propose([finding], document)
+        for finding in file.findings
+        if finding.fix and finding not in left_out
+    )
+    accepted: list[_Proposal] = []
+    for proposal in singles:
+        if not proposal or proposal.last - proposal.first >= MAX_SUGGESTED_LINES:
+            continue
+        sharing = [p for p in accepted if p.first <= proposal.last and proposal.first <= p.last]
+        if sharing:
+            findings = [finding for p in (*sharing, proposal) for finding in p.findings]
+            proposal = _propose(findings, document)
+        if proposal and fits(proposal):
+            accepted = [*(p for p in accepted if p not in sharing), proposal]
+    return accepted
+
+
+def _propose(findings: Sequence[Finding], document: Document) -> _Proposal | None:
+    """None if the fixes collide."""
+    batch = Batch()
+    if not all(batch.add(_edits(finding, document)) for finding in findings):
+        return None
+    old, new = split_lines(document.stored), split_lines(apply_edits(document.stored, batch.edits))
+    head = _common_length(old, new)
+    tail = _common_length(old[head:][::-1], new[head:][::-1])
+    if head + tail == len(old):
+        # An insertion has to repeat a neighbouring line: the one on the finding's side.
+        if findings[0].line > head and tail:
+            tail -= 1
+        else:
+            head -= 1
+    return _Proposal(
+        tuple(findings),
+        first=head + 1,
+        last=len(old) - tail,
+        old="".join(old[head : len(old) - tail]),
+        new="".join(new[head : len(new) - tail]),
+    )
+
+
+def _common_length(old: list[str], new: list[str]) -> int:
+    shortest = min(len(old), len(new))
+    return next((index for index in range(shortest) if old[index] != new[index]), shortest)
+
+
+def _edits(finding: Finding, document: Document) -> list[Edit]:
+    def offset(line: int, column: int) -> int:
+        return bisect_left(range(len(document.stored)), (line, column), key=document.position)
+
+    return [
+        Edit(offset(edit.line, edit.column), offset(edit.end_line, edit.end_column), edit.content)
+        for edit in (finding.fix.edits if finding.fix else ())
+    ]
+
+
+def _diff(finding: Finding, document: Document) -> str:
+    if finding.fix is None:
+        return ""
+    edits = join_touching(_edits(finding, document))
+    return unified_diff(finding.path, Document(document.stored), edits).decode(errors="replace")
+
+
+def _anchors(finding: Finding, changes: Mapping[str, ChangedFile]) -> Iterator[Anchor]:
+    """The places in the diff for a comment, best first: the finding, then an added cause of it."""
+    if change := changes.get(finding.path):
+        lines = range(finding.line, finding.end_line + 1)
+        for first, last in [(finding.line, finding.end_line), *zip(lines, lines, strict=True)]:
+            if change.shows(first, last):
+                yield Anchor(finding.path, first, last)
+    for related in finding.related:
+        if related.path in changes and related.line in changes[related.path].added_lines:
+            yield Anchor(related.path, related.line, related.line)

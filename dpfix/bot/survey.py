@@ -1,0 +1,89 @@
+"""Finds what a pull request touches or causes, and the patch for that alone."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from dpfix.bot.changes import ChangedFile
+from dpfix.bot.errors import BotError
+from dpfix.bot.trees import Trees
+from dpfix.engine.api import Result, Settings, SettingsError, check
+from dpfix.engine.baseline import read_fingerprints, write_baseline
+from dpfix.engine.findings import Finding
+
+SettingsFor = Callable[[Path], Settings]
+
+
+def survey(trees: Trees, changes: Sequence[ChangedFile], settings_for: SettingsFor) -> Result:
+    """The files with findings that are this change's to answer for, and no older findings."""
+    with trees.head() as head:
+        try:
+            return _survey(trees, head, {c.filename: c for c in changes}, settings_for)
+        except SettingsError as error:
+            raise BotError(str(error).replace(f"{head}/", "")) from None
+
+
+def _survey(
+    trees: Trees, head: Path, changes: Mapping[str, ChangedFile], settings_for: SettingsFor
+) -> Result:
+    def with_baseline(baseline: Path | None) -> SettingsFor:
+        return lambda folder: replace(settings_for(folder), baseline=baseline)
+
+    everything = check([head], with_baseline(None), cwd=head, jobs=None, patch=False)
+    old = _baselined(everything, settings_for)
+    untouched = [f for f in everything.findings if not _is_touched(f, changes) and f not in old]
+    if untouched:
+        with trees.base(head) as base:
+            paths = {_old_place(finding, changes)[0] for finding in untouched}
+            before = check(paths, with_baseline(None), cwd=base, jobs=None, patch=False)
+        old |= _found_before(untouched, before, changes)
+
+    # With the old findings as its baseline, the engine patches only the new ones.
+    baseline = head / ".git" / "baseline.json"
+    files = [replace(f, findings=tuple(old.intersection(f.findings))) for f in everything.files]
+    write_baseline(baseline, Result(tuple(files), ()))
+    targets = {finding.path for finding in everything.findings if finding not in old}
+    new = check(targets, with_baseline(baseline), cwd=head, jobs=None)
+    unread = [file for file in everything.skipped if file.path in changes]
+    return replace(new, skipped=(*unread, *new.skipped))
+
+
+def _baselined(result: Result, settings_for: SettingsFor) -> set[Finding]:
+    accepted: set[Finding] = set()
+    for file in result.files:
+        if file.findings and (baseline := settings_for(file.absolute_path.parent).baseline):
+            fingerprints = read_fingerprints(baseline)
+            accepted.update(f for f in file.findings if f.fingerprint in fingerprints)
+    return accepted
+
+
+def _is_touched(finding: Finding, changes: Mapping[str, ChangedFile]) -> bool:
+    change = changes.get(finding.path)
+    if change is None:
+        return False
+    lines = range(finding.line, finding.end_line + 1)
+    return change.old_path is None or not change.added_lines.isdisjoint(lines)
+
+
+def _found_before(
+    findings: Sequence[Finding], before: Result, changes: Mapping[str, ChangedFile]
+) -> set[Finding]:
+    """A place survives a rename, and a fingerprint survives a change with no patch."""
+    untraceable = {change.old_path for change in changes.values() if not change.is_spelled_out}
+    places = {
+        (f.code, f.path, f.line, f.column) for f in before.findings if f.path not in untraceable
+    }
+    fingerprints = {f.fingerprint for f in before.findings}
+    return {
+        finding
+        for finding in findings
+        if finding.fingerprint in fingerprints
+        or (finding.code, *_old_place(finding, changes), finding.column) in places
+    }
+
+
+def _old_place(finding: Finding, changes: Mapping[str, ChangedFile]) -> tuple[str, int]:
+    change = changes.get(finding.path)
+    if change is None:
+        return finding.path, finding.line
+    return change.old_path or finding.path, change.old_line(finding.line)

@@ -1,0 +1,41 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.bot.workflow import fenced
+
+ROOT = Path(__file__).parents[2]
+
+
+def dpfix(workflow, *arguments):
+    variables = {name: value for name, value in workflow.environment().items() if value}
+    return subprocess.run(
+        [sys.executable, "-P", "-m", "dpfix", *arguments],
+        cwd=workflow.checkout,
+        env={**os.environ, **variables, "PYTHONPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
+    )
+
+
+def test_accepting_every_suggestion_makes_the_script_run_on_two_gpus(github, workflow):
+    workflow.push({"card.py": (ROOT / "corpus/fix/card.py").read_bytes()})
+
+    reviewed = dpfix(workflow, "bot")
+    assert reviewed.returncode == 1, reviewed.stderr
+    assert len(github.reviews) == 1
+    assert [len(fenced(c["body"], "suggestion")) for c in github.inline] == [1] * 5
+
+    writes = len(github.writes)
+    assert workflow.run().exit_code == 1
+    assert len(github.writes) == writes
+
+    workflow.accept(github.inline)
+    script = dpfix(workflow, "run", "--gpus", "2", "card.py")
+    assert script.returncode == 0, script.stderr
+
+    assert workflow.run().exit_code == 0
+    assert len(github.reviews) == 1
+    assert github.inline == []
+    assert "No findings" in github.summary

@@ -1,0 +1,166 @@
+"""The bot reports what a change touches or causes, at the lines of its head."""
+
+import shutil
+
+import pytest
+
+from dpfix.engine.api import check
+from dpfix.engine.baseline import write_baseline
+from tests.batch.repo import BROKEN, FAULT_LINE, FIXED, HEADER, model
+from tests.bot.workflow import fenced
+
+IMPORTS_ITS_DEVICE = "import torch\nimport torch.nn as nn\n\nfrom config import device\n" + model()
+
+
+def places(github):
+    return [(comment["path"], comment["line"]) for comment in github.inline]
+
+
+def test_a_clean_change_gets_no_comment(github, workflow):
+    workflow.push({"net.py": FIXED})
+    assert workflow.run().exit_code == 0
+    assert github.writes == []
+
+
+def test_older_faults_are_neither_reported_nor_patched(github, workflow):
+    workflow.land({"net.py": BROKEN, "other.py": BROKEN})
+    workflow.push({"net.py": "# A new first line.\n" + BROKEN + model("Added")})
+
+    assert workflow.run().exit_code == 1
+    assert places(github) == [("net.py", FAULT_LINE + 11)]
+    workflow.repo.git("apply", stdin=fenced(github.summary, "diff")[0].encode())
+    patched = "# A new first line.\n" + BROKEN + model("Added", "x.device")
+    assert (workflow.checkout / "net.py").read_text() == patched
+    assert (workflow.checkout / "other.py").read_text() == BROKEN
+
+
+def test_an_older_fault_on_an_edited_line_is_reported(github, workflow):
+    workflow.land({"net.py": BROKEN})
+    workflow.push({"net.py": BROKEN.replace(".to(device)", ".to(device)  # regularises")})
+    workflow.run()
+    assert places(github) == [("net.py", FAULT_LINE)]
+
+
+def test_a_fault_caused_in_an_unchanged_file_is_reported(github, workflow):
+    config = 'import torch\n\ndevice = torch.device("cuda")\n'
+    workflow.land({"net.py": IMPORTS_ITS_DEVICE, "config.py": config})
+    workflow.push({"config.py": config.replace("cuda", "cuda:0")})
+
+    assert workflow.run().exit_code == 1
+    assert f"`net.py:{FAULT_LINE}`" in github.summary
+    assert places(github) == [("config.py", 3)]
+    assert not fenced(github.inline[0]["body"], "suggestion")
+    assert "x.device" in fenced(github.inline[0]["body"], "diff")[0]
+
+
+@pytest.mark.parametrize("content", [BROKEN, '"""Moved."""\n\n' + BROKEN])
+def test_a_rename_does_not_make_old_faults_new(github, workflow, content):
+    workflow.land({"net.py": BROKEN})
+    workflow.push({"net.py": None, "models/net.py": content})
+    assert workflow.run().exit_code == 0
+    assert github.writes == []
+
+
+def test_a_new_fault_in_a_renamed_file_is_reported_under_the_new_name(github, workflow):
+    workflow.land({"net.py": FIXED})
+    workflow.push({"net.py": None, "models/net.py": BROKEN})
+    workflow.run()
+    assert places(github) == [("models/net.py", FAULT_LINE)]
+
+
+def test_a_removed_file_is_no_trouble(github, workflow):
+    workflow.land({"net.py": BROKEN, "other.py": HEADER + model("Other")})
+    workflow.push({"net.py": None})
+    assert workflow.run().exit_code == 0
+
+
+def test_a_file_with_no_patch_is_reported_in_the_summary_only(github, workflow):
+    workflow.land({"net.py": BROKEN})
+    workflow.push({"net.py": HEADER + model("Added") + model()})
+    github.without_patch = {"net.py"}
+
+    assert workflow.run().exit_code == 1
+    assert github.reviews == []
+    assert f"`net.py:{FAULT_LINE}`" in github.summary
+    assert f"`net.py:{FAULT_LINE + 10}`" not in github.summary
+
+
+@pytest.mark.parametrize("has_history", [True, False])
+def test_lines_are_the_heads_when_a_test_merge_is_checked_out(github, workflow, has_history):
+    repo = workflow.repo
+    workflow.land({"net.py": FIXED})
+    workflow.push({"net.py": BROKEN})
+    repo.git("switch", "main")
+    repo.commit({"net.py": "# Landed\n# since.\n" + FIXED})
+    repo.git("switch", "--detach")
+    repo.git("merge", "feature")
+    if not has_history:
+        workflow.checkout = repo.path.with_name("shallow")
+        shutil.copytree(repo.path, workflow.checkout, ignore=shutil.ignore_patterns(".git"))
+
+    workflow.run()
+    assert places(github) == [("net.py", FAULT_LINE)]
+
+
+def test_uncommitted_edits_by_earlier_steps_are_not_read_or_lost(github, workflow):
+    workflow.push({"net.py": BROKEN})
+    (workflow.checkout / "net.py").write_text("# Reformatted.\n" + BROKEN)
+    workflow.run()
+    assert places(github) == [("net.py", FAULT_LINE)]
+    assert (workflow.checkout / "net.py").read_text() == "# Reformatted.\n" + BROKEN
+
+
+def test_settings_of_the_head_apply(github, workflow):
+    config = '[tool.dpfix]\nexclude = ["vendor"]\n'
+    workflow.push({"pyproject.toml": config, "vendor/net.py": BROKEN, "net.py": BROKEN})
+    workflow.run()
+    assert places(github) == [("net.py", FAULT_LINE)]
+
+
+def test_bad_settings_get_one_line(workflow):
+    workflow.push({"pyproject.toml": "[tool.dpfix]\ncolour = true\n", "net.py": BROKEN})
+    result = workflow.run()
+    assert result.exit_code == 2
+    assert result.stderr.startswith("dpfix: pyproject.toml: unknown key 'colour'")
+    assert result.stderr.count("\n") == 1
+
+
+def test_findings_in_the_baseline_are_left_alone(github, workflow):
+    workflow.push({"net.py": BROKEN})
+    write_baseline(workflow.checkout / "known.json", check(["."], cwd=workflow.checkout))
+    config = '[tool.dpfix]\nbaseline = "known.json"\n'
+    workflow.push({"pyproject.toml": config, "net.py": BROKEN + model("Added")})
+    workflow.run()
+    assert places(github) == [("net.py", FAULT_LINE + 10)]
+
+
+def test_a_changed_file_that_cannot_be_parsed_is_not_called_clean(github, workflow):
+    workflow.land({"old.py": "import torch\ndef (:\n"})
+    workflow.push({"net.py": BROKEN})
+    workflow.run()
+    workflow.push({"net.py": BROKEN + "def (:\n"})
+
+    result = workflow.run()
+    assert result.exit_code == 2
+    assert "dpfix: net.py: " in result.stderr
+    assert "Not analysed" in github.summary
+    assert "old.py" not in github.summary
+    assert places(github) == [("net.py", FAULT_LINE)]
+
+
+def test_a_list_of_files_that_was_cut_is_not_called_clean(github, workflow):
+    workflow.push({"a.py": FIXED, "b.py": BROKEN})
+    github.max_files = 1
+    workflow.run()
+    assert "1 changed file went unreviewed" in github.summary
+
+
+def test_the_code_is_not_run_and_links_are_not_followed(github, workflow, tmp_path):
+    trace, outside = tmp_path / "trace", tmp_path / "outside.py"
+    outside.write_text(BROKEN)
+    (workflow.checkout / "link.py").symlink_to(outside)
+    payload = f"open({str(trace)!r}, 'w')\n"
+    workflow.push({"net.py": BROKEN + payload, "torch.py": payload, "sitecustomize.py": payload})
+    workflow.run()
+    assert "link.py" not in github.summary
+    assert not trace.exists()
