@@ -58,6 +58,11 @@ class Finding:
     cell: int | None = None
     excerpt: Excerpt | None = None
 
+    @property
+    def full_message(self) -> str:
+        """The message and the advice, for formats that have one field for both."""
+        return f"{self.message.rstrip('.')}. {self.advice}" if self.advice else self.message
+
 
 @dataclass(frozen=True)
 class Skipped:

@@ -9,7 +9,7 @@ from dpfix.transforms.rule import Diagnostic
 
 _HINT = re.compile(r"(?i)#\s*(?:dpfix:|noqa\s*:.*DPF)")
 _EVERYTHING = re.compile(r"(?i)#\s*dpfix:\s*ignore\b(?![-:]|\s*(?:[\[(]|DPF))")
-# A bare `# noqa` was written for some other tool, so it silences nothing here.
+# A noqa with no codes was written for some other tool, so it silences nothing here.
 _CODES = re.compile(r"(?i)#\s*(?:dpfix:\s*ignore\s*\[|noqa\s*:)((?:[\s,]*[A-Z]+\d+)+)")
 
 

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
 
 
 @dataclass(frozen=True, order=True)
@@ -99,8 +98,7 @@ def narrow(text: str, edit: Edit) -> Iterator[Edit]:
     position = edit.start
     for old, new in align_lines(text[edit.start : edit.end], edit.text):
         if old != new:
-            head = len(commonprefix([old, new]))
-            tail = len(commonprefix([old[head:][::-1], new[head:][::-1]]))
+            head, tail = _shared_ends(old, new)
             yield Edit(position + head, position + len(old) - tail, new[head : len(new) - tail])
         position += len(old)
 
@@ -131,9 +129,15 @@ def _pair_up(old: list[str], new: list[str]) -> Iterator[tuple[str, str]]:
     if len(old) == len(new):
         yield from zip(old, new, strict=True)
         return
-    shortest = min(len(old), len(new))
-    head = next((i for i in range(shortest) if old[i] != new[i]), shortest)
-    tail = next((i for i in range(shortest - head) if old[~i] != new[~i]), shortest - head)
+    head, tail = _shared_ends(old, new)
     yield from ((line, line) for line in old[:head])
     yield "".join(old[head : len(old) - tail]), "".join(new[head : len(new) - tail])
     yield from ((line, line) for line in old[len(old) - tail :])
+
+
+def _shared_ends(old: Sequence[str], new: Sequence[str]) -> tuple[int, int]:
+    """How many items match at the start, and how many of the rest at the end."""
+    shortest = min(len(old), len(new))
+    head = next((i for i in range(shortest) if old[i] != new[i]), shortest)
+    tail = next((i for i in range(shortest - head) if old[~i] != new[~i]), shortest - head)
+    return head, tail

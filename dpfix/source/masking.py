@@ -91,7 +91,7 @@ def _python2_strings(text: str) -> Iterator[Mask]:
 
 
 def _until(stops: str, code: str, start: int) -> Iterator[tuple[int, int]]:
-    """Offsets and bracket depths, up to a stop outside brackets or the end of the enclosing ones."""
+    """Offsets and bracket depths, up to a stop outside brackets or an unmatched bracket."""
     depth = 0
     for offset in range(start, len(code)):
         character = code[offset]

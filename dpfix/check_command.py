@@ -1,0 +1,141 @@
+"""What `dpfix`, `dpfix --diff` and `dpfix --fix` do with their arguments."""
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from importlib import import_module
+from pathlib import Path
+from typing import TextIO
+
+from dpfix.engine import api
+from dpfix.engine.api import Result, Settings, SettingsError
+from dpfix.engine.baseline import write_baseline
+from dpfix.engine.findings import Finding
+from dpfix.engine.overrides import Overrides
+from dpfix.report import summary, text
+from dpfix.report.style import Style, printable
+
+CLEAN, FINDINGS, ERROR = 0, 1, 2
+
+
+@dataclass(frozen=True)
+class Request:
+    paths: Sequence[str]
+    overrides: Overrides
+    diff: bool
+    fix: bool
+    write_baseline: Path | None
+    output_format: str
+    statistics: bool
+    exit_zero: bool
+    stdin_filename: str | None
+    jobs: int | None
+    quiet: bool
+
+    @property
+    def reads_stdin(self) -> bool:
+        return "-" in self.paths or self.stdin_filename is not None
+
+    @property
+    def for_people(self) -> bool:
+        return self.output_format in ("full", "concise")
+
+
+def run(request: Request) -> int:
+    """Returns the exit status."""
+    try:
+        _check_usage(request)
+        settings_for = request.overrides.resolve()
+        if request.write_baseline:
+            return _record_baseline(request, request.write_baseline, settings_for)
+        result = _check(request, settings_for)
+    except SettingsError as error:
+        _say(str(error))
+        return ERROR
+    _report(request, result)
+    if result.skipped:
+        return ERROR
+    standing = result.remaining if request.fix else result.findings
+    return FINDINGS if standing and not request.exit_zero else CLEAN
+
+
+def _check_usage(request: Request) -> None:
+    if request.diff + request.fix + bool(request.write_baseline) > 1:
+        raise SettingsError("choose one of --diff, --fix and --write-baseline")
+    if request.reads_stdin and set(request.paths) - {"-"}:
+        raise SettingsError("standard input cannot be checked together with other paths")
+    if request.reads_stdin and request.write_baseline:
+        raise SettingsError("--write-baseline needs files, not standard input")
+    if request.statistics and not request.for_people:
+        raise SettingsError(f"--statistics has no {request.output_format} format")
+    if "" in request.paths:  # an unset shell variable must not mean the whole folder
+        raise SettingsError("a path is empty")
+
+
+def _check(request: Request, settings_for: Callable[[Path], Settings]) -> Result:
+    patch = request.diff or request.fix
+    if request.reads_stdin:
+        data = sys.stdin.buffer.read()
+        try:
+            result = api.check_source(data, request.stdin_filename, settings_for, patch=patch)
+            data = next((file.patched for file in result.files if file.patch), data)
+        finally:
+            if request.fix:  # an editor replaces its buffer with this, whatever went wrong
+                _write_bytes(data)
+        return result
+    result = api.check(request.paths or ["."], settings_for, jobs=request.jobs, patch=patch)
+    return api.write_fixes(result) if request.fix else result
+
+
+def _record_baseline(request: Request, path: Path, settings_for: Callable[[Path], Settings]) -> int:
+    result = _check(request, lambda folder: replace(settings_for(folder), baseline=None))
+    write_baseline(path, result)
+    _report_skipped(result)
+    if not request.quiet:
+        print(f"Recorded {summary.count(result.findings, 'finding')} in {path}.", file=sys.stderr)
+    return ERROR if result.skipped else CLEAN
+
+
+def _report(request: Request, result: Result) -> None:
+    if request.diff:
+        _write_bytes(text.colour_patch(result.patch, Style.of(sys.stdout)))
+    stdout_is_taken = request.diff or (request.fix and request.reads_stdin)
+    stream = sys.stderr if stdout_is_taken else sys.stdout
+    talkative = request.for_people and not request.quiet
+
+    if talkative and not request.statistics:
+        sys.stderr.write(text.render_fixed(result.fixed, Style.of(sys.stderr)))
+    findings = result.remaining if request.fix else result.unfixed
+    if request.diff and (request.statistics or not request.for_people):
+        findings = result.findings
+    stream.write(_render(request, findings, result, stream))
+    stream.flush()
+    _report_skipped(result)
+    if talkative:
+        print(summary.render(result, diff=request.diff, fix=request.fix), file=sys.stderr)
+
+
+def _render(request: Request, findings: list[Finding], result: Result, stream: TextIO) -> str:
+    if request.statistics:
+        return summary.render_statistics(findings)
+    if request.output_format == "full":
+        return text.render_full(findings, Style.of(stream))
+    if request.output_format == "concise":
+        return text.render_concise(findings, Style.of(stream))
+    module = import_module(f"dpfix.report.{request.output_format}")
+    return str(module.render(findings, result.skipped))
+
+
+def _report_skipped(result: Result) -> None:
+    for skipped in result.skipped:
+        _say(f"{skipped.path}: {skipped.reason}")
+
+
+def _say(problem: str) -> None:
+    print(f"dpfix: {printable(problem)}", file=sys.stderr)
+
+
+def _write_bytes(data: bytes) -> None:
+    """Code and patches keep the file's encoding and line ends, so they bypass the text layer."""
+    sys.stdout.buffer.write(data)
+    sys.stdout.buffer.flush()

@@ -1,0 +1,54 @@
+"""`--output-format json`. Every field here is a promise, so each is written out by name."""
+
+import json
+from collections.abc import Sequence
+
+from dpfix.engine.findings import Finding, ProposedFix, Related, Skipped
+
+VERSION = 1
+
+
+def render(findings: Sequence[Finding], skipped: Sequence[Skipped]) -> str:
+    document = {
+        "version": VERSION,
+        "findings": [finding_fields(finding) for finding in findings],
+        "skipped": [{"path": file.path, "reason": file.reason} for file in skipped],
+    }
+    return json.dumps(document, indent=2) + "\n"
+
+
+def finding_fields(finding: Finding) -> dict[str, object]:
+    return {
+        "code": finding.code,
+        "severity": finding.severity,
+        "message": finding.full_message,
+        "path": finding.path,
+        **_cell(finding),
+        "line": finding.line,
+        "column": finding.column,
+        "end_line": finding.end_line,
+        "end_column": finding.end_column,
+        "related": [
+            {"path": place.path, **_cell(place), "line": place.line, "message": place.message}
+            for place in finding.related
+        ],
+        "fix": _fix_fields(finding.fix) if finding.fix else None,
+    }
+
+
+def _cell(place: Finding | Related) -> dict[str, int]:
+    return {} if place.cell is None else {"cell": place.cell}
+
+
+def _fix_fields(fix: ProposedFix) -> dict[str, object]:
+    edits = [
+        {
+            "line": edit.line,
+            "column": edit.column,
+            "end_line": edit.end_line,
+            "end_column": edit.end_column,
+            "content": edit.content,
+        }
+        for edit in fix.edits
+    ]
+    return {"safety": fix.safety, "note": fix.note, "edits": edits}

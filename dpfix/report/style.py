@@ -1,0 +1,29 @@
+"""Colour, and text that is safe to send to a terminal."""
+
+import os
+import re
+from dataclasses import dataclass
+from typing import TextIO
+
+BOLD, DIM, RED, GREEN, YELLOW, BLUE, CYAN = "1", "2", "31", "32", "33", "34", "36"
+
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f]")
+
+
+@dataclass(frozen=True)
+class Style:
+    coloured: bool
+
+    @classmethod
+    def of(cls, stream: TextIO) -> "Style":
+        """Colour for terminals only, so that a patch in a pipe is always a patch."""
+        wanted = not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+        return cls(wanted and stream.isatty())
+
+    def __call__(self, text: str, *codes: str) -> str:
+        return f"\x1b[{';'.join(codes)}m{text}\x1b[0m" if self.coloured and text else text
+
+
+def printable(text: str) -> str:
+    """One line of the same length, with no escape sequence of the user's in it."""
+    return _CONTROL.sub(" ", text)

@@ -1,0 +1,59 @@
+"""The closing lines of a run, and `--statistics`."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence, Sized
+
+from dpfix import transforms
+from dpfix.engine.findings import Finding
+from dpfix.engine.results import Result
+
+
+def count(things: Sized, noun: str) -> str:
+    return f"{len(things)} {noun}{'' if len(things) == 1 else 's'}"
+
+
+def render(result: Result, *, diff: bool, fix: bool) -> str:
+    return " ".join(_sentences(result, diff, fix))
+
+
+def render_statistics(findings: Sequence[Finding]) -> str:
+    totals = Counter(finding.code for finding in findings)
+    fixable = Counter(finding.code for finding in _with_fix(findings, "safe"))
+    rules = transforms.all_rules()
+    width = max((len(rules[code].name) for code in totals), default=0)
+    return "".join(
+        f"{total:>5}  {code}  {rules[code].name:<{width}}  {fixable[code]:>5} fixable\n"
+        for code, total in sorted(totals.items(), key=lambda item: (-item[1], item[0]))
+    )
+
+
+def _sentences(result: Result, diff: bool, fix: bool) -> Iterator[str]:
+    findings = result.findings
+    if findings:
+        affected = [file for file in result.files if file.findings]
+        yield f"{count(findings, 'finding')} in {count(affected, 'file')}."
+        yield from _next_steps(result, diff, fix)
+    elif result.files:
+        yield f"No findings in {count(result.files, 'file')}."
+    elif not result.skipped:
+        yield "No Python files or notebooks to check."
+    if result.skipped:
+        yield f"{count(result.skipped, 'file')} skipped."
+
+
+def _next_steps(result: Result, diff: bool, fix: bool) -> Iterator[str]:
+    left = result.remaining
+    if fix:
+        yield f"Fixed {len(result.fixed)}; {len(left)} left."
+    elif diff:
+        yield f"The patch fixes {len(result.fixed)} and leaves {len(left)}."
+    elif safe := _with_fix(left, "safe"):
+        yield f"{len(safe)} marked [*] can be fixed: see --diff, then --fix."
+    if unsafe := _with_fix(left, "unsafe"):
+        yield f"{len(unsafe)} can be fixed only with --unsafe-fixes."
+    if left:
+        yield f"`dpfix explain {left[0].code}` tells more."
+
+
+def _with_fix(findings: Sequence[Finding], safety: str) -> list[Finding]:
+    return [finding for finding in findings if finding.fix and finding.fix.safety == safety]

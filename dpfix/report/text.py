@@ -1,0 +1,131 @@
+"""Findings for people: the `full` and `concise` formats."""
+
+import re
+import textwrap
+import unicodedata
+from collections.abc import Iterator, Sequence
+
+from dpfix.engine.findings import Excerpt, Finding
+from dpfix.report.style import BLUE, BOLD, CYAN, DIM, GREEN, RED, YELLOW, Style, printable
+
+_WIDTH = 100
+_MAX_EXCERPT_LINES = 4
+_MAX_LINE_LENGTH = 160
+_PATCH_COLOURS = {"-": RED, "+": GREEN, "@": CYAN}
+
+
+def render_concise(findings: Sequence[Finding], style: Style) -> str:
+    return "".join(
+        f"{_heading(finding, style)} {printable(finding.full_message)}\n" for finding in findings
+    )
+
+
+def render_full(findings: Sequence[Finding], style: Style) -> str:
+    return "".join("\n".join(_full(finding, style)) + "\n\n" for finding in findings)
+
+
+def render_fixed(findings: Sequence[Finding], style: Style) -> str:
+    """What each fix does. This is where a change to checkpoints is told."""
+    return "".join(
+        f"{style(_place(finding), DIM)} {style(finding.code, GREEN)} {printable(finding.fix.note)}\n"
+        for finding in findings
+        if finding.fix
+    )
+
+
+def colour_patch(patch: bytes, style: Style) -> bytes:
+    if not style.coloured:
+        return patch
+
+    def colour(line: str) -> str:
+        line = re.sub(r"[\x00-\x08\x0b-\x1f\x7f]", "", line)
+        if line.startswith(("--- a/", "+++ b/")):
+            return style(line, BOLD)
+        return style(line, _PATCH_COLOURS[line[0]]) if line[:1] in _PATCH_COLOURS else line
+
+    return "\n".join(map(colour, patch.decode(errors="replace").split("\n"))).encode()
+
+
+def _place(finding: Finding) -> str:
+    cell = "" if finding.cell is None else f" cell {finding.cell}:"
+    return f"{printable(finding.path)}:{finding.line}:{finding.column}:{cell}"
+
+
+def _colour(finding: Finding) -> str:
+    return RED if finding.severity == "error" else YELLOW
+
+
+def _heading(finding: Finding, style: Style) -> str:
+    words = [style(_place(finding), BOLD), style(finding.code, BOLD, _colour(finding))]
+    if finding.severity != "error":
+        words.append(style(f"({finding.severity})", YELLOW))
+    if finding.fix and finding.fix.safety == "safe":
+        words.append(style("[*]", CYAN))
+    return " ".join(words)
+
+
+def _full(finding: Finding, style: Style) -> Iterator[str]:
+    yield f"{_heading(finding, style)} {printable(finding.message)}"
+    margin = " " * (len(str(finding.line + _MAX_EXCERPT_LINES)) + 1)
+    if finding.excerpt:
+        yield from _excerpt(finding, finding.excerpt, margin, style)
+    for related in finding.related:
+        cell = "" if related.cell is None else f" cell {related.cell}:"
+        place = f"{printable(related.path)}:{related.line}:{cell}"
+        yield f"{margin} {style('=', BLUE)} {place} {printable(related.message)}"
+    if finding.fix:
+        label = "fix:" if finding.fix.safety == "safe" else "unsafe fix:"
+        yield _paragraph(label, finding.fix.note, margin, style)
+    if finding.advice:
+        yield _paragraph("help:", finding.advice, margin, style)
+
+
+def _paragraph(label: str, body: str, margin: str, style: Style) -> str:
+    wrapped = textwrap.fill(
+        printable(body),
+        _WIDTH,
+        initial_indent=f"{margin} = {label} ",
+        subsequent_indent=f"{margin}   ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    return wrapped.replace(f"= {label}", f"{style('=', BLUE)} {style(label, BOLD)}", 1)
+
+
+def _excerpt(finding: Finding, excerpt: Excerpt, margin: str, style: Style) -> Iterator[str]:
+    bar = style("|", BLUE)
+    lines = excerpt.text.split("\n")
+    offset = 0
+    for index, line in enumerate(lines[:_MAX_EXCERPT_LINES]):
+        start = excerpt.start if index == 0 else len(line) - len(line.lstrip())
+        before, marked, after = _cut(line, start, excerpt.end - offset)
+        # A notebook may store several lines of code on one line of its file.
+        number = str(min(finding.line + index, finding.end_line)).rjust(len(margin))
+        yield f"{style(number, BLUE)} {bar} {before}{marked}{after}".rstrip()
+        if marked.strip():
+            carets = style("^" * _columns(marked), BOLD, _colour(finding))
+            yield f"{margin} {bar} {' ' * _columns(before)}{carets}"
+        offset += len(line) + 1
+    if len(lines) > _MAX_EXCERPT_LINES:
+        yield f"{margin} {bar} ..."
+
+
+def _cut(line: str, start: int, end: int) -> tuple[str, str, str]:
+    """The line before, in and after the finding, each short enough to show."""
+    before, marked, after = (
+        printable(part).replace("\t", "    ")
+        for part in (line[:start], line[start:end], line[end:])
+    )
+    if len(before) > _MAX_LINE_LENGTH:
+        before = "..." + before[-20:]
+    if len(marked) > _MAX_LINE_LENGTH:
+        marked, after = marked[:_MAX_LINE_LENGTH], "..."
+    if len(after) > _MAX_LINE_LENGTH:
+        after = after[:20] + "..."
+    return before, marked, after
+
+
+def _columns(text: str) -> int:
+    """How wide a terminal draws the text."""
+    wide = sum(unicodedata.east_asian_width(character) in "WF" for character in text)
+    return len(text) + wide - sum(bool(unicodedata.combining(character)) for character in text)
