@@ -19,7 +19,10 @@ _FALLBACK_IDENTITY = {
 
 
 def check_branch_name(name: str) -> None:
-    is_valid = Git(Path()).query("check-ref-format", f"refs/heads/{name}") is not None
+    git = Git(Path())
+    if git.query("--version") is None:
+        raise BatchError("--branch needs git, which is not installed")
+    is_valid = git.query("check-ref-format", f"refs/heads/{name}") is not None
     if not is_valid or name.startswith("-") or name == "HEAD":
         raise BatchError(f"git does not accept {name!r} as a branch name")
 

@@ -1,9 +1,8 @@
 """`dpfix batch`."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -14,45 +13,60 @@ from dpfix.batch.page import render_page
 from dpfix.batch.progress import Progress
 from dpfix.batch.repositories import BatchError, list_repositories
 from dpfix.batch.summary import render_summary
-from dpfix.engine.api import Settings, SettingsError, load_settings
+from dpfix.engine.api import SettingsError
+from dpfix.engine.overrides import Overrides
 from dpfix.engine.paths import real_path
 from dpfix.source.errors import SourceError
 from dpfix.source.storage import write_atomically
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
-@app.command()
+@app.command(context_settings={"help_option_names": ["-h", "--help"]})
 def batch(
     repos: Annotated[
         list[str],
-        typer.Argument(metavar="REPO...", help="Folders, git URLs, or files that list them."),
+        typer.Argument(metavar="REPO", help="Folders, git URLs, or files that list them."),
     ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where the patches and the report go.")],
     branch: Annotated[
         str | None, typer.Option(metavar="NAME", help="Also commit the fixes on this new branch.")
     ] = None,
-    unsafe_fixes: Annotated[bool, typer.Option("--unsafe-fixes")] = False,
-    select: Annotated[str | None, typer.Option()] = None,
-    ignore: Annotated[str | None, typer.Option()] = None,
-    jobs: Annotated[int | None, typer.Option("-j", "--jobs", min=1)] = None,
-    quiet: Annotated[bool, typer.Option("-q", "--quiet")] = False,
-    exit_zero: Annotated[bool, typer.Option("--exit-zero")] = False,
+    unsafe_fixes: Annotated[
+        bool, typer.Option("--unsafe-fixes", help="Include fixes that may change behaviour.")
+    ] = False,
+    select: Annotated[
+        list[str] | None, typer.Option(metavar="CODES", help="Only these rules.")
+    ] = None,
+    ignore: Annotated[
+        list[str] | None, typer.Option(metavar="CODES", help="Not these rules.")
+    ] = None,
+    assume_wrapped: Annotated[
+        bool,
+        typer.Option("--assume-wrapped", help="Treat models as if DataParallel wrapped them."),
+    ] = False,
+    torch_version: Annotated[
+        str | None, typer.Option(metavar="X.Y", help="The oldest torch that fixes must run on.")
+    ] = None,
+    exit_zero: Annotated[
+        bool, typer.Option("--exit-zero", help="Exit 0 despite findings.")
+    ] = False,
+    jobs: Annotated[
+        int | None,
+        typer.Option("-j", "--jobs", min=1, metavar="N", help="Processes (default: all cores)."),
+    ] = None,
+    quiet: Annotated[bool, typer.Option("-q", "--quiet", help="Print failures only.")] = False,
 ) -> None:
     """Write a patch for each of many repositories, with a summary and a report."""
-    overrides: dict[str, Any] = {}
-    if unsafe_fixes:
-        overrides["unsafe_fixes"] = True
-    if select:
-        overrides["select"] = (select,)
-    if ignore:
-        overrides["ignore"] = (ignore,)
-
-    def settings_for(folder: Path) -> Settings:
-        return replace(load_settings(folder), **overrides)
-
+    overrides = Overrides(
+        select=select,
+        ignore=ignore,
+        unsafe_fixes=unsafe_fixes or None,
+        assume_wrapped=assume_wrapped,
+        torch_version=torch_version,
+    )
     try:
-        Settings(**overrides)
+        settings_for = overrides.resolve()
         repositories = list_repositories(repos, out)
         if branch is not None:
             check_branch_name(branch)

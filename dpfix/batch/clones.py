@@ -7,13 +7,15 @@ from tempfile import TemporaryDirectory
 from dpfix.batch.git import Git, GitError
 from dpfix.batch.repositories import BatchError, without_credentials
 
+_WITHOUT_LFS_FILES = {"GIT_LFS_SKIP_SMUDGE": "1"}
+
 
 def check_out(url: str, folder: Path, warn: Callable[[str], None]) -> None:
     """Clones `url` into `folder`, or brings an earlier run's clone up to date."""
     if not folder.exists():
         _clone(url, folder)
         return
-    git = Git(folder)
+    git = Git(folder, _WITHOUT_LFS_FILES)
     origin = git.query("config", "--file", ".git/config", "remote.origin.url")
     if origin != without_credentials(url):
         raise BatchError(f"{folder} is not a clone of this URL; move it away, or use another --out")
@@ -30,7 +32,7 @@ def _clone(url: str, folder: Path) -> None:
     # An interrupted clone must not look like a finished one.
     with TemporaryDirectory(prefix=".partial-", dir=folder.parent) as staging:
         draft = Path(staging, "clone")
-        git = Git(Path(staging), {"GIT_LFS_SKIP_SMUDGE": "1"})
+        git = Git(Path(staging), _WITHOUT_LFS_FILES)
         git.run("clone", "--quiet", "--depth=1", "--", url, draft.name)
         Git(draft).run("config", "remote.origin.url", without_credentials(url))
         draft.rename(folder)

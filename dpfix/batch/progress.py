@@ -3,6 +3,7 @@
 import typer
 
 from dpfix.batch.outcome import Outcome, Status
+from dpfix.report.style import printable
 
 _COLOURS: dict[Status, str] = {
     "clean": "green",
@@ -27,19 +28,19 @@ class Progress:
             self._begin(name)
 
     def note(self, text: str) -> None:
-        self._notes.append(f" ({text})")
+        self._notes.append(f" ({printable(text)})")
 
     def finish(self, outcome: Outcome) -> None:
         if self._quiet:
             if outcome.status not in ("failed", "incomplete"):
                 return
             self._begin(outcome.name)
-        result = typer.style(_describe(outcome), fg=_COLOURS[outcome.status])
+        result = typer.style(printable(_describe(outcome)), fg=_COLOURS[outcome.status])
         typer.echo(result + "".join(self._notes), err=True)
 
     def _begin(self, name: str) -> None:
         counter = f"{self._started:>{len(str(self._total))}}/{self._total}"
-        typer.echo(f"[{counter}] {name}: ", nl=False, err=True)
+        typer.echo(f"[{counter}] {printable(name)}: ", nl=False, err=True)
 
 
 def _describe(outcome: Outcome) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from dpfix.batch.outcome import Outcome
+from dpfix.report.json import finding_fields
 
 VERSION = 1
 
@@ -23,7 +24,7 @@ def _entry(outcome: Outcome) -> dict[str, object]:
         "patch": outcome.patch,
         "branch": outcome.branch,
         "files": outcome.files,
-        "fixed": [asdict(finding) for finding in outcome.fixed],
-        "remaining": [asdict(finding) for finding in outcome.remaining],
+        "fixed": [finding_fields(finding) for finding in outcome.fixed],
+        "remaining": [finding_fields(finding) for finding in outcome.remaining],
         "skipped": [asdict(file) for file in outcome.skipped],
     }

@@ -3,7 +3,6 @@
 import os
 import re
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -17,13 +16,13 @@ from dpfix.bot.event import Event, read_event
 from dpfix.bot.publish import HeadMoved
 from dpfix.bot.pull import PullRequest
 from dpfix.bot.review import Review
-from dpfix.engine.api import Settings, load_settings
+from dpfix.engine.overrides import Overrides
 
 # Typer's tracebacks can show local variables, and one of them is the token.
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
-@app.command()
+@app.command(context_settings={"help_option_names": ["-h", "--help"]})
 def bot(
     repo: Annotated[
         str, typer.Option(envvar="GITHUB_REPOSITORY", metavar="OWNER/NAME", help="The repository.")
@@ -48,15 +47,11 @@ def bot(
         bool, typer.Option("--unsafe-fixes", help="Suggest unsafe fixes too.")
     ] = False,
     exit_zero: Annotated[
-        bool, typer.Option("--exit-zero", help="Exit with 0 even if there are findings.")
+        bool, typer.Option("--exit-zero", help="Exit 0 despite findings.")
     ] = False,
 ) -> None:
     """Review a pull request. Run it in a checkout, with a token in GITHUB_TOKEN."""
-
-    def settings_for(folder: Path) -> Settings:
-        settings = load_settings(folder)
-        return replace(settings, unsafe_fixes=True) if unsafe_fixes else settings
-
+    settings_for = Overrides(unsafe_fixes=unsafe_fixes or None).resolve()
     if save and (load or dry_run):
         raise typer.BadParameter("--save cannot be used with --load or --dry-run")
     # A worker process that is spawned would otherwise import from the pull request's checkout.

@@ -11,7 +11,8 @@ _LIVE_WORD = re.compile(r"(\S*(?:@|#\d|GH-\d|://|www\.|:\w+:)\S*)", re.IGNORECAS
 
 def code(text: str) -> str:
     """Inline code on one line."""
-    text = " ".join(text.splitlines())
+    # A file name need not be valid UTF-8, but a request's body must.
+    text = " ".join(text.encode(errors="replace").decode().splitlines())
     fence = "`" * (_longest_backtick_run(text) + 1)
     padding = " " if "`" in text else ""
     return f"{fence}{padding}{text}{padding}{fence}"

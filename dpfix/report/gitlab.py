@@ -18,7 +18,7 @@ def render(findings: Sequence[Finding], skipped: Sequence[Skipped]) -> str:
 def _finding_issue(finding: Finding) -> dict[str, object]:
     return {
         "check_name": finding.code,
-        "description": f"{finding.code}: {finding.message}",
+        "description": f"{finding.code}: {finding.full_message}",
         "fingerprint": finding.fingerprint,
         "severity": _SEVERITIES[finding.severity],
         "location": {

@@ -58,7 +58,7 @@ def _result(finding: Finding) -> _Json:
     result: _Json = {
         "ruleId": finding.code,
         "level": _LEVELS[finding.severity],
-        "message": _message("\n".join(filter(None, [finding.message, finding.advice]))),
+        "message": _message(finding.full_message),
         "locations": [_location(finding.path, region=_region(finding))],
         "relatedLocations": [_related(*pair) for pair in enumerate(finding.related, start=1)],
         "partialFingerprints": {"dpfix/v1": finding.fingerprint},

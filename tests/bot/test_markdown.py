@@ -36,5 +36,9 @@ def test_a_path_is_one_code_span(path):
     assert (span.type, span.content) == ("code_inline", path.replace("\n", " "))
 
 
+def test_a_path_that_is_not_utf8_can_be_sent():
+    assert code("caf\udce9.py") == "`caf?.py`"
+
+
 def test_quoted_code_in_a_message_stays_code():
     assert prose("use `x.device` in __init__") == r"use `x.device` in \_\_init\_\_"
