@@ -1,0 +1,1 @@
+"""The process that executes the user's code."""

@@ -1,0 +1,48 @@
+"""Describes an exception that ended the user's code."""
+
+from __future__ import annotations
+
+import os
+import re
+import traceback
+from dataclasses import dataclass
+
+from dpfix.verify.virtual.placement import is_user_file
+
+_FRAME = re.compile(r'^  File "(?P<file>.+)", line (?P<line>\d+).*\n(?:    .*\n)*', re.MULTILINE)
+_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+_RULE_BY_ERROR = {
+    r"Caught StopIteration in replica": "DPF104",
+    r"module must have its parameters and buffers on device": "DPF402",
+    r"'DataParallel' object has no attribute": "DPF403",
+    r"""(Missing|Unexpected) key\(s\) in state_dict: "module\.""": "DPF404",
+    r"batch_sizes should always be on CPU": "DPF501",
+    r"'lengths' argument should be a 1D CPU": "DPF504",
+    r"Gather function not implemented for CPU tensors": "DPF505",
+    r"in gather_map\n(    .*\n)*TypeError": "DPF505",
+}
+
+
+@dataclass(frozen=True)
+class Failure:
+    traceback: str
+    """Without dpfix's own frames."""
+    message: str
+    """One line. For a failure in a replica, it is the replica's own error."""
+    location: str
+    """The innermost line of the user's code, as `file:line`."""
+
+
+def describe_failure(error: BaseException) -> Failure:
+    # A replica's traceback exists only as text in the message, so all of this works on text.
+    text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
+    frames = list(_FRAME.finditer(text))
+    message = text[frames[-1].end() if frames else 0 :].partition("\n")[0]
+    places = [f"{frame['file']}:{frame['line']}" for frame in frames if is_user_file(frame["file"])]
+    text = _FRAME.sub(lambda frame: "" if frame["file"].startswith(_OWN_FOLDER) else frame[0], text)
+    text = text.rstrip() + "\n"
+    code = next((code for sign, code in _RULE_BY_ERROR.items() if re.search(sign, text)), None)
+    if code:
+        text += f"  likely cause: dpfix explain {code}\n"
+    return Failure(text, message, places[-1].removeprefix(os.getcwd() + os.sep) if places else "")

@@ -1,0 +1,1 @@
+"""Virtual GPUs: torch's own DataParallel and real numbers, with CUDA's rules for devices."""

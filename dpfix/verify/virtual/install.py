@@ -1,0 +1,56 @@
+"""Turns the virtual GPUs on, for the rest of the process."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import torch
+
+from dpfix.verify.virtual import (
+    backward,
+    checkpoints,
+    copies,
+    cuda_api,
+    legacy_types,
+    threads,
+    torchscript,
+)
+from dpfix.verify.virtual.machine import machine
+from dpfix.verify.virtual.mode import VirtualGpuMode
+from dpfix.verify.virtual.placement import placement_of
+from dpfix.verify.virtual.randomness import Streams
+
+
+def install(count: int, *, on_gpu: bool = False, allow_mixing: bool = False) -> None:
+    """Provides `count` virtual GPUs, backed by the CPU or by the first real GPU."""
+    if on_gpu:
+        torch.cuda.init()  # type: ignore[no-untyped-call]
+        machine.backing = torch.device("cuda", 0)
+    machine.count = count
+    machine.allow_mixing = allow_mixing
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"  # torch.compile would trace the simulation itself.
+
+    streams = Streams()
+    mode = VirtualGpuMode(streams)
+    cuda_api.install(streams)
+    legacy_types.install()
+    copies.install()
+    checkpoints.install()
+    backward.install(mode)
+    threads.install(mode)
+    torchscript.install(mode)
+    _note_attribute_origins()
+    mode.__enter__()  # type: ignore[no-untyped-call]
+
+
+def _note_attribute_origins() -> None:
+    """`self.w = torch.from_numpy(a)` is otherwise first seen where forward uses it."""
+    real_setattr = torch.nn.Module.__setattr__
+
+    def set_attribute(module: torch.nn.Module, name: str, value: Any) -> None:
+        if isinstance(value, torch.Tensor):
+            placement_of(value)
+        real_setattr(module, name, value)
+
+    torch.nn.Module.__setattr__ = set_attribute  # type: ignore[assignment,method-assign]
