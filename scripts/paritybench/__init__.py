@@ -1,0 +1,1 @@
+"""Runs the modules of jansel/pytorch-jit-paritybench before and after `dpfix --fix`."""
