@@ -21,6 +21,8 @@ from dpfix.verify.child.steady import undo_optimizer_steps
 from dpfix.verify.child.wrapped_calls import watch_wrapped_calls
 from dpfix.verify.protocol import GpuKind, Job, Report, describe_gpus
 
+_NOT_ABOUT_GPUS = (ImportError, SyntaxError, OSError)
+
 
 def execute(job: Job) -> None:
     kind = provide_gpus(job.gpu_kind, job.gpus, allow_mixing=job.role == "record-whole")
@@ -75,7 +77,7 @@ def _run_and_report(job: Job, kind: GpuKind) -> NoReturn:
             report.status, report.error = "failed", f"SystemExit: {error.code}"
     except Exception as error:
         failure = describe_failure(error)
-        report.status = "untested" if isinstance(error, (ImportError, SyntaxError)) else "failed"
+        report.status = "untested" if isinstance(error, _NOT_ABOUT_GPUS) else "failed"
         report.error, report.location = failure.message, failure.location
         report.traceback = failure.traceback
     finish()

@@ -7,10 +7,19 @@ import re
 import traceback
 from dataclasses import dataclass
 
+import torch
+
 from dpfix.verify.virtual.placement import is_user_file
 
 _FRAME = re.compile(r'^  File "(?P<file>.+)", line (?P<line>\d+).*\n(?:    .*\n)*', re.MULTILINE)
-_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_TORCH = os.path.dirname(torch.__file__)
+_PLUMBING = (
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    os.path.join(_TORCH, "nn", "modules", "module.py"),
+    os.path.join(_TORCH, "nn", "parallel", "parallel_apply.py"),
+    os.path.join(_TORCH, "overrides.py"),
+    os.path.join(_TORCH, "_utils.py"),
+)
 
 _RULE_BY_ERROR = {
     r"Caught StopIteration in replica": "DPF104",
@@ -27,7 +36,7 @@ _RULE_BY_ERROR = {
 @dataclass(frozen=True)
 class Failure:
     traceback: str
-    """Without dpfix's own frames."""
+    """Without the frames of dpfix and of torch's call plumbing."""
     message: str
     """One line. For a failure in a replica, it is the replica's own error."""
     location: str
@@ -40,7 +49,7 @@ def describe_failure(error: BaseException) -> Failure:
     frames = list(_FRAME.finditer(text))
     message = text[frames[-1].end() if frames else 0 :].partition("\n")[0]
     places = [f"{frame['file']}:{frame['line']}" for frame in frames if is_user_file(frame["file"])]
-    text = _FRAME.sub(lambda frame: "" if frame["file"].startswith(_OWN_FOLDER) else frame[0], text)
+    text = _FRAME.sub(lambda frame: "" if frame["file"].startswith(_PLUMBING) else frame[0], text)
     text = text.rstrip() + "\n"
     code = next((code for sign, code in _RULE_BY_ERROR.items() if re.search(sign, text)), None)
     if code:

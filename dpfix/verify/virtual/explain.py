@@ -129,7 +129,7 @@ def _diagnose(stray: Tensor) -> tuple[_Holding | None, str | None]:
         return plain, _rule_for_attribute(plain.tensor)
     if registered:
         return registered, "DPF203" if calls else None
-    arguments = [(f"argument {n}", arg) for call in calls for n, arg in enumerate(call.args, 1)]
+    arguments = [(f"inputs[{n}]", arg) for call in calls for n, arg in enumerate(call.args)]
     arguments += [item for call in calls for item in call.kwargs.items()]
     passed = _holdings_of(stray, arguments)
     return (passed[0], "DPF501") if passed else (None, None)
