@@ -1,7 +1,7 @@
 """What `dpfix`, `dpfix --diff` and `dpfix --fix` do with their arguments."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
@@ -33,6 +33,10 @@ class Request:
     quiet: bool
 
     @property
+    def targets(self) -> Sequence[str]:
+        return self.paths or ["."]
+
+    @property
     def reads_stdin(self) -> bool:
         return "-" in self.paths or self.stdin_filename is not None
 
@@ -45,10 +49,9 @@ def run(request: Request) -> int:
     """Returns the exit status."""
     try:
         _check_usage(request)
-        settings_for = request.overrides.resolve()
         if request.write_baseline:
-            return _record_baseline(request, request.write_baseline, settings_for)
-        result = _check(request, settings_for)
+            return _record_baseline(request, request.write_baseline)
+        result = _check_stdin(request) if request.reads_stdin else _check_files(request)
     except SettingsError as error:
         _say(str(error))
         return ERROR
@@ -72,23 +75,32 @@ def _check_usage(request: Request) -> None:
         raise SettingsError("a path is empty")
 
 
-def _check(request: Request, settings_for: Callable[[Path], Settings]) -> Result:
+def _check_files(request: Request) -> Result:
     patch = request.diff or request.fix
-    if request.reads_stdin:
-        data = sys.stdin.buffer.read()
-        try:
-            result = api.check_source(data, request.stdin_filename, settings_for, patch=patch)
-            data = next((file.patched for file in result.files if file.patch), data)
-        finally:
-            if request.fix:  # an editor replaces its buffer with this, whatever went wrong
-                _write_bytes(data)
-        return result
-    result = api.check(request.paths or ["."], settings_for, jobs=request.jobs, patch=patch)
+    result = api.check(request.targets, request.overrides.resolve(), jobs=request.jobs, patch=patch)
     return api.write_fixes(result) if request.fix else result
 
 
-def _record_baseline(request: Request, path: Path, settings_for: Callable[[Path], Settings]) -> int:
-    result = _check(request, lambda folder: replace(settings_for(folder), baseline=None))
+def _check_stdin(request: Request) -> Result:
+    data = sys.stdin.buffer.read()
+    patch = request.diff or request.fix
+    try:
+        settings_for = request.overrides.resolve()
+        result = api.check_source(data, request.stdin_filename, settings_for, patch=patch)
+        data = next((file.patched for file in result.files if file.patch), data)
+    finally:
+        if request.fix:  # an editor replaces its buffer with this, whatever went wrong
+            _write_bytes(data)
+    return result
+
+
+def _record_baseline(request: Request, path: Path) -> int:
+    settings_for = request.overrides.resolve()
+
+    def without_baseline(folder: Path) -> Settings:
+        return replace(settings_for(folder), baseline=None)
+
+    result = api.check(request.targets, without_baseline, jobs=request.jobs, patch=False)
     write_baseline(path, result)
     _report_skipped(result)
     if not request.quiet:

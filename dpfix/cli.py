@@ -65,7 +65,7 @@ def _value(*names: str, metavar: str, help: str) -> object:
 def check(
     paths: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[PATH]...", help="Files and folders (default .); - is stdin."),
+        typer.Argument(metavar="PATH", help="Files and folders (default .); - is stdin."),
     ] = None,
     diff: Annotated[bool, _flag("--diff", help="Print the patch, and change nothing.")] = False,
     fix: Annotated[bool, _flag("--fix", help="Write the patch to the files.")] = False,
@@ -153,7 +153,7 @@ def check(
 @explain_app.command()
 def explain(
     code: Annotated[
-        str | None, typer.Argument(metavar="[CODE]", help="A rule's code or name.")
+        str | None, typer.Argument(metavar="CODE", help="A rule's code or name.")
     ] = None,
 ) -> None:
     """Describe a rule: what it finds, why that breaks, and how safe its fix is."""

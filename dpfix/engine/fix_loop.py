@@ -122,14 +122,14 @@ def _vanished(
 
     def stored_range(source: SourceFile, diagnostic: Diagnostic) -> tuple[int, int]:
         offset = source.document.stored_offset
-        return offset(diagnostic.start), offset(diagnostic.end)
+        return offset(diagnostic.start), offset(max(diagnostic.end, diagnostic.start + 1))
 
     def survives(diagnostic: Diagnostic) -> bool:
         ranges = survivors.get(diagnostic.code)
         if not ranges:
             return False
         start, end = moved_range(*stored_range(original, diagnostic), stored_edits)
-        return any(start <= other_end and other_start <= end for other_start, other_end in ranges)
+        return any(start < other_end and other_start < end for other_start, other_end in ranges)
 
     survivors: dict[str, list[tuple[int, int]]] = {}
     for diagnostic in remaining.values():

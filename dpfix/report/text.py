@@ -27,7 +27,8 @@ def render_full(findings: Sequence[Finding], style: Style) -> str:
 def render_fixed(findings: Sequence[Finding], style: Style) -> str:
     """What each fix does. This is where a change to checkpoints is told."""
     return "".join(
-        f"{style(_place(finding), DIM)} {style(finding.code, GREEN)} {printable(finding.fix.note)}\n"
+        f"{style(_place(finding), DIM)} {style(finding.code, GREEN)} fix: "
+        f"{printable(finding.fix.note)}\n"
         for finding in findings
         if finding.fix
     )

@@ -7,12 +7,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from unidiff import LINE_TYPE_ADDED, LINE_TYPE_CONTEXT, LINE_TYPE_REMOVED, Hunk, PatchedFile
-from unidiff.constants import LINE_TYPE_NO_NEWLINE, LINE_VALUE_NO_NEWLINE
-from unidiff.patch import Line
+from unidiff.constants import (
+    LINE_TYPE_ADDED,
+    LINE_TYPE_CONTEXT,
+    LINE_TYPE_NO_NEWLINE,
+    LINE_TYPE_REMOVED,
+    LINE_VALUE_NO_NEWLINE,
+)
+from unidiff.patch import Hunk, Line, PatchedFile
 
 from dpfix.source.documents import Document
-from dpfix.source.edits import Edit, align_lines, apply_edits, split_lines
+from dpfix.source.edits import Edit, align_lines, apply_edits, join_touching, split_lines
 
 _CONTEXT = 3
 
@@ -45,7 +50,7 @@ def unified_diff(path: str, document: Document, stored_edits: Sequence[Edit]) ->
 def _changes(text: str, lines: list[str], edits: Sequence[Edit]) -> list[_Change]:
     starts = [0, *accumulate(map(len, lines))]
     changes: list[_Change] = []
-    for first, last, group in _by_lines(starts, edits):
+    for first, last, group in _by_lines(starts, join_touching(edits)):
         start, end = starts[first], starts[last]
         local = [Edit(edit.start - start, edit.end - start, edit.text) for edit in group]
         line = first
@@ -67,7 +72,7 @@ def _by_lines(starts: list[int], edits: Sequence[Edit]) -> list[tuple[int, int, 
     for edit in edits:
         first = max(0, min(bisect_right(starts, edit.start), count) - 1)
         last = min(bisect_right(starts, edit.end), count)
-        group = []
+        group: list[Edit] = []
         if groups and first < groups[-1][1]:
             first, _, group = groups.pop()
         group.append(edit)

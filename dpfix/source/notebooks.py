@@ -89,6 +89,9 @@ class Notebook(Document):
 
     def _storable(self, edit: Edit) -> Edit:
         cell = self._cell_at(edit.start)
+        deletes_lines = not edit.text and edit.start > cell.start and self._starts_line(edit.start)
+        if deletes_lines and edit.end == cell.end and self._starts_line(edit.end):
+            return Edit(edit.start - 1, edit.end - 1, "")  # leaves no empty string behind
         if edit.end <= cell.end:
             return edit
         if edit.end > cell.end + len(_CELL_BREAK):
@@ -97,9 +100,12 @@ class Notebook(Document):
         start, text = edit.start, edit.text
         if start > cell.end:
             start, text = cell.end, "\n" + text
-        elif not text and start > cell.start and self.text[start - 1] == "\n":
+        elif deletes_lines:
             start -= 1
         return Edit(start, cell.end, text.removesuffix("\n"))
+
+    def _starts_line(self, offset: int) -> bool:
+        return self.text[offset - 1] == "\n"
 
     def _spell(self, edit: Edit) -> str:
         escape = not edit.text.isascii() and self.stored.isascii()

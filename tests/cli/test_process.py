@@ -1,0 +1,57 @@
+"""dpfix as a program of its own."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import dpfix
+
+PACKAGE = Path(dpfix.__file__).parent
+
+
+def python(*arguments, cwd=PACKAGE.parent, **environment):
+    environment = {**os.environ, "PYTHONPATH": str(PACKAGE.parent), **environment}
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+
+
+def test_version():
+    assert python("-m", "dpfix", "--version").stdout == f"dpfix {dpfix.__version__}\n"
+
+
+@pytest.mark.parametrize("command", ["explain", "run", "verify", "batch", "bot"])
+def test_each_command_is_listed_and_has_help(workbench, command):
+    assert f"dpfix {command} " in workbench.dpfix("--help").out
+    run = workbench.dpfix(command, "--help")
+    assert run.status == 0
+    assert command in run.out
+
+
+def test_checking_a_clean_file_imports_nothing_heavy(workbench):
+    workbench.write("a.py", "import torch\nx = torch.zeros(1)\n")
+    run = python("-X", "importtime", "-m", "dpfix", "--diff", "a.py", cwd=workbench.root)
+    imported = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
+    assert (run.returncode, "typer" in imported) == (0, True)
+    assert not imported & {"httpx", "libcst", "multiprocessing", "rich", "torch", "unidiff"}
+
+
+def test_a_terminal_that_cannot_show_a_name_gets_no_traceback(workbench):
+    workbench.write("网.py", "def f(:")
+    run = python("-m", "dpfix", cwd=workbench.root, PYTHONIOENCODING="ascii")
+    assert run.returncode == 2
+    assert run.stderr.startswith("dpfix: \\u7f51.py: syntax error")
+
+
+def test_the_source_never_imports_difflib():
+    users = [path for path in PACKAGE.rglob("*.py") if "difflib" in path.read_text("utf-8")]
+    assert users == []
+
+
+def test_the_public_api(workbench):
+    workbench.write("a.py", "x = 1")
+    result = dpfix.check(["a.py"], dpfix.Settings(unsafe_fixes=True), cwd=workbench.root)
+    assert (result.findings, result.patch, result.skipped) == ([], b"", ())
+    assert dpfix.__all__ == ["Settings", "check"]

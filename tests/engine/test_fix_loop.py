@@ -1,0 +1,84 @@
+import pytest
+
+from dpfix import check
+from dpfix.engine import fix_loop
+from dpfix.source.edits import Edit
+from tests.toy_rules import IMPORT, calls, diagnostic, make_rule
+
+
+def rule_for(code, name, edits):
+    """A rule that fixes calls of `name` with `edits(start, end)`."""
+
+    def find(target):
+        for call in calls(target.source, name):
+            yield diagnostic(code, target.source, call, *edits(*target.source.span(call)))
+
+    return make_rule(code, find)
+
+
+def renaming(code, name, new_code):
+    return rule_for(code, name, lambda start, end: [Edit(start, end, new_code)])
+
+
+def test_a_shared_import_is_added_once(toy):
+    assert toy.fixed("a.py", "pin(1)\npin(2)\n") == f"{IMPORT}moved(1)\nmoved(2)\n".encode()
+
+
+def test_overlapping_fixes_wait_for_the_next_pass(toy):
+    toy.write("a.py", "pin(pin(pin(1)))\n")
+    (file,) = check(["a.py"], cwd=toy.root).files
+    assert file.patched == f"{IMPORT}moved(moved(moved(1)))\n".encode()
+    assert (len(file.fixed), file.remaining) == (3, ())
+
+
+def test_different_insertions_at_one_offset_are_both_made(toy, use_rules):
+    use_rules(rule_for("DPF990", "f", lambda a, b: [Edit(0, 0, "import g\n"), Edit(a, b, "g()")]))
+    fixed = toy.fixed("a.py", "x = pin(1), f()\n")
+    assert fixed == f"import g\n{IMPORT}x = moved(1), g()\n".encode()
+
+
+def test_two_fixes_do_not_share_a_closing_bracket(toy, use_rules):
+    use_rules(
+        rule_for("DPF990", "f", lambda a, b: [Edit(a, a + 1, "g(h"), Edit(b, b, ")")]),
+        rule_for("DPF991", "p", lambda a, b: [Edit(a, a + 1, "q(r"), Edit(b + 6, b + 6, ")")]),
+    )
+    toy.write("a.py", "p() + f()\n")
+    assert toy.dpfix("--fix", "--select", "DPF99").status == 0
+    assert toy.read("a.py").count(b")") == 4
+
+
+def test_a_fault_that_a_fix_uncovers_is_handled_in_the_same_run(toy, use_rules):
+    use_rules(renaming("DPF990", "f", "risky(manual())"))
+    toy.write("a.py", "f()\n")
+    run = toy.dpfix("--fix", "--unsafe-fixes", "--output-format", "json")
+    assert toy.read("a.py") == b"careful(manual())\n"
+    assert (run.status, [finding["code"] for finding in run.findings]) == (1, ["DPF912"])
+
+
+def test_a_finding_that_another_fix_removes_counts_as_fixed(toy):
+    toy.write("a.py", "drop(manual())\nmanual()\n")
+    result = check(["a.py"], cwd=toy.root)
+    assert [(finding.code, finding.line) for finding in result.unfixed] == [("DPF912", 2)]
+
+
+@pytest.mark.parametrize("analyse_again", [True, False])
+def test_what_remains_is_placed_in_the_patched_file(toy, monkeypatch, analyse_again):
+    monkeypatch.setattr(fix_loop, "needs_another_analysis", lambda *_: analyse_again)
+    toy.write("a.py", "pin(1), manual()\nrisky()\n")
+    manual, risky = check(["a.py"], cwd=toy.root).remaining
+    assert (manual.line, manual.column, manual.related[0].line) == (2, 11, 2)
+    assert risky.line == risky.fix.edits[0].line == 3
+
+
+@pytest.mark.parametrize(
+    ("new_code", "reason"),
+    [("g(", "syntax error"), ("g(a=1, a=2)", "do not compile"), ("f() + 1", "do not settle")],
+)
+def test_a_bad_fix_is_never_written(toy, use_rules, new_code, reason):
+    use_rules(renaming("DPF990", "f", new_code))
+    toy.write("a.py", "f()\n")
+    run = toy.dpfix("--fix")
+    assert run.status == 2
+    assert "a.py: a bug in dpfix: the fixes for DPF990" in run.err
+    assert reason in run.err
+    assert toy.read("a.py") == b"f()\n"

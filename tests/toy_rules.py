@@ -1,0 +1,69 @@
+"""Small rules that exercise the engine, whatever the real rules find."""
+
+import ast
+
+from dpfix.source.edits import Edit
+from dpfix.transforms.rule import Diagnostic, Fix, Note, Rule
+
+IMPORT = "from lib import moved\n"
+
+
+def make_rule(code, check, **fields):
+    text = dict.fromkeys(("summary", "why", "fix_safety"), f"About {code}.")
+    return Rule(code, check.__name__, before="", after="", check=check, **text, **fields)
+
+
+def calls(source, name):
+    return [
+        node
+        for node in ast.walk(source.tree)
+        if isinstance(node, ast.Call) and getattr(node.func, "id", None) == name
+    ]
+
+
+def diagnostic(code, source, node, *edits, safety="safe", **fields):
+    fix = Fix(safety, f"note of {code}", edits) if edits else None
+    return Diagnostic(code, *source.span(node), f"message of {code}", "", fix=fix, **fields)
+
+
+def pinned(target):
+    """`pin(...)` becomes `moved(...)` in one wide edit, and brings an import."""
+    source = target.source
+    first = next((node for node in source.tree.body if isinstance(node, ast.Import)), None)
+    at = source.line_starts[first.end_lineno] if first else 0
+    imports = [] if IMPORT in source.text else [Edit(at, at, IMPORT)]
+    for call in calls(source, "pin"):
+        edit = Edit(*source.span(call), "moved" + source.segment(call).removeprefix("pin"))
+        yield diagnostic("DPF901", source, call, *imports, edit)
+
+
+def duplicate(target):
+    """A line that holds `drop()` is deleted."""
+    source = target.source
+    for call in calls(source, "drop"):
+        start, end = source.line_starts[call.lineno - 1], source.line_starts[call.end_lineno]
+        yield diagnostic("DPF902", source, call, Edit(start, min(end, len(source.text)), ""))
+
+
+def risky(target):
+    """`risky()` becomes `careful()`, unsafely."""
+    source = target.source
+    for call in calls(source, "risky"):
+        edit = Edit(*source.span(call.func), "careful")
+        yield diagnostic("DPF911", source, call, edit, safety="unsafe")
+
+
+def manual(target):
+    """`manual()` has no fix."""
+    source = target.source
+    for call in calls(source, "manual"):
+        related = (Note(source, source.span(call)[0], "called here"),)
+        yield diagnostic("DPF912", source, call, related=related, advice="Do it by hand.")
+
+
+TOY_RULES = [
+    make_rule("DPF901", pinned),
+    make_rule("DPF902", duplicate),
+    make_rule("DPF911", risky, severity="portability"),
+    make_rule("DPF912", manual),
+]
