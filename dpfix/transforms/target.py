@@ -1,8 +1,19 @@
 """The file under check, as rules see it."""
 
+from collections.abc import Iterable
+from functools import cached_property
+
+from dpfix.analysis import placement, syntax
+from dpfix.analysis.facts import Facts
 from dpfix.analysis.program import Program
+from dpfix.analysis.runs import Summary
+from dpfix.analysis.values import Site, Wrapper
+from dpfix.analysis.wrapping import Wrapping, split_dim, uses_one_gpu, wrapping
 from dpfix.source.files import SourceFile
-from dpfix.transforms.rule import Options
+from dpfix.transforms.rule import Diagnostic, Fix, Note, Options
+
+Related = tuple[Site | None, str]
+_MAX_NOTES = 12
 
 
 class Target:
@@ -10,3 +21,87 @@ class Target:
         self.program = program
         self.source = source
         self.options = options
+        self.file = program.file_of(source)
+
+    @cached_property
+    def forward_paths(self) -> list[Summary]:
+        """The forward paths that may run this file's code, model-parallel ones aside."""
+        if "torch" not in self.source.text and "import" not in self.source.text:
+            return []
+        return [
+            summary
+            for summary in self.program.forward_paths(self.file)
+            if not (summary.facts.moves and placement.spans_devices(self.program, summary))
+        ]
+
+    @cached_property
+    def wrapping(self) -> Wrapping:
+        return wrapping(self.program, self.file)
+
+    @property
+    def scripts(self) -> list[Facts]:
+        """The runs of code that may wrap a model."""
+        return self.wrapping.scripts
+
+    def wrapper_of(self, summary: Summary) -> Wrapper | None:
+        return self.wrapping.replicated.get(summary.cls)
+
+    @cached_property
+    def replicated_paths(self) -> list[Summary]:
+        """The forward paths that are known, or assumed, to run in replicas."""
+        if self.options.assume_wrapped:
+            return self.forward_paths
+        wrappers = ((summary, self.wrapper_of(summary)) for summary in self.forward_paths)
+        return [summary for summary, wrapper in wrappers if wrapper and not uses_one_gpu(wrapper)]
+
+    @cached_property
+    def outermost_paths(self) -> list[tuple[Summary, object]]:
+        """The forward paths whose arguments are split and results gathered, with the dim."""
+        found: list[tuple[Summary, object]] = []
+        inner = {child.cls for summary in self.replicated_paths for child in summary.facts.children}
+        for summary in self.replicated_paths:
+            if wrappers := self.wrapping.outermost.get(summary.cls):
+                found.append((summary, split_dim(wrappers[0])))
+            elif self.options.assume_wrapped and summary.cls not in inner:
+                found.append((summary, 0))
+        return found
+
+    def holds(self, site: Site | None) -> bool:
+        return site is not None and site.file is self.file
+
+    def report(
+        self,
+        code: str,
+        site: Site,
+        message: str,
+        *,
+        related: Iterable[Related] = (),
+        fix: Fix | None = None,
+        advice: str = "",
+    ) -> Diagnostic:
+        start, end = self.source.span(site.node)
+        notes = dict.fromkeys(
+            Note(other.file.source, other.file.source.span(other.node)[0], text)
+            for other, text in related
+            if other and other.node is not site.node
+        )
+        scope = site.function.qualified_name if site.function else ""
+        return Diagnostic(code, start, end, message, scope, tuple(notes)[:_MAX_NOTES], fix, advice)
+
+
+def quoted(site: Site) -> str:
+    """A site's code, for a message."""
+    return f"`{syntax.one_line(site.file.source, site.node)}`"
+
+
+def call_chain(site: Site) -> list[Related]:
+    """The calls that lead from forward to a site."""
+    return [(caller, "reached through this call") for caller in site.callers()]
+
+
+def once_per_node(diagnostics: Iterable[Diagnostic]) -> Iterable[Diagnostic]:
+    """Several forward paths may pass the same place. The first report of it stands."""
+    first: dict[tuple[int, int], Diagnostic] = {}
+    for diagnostic in diagnostics:
+        first.setdefault((diagnostic.start, diagnostic.end), diagnostic)
+    return first.values()

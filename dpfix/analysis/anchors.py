@@ -1,0 +1,209 @@
+"""Anchors: expressions for a tensor that is certainly on the replica's device."""
+
+import ast
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from dpfix.analysis import placement, syntax, torch_api
+from dpfix.analysis.program import Program
+from dpfix.analysis.scopes import Class
+from dpfix.analysis.uses import attribute_uses
+from dpfix.analysis.values import Attribute, Module, Place, Site, Tensor, Value
+
+_HIDDEN_REPARAMETRIZATION = re.compile(
+    r"(?:weight_norm|spectral_norm|register_parametrization|prune\.\w+)\(\s*(?:\w+\.)?\w+\s*[,)]"
+)
+_QUANTIZES = re.compile(r"quantize_dynamic")
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    """One way of reaching the place that needs an anchor, with the tensors that it meets."""
+
+    site: Site
+    partners: Sequence[Tensor] = ()
+
+
+def anchor_for(
+    program: Program,
+    contexts: Sequence[Context],
+    *,
+    any_argument: bool = False,
+    weights_first: bool = False,
+) -> str | None:
+    """An anchor that holds in every context.
+
+    With `any_argument`, a tensor that was only passed in will do as a last resort: a CPU
+    tensor that is sent after it is no worse off.
+    """
+    first = contexts[0].site
+    parameters = [p.arg for p in first.function.parameters] if first.function else []
+    names = [name for name in first.names if all(_is_tensor(c.site, name) for c in contexts)]
+    proved = [name for name in names if any(_is_on_device(c, c.site.names[name]) for c in contexts)]
+    met = [n for n in proved if any(c.site.names[n] in c.partners for c in contexts)]
+    arguments = [name for name in proved if name in parameters]
+    if arguments and not weights_first:
+        return arguments[0]
+    weight = weight_anchor(program, [context.site for context in contexts])
+    ranked = [*([weight] if weights_first else []), *arguments, *met, weight, *proved]
+    if any_argument:
+        ranked += names
+    return next((name for name in ranked if name), None)
+
+
+def is_sure_tensor(value: Value | None, site: Site) -> bool:
+    if type(value) is not Tensor or value.otherwise or value.tag in ("packed", "distribution"):
+        return False
+    return value.subject is None or value.subject.is_tensor(site.branch)
+
+
+def _is_tensor(site: Site, name: str) -> bool:
+    value = site.names.get(name)
+    if not is_sure_tensor(value, site) or name == "_":
+        return False
+    assert isinstance(value, Tensor)
+    if value.origins:
+        # A stray that a caller hands over gets its own fix there.
+        function = site.function
+        is_parameter = function and any(p.arg == name for p in function.parameters)
+        return bool(is_parameter and site.caller and function and function.name == "forward")
+    stays_behind = value.place is Place.INPUT and any(root.stays_behind for root in value.roots)
+    return value.place in (Place.MODEL, Place.INPUT) and not stays_behind
+
+
+def _is_on_device(context: Context, value: Value) -> bool:
+    assert isinstance(value, Tensor)
+    if value.origins:
+        return False
+    if value.place is Place.MODEL or value in context.partners:
+        return True
+    met = {root for partner in context.partners for root in partner.roots}
+    return any(root.on_device or root in met for root in value.roots)
+
+
+def weight_anchor(program: Program, sites: Sequence[Site]) -> str | None:
+    """A weight of `self` that exists, under one name, for every class that reaches the sites."""
+    common: list[str] | None = None
+    owners: dict[Class, str] = {}
+    for site in sites:
+        found = _receiver(site)
+        if found is None or found[1].cls is None or site.function is None:
+            return None
+        receiver, cls = found[0], found[1].cls
+        owners[cls] = receiver
+        # The constructor may call this function before it has built every layer.
+        built = program.blueprint(cls).facts.entered.get(site.function)
+        weights = [
+            f"{receiver}.{path}"
+            for path, order in _weights(program, cls, 3)
+            if built is None or order <= built
+        ]
+        common = weights if common is None else [weight for weight in common if weight in weights]
+    for weight in common or ():
+        name = re.split(r"[.\[]", weight)[1]
+        if not any(_is_replaced(program, cls, name) for cls in owners):
+            return weight
+    return None
+
+
+def _receiver(site: Site) -> tuple[str, Module] | None:
+    function = site.function
+    if function and function.outer and not function.owner and "self" not in function.local_names:
+        outer = next((s for s in site.callers() if s.function is function.outer), None)
+        return _receiver(outer) if outer else None
+    if function and function.positional and function.is_method:
+        name = function.positional[0].arg
+        value = site.names.get(name)
+        return (name, value) if type(value) is Module else None
+    return None
+
+
+def _is_replaced(program: Program, cls: Class, name: str) -> bool:
+    """Whether code that the constructor's run did not see assigns or deletes the attribute."""
+    attribute = (program.blueprint(cls).module.attributes or {}).get(name)
+    if attribute is None:
+        return False
+    seen = {assignment.site.node for assignment in attribute.assignments}
+    for _, mention in attribute_uses(program, cls, name):
+        in_constructor = mention.function and mention.function.name == "__init__"
+        if mention.is_store and mention.parent not in seen and not in_constructor:
+            return True
+    return False
+
+
+def _weights(program: Program, cls: Class, depth: int) -> list[tuple[str, int]]:
+    """Paths to a class's weights, shortest first, each with when the constructor assigns it."""
+
+    def find() -> list[tuple[str, int]]:
+        blueprint = program.blueprint(cls)
+        module = blueprint.module
+        found = [(path[1:], 0) for path in _layer_paths(program, cls, module, 0)]
+        moved = placement.moved_layers(program, cls)
+        for attribute in (module.attributes or {}).values():
+            if attribute.name.isidentifier() and not attribute.name.startswith("__"):
+                if attribute.assigned_on.covers(()) and (
+                    not moved or getattr(attribute.value, "placed", None)
+                ):
+                    order = attribute.assignments[0].order
+                    found += [
+                        (attribute.name + path, order)
+                        for path in _attribute_paths(program, cls, attribute, depth)
+                    ]
+        return sorted(
+            found,
+            key=lambda item: (
+                item[0].count(".") + item[0].count("["),
+                not item[0].endswith("weight"),
+            ),
+        )
+
+    return program.remember(("weights", cls, depth), find, [])
+
+
+def _attribute_paths(program: Program, cls: Class, attribute: Attribute, depth: int) -> list[str]:
+    values = [assignment.value for assignment in attribute.assignments]
+    if attribute.registered:
+        lost = {site.node for site, _, _ in program.blueprint(cls).facts.moved_parameters}
+        is_lost = any(getattr(a.site.node, "value", None) in lost for a in attribute.assignments)
+        sure = all(type(value) is Tensor and not value.otherwise for value in values)
+        return [""] if sure and not is_lost else []
+    paths = [list(_module_paths(program, cls, value, depth)) for value in values]
+    return [path for path in paths[0] if all(path in others for others in paths)][:2]
+
+
+def _module_paths(program: Program, owner: Class, value: Value, depth: int) -> Iterator[str]:
+    if type(value) is not Module or not depth:
+        return
+    if value.cls:
+        yield from (f".{path}" for path, _ in _weights(program, value.cls, depth - 1)[:2])
+    else:
+        yield from _layer_paths(program, owner, value, depth)
+
+
+def _layer_paths(program: Program, owner: Class, layer: Module, depth: int) -> Iterator[str]:
+    if layer.children and layer.children.exact and layer.layer in ("Sequential", "ModuleList"):
+        for index, member in enumerate(layer.children.members[:4]):
+            yield from (
+                f"[{index}]{path}" for path in _module_paths(program, owner, member, depth - 1)
+            )
+    elif layer.layer in torch_api.WEIGHTS or layer.weight:
+        if program.shows(owner.file, _QUANTIZES):
+            return
+        # Under weight_norm and its relatives, `.weight` is a plain attribute and goes stale.
+        rewired = layer.escaped or program.shows(owner.file, _HIDDEN_REPARAMETRIZATION)
+        if layer.weight and not rewired:
+            yield f".{layer.weight}"
+        elif _has_bias(layer):
+            yield ".bias"
+
+
+def _has_bias(layer: Module) -> bool:
+    call = layer.site.node if layer.site else None
+    if not isinstance(call, ast.Call) or not layer.layer.startswith(("Linear", "Conv")):
+        return False
+    spelled_out = all(k.arg for k in call.keywords) and not any(
+        isinstance(a, ast.Starred) for a in call.args
+    )
+    bias = syntax.argument(call, 2 if layer.layer == "Linear" else 7, "bias")
+    return spelled_out and syntax.literal(bias, True) is True

@@ -1,0 +1,305 @@
+"""Reading and assigning attributes."""
+
+import ast
+from dataclasses import replace
+
+from dpfix.analysis import naming, syntax, torch_api
+from dpfix.analysis.facts import StaleUse, Write
+from dpfix.analysis.frame import Frame, Run
+from dpfix.analysis.joins import join, join_all
+from dpfix.analysis.scopes import Class
+from dpfix.analysis.semantics import names
+from dpfix.analysis.semantics.devices import stored_device
+from dpfix.analysis.semantics.functions import read_property
+from dpfix.analysis.semantics.holding import read_stored
+from dpfix.analysis.semantics.layers import register
+from dpfix.analysis.semantics.methods import tensor_attribute
+from dpfix.analysis.values import (
+    DATA,
+    NUMBER,
+    SIZE,
+    UNKNOWN,
+    Assignment,
+    Attribute,
+    Choice,
+    Device,
+    External,
+    Items,
+    Lazy,
+    Module,
+    Namespace,
+    Object,
+    Place,
+    Plain,
+    Routine,
+    Site,
+    Stale,
+    Tensor,
+    Type,
+    Value,
+    Wrapper,
+    force,
+    options,
+    tensors_in,
+)
+
+ANY_NAME = "*"
+"""Stands for every attribute whose name is computed."""
+
+
+def get_attribute(frame: Frame, node: ast.expr, owner: Value, name: str) -> Value:
+    if type(owner) is Module:
+        return _module_attribute(frame, node, owner, name)
+    if type(owner) is Tensor:
+        return tensor_attribute(frame, node, owner, name)
+    if type(owner) is External and not owner.name.startswith("builtins."):
+        return _setting(frame, node, name) or names.external(f"{owner.name}.{name}")
+    if type(owner) is Namespace:
+        value = names.member(frame.run, owner.path, name)
+        return names.from_outside(frame, node, name, value, frame.run.program.file(owner.path))
+    if type(owner) is Object:
+        return _object_attribute(frame, node, owner, owner, name)
+    if type(owner) is Stale:
+        return _stale_attribute(frame, node, owner, name)
+    if type(owner) is Type:
+        return _class_attribute(frame, node, owner.cls, None, name) or UNKNOWN
+    if type(owner) is Wrapper:
+        if name not in torch_api.WRAPPER_ATTRIBUTES:
+            frame.run.facts.wrapper_reads.append((frame.site(node), owner))
+        return owner.inner if name == "module" else get_attribute(frame, node, owner.inner, name)
+    if type(owner) is Choice:
+        return _choice_attribute(frame, node, owner, name)
+    if type(owner) is Device:
+        return owner if name == "index" else DATA
+    if type(owner) is Plain and owner.kind != "none":
+        return SIZE if name == "shape" else owner if name == "T" else UNKNOWN
+    if type(owner) is Items and name in ("values", "indices"):
+        return join_all(owner.members)
+    if type(owner) is Lazy:
+        if name in torch_api.PROPERTIES:
+            return SIZE if name == "shape" else UNKNOWN
+        return _setting(frame, node, name, owner) or Lazy(
+            name, lambda: get_attribute(frame, node, force(owner), name)
+        )
+    return _setting(frame, node, name) or UNKNOWN
+
+
+def _choice_attribute(frame: Frame, node: ast.expr, owner: Choice, name: str) -> Value:
+    live = [v for v in owner.options if not (type(v) is Plain and v.kind == "none")]
+    wrappers = [option for option in live if type(option) is Wrapper]
+    if wrappers and name == "module":
+        return join_all(wrapper.inner for wrapper in wrappers)
+    if wrappers and name not in torch_api.WRAPPER_ATTRIBUTES:
+        frame.run.facts.wrapper_reads.append((frame.site(node), owner))
+        live = [option.inner if type(option) is Wrapper else option for option in live]
+    return join_all(get_attribute(frame, node, option, name) for option in live)
+
+
+def _setting(frame: Frame, node: ast.expr, name: str, owner: Lazy | None = None) -> Value | None:
+    """`args.device` or `config.batch_size`, where the object itself cannot be read."""
+    if not isinstance(node, ast.Attribute):
+        return None
+    is_device = naming.DEVICE.match(name)
+    if not (is_device or naming.BATCH_SIZE.match(name)):
+        return None
+    if not naming.SETTINGS.match(syntax.last_name(node.value)):
+        return None
+    if not is_device:
+        return Plain("number", site=frame.site(node), role="batch size")
+    if owner and isinstance(force(owner), Object | Stale | Namespace | Type):
+        return get_attribute(frame, node, force(owner), name)
+    return stored_device(frame.run.program.setting(frame.file, name), frame.site(node))
+
+
+def attributes_of(run: Run, module: Module) -> dict[str, Attribute]:
+    if module.attributes is not None or module.cls is None:
+        return module.attributes or {}
+    return run.program.blueprint(module.cls).module.attributes or {}
+
+
+def _module_attribute(frame: Frame, node: ast.expr, module: Module, name: str) -> Value:
+    run = frame.run
+    written = run.written.get((module, name)) if run.written else None
+    if written and frame.branch[: len(written[0])] == written[0]:
+        return written[1]
+    value = _stored_attribute(frame, node, module, name)
+    if written:
+        return written[1] if value is UNKNOWN else join(value, written[1])
+    return value
+
+
+def _stored_attribute(frame: Frame, node: ast.expr, module: Module, name: str) -> Value:
+    run = frame.run
+    attribute = attributes_of(run, module).get(name)
+    if attribute and module.cls and type(attribute.value) is not Module:
+        method = run.program.lineage(module.cls).method(name)
+        attribute = None if method and method.is_property else attribute
+    if attribute:
+        if not run.in_replica:
+            return (
+                attribute.value
+                if module.made_by is run and module.attributes is not None
+                else names.shared(attribute.value)
+            )
+        value = read_stored(frame, node, attribute, replicated=True)
+        run.weight_uses += type(value) is Tensor and value.place is Place.MODEL
+        return value
+    if module.cls and (found := _class_attribute(frame, node, module.cls, module, name)):
+        return found
+    if name == "training":
+        return NUMBER
+    if name.startswith(("weight", "bias", "running_", "in_proj_")):
+        run.weight_uses += 1
+        place = Place.MODEL if run.in_replica else Place.UNKNOWN
+        otherwise = "" if name == "weight" else "none"
+        return Tensor(place, tag="parameter", otherwise=otherwise, made=module.site)  # type: ignore[arg-type]
+    if not module.cls and naming.LAYER.match(name):
+        return Module(module.site, within=module)
+    return UNKNOWN
+
+
+def _class_attribute(
+    frame: Frame, node: ast.expr, cls: Class, receiver: Value | None, name: str
+) -> Value | None:
+    for ancestor in frame.run.program.lineage(cls).classes:
+        if method := ancestor.methods.get(name):
+            if method.is_property and receiver:
+                return read_property(frame, node, method, receiver)
+            if "classmethod" in method.decorators:
+                return Routine(method, Type(cls))
+            return Routine(method, receiver if method.is_method else None)
+        if statement := ancestor.constants.get(name):
+            scope = Frame(Run(frame.run.program, in_replica=False), ancestor.file)
+            scope.names.update((key, Routine(method)) for key, method in ancestor.methods.items())
+            scope.execute([statement])
+            value = scope.names.get(name, UNKNOWN)
+            if type(value) is Routine and receiver and value.function.owner:
+                return Routine(value.function, receiver)
+            if not frame.run.in_replica:
+                return names.shared(value)
+            assignment = Assignment(Site(ancestor.file, statement), value, False, False, 0)
+            attribute = Attribute(name, value, assignments=[assignment])
+            return read_stored(frame, node, attribute, replicated=False)
+    return None
+
+
+def _object_attribute(
+    frame: Frame, node: ast.expr, owner: Object, receiver: Value, name: str
+) -> Value:
+    attribute = owner.attributes.get(name)
+    if attribute is None:
+        found = _class_attribute(frame, node, owner.cls, receiver, name)
+        return found or _setting(frame, node, name) or UNKNOWN
+    if type(receiver) is not Stale:
+        return attribute.value if owner.made_by is frame.run else names.shared(attribute.value)
+    value = read_stored(frame, node, attribute, replicated=False)
+    return Stale(value.value, receiver.attribute) if type(value) is Stale else value
+
+
+def _stale_attribute(frame: Frame, node: ast.expr, owner: Stale, name: str) -> Value:
+    if type(owner.value) is Object:
+        return _object_attribute(frame, node, owner.value, owner, name)
+    value = get_attribute(frame, node, owner.value, name)
+    if type(value) is Module:
+        return Stale(value, owner.attribute)
+    if type(value) is Tensor or name == ANY_NAME:
+        note_stale_use(frame, node.value if isinstance(node, ast.Attribute) else node, owner)
+    return value
+
+
+def note_stale_use(frame: Frame, node: ast.expr, stale: Stale) -> None:
+    if type(stale.value) is not Module or frame.run.program.has_state(stale.value):
+        frame.run.facts.stale_uses.append(
+            StaleUse(frame.snapshot(node), stale.attribute, stale.value)
+        )
+
+
+def set_attribute(
+    frame: Frame,
+    node: syntax.Located,
+    owner: Value,
+    name: str,
+    value: Value,
+    *,
+    registers: bool = False,
+) -> None:
+    run = frame.run
+    for target in options(owner):
+        if type(target) is Module and run.in_replica:
+            _write_in_replica(frame, node, target, name, value)
+        elif isinstance(target, Module | Object) and target.made_by is run:
+            if target.attributes is not None:
+                _assign(frame, node, target, name, value, registers)
+        elif type(target) is Tensor and not run.in_replica:
+            _set_tensor_attribute(frame, target, name, value)
+
+
+def _write_in_replica(
+    frame: Frame, node: syntax.Located, module: Module, name: str, value: Value
+) -> None:
+    run = frame.run
+    earlier = run.written.get((module, name))
+    if earlier and earlier[0][: len(frame.branch)] != frame.branch:
+        covered = earlier[0][:-1] == frame.branch[:-1] and len(earlier[0]) == len(frame.branch)
+        sibling = covered and earlier[0][-1][0] is frame.branch[-1][0]
+        branch = frame.branch[:-1] if sibling else min(earlier[0], frame.branch, key=len)
+        run.written[module, name] = (branch, join(earlier[1], value))
+    else:
+        run.written[module, name] = (frame.branch, value)
+    if not earlier and frame.branch and (stored := attributes_of(run, module).get(name)):
+        # `if self.w.device != x.device: self.w = self.w.to(x.device)` settles it for good.
+        if any(o.attribute is stored for tensor in tensors_in(value) for o in tensor.left):
+            run.written[module, name] = (frame.branch[:-1], value)
+    run.facts.writes.append(Write(frame.site(node), module, name, value))
+
+
+def _assign(
+    frame: Frame,
+    node: syntax.Located,
+    owner: Module | Object,
+    name: str,
+    value: Value,
+    registers: bool,
+) -> None:
+    run = frame.run
+    assert owner.attributes is not None
+    attribute = owner.attributes.get(name)
+    if attribute is None:
+        attribute = owner.attributes[name] = Attribute(name, value, owner.cls)
+    elif run.late:
+        if all(type(v) is Plain and v.kind == "none" for v in options(attribute.value)):
+            attribute.value = join(attribute.value, value)
+    elif name != ANY_NAME and all(
+        a.site.branch[: len(frame.branch)] == frame.branch for a in attribute.assignments
+    ):
+        attribute.value = value
+    elif name != ANY_NAME and attribute.assignments[-1].site.branch == frame.branch:
+        attribute.value = join_all(
+            [*(a.value for a in attribute.assignments if a.site.branch != frame.branch), value]
+        )
+    else:
+        attribute.value = join(attribute.value, value)
+    run.assignments += 1
+    attribute.assignments.append(
+        Assignment(frame.site(node), value, run.initialised, run.late, run.assignments)
+    )
+    if not run.late:
+        attribute.assigned_on.add(frame.branch)
+    if type(owner) is Module:
+        is_parameter = type(value) is Tensor and value.tag in ("parameter", "buffer")
+        attribute.registered |= (registers or is_parameter) and name != ANY_NAME
+        if registers and name == ANY_NAME and type(value) is Tensor:
+            attribute.value = join_all(
+                [replace(value, tag="buffer")]
+                + [v for v in options(attribute.value) if type(v) is not Tensor]
+            )
+        if type(value) is not Items:
+            register(frame, value, direct=True)
+
+
+def _set_tensor_attribute(frame: Frame, tensor: Tensor, name: str, value: Value) -> None:
+    if name == "requires_grad" and getattr(value, "constant", ...) is not False:
+        tensor.tag = tensor.tag or "trainable"
+    elif tensor.made and name in ("requires_grad", "data", "weight"):
+        marks = frame.run.facts.frozen if name == "requires_grad" else frame.run.facts.preset
+        marks.append(tensor.made)

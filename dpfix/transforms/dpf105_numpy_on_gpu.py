@@ -1,0 +1,72 @@
+"""DPF105: a GPU tensor converted to NumPy on the forward path."""
+
+import ast
+from collections.abc import Iterable
+
+from dpfix.analysis import naming
+from dpfix.analysis.values import (
+    Site,
+)
+from dpfix.transforms.fixes import rewrite
+from dpfix.transforms.rule import Diagnostic, Fix, Rule
+from dpfix.transforms.target import Target, call_chain, once_per_node, quoted
+
+CODE = "DPF105"
+
+
+def check(target: Target) -> Iterable[Diagnostic]:
+    return once_per_node(
+        _report(target, site)
+        for summary in target.forward_paths
+        for site, tensor in summary.facts.conversions
+        if target.holds(site) and not _has_a_gpu_sibling(target, site)
+    )
+
+
+def _has_a_gpu_sibling(target: Target, site: Site) -> bool:
+    """The code already asks where the tensor is."""
+    tests = (test for test, _ in site.branch if isinstance(test, ast.expr))
+    return any(naming.CUDA_SWITCH.search(ast.unparse(test)) for test in tests)
+
+
+def _report(target: Target, site: Site) -> Diagnostic:
+    assert isinstance(site.node, ast.Call) and isinstance(site.node.func, ast.Attribute)
+    edits = rewrite.append(target.source, site.node.func.value, ".cpu()")
+    return target.report(
+        CODE,
+        site,
+        f"{quoted(site)} needs a CPU tensor, but this one is on the replica's GPU",
+        related=call_chain(site),
+        fix=Fix("safe", "Copy it to the CPU first.", tuple(edits)),
+    )
+
+
+RULE = Rule(
+    code=CODE,
+    name="numpy-on-gpu",
+    summary=("The forward path calls `.numpy()` on a tensor that is on the replica's device."),
+    why=(
+        "DataParallel sends every tensor argument to a GPU, also one that the caller kept on "
+        "the CPU. NumPy cannot read GPU memory, so the call raises."
+    ),
+    fix_safety="Safe. `.cpu()` does nothing to a tensor that is already there.",
+    before="""\
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(4, 4)
+
+    def forward(self, x, counts):
+        return self.fc(x) * float(counts.numpy().max())
+""",
+    after="""\
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(4, 4)
+
+    def forward(self, x, counts):
+        return self.fc(x) * float(counts.cpu().numpy().max())
+""",
+    check=check,
+)

@@ -1,0 +1,138 @@
+"""DPF202: a plain container of layers that are registered another way."""
+
+import ast
+from collections.abc import Iterable
+
+from dpfix.analysis import holders
+from dpfix.analysis.holders import Holder
+from dpfix.analysis.scopes import Class
+from dpfix.analysis.uses import are_related
+from dpfix.analysis.values import (
+    Site,
+)
+from dpfix.transforms.fixes import aliases, moves
+from dpfix.transforms.rule import Diagnostic, Fix, Rule
+from dpfix.transforms.target import Target, once_per_node
+
+CODE = "DPF202"
+
+
+_OWN = ("direct", "nested")
+
+
+def check(target: Target) -> Iterable[Diagnostic]:
+    program = target.program
+    found = [
+        h
+        for h in holders.holders(program, program.forward_paths(target.file))
+        if h.is_container and _ways(target, h) - {""}
+    ]
+    # A holder that this file assigns goes first, as it is the better place to report.
+    found.sort(key=lambda holder: not target.holds(holder.home))
+    reported: set[ast.AST] = set()
+    diagnostics = []
+    for holder in found:
+        pending = [site for site in _pending(holder) if target.holds(site)]
+        site = (
+            holder.home
+            if target.holds(holder.home)
+            else next((s for s in pending if s.node not in reported), None)
+        )
+        if site and (diagnostic := _report(target, holder, site, found)):
+            reported.update(use.node for use in pending)
+            diagnostics.append(diagnostic)
+    return once_per_node(diagnostics)
+
+
+def _ways(target: Target, holder: Holder) -> set[str]:
+    cls = holder.attribute.owner
+    assert cls
+    if not target.program.lineage(cls).is_module:
+        return set()
+    return {
+        holders.registration(target.program, cls, m)
+        for m in holders.members(target.program, holder.attribute)
+    }
+
+
+def _pending(holder: Holder) -> list[Site]:
+    looked_up = [use.site for use in holder.uses if use.looked_up]
+    return [site for site in holder.sites if site not in looked_up]
+
+
+def _report(target: Target, holder: Holder, site: Site, found: list[Holder]) -> Diagnostic | None:
+    attribute, cls = holder.attribute, holder.attribute.owner
+    assert cls
+    is_recorded = aliases.is_recorded(target.program, cls, attribute)
+    if is_recorded and not any(target.holds(use) for use in _pending(holder)):
+        return None
+    edits = None
+    if not _ways(target, holder).isdisjoint(_OWN):
+        edits = aliases.as_property(target, cls, attribute)
+        if edits is None and not holder.reads:
+            edits = aliases.by_name(
+                target, holder, [h for h in found if _are_relatives(target, h, cls)]
+            )
+    if edits is None and holder.reads and not holder.uses:
+        plan = moves.at_uses(target.program, holder.reads)
+        if plan and all(target.holds(step) for step, _ in plan.steps):
+            edits = [edit for _, step in plan.steps for edit in step]
+    note = "Look the layers up through `self`. Checkpoints do not change."
+    return target.report(
+        CODE,
+        site,
+        f"`self.{attribute.name}` holds the original module's layers, not a replica's copies",
+        related=[(holder.home, "assigned here"), *((use, "used here") for use in holder.sites)],
+        fix=Fix("safe", note, tuple(edits)) if edits else None,
+        advice=""
+        if edits
+        else "Keep the layers' names, not the layers, and look each one up through `self` in forward, or pass it in as an argument.",
+    )
+
+
+def _are_relatives(target: Target, holder: Holder, cls: Class) -> bool:
+    assert holder.attribute.owner
+    return are_related(target.program, holder.attribute.owner, cls)
+
+
+RULE = Rule(
+    code=CODE,
+    name="alias-container",
+    summary="A plain container holds layers that are also registered.",
+    why=(
+        "A replica gets copies of the registered layers, but shares the plain container, which "
+        "still points at the originals on the first GPU. Making it a ModuleList would register "
+        "the layers twice and break existing checkpoints."
+    ),
+    fix_safety=(
+        "Safe, and checkpoints do not change. A literal list of attributes becomes a property. "
+        "Otherwise the constructor notes each layer's name, and forward looks it up through a "
+        "small `_own_layer` method."
+    ),
+    before="""\
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a = nn.Linear(4, 4)
+        self.b = nn.Linear(4, 4)
+        self.stages = [self.a, self.b]
+
+    def forward(self, x):
+        return sum(stage(x) for stage in self.stages)
+""",
+    after="""\
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a = nn.Linear(4, 4)
+        self.b = nn.Linear(4, 4)
+
+    @property
+    def stages(self):
+        return [self.a, self.b]
+
+    def forward(self, x):
+        return sum(stage(x) for stage in self.stages)
+""",
+    check=check,
+)

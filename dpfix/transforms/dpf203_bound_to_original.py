@@ -1,0 +1,171 @@
+"""DPF203: a method, lambda, hook or proxy that holds the original module."""
+
+import ast
+import re
+from collections.abc import Iterable, Iterator
+
+from dpfix.analysis import holders, syntax
+from dpfix.analysis.holders import Holder
+from dpfix.analysis.uses import attribute_uses
+from dpfix.analysis.values import (
+    Attribute,
+    Object,
+    Routine,
+    Site,
+    Value,
+    forced_leaves,
+)
+from dpfix.source.edits import Edit
+from dpfix.transforms.fixes import rewrite
+from dpfix.transforms.rule import Diagnostic, Fix, Rule
+from dpfix.transforms.target import Related, Target, once_per_node
+
+CODE = "DPF203"
+
+
+_STORES = re.compile(
+    r"[\w\]]\s*\[[^\]]*\]\s*=[^=]|self\.\w+\s*=[^=]|\.append\(|\b(?:global|nonlocal)\b"
+)
+
+
+def check(target: Target) -> Iterable[Diagnostic]:
+    found = holders.holders(target.program, target.program.forward_paths(target.file))
+    stored = [d for holder in found if not holder.is_container for d in _stored(target, holder)]
+    bound_in_lists = [
+        d for holder in found if holder.is_container for d in _routines_in(target, holder)
+    ]
+    return once_per_node([*stored, *bound_in_lists, *_hooks(target)])
+
+
+def _stored(target: Target, holder: Holder) -> Iterator[Diagnostic]:
+    attribute = holder.attribute
+    uses: list[Related] = [(site, "used here") for site in holder.sites]
+    if attribute.owner is None:
+        site = holder.sites[0]
+        if target.holds(site):
+            advice = "Assign it to an attribute of the module, so that it is moved and copied."
+            message = f"`{attribute.name}` is a module from outside, which every replica shares"
+            yield target.report(
+                CODE, site, message, related=[(holder.home, "made here")], advice=advice
+            )
+        return
+    edits = _unbind(target, attribute)
+    note = (
+        "Store the plain function and pass `self`. Code elsewhere that calls it has to do so too."
+    )
+    for assignment in attribute.assignments:
+        if target.holds(assignment.site) and _holds_the_original(assignment.value):
+            yield target.report(
+                CODE,
+                assignment.site,
+                f"`self.{attribute.name}` stays bound to the original module, so replicas use its weights",
+                related=uses,
+                fix=Fix("unsafe", note, tuple(edits)) if edits else None,
+                advice=""
+                if edits
+                else "Make it an ordinary method that reaches the layers through `self`.",
+            )
+
+
+def _holds_the_original(value: Value) -> bool:
+    return any(isinstance(leaf, Routine | Object) for leaf in forced_leaves(value))
+
+
+def _routines_in(target: Target, holder: Holder) -> Iterator[Diagnostic]:
+    sites = [use.site for use in holder.uses if type(use.value) is Routine]
+    if sites and holder.home and target.holds(holder.home):
+        yield target.report(
+            CODE,
+            holder.home,
+            f"the functions in `self.{holder.attribute.name}` stay bound to the original module",
+            related=[(site, "used here") for site in sites],
+            advice="Keep the methods' names, and look each one up with `getattr(self, name)`.",
+        )
+
+
+def _unbind(target: Target, attribute: Attribute) -> list[Edit] | None:
+    """`self.f = self.method` becomes `type(self).method`, and each call passes `self`."""
+    assert attribute.owner
+    if attribute.name == "forward":
+        return None
+    lineage = target.program.lineage(attribute.owner)
+    edits = []
+    for file, mention in attribute_uses(target.program, attribute.owner, attribute.name):
+        assert isinstance(mention.node, ast.Attribute)
+        if file is not target.file or not syntax.is_self(mention.node.value):
+            return None
+        value = (
+            mention.parent.value
+            if isinstance(mention.parent, ast.Assign) and mention.is_store
+            else None
+        )
+        if mention.call:
+            edits += rewrite.add_argument(target.source, mention.call, "self", first=True)
+        elif isinstance(value, ast.Attribute) and syntax.is_self(value.value):
+            method = lineage.method(value.attr)
+            if method is None or method.decorators:
+                return None
+            edits += rewrite.pass_to(target.source, value.value, "type")
+        else:
+            return None
+    return edits
+
+
+def _hooks(target: Target) -> Iterator[Diagnostic]:
+    """A hook that stores what it sees keeps one replica's share, or mixes devices."""
+    if "register_forward" not in target.source.text:
+        return
+    blueprints = [target.program.blueprint(path.cls).facts for path in target.replicated_paths]
+    for facts in [*blueprints, *(script for script in target.scripts if script.wraps)]:
+        for site, _, hook in facts.hooks:
+            if target.holds(site) and _STORES.search(hook.function.text):
+                yield target.report(
+                    CODE,
+                    site,
+                    "this hook runs once in each replica, and they all store into the same place",
+                    related=[(Site(hook.function.file, hook.function.node), "the hook")],
+                    advice="Return the activation from forward, so that it is gathered.",
+                )
+
+
+RULE = Rule(
+    code=CODE,
+    name="bound-to-original",
+    summary="A bound method, lambda, hook or proxy holds the original module.",
+    why=(
+        "A replica is a shallow copy. What its attributes close over is still the original, so "
+        "calling them uses the first GPU's weights. Hooks that store activations are run by "
+        "every replica at once."
+    ),
+    fix_safety=(
+        "Unsafe for a bound method, because callers that cannot be seen would have to pass "
+        "`self`. None for the rest."
+    ),
+    before="""\
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(4, 4)
+        self.step = self.project
+
+    def project(self, x):
+        return self.fc(x)
+
+    def forward(self, x):
+        return self.step(x)
+""",
+    after="""\
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(4, 4)
+        self.step = type(self).project
+
+    def project(self, x):
+        return self.fc(x)
+
+    def forward(self, x):
+        return self.step(self, x)
+""",
+    check=check,
+)

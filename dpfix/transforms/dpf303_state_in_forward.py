@@ -1,0 +1,114 @@
+"""DPF303: state, a layer or a Parameter made in forward and needed later."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from dpfix.analysis.facts import Write
+from dpfix.analysis.runs import Summary
+from dpfix.analysis.uses import attribute_uses
+from dpfix.analysis.values import Module, Site, Tensor, leaves
+from dpfix.transforms.rule import Diagnostic, Rule
+from dpfix.transforms.target import Related, Target, call_chain, once_per_node, quoted
+
+CODE = "DPF303"
+
+
+def check(target: Target) -> Iterable[Diagnostic]:
+    return once_per_node(
+        d for summary in target.replicated_paths for d in _reports(target, summary)
+    )
+
+
+def _reports(target: Target, summary: Summary) -> Iterator[Diagnostic]:
+    for layer in summary.facts.layers_made:
+        if layer.site and target.holds(layer.site) and _is_trainable(layer, summary):
+            yield target.report(
+                CODE,
+                layer.site,
+                f"{quoted(layer.site)} is built in forward, so it has new weights on every call and is never trained",
+                related=call_chain(layer.site),
+                advice="Build it in `__init__`. A lazy layer such as `nn.LazyLinear` can infer its input size.",
+            )
+    for write in summary.facts.writes:
+        if target.holds(write.site) and (reason := _later_use(target, summary, write)):
+            yield target.report(
+                CODE,
+                write.site,
+                f"`self.{write.name}` is assigned in a replica, which is thrown away after the call",
+                related=[reason, *call_chain(write.site)],
+                advice="Create it in `__init__`, or return it from forward and store it outside the wrapper.",
+            )
+
+
+def _is_trainable(layer: Module, summary: Summary) -> bool:
+    """A layer whose weights forward sets itself is only a way to call a function."""
+    assert layer.site and layer.site.function
+    return not re.search(r"\.weight(?:\.data)?\s*=|\.weight\.data\.", layer.site.function.text)
+
+
+def _later_use(target: Target, summary: Summary, write: Write) -> Related | None:
+    if any(type(leaf) is Tensor and leaf.tag == "parameter" for leaf in leaves(write.value)):
+        return None, "a Parameter"
+    if not write.is_state or write.owner.cls is None:
+        return None
+    for origin in summary.facts.origins:
+        if origin.attribute and origin.attribute.name == write.name:
+            return origin.site, "the next call reads it here"
+    attribute = (target.program.blueprint(write.owner.cls).module.attributes or {}).get(write.name)
+    if attribute and attribute.registered:
+        return attribute.assignments[0].site, "registered here"
+    on_the_path = {
+        function.node for path in target.forward_paths for function in path.facts.entered
+    }
+    for file, mention in attribute_uses(target.program, write.owner.cls, write.name):
+        function = mention.function
+        if (
+            not mention.is_store
+            and function not in on_the_path
+            and not (function and function.name == "__init__")
+        ):
+            return Site(file, mention.node), "read later here"
+    return None
+
+
+RULE = Rule(
+    code=CODE,
+    name="state-in-forward",
+    summary="Forward makes state, a layer or a Parameter that is needed later.",
+    why=(
+        "Replicas are made for one call and then dropped, with everything that forward assigned "
+        "to them. Nothing raises: the original just keeps its old value. A cache that forward "
+        "rebuilds is harmless and is not reported."
+    ),
+    fix_safety="None. Needs a wrapped model, or `--assume-wrapped`.",
+    before="""\
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(4, 4)
+
+    def forward(self, x):
+        self.features = self.fc(x)
+        return self.features.relu()
+
+
+model = nn.DataParallel(Net().cuda())
+out = model(torch.ones(8, 4))
+features = model.module.features
+""",
+    after="""\
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(4, 4)
+
+    def forward(self, x):
+        features = self.fc(x)
+        return features.relu(), features
+
+
+model = nn.DataParallel(Net().cuda())
+out, features = model(torch.ones(8, 4))
+""",
+    check=check,
+)

@@ -1,0 +1,121 @@
+"""DPF403: a model's attribute reached through its wrapper."""
+
+import ast
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from dpfix.analysis import syntax
+from dpfix.analysis.values import (
+    Site,
+    Value,
+    Wrapper,
+    options,
+)
+from dpfix.transforms.fixes import rewrite, spelling
+from dpfix.transforms.rule import Diagnostic, Fix, Rule
+from dpfix.transforms.target import Target, once_per_node
+
+CODE = "DPF403"
+
+
+def check(target: Target) -> Iterable[Diagnostic]:
+    groups: dict[ast.AST, list[tuple[Site, Value]]] = defaultdict(list)
+    for facts in target.scripts:
+        for site, value in facts.wrapper_reads:
+            if target.holds(site) and isinstance(site.node, ast.Attribute):
+                groups[site.node].append((site, value))
+    reads = [
+        _report(target, group) for group in groups.values() if not _is_guarded(target, group[0][0])
+    ]
+    return once_per_node([*reads, *_unwrapped_calls(target)])
+
+
+def _is_guarded(target: Target, site: Site) -> bool:
+    """The code has another branch for a wrapped model."""
+    for parent in syntax.parents_of(target.source, site.node):
+        if isinstance(parent, ast.If | ast.IfExp | ast.Try):
+            assert isinstance(site.node, ast.Attribute)
+            text = target.source.segment(parent)
+            if f".module.{site.node.attr}" in text or (
+                isinstance(parent, ast.Try) and "AttributeError" in text
+            ):
+                return True
+            if not isinstance(parent, ast.Try) and "hasattr" in target.source.segment(parent.test):
+                return True
+    return False
+
+
+def _report(target: Target, group: list[tuple[Site, Value]]) -> Diagnostic:
+    site, node = group[0][0], group[0][0].node
+    assert isinstance(node, ast.Attribute)
+    wrappers = [
+        option for _, value in group for option in options(value) if type(option) is Wrapper
+    ]
+    if all(type(value) is Wrapper for _, value in group) and site.caller is None:
+        edits = rewrite.append(target.source, node.value, ".module")
+    else:
+        model = target.source.segment(node.value)
+        fallback = f", {spelling.string(target.file, 'module')}, {model})"
+        edits = (
+            rewrite.surround(target.source, node.value, "getattr(", fallback)
+            if syntax.is_pure(node.value)
+            else []
+        )
+    note = "Reach it through `.module`. A method called this way runs on one GPU only."
+    return target.report(
+        CODE,
+        site,
+        f"DataParallel has no attribute `{node.attr}`; it belongs to the model inside",
+        related=[(wrapper.site, "wrapped here") for wrapper in wrappers],
+        fix=Fix("unsafe", note, tuple(edits)) if edits else None,
+        advice="" if edits else "Reach it through `.module` when the model is wrapped.",
+    )
+
+
+def _unwrapped_calls(target: Target) -> Iterator[Diagnostic]:
+    """`model = model.module` before training, which quietly leaves all GPUs but one idle."""
+    for facts in target.scripts:
+        for site, wrapper in facts.unwraps:
+            if (
+                not target.holds(site)
+                or site.function is None
+                or ".backward(" not in site.function.text
+            ):
+                continue
+            calls = (
+                s
+                for s, module in facts.bare_calls
+                if s.function is site.function and module in options(wrapper.inner)
+            )
+            if call := next((s for s in calls if s.node.lineno > site.node.lineno), None):
+                yield target.report(
+                    CODE,
+                    site,
+                    "the wrapper is dropped before training, so only one GPU works",
+                    related=[(wrapper.site, "wrapped here"), (call, "called without it here")],
+                    advice="Keep calling the wrapper, and use a second name for `.module`.",
+                )
+
+
+RULE = Rule(
+    code=CODE,
+    name="attribute-of-wrapper",
+    summary=(
+        "A model's attribute or method is reached through its wrapper, or the wrapper is "
+        "dropped before training."
+    ),
+    why=(
+        "DataParallel forwards only the call. Everything else is on `.module`, so the access "
+        "raises AttributeError."
+    ),
+    fix_safety="Unsafe: a method that is reached through `.module` runs on one GPU.",
+    before="""\
+model = nn.DataParallel(nn.Linear(4, 2).cuda())
+print(model.out_features)
+""",
+    after="""\
+model = nn.DataParallel(nn.Linear(4, 2).cuda())
+print(model.module.out_features)
+""",
+    check=check,
+)

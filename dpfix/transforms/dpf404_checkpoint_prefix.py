@@ -1,0 +1,122 @@
+"""DPF404: a checkpoint saved with `module.` keys and loaded without, or the reverse."""
+
+import ast
+import re
+from collections.abc import Iterable, Iterator
+
+from dpfix.analysis import syntax
+from dpfix.analysis.facts import Facts
+from dpfix.analysis.values import (
+    Module,
+    Site,
+    Value,
+    Wrapper,
+    options,
+)
+from dpfix.analysis.wrapping import wrapping
+from dpfix.transforms.rule import Diagnostic, Rule
+from dpfix.transforms.target import Target, once_per_node
+
+CODE = "DPF404"
+
+
+_ADAPTS_KEYS = re.compile(r"""['"]\^?module\\?\.?['"]|\[7:\]|consume_prefix""")
+
+
+def check(target: Target) -> Iterable[Diagnostic]:
+    if "load_state_dict" not in target.source.text:
+        return []
+    program = target.program
+    runs = [*target.scripts, *_runs_of_neighbours(target)]
+    saves = [(site, value) for facts in runs for site, value in facts.saves if _is_stored(site)]
+    found = []
+    for site, receiver in (load for facts in runs for load in facts.loads):
+        assert isinstance(site.node, ast.Call)
+        strict = syntax.literal(syntax.argument(site.node, 1, "strict"), True)
+        if not target.holds(site) or strict is not True or program.shows(target.file, _ADAPTS_KEYS):
+            continue
+        same_model = [
+            (saved, value) for saved, value in saves if _models(value) & _models(receiver)
+        ]
+        if same_model and all(
+            _is_wrapped(value) != _is_wrapped(receiver) for _, value in same_model
+        ):
+            has, lacks = (
+                ("lacks", "expects") if _is_wrapped(receiver) else ("has", "does not expect")
+            )
+            found.append(
+                target.report(
+                    CODE,
+                    site,
+                    f"the checkpoint {has} the `module.` prefix that this model {lacks}",
+                    related=[(saved, "saved here") for saved, _ in same_model],
+                    advice="Save `model.module.state_dict()`, and load it into the model before wrapping.",
+                )
+            )
+    return once_per_node(found)
+
+
+def _runs_of_neighbours(target: Target) -> Iterator[Facts]:
+    """A script that only loads shares its model's file with the script that wraps and saves."""
+    program = target.program
+    imported = [
+        file
+        for path in sorted(program.imports.imported_by(target.file.path))
+        if (file := program.file(path))
+    ]
+    scripts = [facts for file in imported for facts in wrapping(program, file).scripts]
+    yield from scripts
+    if scripts and not target.scripts:
+        for mention in target.file.mentions("load_state_dict"):
+            yield program.setup(target.file.enclosing(mention.parents) or target.file)
+
+
+def _is_stored(site: Site) -> bool:
+    """`state_dict()` is also called to copy or to inspect weights."""
+    text = site.function.text if site.function else site.file.source.text
+    return "save" in text
+
+
+def _is_wrapped(value: Value) -> bool:
+    return any(type(option) is Wrapper for option in options(value))
+
+
+def _models(value: Value) -> set[object]:
+    found: set[object] = set()
+    for option in options(value):
+        if type(option) is Wrapper:
+            found |= _models(option.inner)
+        elif type(option) is Module and (option.cls or option.site):
+            found.add(option.cls or (option.site and option.site.node))
+    return found
+
+
+RULE = Rule(
+    code=CODE,
+    name="checkpoint-prefix",
+    summary=("A checkpoint is saved with `module.` keys and loaded without them, or the reverse."),
+    why=(
+        "A wrapper's `state_dict` puts `module.` before every key. Strict loading into a model "
+        "that is wrapped differently raises."
+    ),
+    fix_safety="None: existing checkpoint files decide which side has to change.",
+    before="""\
+def build():
+    return nn.Linear(4, 2).cuda()
+
+
+model = nn.DataParallel(build())
+torch.save(model.state_dict(), "net.pt")
+build().load_state_dict(torch.load("net.pt"))
+""",
+    after="""\
+def build():
+    return nn.Linear(4, 2).cuda()
+
+
+model = nn.DataParallel(build())
+torch.save(model.module.state_dict(), "net.pt")
+build().load_state_dict(torch.load("net.pt"))
+""",
+    check=check,
+)

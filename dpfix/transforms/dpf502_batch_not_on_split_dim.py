@@ -1,0 +1,95 @@
+"""DPF502: the batch is not on the dim that is split."""
+
+from collections.abc import Iterable, Iterator
+
+from dpfix.analysis.evidence import Subject
+from dpfix.analysis.runs import Summary
+from dpfix.analysis.values import Site, Value, tensors_in
+from dpfix.transforms.rule import Diagnostic, Rule
+from dpfix.transforms.target import Related, Target, once_per_node
+
+CODE = "DPF502"
+
+
+def check(target: Target) -> Iterable[Diagnostic]:
+    return once_per_node(
+        target.report(CODE, site, message, related=_wrap_of(target, summary), advice=advice)
+        for summary, dim in target.outermost_paths
+        for site, message, advice in _faults(summary, dim)
+        if target.holds(site)
+    )
+
+
+def _wrap_of(target: Target, summary: Summary) -> list[Related]:
+    wrapper = target.wrapper_of(summary)
+    return [(wrapper.site, "wrapped here")] if wrapper else []
+
+
+def _faults(summary: Summary, dim: object) -> Iterator[tuple[Site, str, str]]:
+    for recurrence in summary.facts.recurrences:
+        sequence = _argument(recurrence.sequence)
+        if sequence and recurrence.batch_first is (dim == 1) and dim in (0, 1):
+            yield (
+                recurrence.site,
+                f"`{sequence}` is split along its time steps, so each replica sees a part of every sequence",
+                "Use `batch_first=True` with the batch in dim 0, or wrap a time-major model with `dim=1`.",
+            )
+        elif dim == 0 and recurrence.state and (state := _argument(recurrence.state)):
+            yield (
+                recurrence.site,
+                f"the hidden state `{state}` has its batch in dim 1, but is split on dim 0",
+                "Pass and return the state with the batch first, and transpose it inside forward.",
+            )
+    for site, value in summary.facts.returns if dim == 0 else ():
+        if any(tensor.tag == "hidden" for tensor in tensors_in(value)):
+            yield (
+                site,
+                "the returned hidden state has its batch in dim 1, but is gathered on dim 0",
+                "Transpose it so that the batch comes first.",
+            )
+
+
+def _argument(value: Value) -> str:
+    """The argument of forward whose first dims a value still has."""
+    for tensor in tensors_in(value):
+        if isinstance(tensor.leading, Subject):
+            return tensor.leading.name
+    return ""
+
+
+RULE = Rule(
+    code=CODE,
+    name="batch-not-on-split-dim",
+    summary="The batch is not on the dim that DataParallel splits and gathers.",
+    why=(
+        "An RNN is time-major unless `batch_first=True`, and its hidden state always has the "
+        "batch in dim 1. Splitting dim 0 then cuts the sequences or the layers. With time-major "
+        "input nothing raises, and the results are wrong."
+    ),
+    fix_safety="None. Needs a wrapped model, or `--assume-wrapped`.",
+    before="""\
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn = nn.GRU(4, 8)
+
+    def forward(self, x):
+        return self.rnn(x)[0]
+
+
+model = nn.DataParallel(Net().cuda())
+""",
+    after="""\
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn = nn.GRU(4, 8)
+
+    def forward(self, x):
+        return self.rnn(x)[0]
+
+
+model = nn.DataParallel(Net().cuda(), dim=1)
+""",
+    check=check,
+)

@@ -1,0 +1,91 @@
+"""DPF503: the whole batch's size, or a shard's longest length, in forward."""
+
+import ast
+from collections.abc import Iterable, Iterator
+
+from dpfix.analysis.runs import Summary
+from dpfix.analysis.values import (
+    Plain,
+    Site,
+    Value,
+)
+from dpfix.transforms.rule import Diagnostic, Rule
+from dpfix.transforms.target import Target, call_chain, once_per_node, quoted
+
+CODE = "DPF503"
+
+
+_WHOLE_BATCH = "uses the size of the whole batch, but a replica gets only a part of it"
+_LONGEST = (
+    "uses the longest length in this replica's part of the batch, which differs between replicas"
+)
+
+
+def check(target: Target) -> Iterable[Diagnostic]:
+    return once_per_node(
+        d for summary in target.replicated_paths for d in _reports(target, summary)
+    )
+
+
+def _reports(target: Target, summary: Summary) -> Iterator[Diagnostic]:
+    for site, size in [*summary.facts.sizes, *_baked_in(target, summary)]:
+        if target.holds(site):
+            is_whole = getattr(size, "role", "") == "batch size"
+            yield target.report(
+                CODE,
+                site,
+                f"{quoted(site)} {_WHOLE_BATCH if is_whole else _LONGEST}",
+                related=[
+                    (size.site if type(size) is Plain else None, "the size comes from here"),
+                    *call_chain(site),
+                ],
+                advice=f"Take the size from the input, as in `x.size({0 if is_whole else 1})`.",
+            )
+
+
+def _baked_in(target: Target, summary: Summary) -> Iterator[tuple[Site, Value]]:
+    """Tensors that the constructor sizes for the whole batch and that forward reads."""
+    read = {origin.attribute for origin in summary.facts.origins if origin.attribute}
+    assignments = [assignment.site for attribute in read for assignment in attribute.assignments]
+    for site, size in target.program.blueprint(summary.cls).facts.sizes:
+        if any(site.node in ast.walk(assignment.node) for assignment in assignments):
+            yield site, size
+
+
+RULE = Rule(
+    code=CODE,
+    name="whole-batch-size",
+    summary=("Forward uses the size of the whole batch, or the longest length of its own part."),
+    why=(
+        "A stored batch size is too large for a replica's share. A width taken from "
+        "`lengths.max()` differs between replicas, so it matches neither the padded input nor "
+        "the other replicas' outputs."
+    ),
+    fix_safety="None. Needs a wrapped model, or `--assume-wrapped`.",
+    before="""\
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(4, 4)
+        self.batch_size = 8
+
+    def forward(self, x):
+        return self.fc(x.view(self.batch_size, 4))
+
+
+model = nn.DataParallel(Net().cuda())
+""",
+    after="""\
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.fc(x.view(x.size(0), 4))
+
+
+model = nn.DataParallel(Net().cuda())
+""",
+    check=check,
+)

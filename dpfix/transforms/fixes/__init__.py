@@ -1,0 +1,1 @@
+"""How fixes are planned and written. Rules share these."""

@@ -1,0 +1,181 @@
+"""Moves to a device that does not come from the replica, and how to redirect them."""
+
+import ast
+from collections import defaultdict
+from collections.abc import Iterator
+
+from dpfix.analysis import syntax
+from dpfix.analysis.anchors import Context, anchor_for, is_sure_tensor
+from dpfix.analysis.facts import Move
+from dpfix.analysis.program import Program
+from dpfix.analysis.runs import Summary
+from dpfix.analysis.uses import has_unseen_callers
+from dpfix.analysis.values import Place, Site, Tensor
+from dpfix.source.edits import Edit
+from dpfix.transforms.fixes import rewrite
+from dpfix.transforms.rule import Diagnostic, Fix
+from dpfix.transforms.target import Target, call_chain, once_per_node, quoted
+
+Sighting = tuple[Summary, Move]
+
+_NO_ANCHOR = (
+    "No tensor or weight here is certainly on the replica's device. Pass one in and use its "
+    "`.device`, or let the caller move the inputs."
+)
+
+
+def stale_moves(target: Target, code: str, *, fixed: bool, problem: str) -> Iterator[Diagnostic]:
+    """Reports the moves to a device with a `fixed` index, or all the others."""
+    groups = _by_node(target.forward_paths)
+    found: list[Diagnostic] = []
+    for sightings in groups.values():
+        move = sightings[0][1]
+        sites = (move.site, *(site for _, m in sightings for site, _ in m.exits))
+        is_fixed = any(m.device.place is Place.FIXED for _, m in sightings)
+        if is_fixed == fixed and any(target.holds(site) for site in sites):
+            if not target.holds(move.site):
+                everywhere = _by_node(target.program.forward_paths(move.site.file)).get(
+                    move.site.node, []
+                )
+                sightings = everywhere + [s for s in sightings if s not in everywhere]
+            found += _report(target, code, sightings, problem)
+    yield from once_per_node(found)
+
+
+def _by_node(paths: list[Summary]) -> dict[ast.AST, list[Sighting]]:
+    groups: dict[ast.AST, list[Sighting]] = defaultdict(list)
+    for summary in paths:
+        for move in summary.facts.moves:
+            if move.used_in or not move.superseded:
+                groups[move.site.node].append((summary, move))
+    return groups
+
+
+def _report(
+    target: Target, code: str, sightings: list[Sighting], problem: str
+) -> Iterator[Diagnostic]:
+    program, moves = target.program, [move for _, move in sightings]
+    first = moves[0]
+    source = next(
+        (move for move in moves if move.device.place is Place.FIXED), first
+    ).device.defined
+
+    def diagnostic(site: Site, fix: Fix | None) -> Diagnostic:
+        related = [
+            (source, "the device comes from here"),
+            (first.site, "moved here"),
+            *call_chain(site),
+        ]
+        advice = "" if fix else _NO_ANCHOR
+        return target.report(
+            code,
+            site,
+            f"{quoted(_subject(first))} {problem}",
+            related=related,
+            fix=fix,
+            advice=advice,
+        )
+
+    if fix := _in_place(program, sightings):
+        if target.holds(first.site):
+            yield diagnostic(first.site, fix)
+        return
+    calls: dict[ast.AST, list[Site]] = defaultdict(list)
+    stuck = False
+    for move in moves:
+        exits = (site for site, value in move.exits if _can_move_result(program, move, site, value))
+        if site := next(exits, None):
+            calls[site.node].append(site)
+        else:
+            stuck = True
+    for node, sites in calls.items():
+        assert isinstance(node, ast.Call)
+        anchor = anchor_for(program, [Context(site) for site in sites])
+        if target.holds(sites[0]):
+            edits = rewrite.append(target.source, node, f".to({anchor}.device)")
+            note = f"Move the helper's result to `{anchor}.device`."
+            yield diagnostic(sites[0], Fix("safe", note, tuple(edits)) if anchor else None)
+    if stuck and target.holds(first.site):
+        yield diagnostic(first.site, _in_place(program, sightings, unsafe=True))
+
+
+def _can_move_result(program: Program, move: Move, site: Site, value: object) -> bool:
+    if not isinstance(value, Tensor) or value.otherwise:
+        return False
+    is_movable = is_sure_tensor(value, site) or move.form == "argument"
+    return is_movable and anchor_for(program, [Context(site)]) is not None
+
+
+def _subject(move: Move) -> Site:
+    """The part of the code that a message quotes."""
+    if move.device_node is not None:
+        return move.site.at(move.device_node)
+    node = move.site.node
+    assert isinstance(node, ast.Call)
+    if move.form == "cuda":
+        return move.site
+    return move.site.at(
+        node.args[0] if syntax.last_name(node.func) == "type" and node.args else node.func
+    )
+
+
+def _in_place(program: Program, sightings: list[Sighting], unsafe: bool = False) -> Fix | None:
+    moves = [move for _, move in sightings]
+    first, function = moves[0], moves[0].site.function
+    if function is None or any(move.inspected for move in moves):
+        return None
+    callers: set[ast.AST] = {move.site.caller.node for move in moves if move.site.caller}
+    is_shared = (
+        bool(callers)
+        and function.name != "forward"
+        and has_unseen_callers(program, function, callers)
+    )
+    contexts = [Context(move.site) for move in moves]
+    anchor = anchor_for(program, contexts, any_argument=unsafe, weights_first=is_shared)
+    if anchor is None or (edits := _redirect(first, moves, f"{anchor}.device", unsafe)) is None:
+        return None
+    risk = ""
+    if is_shared and "." not in anchor and not all(function in move.used_in for move in moves):
+        risk = "Callers outside the forward path may rely on getting a GPU tensor."
+    elif any(_feeds_an_attribute(program, summary, move) for summary, move in sightings):
+        risk = "The constructor calls this too, before the module is moved."
+    elif unsafe:
+        risk = f"Nothing proves that `{anchor}` is a tensor on the model's device."
+    if risk and not unsafe:
+        return None
+    return Fix("unsafe" if risk else "safe", f"Use `{anchor}.device`. {risk}".strip(), tuple(edits))
+
+
+def _feeds_an_attribute(program: Program, summary: Summary, move: Move) -> bool:
+    """Whether the constructor stores a result of this move that forward then reads."""
+    classes = [
+        summary.cls,
+        *(value.cls for value in move.site.names.values() if hasattr(value, "cls")),
+    ]
+    if not any(
+        cls
+        and program.lineage(cls).is_module
+        and move.site.function in program.blueprint(cls).facts.entered
+        for cls in classes
+    ):
+        return False
+    return any(origin.kind == "held" and origin.meetings for origin in summary.facts.origins)
+
+
+def _redirect(move: Move, all_moves: list[Move], device: str, unsafe: bool) -> list[Edit] | None:
+    source, node = move.site.file.source, move.site.node
+    if move.form == "argument":
+        assert move.device_node
+        return rewrite.replace(source, move.device_node, device)
+    if move.form == "allocation":
+        return rewrite.append(source, move.end, f".to({device})") if move.end else None
+    assert isinstance(node, ast.Call)
+    # Some batch classes have `cuda` and no `to`.
+    if unsafe or all(_moves_a_tensor(other) for other in all_moves):
+        return rewrite.cuda_to(source, node, device)
+    return None
+
+
+def _moves_a_tensor(move: Move) -> bool:
+    is_computed_with = any(function is not None for function in move.used_in)
+    return is_computed_with or is_sure_tensor(move.moved, move.site)

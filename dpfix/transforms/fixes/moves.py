@@ -1,0 +1,210 @@
+"""The places where a stray tensor can be sent to the replica's device."""
+
+import ast
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from dpfix.analysis import syntax
+from dpfix.analysis.anchors import Context, anchor_for, is_sure_tensor
+from dpfix.analysis.facts import Meeting, Origin
+from dpfix.analysis.program import Program
+from dpfix.analysis.uses import has_unseen_callers
+from dpfix.analysis.values import Place, Site, Tensor, Value
+from dpfix.source.edits import Edit
+from dpfix.transforms.fixes import rewrite, spelling
+
+
+@dataclass(slots=True)
+class Plan:
+    """Edits, each with the place that it changes, and what to tell the user about them."""
+
+    note: str
+    steps: list[tuple[Site, list[Edit]]] = field(default_factory=list)
+
+
+def _partners(origin: Origin) -> list[Tensor]:
+    return [tensor for meeting in origin.meetings for _, tensor in meeting.partners]
+
+
+def _device(program: Program, contexts: list[Context], weights_first: bool = False) -> str | None:
+    anchor = anchor_for(program, contexts, any_argument=True, weights_first=weights_first)
+    return f"{anchor}.device" if anchor else None
+
+
+def at_creation(program: Program, origins: list[Origin]) -> Plan | None:
+    """Creates the tensor on the right device, or moves it at once. `origins` are one node's."""
+    first = origins[0]
+    function, source = first.site.function, first.site.file.source
+    if any(o.host_uses or o.kind == "sent" or o.end is not first.end for o in origins):
+        return None
+    if first.end is None or function is None:
+        return None
+    callers: set[ast.AST] = {origin.site.caller.node for origin in origins if origin.site.caller}
+    is_shared = (
+        bool(callers)
+        and function.name != "forward"
+        and has_unseen_callers(program, function, callers)
+    )
+    if is_shared and not function.is_method and any(origin.exits for origin in origins):
+        return None
+    device = _device(program, [Context(o.site, _partners(o)) for o in origins], is_shared)
+    if device is None:
+        return None
+    node = first.site.node
+    if all(o.kind == "factory" for o in origins) and isinstance(node, ast.Call):
+        if syntax.keyword(node, "device") is None:
+            edits = rewrite.add_argument(source, node, f"device={device}")
+            return Plan(f"Create it on `{device}`.", [(first.site, edits)])
+    edits = rewrite.append(source, first.end, f".to({device})")
+    return Plan(f"Move it to `{device}`.", [(first.site, edits)])
+
+
+def at_reads(program: Program, reads: list[Origin]) -> Plan | None:
+    """Moves an attribute wherever forward reads it for an operation that fails."""
+    by_node: dict[ast.AST, list[Origin]] = defaultdict(list)
+    for read in reads:
+        by_node[read.site.node].append(read)
+    plan = Plan("Move it where forward reads it.")
+    for group in by_node.values():
+        if any(read.meetings or read.peers for read in group):
+            attribute = group[0].attribute
+            if attribute is None or any(
+                read.writes or read.host_uses or read.end is None for read in group
+            ):
+                return None
+            device = _device(program, [Context(read.site, _partners(read)) for read in group])
+            edits = device and _move(
+                group[0].site, [(attribute.value, group[0].site)], device, False
+            )
+            if not edits:
+                return None
+            plan.steps.append((group[0].site, edits))
+    return plan
+
+
+def at_exits(program: Program, origins: list[Origin]) -> Plan | None:
+    """Moves a helper's result in its caller."""
+    calls: dict[ast.AST, list[Context]] = defaultdict(list)
+    for origin in origins:
+        if not origin.meetings:
+            continue
+        for site, value in origin.exits:
+            context = Context(site, _partners(origin))
+            if is_sure_tensor(value, site) and _device(program, [context]):
+                assert isinstance(value, Tensor)
+                together = all(peer in value.origins for o in value.origins for peer in o.peers)
+                if together and not any(o.host_uses for o in value.origins):
+                    calls[site.node].append(context)
+                    break
+        else:
+            return None
+    plan = Plan("Move the helper's result.")
+    for node, contexts in calls.items():
+        assert isinstance(node, ast.Call)
+        device, site = _device(program, contexts), contexts[0].site
+        if device is None:
+            return None
+        plan.steps.append((site, rewrite.append(site.file.source, node, f".to({device})")))
+    return plan
+
+
+def at_uses(program: Program, origins: list[Origin]) -> Plan | None:
+    """Moves the operand of each failing operation. Where the code worked, that changes nothing."""
+    operands: dict[ast.AST, list[Meeting]] = defaultdict(list)
+    for origin in origins:
+        for meeting in origin.meetings:
+            if meeting.kind == "written":
+                return None
+            entry = meeting.entry
+            if (
+                entry
+                and not (origin.peers or origin.writes or origin.host_uses)
+                and _plan_use(program, [entry])
+            ):
+                meeting = entry
+            elif (
+                entry
+                and isinstance(meeting.operation.node, ast.BinOp)
+                and _is_parameter(meeting.operand)
+            ):
+                # Another caller may pass a number here.
+                return None
+            operands[meeting.operand.node].append(meeting)
+    plan = Plan("Move it where it is used.")
+    for meetings in operands.values():
+        edits = _plan_use(program, meetings)
+        if not edits:
+            return None
+        plan.steps.append((meetings[0].operand, edits))
+    return plan
+
+
+def _is_parameter(site: Site) -> bool:
+    names = {node.id for node in ast.walk(site.node) if isinstance(node, ast.Name)} - {
+        "self",
+        "torch",
+    }
+    return bool(site.function and names and names <= {p.arg for p in site.function.parameters})
+
+
+def _plan_use(program: Program, meetings: list[Meeting]) -> list[Edit] | None:
+    site = meetings[0].operand
+    contexts = [Context(m.operand, [tensor for _, tensor in m.partners]) for m in meetings]
+    device = (
+        _partner_device(meetings, sure=True)
+        or _device(program, contexts)
+        or _partner_device(meetings, sure=False)
+    )
+    if device is None:
+        return None
+    required = all(meeting.kind == "required" for meeting in meetings)
+    return _move(site, [(meeting.value, meeting.operand) for meeting in meetings], device, required)
+
+
+def _partner_device(meetings: list[Meeting], *, sure: bool) -> str | None:
+    """The device of a tensor in the same operation. Without `sure`, it may be no tensor."""
+    file = meetings[0].operand.file
+    for node, _ in meetings[0].partners:
+        partners = [(t, m.operand) for m in meetings for n, t in m.partners if n is node]
+        if len(partners) != len(meetings) or not syntax.is_pure(node):
+            continue
+        is_named = isinstance(node, ast.Name) and all(
+            site.names.get(node.id) is t for t, site in partners
+        )
+        if sure and is_named and all(is_sure_tensor(t, site) for t, site in partners):
+            return f"{file.source.segment(node)}.device"
+        if not sure and (is_named or isinstance(meetings[0].operation.node, ast.BinOp)):
+            if all(
+                is_sure_tensor(t, site) and t.place is not Place.UNKNOWN for t, site in partners
+            ):
+                return f"{file.source.segment(node)}.device"
+            return f"getattr({file.source.segment(node)}, {spelling.string(file, 'device')}, None)"
+    return None
+
+
+def _move(
+    site: Site, values: list[tuple[Value, Site]], device: str, required: bool
+) -> list[Edit] | None:
+    node, source = site.node, site.file.source
+    if not isinstance(node, ast.expr) or isinstance(node, ast.Starred):
+        return None
+    tensors = [
+        (value, at) for value, at in values if type(value) is Tensor and value.tag != "distribution"
+    ]
+    if len(tensors) < len(values):
+        return None
+    kinds = {
+        t.otherwise if not t.subject or t.subject.is_tensor(at.branch) else "other"
+        for t, at in tensors
+    }
+    if kinds <= ({"", "none"} if required else {""}):
+        return rewrite.append(source, node, f".to({device})")
+    if not syntax.is_pure(node):
+        return None
+    text = source.segment(node)
+    if "other" not in kinds:
+        return rewrite.surround(source, node, f"(None if {text} is None else ", f".to({device}))")
+    is_tensor, imports = spelling.spell(site, "torch.is_tensor")
+    return imports + rewrite.surround(
+        source, node, "(", f".to({device}) if {is_tensor}({text}) else {text})"
+    )

@@ -1,0 +1,166 @@
+"""Tensors that do not follow the replica, and the ladder of ways to make them."""
+
+import ast
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from dpfix.analysis import placement
+from dpfix.analysis.facts import Origin
+from dpfix.analysis.program import Program
+from dpfix.analysis.runs import Summary
+from dpfix.analysis.scopes import File
+from dpfix.analysis.values import Site
+from dpfix.transforms.fixes import buffers, moves
+from dpfix.transforms.fixes.moves import Plan
+from dpfix.transforms.rule import Fix, Safety
+from dpfix.transforms.target import Related, Target, call_chain
+
+
+@dataclass(slots=True)
+class Stray:
+    """One creation or attribute, as every forward path sees it."""
+
+    home: Site
+    origins: list[Origin]
+    paths: list[Summary]
+
+    @property
+    def is_only_returned(self) -> bool:
+        return all(m.kind == "returned" for origin in self.origins for m in origin.meetings)
+
+    def uses(self) -> list[Related]:
+        meetings = [meeting for origin in self.origins for meeting in origin.meetings]
+        notes: list[Related] = [
+            (
+                m.operation,
+                "returned here, and gather rejects CPU tensors"
+                if m.kind == "returned"
+                else "fails here",
+            )
+            for m in meetings[:4]
+        ]
+        return notes + call_chain(next(origin for origin in self.origins if origin.meetings).site)
+
+
+def home_of(origin: Origin) -> Site:
+    attribute = origin.attribute
+    if attribute is None or not attribute.assignments:
+        return origin.site
+    tensors = (
+        a
+        for a in attribute.assignments
+        if getattr(a.value, "kind", "") in ("", "list", "tuple", "dict")
+    )
+    return next(tensors, attribute.assignments[0]).site
+
+
+def _index(program: Program, file: File) -> dict[ast.AST, Stray]:
+    def build() -> dict[ast.AST, Stray]:
+        strays: dict[ast.AST, Stray] = {}
+        for summary in program.forward_paths(file):
+            if summary.facts.origins and not placement.spans_devices(program, summary):
+                for origin in summary.facts.origins:
+                    home = home_of(origin)
+                    stray = strays.setdefault(home.node, Stray(home, [], []))
+                    stray.origins.append(origin)
+                    if summary not in stray.paths:
+                        stray.paths.append(summary)
+        return strays
+
+    return program.remember(("strays", file), build)
+
+
+def _complete(target: Target, origin: Origin) -> Stray:
+    """The stray as its own file's users see it, so that every target plans the same fix."""
+    home = home_of(origin)
+    local = _index(target.program, target.file).get(home.node, Stray(home, [origin], []))
+    whole = _index(target.program, home.file).get(home.node, local)
+    extra = [other for other in local.origins if other not in whole.origins]
+    return Stray(home, whole.origins + extra, whole.paths) if extra else whole
+
+
+def failing(target: Target, *, held: bool) -> Iterator[Stray]:
+    """The strays that meet a tensor of the replica's, where this file makes or uses them."""
+    if not target.forward_paths:
+        return
+    for stray in _index(target.program, target.file).values():
+        met = [
+            origin
+            for origin in stray.origins
+            if origin.meetings and (origin.kind == "held") == held
+        ]
+        sites = (s for o in met for m in o.meetings for s in (m.operation, *m.operation.callers()))
+        if met and (target.holds(stray.home) or any(target.holds(site) for site in sites)):
+            yield _complete(target, met[0])
+
+
+def _companions(target: Target, stray: Stray) -> list[Stray]:
+    """The stray, and the others that it is combined with before it meets the replica's tensors."""
+    group = {stray.home.node: stray}
+    queue = [stray]
+    for member in queue:
+        for peer in (peer for origin in member.origins for peer in origin.peers):
+            if home_of(peer).node not in group:
+                group[home_of(peer).node] = other = _complete(target, peer)
+                queue.append(other)
+    return queue
+
+
+def _together(plans: list[Plan | None]) -> Plan | None:
+    """All of the plans as one, which has to stay within a file to be atomic."""
+    steps = [step for plan in plans if plan for step in plan.steps]
+    if not all(plans) or len({site.file for site, _ in steps}) != 1:
+        return None
+    assert plans[0]
+    return Plan(plans[0].note, steps)
+
+
+def _as_buffer(target: Target, stray: Stray) -> Plan | None:
+    if stray.origins[0].kind != "held" or buffers.obstacle(
+        target.program, target.options, stray.origins
+    ):
+        return None
+    steps = [(assignment.site, edits) for assignment, edits in buffers.edits(stray.origins)]
+    return Plan(
+        "Register it as a buffer. It is not persistent, so checkpoints do not change.", steps
+    )
+
+
+def _at_source(target: Target, stray: Stray) -> Plan | None:
+    if stray.origins[0].kind == "held":
+        return _as_buffer(target, stray) or moves.at_reads(target.program, stray.origins)
+    return moves.at_creation(target.program, stray.origins)
+
+
+def plan_for(target: Target, stray: Stray) -> Plan | None:
+    program, origins = target.program, stray.origins
+    group = _companions(target, stray)
+    if origins[0].kind == "held":
+        idiomatic = _together([_as_buffer(target, member) for member in group])
+    elif len(group) == 1 and not any(origin.prefers_cpu or origin.moved for origin in origins):
+        idiomatic = moves.at_creation(program, origins) or moves.at_exits(program, origins)
+    else:
+        idiomatic = None
+    return (
+        idiomatic
+        or moves.at_uses(program, origins)
+        or _together([_at_source(target, member) for member in group])
+        or moves.at_exits(program, origins)
+    )
+
+
+def locate(
+    target: Target, stray: Stray, plan: Plan | None, safety: Safety = "safe", risk: str = ""
+) -> tuple[Site, Fix | None] | None:
+    """Where this file reports the stray, and its share of the fix. A fix is reported where it edits."""
+    if plan is None:
+        return (stray.home, None) if target.holds(stray.home) else None
+    by_file = defaultdict(list)
+    for site, edits in plan.steps:
+        by_file[site.file].append((site, edits))
+    if not (steps := by_file.get(target.file)):
+        return None
+    unique = tuple(dict.fromkeys(edit for _, edits in steps for edit in edits))
+    fix = Fix(safety, f"{plan.note} {risk}".strip(), unique)
+    return stray.home if target.holds(stray.home) else steps[0][0], fix
