@@ -1,6 +1,6 @@
 """`python -m dpfix`."""
 
-from dpfix.cli import main
+from dpfix.commands import main
 
 if __name__ == "__main__":
     main()

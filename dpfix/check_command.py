@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
 from typing import TextIO
@@ -21,16 +21,16 @@ CLEAN, FINDINGS, ERROR = 0, 1, 2
 @dataclass(frozen=True)
 class Request:
     paths: Sequence[str]
-    overrides: Overrides
-    diff: bool
-    fix: bool
-    write_baseline: Path | None
-    output_format: str
-    statistics: bool
-    exit_zero: bool
-    stdin_filename: str | None
-    jobs: int | None
-    quiet: bool
+    overrides: Overrides = field(default_factory=Overrides)
+    diff: bool = False
+    fix: bool = False
+    write_baseline: Path | None = None
+    output_format: str = "full"
+    statistics: bool = False
+    exit_zero: bool = False
+    stdin_filename: str | None = None
+    jobs: int | None = None
+    quiet: bool = False
 
     @property
     def targets(self) -> Sequence[str]:

@@ -1,30 +1,19 @@
-"""The command line. Each command is imported only when it is the one asked for."""
+"""The arguments of `dpfix` and `dpfix explain`."""
 
-import gc
-import io
 import sys
-from collections.abc import Sequence
 from enum import StrEnum
-from importlib import import_module
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from dpfix import __version__
+from dpfix.commands import COMMANDS
 
-# A command's module, its typer app there, and its line in `dpfix --help`.
-_COMMANDS = {
-    "explain": ("dpfix.cli", "explain_app", "Describe a rule, or list them all."),
-    "run": ("dpfix.verify.cli", "run_app", "Run a script on several GPUs, real or virtual."),
-    "verify": ("dpfix.verify.cli", "verify_app", "Run code before and after its patch."),
-    "batch": ("dpfix.batch.cli", "app", "Write a patch for each of many repositories."),
-    "bot": ("dpfix.bot.cli", "app", "Review a pull request on GitHub."),
-}
 _EPILOG = "\n".join(
     [
         "\b\nOther commands, each with its own --help:",
-        *(f"  dpfix {name:<8} {summary}" for name, (_, _, summary) in _COMMANDS.items()),
+        *(f"  dpfix {name:<8} {summary}" for name, (_, _, summary) in COMMANDS.items()),
         "\nExit status: 0, nothing found or nothing left; 1, findings remain;",
         "2, a usage error, or a file could not be analysed.",
     ]
@@ -171,25 +160,3 @@ def explain(
         print(f"dpfix: unknown rule {code!r}; `dpfix explain` lists them", file=sys.stderr)
         raise typer.Exit(2)
     sys.stdout.write(render_rule(rule, style))
-
-
-def dispatch(arguments: Sequence[str]) -> None:
-    """Runs a command line, and ends by raising `SystemExit`."""
-    if arguments and arguments[0] in _COMMANDS:
-        module, app, _ = _COMMANDS[arguments[0]]
-        command = getattr(import_module(module), app)
-        command(args=list(arguments[1:]), prog_name=f"dpfix {arguments[0]}")
-    else:
-        check_app(args=list(arguments), prog_name="dpfix")
-
-
-def main() -> None:
-    arguments = sys.argv[1:]
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # users' text may not fit the terminal
-    if not arguments or arguments[0] not in _COMMANDS:
-        gc.disable()  # the engine collects when that is worth it
-    try:
-        dispatch(arguments)
-    finally:
-        gc.freeze()  # spares the collector's last sweep, over memory that is about to be returned

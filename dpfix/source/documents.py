@@ -55,6 +55,11 @@ class Document:
         """The number of the notebook cell that holds an index into `text`."""
         return None
 
+    @property
+    def cell_ranges(self) -> list[tuple[int, int]]:
+        """Where each notebook cell lies in `text`."""
+        return []
+
     def without_magics(self) -> str:
         """`text`, with whatever only IPython understands masked at equal length."""
         return self.text

@@ -45,8 +45,13 @@ class Notebook(Document):
     def cell(self, offset: int) -> int:
         return self._cell_at(offset).number
 
+    @property
+    def cell_ranges(self) -> list[tuple[int, int]]:
+        return [(cell.start, cell.end) for cell in self._cells]
+
     def without_magics(self) -> str:
-        return "".join(mask_magics(self.text[c.start : c.end]) + _CELL_BREAK for c in self._cells)
+        cells = (self.text[start:end] for start, end in self.cell_ranges)
+        return "".join(mask_magics(cell) + _CELL_BREAK for cell in cells)
 
     def _python_text(self) -> str:
         self._cells: list[_Cell] = []

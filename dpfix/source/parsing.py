@@ -5,8 +5,10 @@ import re
 import sys
 import warnings
 from itertools import accumulate
+from typing import Any
 
 from dpfix.source.documents import Document
+from dpfix.source.edits import Edit, apply_edits
 from dpfix.source.errors import SourceError
 from dpfix.source.limits import MAX_NESTING, TOO_DEEP
 
@@ -17,13 +19,16 @@ _NEWER_SYNTAX = [
     (r"""(?i)\b(?:r?t|tr)["']""", (3, 14)),
     (r"^\s*lazy\s+(?:from|import)\b", (3, 15)),
 ]
+_MODEL_CODE = re.compile(
+    r"\b(?:class|def|import) |\b(?:nn|torch)\.|cuda|device|DataParallel|\.module"
+)
 
 
 def parse(document: Document) -> tuple[str, ast.Module]:
     """The document's text with masks applied, and its tree."""
     with warnings.catch_warnings(action="ignore"):  # such as a user's "\d" in a string
         try:
-            return _parse_any_version(document.without_magics())
+            return _parse_document(document)
         except SyntaxError as error:
             raise SourceError(_describe(error, document)) from None
         except (RecursionError, MemoryError):
@@ -47,17 +52,45 @@ def line_starts(text: str) -> list[int]:
 
 
 def check_nesting(tree: ast.Module, starts: list[int]) -> None:
-    """Enforces `MAX_NESTING`. Only long nodes can be deep, so few are visited."""
-    pending: list[tuple[ast.AST, int]] = [(statement, 1) for statement in tree.body]
-    while pending:
-        node, depth = pending.pop()
-        if depth > MAX_NESTING:
-            raise SourceError(TOO_DEEP)
-        if isinstance(node, ast.stmt | ast.expr) and not hasattr(node, "decorator_list"):
-            length = starts[node.end_lineno or node.lineno] - starts[node.lineno - 1]
-            if depth + length <= MAX_NESTING:
-                continue
-        pending += [(child, depth + 1) for child in ast.iter_child_nodes(node)]
+    """Enforces `MAX_NESTING`. A level takes about two characters, so short code is not visited."""
+
+    def is_short(node: Any, room: int) -> bool:
+        try:
+            return bool(starts[node.end_lineno] - starts[node.lineno - 1] < room)
+        except AttributeError:  # it has no position of its own
+            return False
+
+    level: list[ast.AST] = [tree]
+    for depth in range(MAX_NESTING):
+        room = 2 * (MAX_NESTING - depth)
+        children = (child for node in level for child in ast.iter_child_nodes(node))
+        level = [child for child in children if child._fields and not is_short(child, room)]
+        if not level:
+            return
+    raise SourceError(TOO_DEEP)
+
+
+def _parse_document(document: Document) -> tuple[str, ast.Module]:
+    text = document.without_magics()
+    try:
+        return _parse_any_version(text)
+    except SyntaxError:
+        scraps = [(start, end) for start, end in document.cell_ranges if _is_scrap(text[start:end])]
+        if not scraps:
+            raise
+    blanks = (Edit(start, end, re.sub(".", " ", text[start:end])) for start, end in scraps)
+    return _parse_any_version(apply_edits(text, blanks))
+
+
+def _is_scrap(cell: str) -> bool:
+    """Whether a cell cannot run and holds no model code: a note, or a command without its `!`."""
+    if _MODEL_CODE.search(cell):
+        return False
+    try:
+        _parse_any_version(cell)
+    except SyntaxError:
+        return True
+    return False
 
 
 def _parse_any_version(text: str) -> tuple[str, ast.Module]:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import dpfix
+from dpfix.transforms import all_rules
 
 PACKAGE = Path(dpfix.__file__).parent
 
@@ -34,8 +35,8 @@ def test_checking_a_clean_file_imports_nothing_heavy(workbench):
     workbench.write("a.py", "import torch\nx = torch.zeros(1)\n")
     run = python("-X", "importtime", "-m", "dpfix", "--diff", "a.py", cwd=workbench.root)
     imported = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
-    assert (run.returncode, "typer" in imported) == (0, True)
-    assert not imported & {"httpx", "libcst", "multiprocessing", "rich", "torch", "unidiff"}
+    assert (run.returncode, "dpfix.engine.api" in imported) == (0, True)
+    assert not imported & {"httpx", "libcst", "multiprocessing", "rich", "torch", "typer"}
 
 
 def test_a_terminal_that_cannot_show_a_name_gets_no_traceback(workbench):
@@ -43,6 +44,16 @@ def test_a_terminal_that_cannot_show_a_name_gets_no_traceback(workbench):
     run = python("-m", "dpfix", cwd=workbench.root, PYTHONIOENCODING="ascii")
     assert run.returncode == 2
     assert run.stderr.startswith("dpfix: \\u7f51.py: syntax error")
+
+
+def test_a_closed_pipe_gets_no_traceback(workbench):
+    reader, writer = os.pipe()
+    os.close(reader)
+    workbench.write("a.py", all_rules()["DPF101"].before)
+    command = [sys.executable, "-m", "dpfix", workbench.root]
+    run = subprocess.run(command, cwd=PACKAGE.parent, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (run.returncode, run.stderr) == (1, b"")
 
 
 def test_the_source_never_imports_difflib():

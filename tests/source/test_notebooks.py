@@ -84,6 +84,12 @@ def test_ipython_syntax(toy, code):
     assert fixed == notebook(IMPORT, shell, code.replace("pin(", "moved("))
 
 
+def test_a_cell_that_is_not_code_is_passed_over(toy):
+    scraps = ["Let's try (again", "ffmpeg -r 10 -s 448x256 out.gif"]
+    fixed = toy.fixed("a.ipynb", notebook(*scraps, "x = 1\ndrop()"))
+    assert fixed == notebook(*scraps, "x = 1")
+
+
 def test_findings_point_into_the_stored_file(toy):
     path = toy.write("a.ipynb", notebook("x = 1", MARKDOWN, 'y = 2\n"é"; manual()'))
     (finding,) = toy.findings()

@@ -1,0 +1,54 @@
+"""The entry point. A command is imported only when it is the one asked for."""
+
+import gc
+import io
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+# A command's module, its typer app there, and its line in `dpfix --help`.
+COMMANDS = {
+    "explain": ("dpfix.cli", "explain_app", "Describe a rule, or list them all."),
+    "run": ("dpfix.verify.cli", "run_app", "Run a script on several GPUs, real or virtual."),
+    "verify": ("dpfix.verify.cli", "verify_app", "Run code before and after its patch."),
+    "batch": ("dpfix.batch.cli", "app", "Write a patch for each of many repositories."),
+    "bot": ("dpfix.bot.cli", "app", "Review a pull request on GitHub."),
+}
+
+_INTERRUPTED = 130
+
+
+def dispatch(arguments: Sequence[str]) -> None:
+    """Runs a command line, and ends by raising `SystemExit`."""
+    options = {argument for argument in arguments if argument.startswith("-")}
+    if arguments and arguments[0] in COMMANDS:
+        module, app, _ = COMMANDS[arguments[0]]
+        getattr(import_module(module), app)(arguments[1:], prog_name=f"dpfix {arguments[0]}")
+    elif options <= {"--diff", "--fix"}:
+        # Starting typer takes longer than checking a file, and here it would have nothing to do.
+        from dpfix.check_command import Request, run
+
+        paths = [argument for argument in arguments if argument not in options]
+        sys.exit(run(Request(paths, diff="--diff" in options, fix="--fix" in options)))
+    else:
+        from dpfix.cli import check_app
+
+        check_app(arguments, prog_name="dpfix")
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # users' text may not fit the terminal
+    if not arguments or arguments[0] not in COMMANDS:
+        gc.disable()  # the engine collects when that is worth it
+    try:
+        dispatch(arguments)
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)
+    except BrokenPipeError:  # as in `dpfix | head`; Python would complain again as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+    finally:
+        gc.freeze()  # spares the collector's last sweep, over memory that is about to be returned
