@@ -95,8 +95,9 @@ class _RoundTrip:
     def _rule_out_bad_input(self, after: Report) -> None:
         if self.original.model is not None:
             whole = self.launch(_recording(self.original, "record-whole"))
-            if (whole.error, whole.location) == (after.error, after.location):
-                raise _StopError("untested", "the model fails on one device too; check --input")
+            if not whole.records and whole.error.split(":")[0] == after.error.split(":")[0]:
+                advice = "the original fails on one device too, so check --input"
+                raise _StopError("untested", f"{advice}: {whole.error}")
 
     def _record(self, job: Job, role: Role) -> Report:
         report = self.launch(_recording(job, role))

@@ -23,6 +23,7 @@ _PLUMBING = (
 
 _RULE_BY_ERROR = {
     r"Caught StopIteration in replica": "DPF104",
+    r"can't convert cuda:\d+ device type tensor to numpy": "DPF105",
     r"module must have its parameters and buffers on device": "DPF402",
     r"'DataParallel' object has no attribute": "DPF403",
     r"""(Missing|Unexpected) key\(s\) in state_dict: "module\.""": "DPF404",

@@ -76,7 +76,10 @@ class Recorder:
         if not self.models:
             return
         gradients = dict(self._gradients())
-        self.trained |= {name for name, gradient in gradients.items() if gradient is not None}
+        for name, gradient in gradients.items():
+            # DataParallel gives zeros, not None, to a parameter that forward does not use.
+            if name not in self.trained and gradient is not None and gradient.to_dense().any():
+                self.trained.add(name)
         self.report.without_gradient = [name for name in gradients if name not in self.trained]
         if self.report.records:
             self.report.records[-1].gradients = {

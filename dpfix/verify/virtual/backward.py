@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function, Variable
 from torch.autograd.function import BackwardCFunction
+from torch.utils import checkpoint
 
 from dpfix.verify.virtual.machine import machine
 from dpfix.verify.virtual.mode import VirtualGpuMode
@@ -28,6 +29,7 @@ from dpfix.verify.virtual.placement import (
 def install(mode: VirtualGpuMode) -> None:
     Variable._execution_engine = _Engine(Variable._execution_engine, mode)  # type: ignore[assignment]
     _remember_placements_in_forward()
+    _ignore_devices_in_recomputation()
     BackwardCFunction.apply = _with_placed_gradients(BackwardCFunction.apply)  # type: ignore[method-assign]
 
 
@@ -70,6 +72,18 @@ def _remember_placements_in_forward() -> None:
         return result
 
     Function.apply = classmethod(apply)  # type: ignore[assignment,method-assign]
+
+
+def _ignore_devices_in_recomputation() -> None:
+    """Activation checkpointing notes devices inside operators, where only real ones show."""
+    checks = checkpoint._allowed_determinism_checks_to_fns
+    real_check = checks["default"]
+
+    def check(tensor: Tensor) -> Any:
+        with unobserved():
+            return real_check(tensor)
+
+    checks["default"] = check
 
 
 def _with_placed_gradients(real_backward: Callable[..., Any]) -> Callable[..., Any]:

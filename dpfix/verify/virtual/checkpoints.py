@@ -7,13 +7,14 @@ from typing import Any
 import torch
 
 from dpfix.verify.virtual.machine import machine
-from dpfix.verify.virtual.placement import Placement
+from dpfix.verify.virtual.placement import Placement, unobserved
 
 _BEFORE_TORCHS_OWN = 1
 
 
 def install() -> None:
     torch.serialization.register_package(_BEFORE_TORCHS_OWN, _location, _restore)
+    torch.UntypedStorage.cuda = _copy_to_gpu  # type: ignore[assignment,method-assign]
 
 
 def _untyped(storage: Any) -> Any:
@@ -26,10 +27,12 @@ def _location(storage: Any) -> str | None:
 
 
 def _restore(storage: Any, location: str) -> Any:
-    if not location.startswith("cuda"):
-        return None
-    gpu = machine.gpu_of(location)
-    if machine.backing.type == "cuda":
-        storage = storage.cuda(0)
-    _untyped(storage).placement = Placement(gpu)
-    return storage
+    return _copy_to_gpu(_untyped(storage), location) if location.startswith("cuda") else None
+
+
+def _copy_to_gpu(storage: Any, device: Any = None, non_blocking: bool = False) -> Any:
+    placement = Placement(machine.gpu_of("cuda" if device is None else device))
+    with unobserved():
+        copy: Any = torch.UntypedStorage(storage.nbytes(), device=machine.backing).copy_(storage)
+    copy.placement = placement
+    return copy

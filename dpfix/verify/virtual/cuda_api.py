@@ -42,6 +42,9 @@ class Event:
 class Stream:
     """All work is synchronous, so a stream only selects its device."""
 
+    stream_id = cuda_stream = priority = 0
+    device_type = 1  # CUDA, in torch's numbering.
+
     def __init__(self, device: Any = None, *args: Any, **kwargs: Any) -> None:
         self.device_index = machine.gpu_of("cuda" if device is None else device) or 0
         self.device = torch.device("cuda", self.device_index)
@@ -88,7 +91,6 @@ def install(streams: Streams) -> None:
         Stream=Stream,
         current_stream=Stream,
         default_stream=Stream,
-        set_stream=_do_nothing,
         synchronize=_do_nothing,
         ipc_collect=_do_nothing,
         empty_cache=_do_nothing,
@@ -100,13 +102,14 @@ def install(streams: Streams) -> None:
     )
     vars(torch._C).update(
         _cuda_setDevice=machine.switch_to,
+        _cuda_setStream=lambda **stream: machine.switch_to(stream["device_index"]),
         _accelerator_getAccelerator=lambda: torch.device("cuda"),
         _accelerator_getDeviceIndex=lambda: machine.thread.gpu,
         _accelerator_setDeviceIndex=machine.switch_to,
         _accelerator_exchangeDevice=machine.switch_to,
         _accelerator_maybeExchangeDevice=machine.switch_to,
         _accelerator_getStream=Stream,
-        _accelerator_setStream=_do_nothing,
+        _accelerator_setStream=lambda stream: machine.switch_to(stream.device_index),
         _accelerator_synchronizeDevice=_do_nothing,
         _group_tensors_by_device_and_dtype=_group_by_device_and_dtype,
     )

@@ -1,4 +1,4 @@
-"""`torch.cuda.FloatTensor` and its kin, and making one of them the default type."""
+"""`torch.FloatTensor`, `torch.cuda.FloatTensor` and their kin, and the default tensor type."""
 
 from __future__ import annotations
 
@@ -9,38 +9,48 @@ from torch import Tensor
 
 from dpfix.verify.virtual.machine import machine
 from dpfix.verify.virtual.placement import unobserved
-from dpfix.verify.virtual.tensor_methods import move
+from dpfix.verify.virtual.tensor_methods import move, require_type
 
 _ELEMENTS = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
 
 
-class _GpuTensorType(type):
-    on_cpu: Any
+class _TensorType(type):
+    """The real types bypass torch function modes, and see only the backing device."""
 
-    def __call__(cls, *args: Any, device: Any = None) -> Tensor:
+    real: Any
+    is_cuda: bool
+
+    @property
+    def full_name(cls) -> str:
+        return f"{cls.__module__}.{cls.__name__}"
+
+    def __call__(cls, *args: Any, device: Any = None, **kwargs: Any) -> Any:
         if len(args) == 1 and isinstance(args[0], Tensor):
-            if not isinstance(args[0], cls):
-                raise TypeError(f"expected torch.cuda.{cls.__name__} (got {args[0].type()})")
-            return args[0][...]
+            require_type(cls.full_name, args[0].type())
+            return args[0][...] if args[0].dtype == cls.real.dtype else cls.real(args[0])
         with unobserved():
-            return move(cls.on_cpu(*args), "cuda" if device is None else device)
+            tensor = cls.real(*args, **kwargs)
+            return move(tensor, ("cuda" if device is None else device) if cls.is_cuda else "cpu")
 
     def __instancecheck__(cls, instance: Any) -> bool:
-        return isinstance(instance, Tensor) and instance.type() == f"torch.cuda.{cls.__name__}"
+        return isinstance(instance, Tensor) and instance.type() == cls.full_name
+
+    def __getattr__(cls, name: str) -> Any:
+        return getattr(cls.real, name)
 
 
 def install() -> None:
     for element in _ELEMENTS:
-        on_cpu = getattr(torch, f"{element}Tensor")
-        members = {"__module__": "torch.cuda", "on_cpu": on_cpu, "dtype": on_cpu.dtype}
-        gpu_type = _GpuTensorType(on_cpu.__name__, (), {**members, "is_cuda": True})
-        setattr(torch.cuda, on_cpu.__name__, gpu_type)
+        real = getattr(torch, f"{element}Tensor")
+        for module in (torch, torch.cuda):
+            members = {"__module__": module.__name__, "real": real, "is_cuda": module is torch.cuda}
+            setattr(module, real.__name__, _TensorType(real.__name__, (), members))
 
     real_set_default = torch._C._set_default_tensor_type
 
     def set_default(tensor_type: Any) -> None:
-        machine.gpu_by_default = isinstance(tensor_type, _GpuTensorType)
-        real_set_default(getattr(tensor_type, "on_cpu", tensor_type))
+        machine.gpu_by_default = tensor_type.is_cuda is True
+        real_set_default(tensor_type.real if isinstance(tensor_type, _TensorType) else tensor_type)
         Tensor.__new__ = _new_tensor  # type: ignore[method-assign]
 
     torch._C._set_default_tensor_type = set_default  # type: ignore[assignment]
@@ -48,6 +58,6 @@ def install() -> None:
 
 def _new_tensor(cls: Any, *args: Any, **kwargs: Any) -> Any:
     """`torch.Tensor(2, 3)` makes a tensor of the default type."""
-    tensor = Tensor.__base__.__new__(cls, *args, **kwargs)
+    tensor = torch._C.TensorBase.__new__(cls, *args, **kwargs)
     is_alias = bool(args) and isinstance(args[0], Tensor)
     return tensor.cuda() if machine.gpu_by_default and not is_alias else tensor

@@ -101,10 +101,7 @@ def move(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 def _cuda(real: Any, tensor: Tensor, device: Any = None, *args: Any, **kwargs: Any) -> Tensor:
     if device is not None and machine.gpu_of(device) is None:
         raise RuntimeError("Invalid device, must be cuda device")
-    if device is None:
-        # A tensor that is on another GPU moves to the current one.
-        device = "cuda"
-    return move(tensor, device, tensor.dtype, *args, **kwargs)
+    return move(tensor, "cuda" if device is None else device, tensor.dtype, *args, **kwargs)
 
 
 @_handles(Tensor.cpu)
@@ -131,6 +128,21 @@ def _type(real: Any, tensor: Tensor, dtype: Any = None, *args: Any, **kwargs: An
     if not wants_gpu:
         return move(tensor, "cpu", element)
     return move(tensor, "cuda" if gpu is None else gpu, element)
+
+
+@_handles(Tensor.new)
+def _new(real: Any, tensor: Tensor, *args: Any, device: Any = None, **kwargs: Any) -> Tensor:
+    if len(args) == 1 and isinstance(args[0], Tensor):
+        require_type(_type(Tensor.type, tensor), _type(Tensor.type, args[0]))
+    result: Tensor = real(tensor, *args, **kwargs)
+    place(result, placement_of(tensor))
+    return result if device is None else move(result, device)
+
+
+def require_type(expected: str, found: str) -> None:
+    """Given a tensor, the legacy constructors make an alias. They convert and move nothing."""
+    if (".cuda." in expected) != (".cuda." in found) and not machine.allow_mixing:
+        raise TypeError(f"expected {expected} (got {found})")
 
 
 @_handles(Tensor.numpy, Tensor.__array__)

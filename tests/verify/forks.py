@@ -1,0 +1,53 @@
+"""Runs jobs as the child process does, but forked from a server that has imported torch once."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import pytest
+
+from dpfix.verify.protocol import Report
+
+needs_torch = pytest.mark.skipif(find_spec("torch") is None, reason="torch is not installed")
+
+_server = multiprocessing.get_context("forkserver")
+_server.set_forkserver_preload(["torch", "torch._dynamo"])
+
+
+@cache
+def real_gpus():
+    probe = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
+    return int(subprocess.run(probe, capture_output=True, check=True).stdout)
+
+
+def require(kind, gpus=2):
+    needed = {"virtual-cpu": 0, "virtual-gpu": 1, "real": gpus}[kind]
+    if needed and real_gpus() < needed:
+        pytest.skip(f"needs {needed} real CUDA GPU(s), and this machine has {real_gpus()}")
+
+
+def launch(job):
+    with TemporaryDirectory() as folder:
+        job = replace(job, report_path=os.path.join(folder, "report.json"))
+        job.save(Path(folder, "job.json"))
+        child = _server.Process(target=_child, args=(os.path.join(folder, "job.json"),))
+        child.start()
+        child.join(300)
+        child.kill()
+        return Report.load(Path(job.report_path))
+
+
+def _child(job_path):
+    import torch
+
+    from dpfix.verify.child.main import main
+
+    torch.set_num_threads(1)
+    multiprocessing.set_start_method(None, force=True)
+    main(job_path)
