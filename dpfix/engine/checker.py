@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dpfix.analysis.program import Program
 from dpfix.engine.findings import Finding, Skipped
-from dpfix.engine.fix_loop import BugError, Diagnostics, repair
+from dpfix.engine.fix_loop import Diagnostics, Repair, by_hand, repair
 from dpfix.engine.locating import fingerprints, locate
 from dpfix.engine.paths import display_path
 from dpfix.engine.project import Project
@@ -21,8 +21,9 @@ from dpfix.source.storage import document_from
 from dpfix.transforms.rule import Diagnostic
 from dpfix.transforms.target import Target
 
-MEMORY_BUDGET = 5_000_000
-"""Characters of parsed code, after which trees and analysis are dropped between two targets."""
+MEMORY_BUDGET = 8_000_000
+"""Characters of parsed code that a run holds at once. Analysed, each takes about 80 bytes."""
+_MAX_BUDGET_SHARES = 4
 
 
 @dataclass(frozen=True)
@@ -45,17 +46,18 @@ class Job:
 class Checker:
     """Keeps one project's trees and analysis from file to file. No error escapes it."""
 
-    def __init__(self) -> None:
-        self._project: Project | None = None
+    def __init__(self, processes: int = 1) -> None:
         self._program: Program | None = None
-        self._budget = 0
+        self._project: Project | None = None
+        self._budget = MEMORY_BUDGET // min(processes, _MAX_BUDGET_SHARES)
+        self._context_size = 0
+        """The characters that the first target needed, after the last drop."""
         self._discarded = 0
         """Characters of code that is no longer needed, but may be held by reference cycles."""
 
     def check(self, job: Job) -> FileResult | Skipped:
-        project, program = self._open(job.root)
         try:
-            return self._check(job, project, program)
+            return self._check(job, *self._open(job))
         except SourceError as error:
             return Skipped(job.name, str(error))
         except Exception as error:
@@ -63,26 +65,28 @@ class Checker:
             self._program = None
             return Skipped(job.name, _describe(error))
         finally:
-            # Where a single target needs more than the budget, dropping it would only repeat work.
-            self._budget = self._budget or max(MEMORY_BUDGET, project.parsed_size * 3 // 2)
+            if self._project and not self._context_size:
+                self._context_size = self._project.parsed_size
 
-    def _open(self, root: Path) -> tuple[Project, Program]:
-        if self._project is None or self._project.root != root:
+    def _open(self, job: Job) -> tuple[Project, Program]:
+        if self._project is None or self._project.root != job.root:
             self._discarded += self._project.parsed_size if self._project else 0
-            self._project, self._program = Project(root), None
+            self._project, self._program = Project(job.root), None
         project = self._project
-        if self._budget and project.parsed_size + self._discarded > self._budget:
+        self._program = self._program or Program(project)
+        held = project.parsed_size + self._discarded
+        # Where one target's context fills the budget, dropping it would only repeat work.
+        allowed = max(self._budget - 2 * len(project.text(job.path)), self._context_size * 3 // 2)
+        if held > allowed:
             project.drop_trees()
-            self._program = None
-            self._budget = self._discarded = 0
+            self._program = Program(project, self._program.imports)
+            self._context_size = self._discarded = 0
             gc.collect()
-        if self._program is None:
-            self._program = Program(project)
         return project, self._program
 
     def _check(self, job: Job, project: Project, program: Program) -> FileResult:
         def diagnose_version(version: SourceFile) -> Diagnostics:
-            self._discarded += len(version.text)
+            self._discarded += len(version.text) // 2  # it shares most of its tree
             return _diagnose(job, program.with_source(version), version)
 
         if job.data is None:
@@ -94,24 +98,28 @@ class Checker:
         if not found:
             return FileResult(job.name, job.path)
 
-        findings = _findings(job, found, source)
-        original = source.document.encode()
-        unchanged = FileResult(job.name, job.path, findings, (), findings, original, original)
-        if not job.patch:
-            return unchanged
-        repaired = repair(source, found, diagnose_version, job.settings.unsafe_fixes)
-        if not repaired.stored_edits:
-            return unchanged
+        repaired = Repair(found, source, [], set(), found)
+        if job.patch:
+            repaired = repair(source, found, diagnose_version, job.settings.unsafe_fixes)
+        return _result(job, source, repaired)
 
-        from dpfix.source.diffs import unified_diff
 
-        return replace(
-            unchanged,
-            fixed=tuple(finding for finding in findings if finding.fingerprint in repaired.fixed),
-            remaining=_findings(job, repaired.remaining, repaired.source),
-            patched=repaired.source.document.encode(),
-            patch=unified_diff(job.name, source.document, repaired.stored_edits),
-        )
+def _result(job: Job, source: SourceFile, repaired: Repair) -> FileResult:
+    findings = _findings(job, repaired.found, source)
+    original = source.document.encode()
+    unchanged = FileResult(job.name, job.path, findings, (), findings, original, original)
+    if not repaired.stored_edits:
+        return unchanged
+
+    from dpfix.source.diffs import unified_diff
+
+    return replace(
+        unchanged,
+        fixed=tuple(finding for finding in findings if finding.fingerprint in repaired.fixed),
+        remaining=_findings(job, repaired.remaining, repaired.source),
+        patched=repaired.source.document.encode(),
+        patch=unified_diff(job.name, source.document, repaired.stored_edits),
+    )
 
 
 def _diagnose(job: Job, program: Program, source: SourceFile) -> Diagnostics:
@@ -134,8 +142,7 @@ def _without_unstorable_fix(diagnostic: Diagnostic, source: SourceFile) -> Diagn
         try:
             source.document.stored_edits(diagnostic.fix.edits)
         except SourceError as error:
-            advice = f"Do this by hand, because {error}: {diagnostic.fix.note}"
-            return replace(diagnostic, fix=None, advice=advice)
+            return by_hand(diagnostic, diagnostic.fix, str(error))
     return diagnostic
 
 
@@ -152,8 +159,6 @@ def _describe(error: Exception) -> str:
         return "out of memory"
     if isinstance(error, RecursionError):
         return f"too deep to analyse: a very long chain of calls, or {TOO_DEEP}"
-    if isinstance(error, BugError):
-        return f"a bug in dpfix: {error}"
     frame = traceback.extract_tb(error.__traceback__, limit=-1)[0]
     summary = " ".join(f"{type(error).__name__}: {error}".split())[:200]
     return f"a bug in dpfix: {summary} ({Path(frame.filename).name}:{frame.lineno})"

@@ -1,27 +1,33 @@
 """Applies a file's fixes, pass after pass, until nothing is left to fix."""
 
-from collections.abc import Callable
+import ast
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from dpfix.engine.conflicts import Batch
-from dpfix.source.edits import Edit, compose, moved_range
+from dpfix.source.edits import Edit, apply_edits, compose, moved_range
 from dpfix.source.errors import SourceError
 from dpfix.source.files import SourceFile
 from dpfix.source.parsing import compiles
-from dpfix.transforms.rule import Diagnostic
+from dpfix.transforms.rule import Diagnostic, Fix
 
-MAX_PASSES = 20
+MAX_PASSES = 10
 
 Diagnostics = dict[str, Diagnostic]
 """By fingerprint, in the order of the text."""
 
 
-class BugError(Exception):
-    """dpfix itself is at fault. The file is left as it is."""
+class _BadFixes(Exception):
+    """The fixes of some rules have gone wrong. That is a bug in those rules."""
+
+    def __init__(self, diagnostics: Iterable[Diagnostic], problem: str) -> None:
+        self.problems = {diagnostic.code: problem for diagnostic in diagnostics}
 
 
 @dataclass(frozen=True)
 class Repair:
+    found: Diagnostics
+    """The original's diagnostics, less any fix that had to be withdrawn."""
     source: SourceFile
     stored_edits: list[Edit]
     """From the original's stored text to that of `source`."""
@@ -29,16 +35,36 @@ class Repair:
     remaining: Diagnostics
 
 
-def needs_another_analysis(applied: Diagnostics, waiting: Diagnostics, left: Diagnostics) -> bool:
+def needs_another_analysis(applied: Diagnostics, left: Diagnostics) -> bool:
     """Whether to analyse the patched file, or to trust that `left` is all that remains.
 
-    `waiting` had fixes that collided with those `applied`; `left` had none that may be used.
-    Even with neither, a fix can uncover a fault: a tensor that it moves meets one that it did not.
+    `left` had no fix that may be used. Even if it is empty, a fix can uncover a fault: a tensor
+    that it moves meets one that it did not. Fixes that collided always get another analysis.
     """
     return bool(applied)
 
 
 def repair(
+    original: SourceFile,
+    found: Diagnostics,
+    diagnose: Callable[[SourceFile], Diagnostics],
+    unsafe_fixes: bool,
+) -> Repair:
+    """Where a rule's fixes go wrong, starts again without them. Its findings then say so."""
+    problems: dict[str, str] = {}
+    while True:
+        try:
+            return _run_passes(
+                original,
+                _withdraw(found, problems),
+                lambda source: _withdraw(diagnose(source), problems),
+                unsafe_fixes,
+            )
+        except _BadFixes as bad:
+            problems.update(bad.problems)
+
+
+def _run_passes(
     original: SourceFile,
     found: Diagnostics,
     diagnose: Callable[[SourceFile], Diagnostics],
@@ -52,22 +78,23 @@ def repair(
         stored_edits = source.document.stored_edits(edits)
         if not stored_edits:
             break
+        patched = _patched(source, stored_edits)
+        if patched is None:
+            raise _BadFixes(_culprits(source, applied), "would not compile")
+        # At the end of a notebook's cell, an edit may be stored a line end away from its place.
+        predictable = not waiting and patched.text == apply_edits(source.text, edits)
         first_applied = first_applied or applied
-        source = _patched(source, stored_edits, applied)
-        total = compose(total, stored_edits, source.document.stored)
-        if waiting or needs_another_analysis(applied, waiting, left):
-            current = diagnose(source)
-        else:
+        total = compose(total, stored_edits, patched.document.stored)
+        source = patched
+        if predictable and not needs_another_analysis(applied, left):
             current = {key: _carried_over(d, edits, source) for key, d in left.items()}
             break
+        current = diagnose(source)
     else:
-        raise BugError(f"the fixes for {_codes(applied)} do not settle")
+        raise _BadFixes(applied.values(), "would be needed again after each pass")
 
-    # Python 2 and notebooks may parse without compiling, before the patch as well as after.
-    if total and not compiles(source.parsable) and compiles(original.parsable):
-        raise BugError(f"the fixes for {_codes(first_applied)} do not compile")
     vanished = _vanished(original, found, source, current, total) if total else set()
-    return Repair(source, total, vanished | first_applied.keys(), current)
+    return Repair(found, source, total, vanished | first_applied.keys(), current)
 
 
 def _plan(
@@ -88,11 +115,51 @@ def _plan(
     return batch.edits, applied, waiting, left
 
 
-def _patched(source: SourceFile, stored_edits: list[Edit], applied: Diagnostics) -> SourceFile:
+def _patched(source: SourceFile, stored_edits: list[Edit]) -> SourceFile | None:
+    """The file after the edits, or None if they break it."""
     try:
-        return SourceFile(source.path, source.document.edited(stored_edits))
-    except SourceError as error:
-        raise BugError(f"the fixes for {_codes(applied)} would cause a {error}") from None
+        patched = SourceFile(source.path, source.document.edited(stored_edits), earlier=source)
+    except SourceError:
+        return None
+    # Python 2 and notebooks may parse without compiling, before the edits as well as after.
+    if compiles(_changed(patched, source)) or not compiles(_changed(source, patched)):
+        return patched
+    return None
+
+
+def _changed(source: SourceFile, other: SourceFile) -> list[ast.stmt]:
+    """The top-level statements that `other` lacks, and those whose place in the file matters."""
+    same = {other.segment(statement) for statement in other.tree.body}
+    return [
+        statement
+        for statement in source.tree.body
+        if source.segment(statement) not in same
+        or getattr(statement, "module", None) == "__future__"
+    ]
+
+
+def _culprits(source: SourceFile, applied: Diagnostics) -> list[Diagnostic]:
+    """The diagnostics whose fix breaks the file by itself. If none does, all are to blame."""
+    stored_edits = source.document.stored_edits
+    alone = [
+        d for d in applied.values() if d.fix and not _patched(source, stored_edits(d.fix.edits))
+    ]
+    return alone or list(applied.values())
+
+
+def _withdraw(diagnostics: Diagnostics, problems: dict[str, str]) -> Diagnostics:
+    def checked(diagnostic: Diagnostic) -> Diagnostic:
+        if diagnostic.fix is None or diagnostic.code not in problems:
+            return diagnostic
+        why = f"a bug in dpfix: this rule's fix {problems[diagnostic.code]}"
+        return by_hand(diagnostic, diagnostic.fix, why)
+
+    return {key: checked(diagnostic) for key, diagnostic in diagnostics.items()}
+
+
+def by_hand(diagnostic: Diagnostic, fix: Fix, why: str) -> Diagnostic:
+    """The diagnostic without a fix that cannot be made, and with that fix as its advice."""
+    return replace(diagnostic, fix=None, advice=f"{fix.note} Do that by hand ({why}).")
 
 
 def _carried_over(diagnostic: Diagnostic, edits: list[Edit], patched: SourceFile) -> Diagnostic:
@@ -135,7 +202,3 @@ def _vanished(
     for diagnostic in remaining.values():
         survivors.setdefault(diagnostic.code, []).append(stored_range(patched, diagnostic))
     return {key for key, diagnostic in found.items() if not survives(diagnostic)}
-
-
-def _codes(diagnostics: Diagnostics) -> str:
-    return ", ".join(sorted({diagnostic.code for diagnostic in diagnostics.values()}))

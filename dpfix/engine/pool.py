@@ -22,11 +22,9 @@ def run_jobs(jobs: Sequence[Job], processes: int | None) -> list[FileResult | Sk
         from dpfix.engine.workers import run_in_workers
 
         done = run_in_workers(jobs, count)
+    checker = Checker()
     with tuned_for_analysis():
-        checker = Checker()
-        outcomes = [done.get(index) or checker.check(job) for index, job in enumerate(jobs)]
-        del checker  # frees the trees before the collector wakes up to scan them
-    return outcomes
+        return [done.get(index) or checker.check(job) for index, job in enumerate(jobs)]
 
 
 def _worthwhile_processes(jobs: Sequence[Job]) -> int:

@@ -29,7 +29,7 @@ def run_in_workers(jobs: Sequence[Job], count: int) -> dict[int, FileResult | Sk
         # A sandbox may allow no more processes, and a daemon may have no children.
         if pending and not multiprocessing.current_process().daemon:
             with suppress(OSError):
-                workers.append(_Worker(jobs, workers))
+                workers.append(_Worker(jobs, count, workers))
 
     try:
         for _ in range(count):
@@ -59,7 +59,7 @@ def run_in_workers(jobs: Sequence[Job], count: int) -> dict[int, FileResult | Sk
 
 
 class _Worker:
-    def __init__(self, jobs: Sequence[Job], others: list["_Worker"]) -> None:
+    def __init__(self, jobs: Sequence[Job], count: int, others: list["_Worker"]) -> None:
         self.share: deque[int] = deque()
         """The jobs that it has been sent and has not answered, in order."""
         self.connection, theirs = multiprocessing.Pipe()
@@ -70,7 +70,7 @@ class _Worker:
         else:
             ours = []
             start = multiprocessing.get_context("spawn").Process  # type: ignore[assignment]
-        self._process = start(target=_serve, args=(jobs, theirs, ours), daemon=True)
+        self._process = start(target=_serve, args=(jobs, count, theirs, ours), daemon=True)
         with theirs:
             self._process.start()
 
@@ -91,11 +91,13 @@ class _Worker:
         self._process.join()
 
 
-def _serve(jobs: Sequence[Job], connection: Connection, inherited: list[Connection]) -> None:
+def _serve(
+    jobs: Sequence[Job], count: int, connection: Connection, inherited: list[Connection]
+) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops its workers
     for parents_end in inherited:
         parents_end.close()  # or the parent's death would go unnoticed
-    checker = Checker()
+    checker = Checker(count)
     with tuned_for_analysis(), suppress(EOFError, OSError):
         while True:
             for index in connection.recv():

@@ -14,11 +14,20 @@ class SourceFile:
     Raises `SourceError` if even that cannot be parsed.
     """
 
-    def __init__(self, path: Path, text: str | Document) -> None:
+    parsable: str
+    tree: ast.Module
+
+    def __init__(
+        self, path: Path, text: str | Document, earlier: "SourceFile | None" = None
+    ) -> None:
+        """With `earlier`, the file before an edit, untouched statements keep their nodes."""
         self.path = path
         self.document = Document(text) if isinstance(text, str) else text
         self.text = self.document.text
-        self.parsable, self.tree = parse(self.document)
+        before = (
+            (earlier.text, earlier.tree) if earlier and earlier.parsable == earlier.text else None
+        )
+        self.parsable, self.tree = parse(self.document, before)
         self.line_starts = line_starts(self.text)
         check_nesting(self.tree, self.line_starts)
 

@@ -11,6 +11,7 @@ from dpfix.source.documents import Document
 from dpfix.source.edits import Edit, apply_edits
 from dpfix.source.errors import SourceError
 from dpfix.source.limits import MAX_NESTING, TOO_DEEP
+from dpfix.source.reparsing import reparse
 
 # Syntax that is not masked, and the version of Python that reads it.
 _NEWER_SYNTAX = [
@@ -24,10 +25,14 @@ _MODEL_CODE = re.compile(
 )
 
 
-def parse(document: Document) -> tuple[str, ast.Module]:
-    """The document's text with masks applied, and its tree."""
+def parse(
+    document: Document, earlier: tuple[str, ast.Module] | None = None
+) -> tuple[str, ast.Module]:
+    """The masked text and its tree. `earlier` is the same pair from before an edit."""
     with warnings.catch_warnings(action="ignore"):  # such as a user's "\d" in a string
         try:
+            if earlier and (tree := reparse(*earlier, document.text)):
+                return document.text, tree
             return _parse_document(document)
         except SyntaxError as error:
             raise SourceError(_describe(error, document)) from None
@@ -37,11 +42,12 @@ def parse(document: Document) -> tuple[str, ast.Module]:
             raise SourceError(f"cannot be parsed: {error}") from None
 
 
-def compiles(parsable: str) -> bool:
+def compiles(statements: list[ast.stmt]) -> bool:
     """Compiling catches what parsing does not, such as a keyword that is passed twice."""
     with warnings.catch_warnings(action="ignore"):
         try:
-            compile(parsable, "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+            module = ast.Module(statements, type_ignores=[])
+            compile(module, "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
         except (SyntaxError, RecursionError, MemoryError, ValueError):
             return False
     return True

@@ -71,14 +71,18 @@ def test_what_remains_is_placed_in_the_patched_file(toy, monkeypatch, analyse_ag
 
 
 @pytest.mark.parametrize(
-    ("new_code", "reason"),
-    [("g(", "syntax error"), ("g(a=1, a=2)", "do not compile"), ("f() + 1", "do not settle")],
+    ("new_code", "problem"),
+    [("g(", "not compile"), ("g(a=1, a=2)", "not compile"), ("f() + 1", "be needed again")],
 )
-def test_a_bad_fix_is_never_written(toy, use_rules, new_code, reason):
+def test_a_bad_fix_is_withdrawn_and_the_other_rules_still_fix(toy, use_rules, new_code, problem):
     use_rules(renaming("DPF990", "f", new_code))
-    toy.write("a.py", "f()\n")
-    run = toy.dpfix("--fix")
-    assert run.status == 2
-    assert "a.py: a bug in dpfix: the fixes for DPF990" in run.err
-    assert reason in run.err
-    assert toy.read("a.py") == b"f()\n"
+    toy.write("a.py", "drop()\nf()\n")
+    run = toy.dpfix("--fix", "--output-format", "json")
+    (finding,) = run.findings
+    assert (run.status, finding["fix"], toy.read("a.py")) == (1, None, b"f()\n")
+    assert f"a bug in dpfix: this rule's fix would {problem}" in finding["message"]
+
+
+def test_an_import_is_never_put_before_a_future_import(toy):
+    code = "from __future__ import division\npin(1)\n"
+    assert toy.fixed("a.py", code) == code.encode()

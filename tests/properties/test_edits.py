@@ -1,5 +1,6 @@
 """Any edits of any text: what is stored, composed and diffed all agree."""
 
+import ast
 import subprocess
 
 import pytest
@@ -10,6 +11,7 @@ from dpfix.source.diffs import unified_diff
 from dpfix.source.documents import Document
 from dpfix.source.edits import Edit, apply_edits, compose
 from dpfix.source.notebooks import Notebook
+from dpfix.source.reparsing import reparse
 from tests.workbench import PATCH_TOOLS, notebook
 
 seeded = settings(
@@ -66,3 +68,18 @@ def test_a_patch_makes_the_same_bytes_as_its_edits(workbench, tool, text, data):
     if patch := unified_diff("a.py", Document(text), edits):
         subprocess.run(tool, input=patch, cwd=workbench.root, check=True)
     assert workbench.read("a.py") == apply_edits(text, edits).encode()
+
+
+PROGRAM = ["import a", "@d", "class A:", "  x = 1", "y = 2", "if y:", "  f()", "z = (", "3)", "g()"]
+LINES = ["", "h()", "  h()", "@e", "else: h()", "if h:", "s = '''", "'''", "t = [", "]", "u = \\"]
+
+
+@settings(seeded, max_examples=500)
+@given(st.dictionaries(st.integers(0, len(PROGRAM)), st.sampled_from(LINES), max_size=3))
+def test_a_partial_parse_equals_a_full_one(changes):
+    old = "\n".join(PROGRAM)
+    new = "\n".join(changes.get(number, line) for number, line in enumerate([*PROGRAM, ""]))
+    if tree := reparse(old, ast.parse(old), new):
+        assert ast.dump(tree, include_attributes=True) == ast.dump(
+            ast.parse(new), include_attributes=True
+        )
