@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from importlib.resources import files
+from textwrap import dedent
 from urllib.parse import quote
 
 import jinja2
@@ -25,6 +26,7 @@ def render_page(outcomes: Sequence[Outcome]) -> str:
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined
     )
+    environment.filters["dedent"] = dedent
     environment.filters["diff_lines"] = _diff_lines
     environment.filters["file_url"] = lambda name: quote(os.fsencode(name))
     template = files(__package__).joinpath("template.html").read_text(encoding="utf-8")

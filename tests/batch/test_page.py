@@ -3,7 +3,7 @@ from html.parser import HTMLParser
 
 from dpfix.batch.outcome import Diff, Outcome
 from dpfix.batch.page import render_page
-from dpfix.engine.findings import Related, Skipped
+from dpfix.engine.findings import Excerpt, Related, Skipped
 from tests.batch.repo import BROKEN, write_files
 from tests.formats.samples import ERROR
 
@@ -42,6 +42,7 @@ def test_users_text_stays_text():
     def page_with(text):
         related = (Related(text, 1, text),)
         finding = replace(ERROR, path=text, message=f"`{text}`", advice=text, related=related)
+        finding = replace(finding, excerpt=Excerpt(text, 0, 1))
         skipped, diffs = (Skipped(text, text),), (Diff(text, f"+{text}\n"),)
         outcome = Outcome(text, text, 2, (finding,), (finding,), skipped, diffs, text, text)
         return Page(render_page([outcome]))
