@@ -1,5 +1,6 @@
 """The bot reports what a change touches or causes, at the lines of its head."""
 
+import json
 import shutil
 
 import pytest
@@ -164,3 +165,23 @@ def test_the_code_is_not_run_and_links_are_not_followed(github, workflow, tmp_pa
     workflow.run()
     assert "link.py" not in github.summary
     assert not trace.exists()
+
+
+def test_a_notebooks_suggestion_keeps_it_valid_json(github, workflow):
+    def notebook(source):
+        cell = {"cell_type": "code", "metadata": {}, "source": source.splitlines(keepends=True)}
+        return json.dumps({"cells": [cell], "metadata": {}, "nbformat": 4}, indent=1) + "\n"
+
+    workflow.push({"net.ipynb": notebook(BROKEN)})
+    workflow.run()
+    workflow.accept(github.inline)
+    assert (workflow.checkout / "net.ipynb").read_text() == notebook(FIXED)
+
+
+@pytest.mark.parametrize(("flags", "language"), [([], "diff"), (["--unsafe-fixes"], "suggestion")])
+def test_an_unsafe_fix_is_one_click_away_only_on_request(github, workflow, flags, language):
+    workflow.push({"net.py": FIXED + "\n\nnet = nn.DataParallel(Net()).cuda()\nprint(net.fc)\n"})
+    workflow.run(*flags)
+    (comment,) = github.inline
+    assert "Unsafe fix" in comment["body"]
+    assert "print(net.module.fc)" in fenced(comment["body"], language)[0]
