@@ -95,15 +95,13 @@ def weight_anchor(program: Program, sites: Sequence[Site]) -> str | None:
         # The constructor may call this function before it has built every layer.
         built = program.blueprint(cls).facts.entered.get(site.function)
         weights = [
-            f"{receiver}.{path}"
-            for path, order in _weights(program, cls, 3)
-            if built is None or order <= built
+            path for path, order in _weights(program, cls, 3) if built is None or order <= built
         ]
         common = weights if common is None else [weight for weight in common if weight in weights]
-    for weight in common or ():
-        name = re.split(r"[.\[]", weight)[1]
-        if not any(_is_replaced(program, cls, name) for cls in owners):
-            return weight
+    for path in common or ():
+        names = path.split("|")[:-1] or re.split(r"[.\[]", path)[:1]
+        if not any(_is_replaced(program, cls, name) for cls in owners for name in names):
+            return _spelled(next(iter(owners.values())), path)
     return None
 
 
@@ -150,6 +148,7 @@ def _weights(program: Program, cls: Class, depth: int) -> list[tuple[str, int]]:
                         (attribute.name + path, order)
                         for path in _attribute_paths(program, cls, attribute, depth)
                     ]
+        found = found or _either_or(program, cls, depth)
         return sorted(
             found,
             key=lambda item: (
@@ -159,6 +158,29 @@ def _weights(program: Program, cls: Class, depth: int) -> list[tuple[str, int]]:
         )
 
     return program.remember(("weights", cls, depth), find, [])
+
+
+def _either_or(program: Program, cls: Class, depth: int) -> list[tuple[str, int]]:
+    """A weight for a constructor that builds one set of layers or another."""
+    sides: dict[tuple[ast.AST, bool], tuple[Attribute, str]] = {}
+    for attribute in (program.blueprint(cls).module.attributes or {}).values():
+        (first, *others), name = attribute.assignments, attribute.name
+        if len(first.site.branch) == 1 and not (others or first.late) and name.isidentifier():
+            if paths := _attribute_paths(program, cls, attribute, depth):
+                sides.setdefault(first.site.branch[0], (attribute, paths[0]))
+    for (test, outcome), (attribute, path) in sides.items():
+        other, other_path = sides.get((test, not outcome), (None, None))
+        if other and other_path == path and not placement.moved_layers(program, cls):
+            order = max(side.assignments[0].order for side in (attribute, other))
+            return [(f"{attribute.name}|{other.name}|{path}", order)]
+    return []
+
+
+def _spelled(receiver: str, path: str) -> str:
+    if "|" not in path:
+        return f"{receiver}.{path}"
+    one, other, rest = path.split("|")
+    return f'({receiver}.{one} if hasattr({receiver}, "{one}") else {receiver}.{other}){rest}'
 
 
 def _attribute_paths(program: Program, cls: Class, attribute: Attribute, depth: int) -> list[str]:
@@ -176,7 +198,9 @@ def _module_paths(program: Program, owner: Class, value: Value, depth: int) -> I
     if type(value) is not Module or not depth:
         return
     if value.cls:
-        yield from (f".{path}" for path, _ in _weights(program, value.cls, depth - 1)[:2])
+        yield from (
+            f".{path}" for path, _ in _weights(program, value.cls, depth - 1)[:2] if "|" not in path
+        )
     else:
         yield from _layer_paths(program, owner, value, depth)
 

@@ -99,9 +99,7 @@ class Write:
     def is_state(self) -> bool:
         """Whether the value is computed from this call's data, and so is more than a cache."""
         tensors = tensors_in(self.value)
-        return any(
-            not (t.origins or t.left or t.moves) and t.place is not Place.UNKNOWN for t in tensors
-        )
+        return any(not (t.origins or t.made) and t.place is not Place.UNKNOWN for t in tensors)
 
 
 @dataclass(slots=True, eq=False)

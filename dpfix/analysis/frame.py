@@ -41,7 +41,7 @@ class Run:
     root: Module | None = None
     facts: Facts = field(default_factory=Facts)
     stack: list[Function] = field(default_factory=list)
-    calls_left: int = 600
+    calls_left: int = 400
     assignments: int = 0
     initialised: bool = False
     late: bool = False

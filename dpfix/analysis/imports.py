@@ -21,6 +21,7 @@ class Imports:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
         self._resolved: dict[tuple[Path, str, int], Path | None] = {}
+        self._imported: dict[Path, set[Path]] = {}
         self._dependents: dict[Path, list[Path]] = {}
 
     def resolve(self, importer: Path, name: str, level: int = 0) -> Path | None:
@@ -51,6 +52,11 @@ class Imports:
 
     def imported_by(self, path: Path) -> set[Path]:
         """The project files that `path` imports directly."""
+        if path not in self._imported:
+            self._imported[path] = self._scan(path)
+        return self._imported[path]
+
+    def _scan(self, path: Path) -> set[Path]:
         found: set[Path | None] = set()
         text = self._workspace.text(path)
         for match in _IMPORT.finditer(text):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Iterator
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from dpfix.analysis import naming, syntax
@@ -31,6 +32,7 @@ from dpfix.analysis.values import (
 if TYPE_CHECKING:
     from dpfix.analysis.program import Program
 
+_MAX_CALLERS = 6
 _SCALAR = re.compile(r"(?:(?:typing\.)?Optional\[)?(int|float|bool|str)\]?(?: \| None)?")
 _TENSOR = re.compile(r"(?:torch\.)?(?:Float|Long|Bool)?Tensor")
 _MODULES = re.compile(r"(?i)(?:typing\.)?(?:list|sequence|tuple)\[(?:torch\.)?(?:nn\.)?Module\b.*")
@@ -116,16 +118,16 @@ def calls_to(program: Program, function: Function) -> list[dict[str, Value]]:
         if owner and is_constructor
         else (
             _run_around(program, file, mention)
-            for file, mention in program.mentions(function.file, function.name)
+            for file, mention in program.each_mention(function.file, function.name)
             if mention.call
         )
     )
-    runs = dict.fromkeys(facts for facts in found if facts)
+    runs = dict.fromkeys(islice(found, _MAX_CALLERS))
     return [call for facts in runs for call in facts.calls.get(function, ())]
 
 
-def _constructing_runs(program: Program, cls: Class, depth: int) -> Iterator[Facts | None]:
-    for file, mention in program.mentions(cls.file, cls.name):
+def _constructing_runs(program: Program, cls: Class, depth: int) -> Iterator[Facts]:
+    for file, mention in program.each_mention(cls.file, cls.name):
         parent = mention.parent
         if isinstance(parent, ast.ClassDef) and mention.node in parent.bases and depth:
             subclass = file.class_at(parent, file.enclosing(mention.parents[:-1]))
@@ -140,5 +142,5 @@ def _constructing_runs(program: Program, cls: Class, depth: int) -> Iterator[Fac
             yield _run_around(program, file, mention)
 
 
-def _run_around(program: Program, file: File, mention: syntax.Mention) -> Facts | None:
+def _run_around(program: Program, file: File, mention: syntax.Mention) -> Facts:
     return program.setup(file.enclosing(mention.parents) or file)

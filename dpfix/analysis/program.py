@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from dpfix.analysis import parameters, runs, settings, torch_api
+from dpfix.analysis import parameters, reach, runs, settings, torch_api
 from dpfix.analysis.facts import Facts
 from dpfix.analysis.frame import Frame, Run
 from dpfix.analysis.imports import Imports
@@ -16,7 +16,16 @@ from dpfix.analysis.runs import Blueprint, Summary
 from dpfix.analysis.scopes import Class, File, Function, Lineage
 from dpfix.analysis.semantics.names import global_value
 from dpfix.analysis.syntax import Mention
-from dpfix.analysis.values import External, Lazy, Module, Type, Value, forced_leaves, options
+from dpfix.analysis.values import (
+    External,
+    Lazy,
+    Module,
+    Routine,
+    Type,
+    Value,
+    forced_leaves,
+    options,
+)
 from dpfix.analysis.workspace import Workspace
 from dpfix.source.files import SourceFile
 
@@ -88,7 +97,10 @@ class Program:
                 yield other
 
     def mentions(self, file: File, name: str) -> list[tuple[File, Mention]]:
-        return [(other, m) for other in self.related(file, name) for m in other.mentions(name)]
+        return list(self.each_mention(file, name))
+
+    def each_mention(self, file: File, name: str) -> Iterator[tuple[File, Mention]]:
+        return ((other, m) for other in self.related(file, name) for m in other.mentions(name))
 
     def shows(self, file: File, pattern: re.Pattern[str]) -> bool:
         """Whether the file, or one that depends on it, matches."""
@@ -143,7 +155,12 @@ class Program:
     def entry(self, cls: Class) -> Function | None:
         """The method that calling an instance runs."""
         lineage = self.lineage(cls)
-        return lineage.method("forward") or lineage.method("__call__")
+        method = lineage.method("forward") or lineage.method("__call__")
+        if method is None and lineage.is_module and "self.forward =" in cls.text:
+            bound = (self.blueprint(cls).module.attributes or {}).get("forward")
+            routines = (v for v in options(bound.value) if type(v) is Routine) if bound else ()
+            return next((routine.function for routine in routines), None)
+        return method
 
     def has_state(self, module: Module) -> bool:
         """Whether a module has, or may have, parameters or buffers."""
@@ -207,28 +224,10 @@ class Program:
         """The forward paths that can pass through a file: its own, and those of its users."""
 
         def find() -> list[Summary]:
-            classes = [cls for other in self._users(file) for cls in other.classes]
+            classes = [*file.classes, *reach.outside_classes(self, file)]
             return [summary for cls in classes if (summary := self.forward(cls))]
 
         return self.remember(("paths", file), find)
-
-    def _users(self, file: File) -> list[File]:
-        """The file, the files that use its definitions, and the files that use theirs."""
-        found, fresh = [file], [file]
-        for _ in range(2):
-            paths = dict.fromkeys(p for f in fresh for p in self.imports.dependents(f.path))
-            names = {name for f in fresh for name in f.definitions}
-            candidates = [p for p in paths if not names.isdisjoint(self._words(p))]
-            fresh = [f for p in candidates if (f := self.file(p)) and f not in found]
-            found += fresh
-        return found
-
-    def _words(self, path: Path) -> frozenset[str]:
-        def split() -> frozenset[str]:
-            text = self.text(path)
-            return frozenset(re.findall(r"\w+", text)) if "class " in text else frozenset()
-
-        return self.remember(("words", path), split)
 
     # Values from elsewhere.
 

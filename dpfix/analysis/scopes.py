@@ -16,6 +16,8 @@ from dpfix.source.files import SourceFile
 if TYPE_CHECKING:
     from dpfix.analysis.values import Value
 
+_BUILDS = re.compile(r"torch|nn\.|cuda|device|\b[A-Z][A-Za-z]\w*\(|return \w[\w.]*\(")
+
 
 @dataclass(frozen=True, slots=True)
 class Binding:
@@ -36,6 +38,7 @@ class File:
         self._functions: dict[ast.AST, Function] = {}
         self._classes: dict[ast.ClassDef, Class] = {}
         self._mentions: dict[str, list[syntax.Mention]] = {}
+        self._words: dict[ast.stmt, frozenset[str]] = {}
         self._collect(source.tree.body, conditional=False)
 
     def mentions(self, name: str) -> list[syntax.Mention]:
@@ -43,11 +46,10 @@ class File:
             self._mentions[name] = syntax.mentions(self.source, name)
         return self._mentions[name]
 
-    @cached_property
-    def definitions(self) -> list[str]:
-        """The names of the top-level functions and classes."""
-        body = self.source.tree.body
-        return [node.name for node in body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
+    def words_in(self, node: ast.stmt) -> frozenset[str]:
+        if node not in self._words:
+            self._words[node] = frozenset(re.findall(r"\w+", syntax.lines_text(self.source, node)))
+        return self._words[node]
 
     @cached_property
     def classes(self) -> list[Class]:
@@ -145,6 +147,11 @@ class Function:
     @cached_property
     def text(self) -> str:
         return syntax.lines_text(self.file.source, self.node)
+
+    @cached_property
+    def may_build(self) -> bool:
+        """Whether it may return or pass on a tensor, a module or a device."""
+        return bool(_BUILDS.search(self.text))
 
     @cached_property
     def local_names(self) -> set[str]:

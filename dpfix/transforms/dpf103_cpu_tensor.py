@@ -67,7 +67,9 @@ def _caller_that_needs_the_cpu(target: Target, stray: Stray) -> Site | None:
         for file, mention in program.mentions(path.cls.file, path.cls.name):
             if mention.call:
                 for start in {file.enclosing(mention.parents) or file, file}:
-                    for site, tensor in program.setup(start).conversions:
+                    facts = program.setup(start)
+                    # A script that moves no model stays on the CPU, patched or not.
+                    for site, tensor in facts.conversions if facts.placements else ():
                         if any(origin in stray.origins for origin in tensor.left):
                             return site
     return None

@@ -92,9 +92,7 @@ def _may_place_itself(target: Target, model: Module) -> bool:
         if type(module) is Module:
             texts = [cls.text for cls in program.lineage(module.cls).classes] if module.cls else []
             texts += [module.site.file.source.segment(module.site.node)] if module.site else []
-            if module.placed or any(
-                re.search(r"\.(?:cuda|to)\(|device=", text) for text in texts
-            ):
+            if module.placed or any(re.search(r"\.(?:cuda|to)\(|device=", text) for text in texts):
                 return True
     return False
 

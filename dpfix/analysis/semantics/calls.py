@@ -11,9 +11,9 @@ from dpfix.analysis.semantics import containers, devices, factories, layers
 from dpfix.analysis.semantics.attributes import attributes_of, get_attribute, note_stale_use
 from dpfix.analysis.semantics.functions import call_routine
 from dpfix.analysis.semantics.holding import presume_tensor
-from dpfix.analysis.semantics.libraries import call_external, note_escapes
+from dpfix.analysis.semantics.libraries import call_external
 from dpfix.analysis.semantics.methods import tensor_method
-from dpfix.analysis.semantics.mixing import combine, opaque
+from dpfix.analysis.semantics.mixing import combine, note_escapes, opaque
 from dpfix.analysis.semantics.module_methods import checkpoint_method, module_method, wrapper_method
 from dpfix.analysis.semantics.texts import formatted
 from dpfix.analysis.values import (
@@ -41,6 +41,7 @@ from dpfix.analysis.values import (
 OWN_LAYER = "_own_layer"
 """The method that a DPF202 fix adds. It maps a layer of the original to the replica's copy."""
 _MAX_CALLEES = 6
+_EAGER_METHODS = {"eval", "state_dict", "load_state_dict"}
 
 
 @handles(ast.Call)
@@ -325,6 +326,8 @@ def _call_supplied_method(
     name = node.attr
     if name in ("get", "lower", "upper", "startswith", "endswith", "format", "keys"):
         return UNKNOWN
+    if not frame.run.in_replica and name not in _EAGER_METHODS and name not in torch_api.METHODS:
+        return Lazy(lazy.name, lambda: _view_of(frame, node, force(lazy), arguments))
     if (value := force(lazy)) is not UNKNOWN:
         return call_method(frame, node, value, arguments)
     shared = name in torch_api.SHARED_WITH_NUMPY or name in torch_api.SHARED_WITH_OBJECTS
@@ -336,3 +339,8 @@ def _call_supplied_method(
     if name in ("to", "cuda", "float", "eval") and not frame.run.in_replica:
         return lazy
     return call_method(frame, node, UNKNOWN, arguments)
+
+
+def _view_of(frame: Frame, node: ast.Attribute, value: Value, arguments: Arguments) -> Value:
+    is_view = node.attr in ("items", "values", "children", "parameters", "copy")
+    return call_method(frame, node, value, arguments) if is_view else UNKNOWN

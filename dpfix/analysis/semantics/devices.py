@@ -161,6 +161,9 @@ def move(
         return result
 
     result.left = union(tensor.left, tensor.origins)
+    result.made = (
+        frame.site(call) if result.left or tensor.moves or tensor.place is Place.CPU else None
+    )
     for origin in tensor.origins:
         origin.moved = True
     if device.place is Place.CPU and not device.of:
@@ -183,14 +186,14 @@ def move(
     return result
 
 
-def hand_over(frame: Frame, operand: Operand) -> Value:
+def hand_over(frame: Frame, call: ast.Call, operand: Operand) -> Value:
     """Marks a stored device as it is passed to a helper, so that its moves lead back here."""
     node, value = operand
     if type(value) is not Device or value.of or value.passed or value is FOLLOWING:
         return value
     if value.place is Place.CPU:
         return value
-    return replace(value, passed=Move(frame.snapshot(node), "argument", value, node))
+    return replace(value, passed=Move(frame.snapshot(call), "argument", value, node))
 
 
 def legacy_type_place(value: Value) -> Place | None:

@@ -7,12 +7,13 @@ from dpfix.analysis.frame import Arguments, Frame
 from dpfix.analysis.joins import join_results
 from dpfix.analysis.scopes import Function
 from dpfix.analysis.semantics.devices import hand_over
-from dpfix.analysis.semantics.mixing import opaque, parts
+from dpfix.analysis.semantics.mixing import note_escapes, opaque, parts
 from dpfix.analysis.values import (
     NONE,
     UNKNOWN,
     Device,
     Items,
+    Lazy,
     Place,
     Plain,
     Routine,
@@ -23,6 +24,7 @@ from dpfix.analysis.values import (
 )
 
 MAX_DEPTH = 12
+MAX_SETUP_DEPTH = 6
 
 
 def bind(
@@ -36,13 +38,13 @@ def bind(
         bound[names.pop(0)] = receiver
     in_replica = frame.run.in_replica
     values = [
-        hand_over(frame, op) if in_replica and type(op[1]) is Device else op[1]
+        hand_over(frame, arguments.node, op) if in_replica and type(op[1]) is Device else op[1]
         for op in arguments.positional
     ]
     bound.update(zip(names, values, strict=False))
     extra = Items("dict", [])
     for name, operand in arguments.named.items():
-        value = hand_over(frame, operand) if in_replica else operand[1]
+        value = hand_over(frame, arguments.node, operand) if in_replica else operand[1]
         if any(parameter.arg == name for parameter in function.parameters):
             bound[name] = value
         else:
@@ -67,6 +69,8 @@ def call_routine(frame: Frame, routine: Routine, arguments: Arguments) -> Value:
     run, function = frame.run, routine.function
     if function in run.stack or len(run.stack) >= MAX_DEPTH or run.calls_left <= 0:
         return opaque(frame, arguments.all())
+    if not run.in_replica and not _matters_to_setup(frame, routine, arguments):
+        return UNKNOWN
     if routine.shifted:
         arguments = Arguments(arguments.node, [], arguments.named, True, arguments.positional)
     bound = bind(frame, function, arguments, routine.receiver)
@@ -82,6 +86,18 @@ def call_routine(frame: Frame, routine: Routine, arguments: Arguments) -> Value:
     if origins < len(run.facts.origins) or moves < len(run.facts.moves):
         _note_exits(frame, site, result, origins, moves)
     return result
+
+
+def _matters_to_setup(frame: Frame, routine: Routine, arguments: Arguments) -> bool:
+    """Most of what a script calls parses options and loads data, and is not worth following."""
+    if len(frame.run.stack) >= MAX_SETUP_DEPTH:
+        note_escapes(frame, arguments)
+        return False
+    if routine.receiver or routine.function.may_build:
+        return True
+    return any(
+        not isinstance(value, Plain | Lazy) and value is not UNKNOWN for _, value in arguments.all()
+    )
 
 
 def read_property(frame: Frame, node: ast.expr, function: Function, receiver: Value) -> Value:

@@ -259,4 +259,5 @@ def call_unknown_module(frame: Frame, arguments: Arguments, *, weights: bool) ->
     result = combine(frame, arguments.node, operands, weights=weights)
     if result is None or result.origins:
         return opaque(frame, [*arguments.all(), *arguments.spread])
-    return Tensor(result.place, Subject(), result.roots)
+    subject = Subject()
+    return Tensor(result.place, subject, (*result.roots, subject))

@@ -6,7 +6,7 @@ from dpfix.analysis import torch_api
 from dpfix.analysis.evidence import Subject
 from dpfix.analysis.frame import Arguments, Frame
 from dpfix.analysis.semantics import devices, factories, layers
-from dpfix.analysis.semantics.mixing import combine, opaque, use_on_host
+from dpfix.analysis.semantics.mixing import combine, note_escapes, opaque, use_on_host
 from dpfix.analysis.semantics.operations import as_tensor, operate, rnn_utility
 from dpfix.analysis.semantics.python_builtins import call_builtin
 from dpfix.analysis.values import (
@@ -22,7 +22,6 @@ from dpfix.analysis.values import (
     Value,
     Wrapper,
     force,
-    leaves,
     options,
     tensors_in,
 )
@@ -60,14 +59,6 @@ def _call_in_setup(frame: Frame, dotted: str, name: str, arguments: Arguments) -
     if name[0].isupper() and not dotted.startswith(("torch.", "argparse.", "collections.")):
         return layers.construct_foreign(frame, arguments, certain=False)
     return UNKNOWN
-
-
-def note_escapes(frame: Frame, arguments: Arguments) -> None:
-    for _, value in arguments.all():
-        for leaf in leaves(value):
-            for module in options(leaf.inner) if type(leaf) is Wrapper else (leaf,):
-                if type(module) is Module and module.made_by is frame.run:
-                    module.escaped = True
 
 
 def _call_torch(frame: Frame, callee: External, arguments: Arguments) -> Value | None:

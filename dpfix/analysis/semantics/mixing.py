@@ -7,7 +7,7 @@ from typing import Literal
 from dpfix.analysis import naming
 from dpfix.analysis.evidence import Subject
 from dpfix.analysis.facts import Meeting, Operand, Origin
-from dpfix.analysis.frame import Frame
+from dpfix.analysis.frame import Arguments, Frame
 from dpfix.analysis.joins import union
 from dpfix.analysis.syntax import Located
 from dpfix.analysis.values import (
@@ -15,11 +15,15 @@ from dpfix.analysis.values import (
     Choice,
     Items,
     Lazy,
+    Module,
     Place,
     Tensor,
     Value,
+    Wrapper,
     force,
     forced_leaves,
+    leaves,
+    options,
     tensors_in,
 )
 
@@ -73,7 +77,8 @@ def opaque(frame: Frame, operands: Sequence[Operand]) -> Value:
                 origin.prefers_cpu = True
             for move in tensor.moves:
                 move.used_in.append(None)
-    return Tensor(Place.INPUT, Subject()) if follows else UNKNOWN
+    subject = Subject()
+    return Tensor(Place.INPUT, subject, (subject,)) if follows else UNKNOWN
 
 
 def parts(node: ast.expr, value: Value) -> Iterator[Part]:
@@ -235,3 +240,12 @@ def meet(
     for origin in tensor.origins:
         entry = frame.received.get(origin)
         origin.meetings.append(Meeting(site, site.at(operand), value, partners, kind, entry))
+
+
+def note_escapes(frame: Frame, arguments: Arguments) -> None:
+    """Code that cannot be read gets these modules."""
+    for _, value in arguments.all():
+        for leaf in leaves(value):
+            for module in options(leaf.inner) if type(leaf) is Wrapper else (leaf,):
+                if type(module) is Module and module.made_by is frame.run:
+                    module.escaped = True

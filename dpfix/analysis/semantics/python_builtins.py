@@ -154,6 +154,6 @@ def _reflect(frame: Frame, function: str, arguments: Arguments) -> Value:
         is_nn = type(owner) is External and owner.name == "torch.nn"
         return External("torch.nn.Module") if is_nn else UNKNOWN
     value = get_attribute(frame, call, owner, name)
-    if name == ANY_NAME and any(isinstance(leaf, Items | Lazy | Stale) for leaf in leaves(value)):
+    if name == ANY_NAME and any(isinstance(leaf, Items | Lazy) for leaf in leaves(value)):
         return UNKNOWN
     return value

@@ -9,7 +9,7 @@ from dpfix.analysis.anchors import Context, anchor_for, is_sure_tensor
 from dpfix.analysis.facts import Meeting, Origin
 from dpfix.analysis.program import Program
 from dpfix.analysis.uses import has_unseen_callers
-from dpfix.analysis.values import Place, Site, Tensor, Value
+from dpfix.analysis.values import Place, Site, Tensor, Value, tensors_in
 from dpfix.source.edits import Edit
 from dpfix.transforms.fixes import rewrite, spelling
 
@@ -113,7 +113,7 @@ def at_uses(program: Program, origins: list[Origin]) -> Plan | None:
     operands: dict[ast.AST, list[Meeting]] = defaultdict(list)
     for origin in origins:
         for meeting in origin.meetings:
-            if meeting.kind == "written":
+            if meeting.kind == "written" and not _can_swap(origin, meeting):
                 return None
             entry = meeting.entry
             if (
@@ -139,6 +139,38 @@ def at_uses(program: Program, origins: list[Origin]) -> Plan | None:
     return plan
 
 
+def _can_swap(origin: Origin, meeting: Meeting) -> bool:
+    """Whether a tensor that is about to be changed in place can be replaced by a moved copy."""
+    node, names = meeting.operand.node, meeting.operand.names
+    holders = [
+        name for name, value in names.items() if any(origin in t.origins for t in tensors_in(value))
+    ]
+    if origin.kind == "held" or meeting.entry:
+        return False
+    return holders == [node.id] if isinstance(node, ast.Name) else not holders
+
+
+def _rebind_before(site: Site, device: str) -> list[Edit] | None:
+    """`total = total.to(device)` on a line of its own, ahead of the statement that changes it."""
+    source, name = site.file.source, site.file.source.segment(site.node)
+    parents = syntax.parents_of(source, site.node)
+    statement = next(parent for parent in reversed(parents) if isinstance(parent, ast.stmt))
+    inner = parents[parents.index(statement) :]
+    is_simple = isinstance(statement, ast.Expr | ast.Assign | ast.AugAssign | ast.Return)
+    if not is_simple or not rewrite.stands_alone(source, statement):
+        return None
+    if any(
+        isinstance(node, ast.ListComp | ast.GeneratorExp | ast.Lambda | ast.IfExp) for node in inner
+    ):
+        return None
+    start = rewrite.line_span(source, statement)[0]
+    return [
+        Edit(
+            start, start, f"{rewrite.indentation(source, statement)}{name} = {name}.to({device})\n"
+        )
+    ]
+
+
 def _is_parameter(site: Site) -> bool:
     names = {node.id for node in ast.walk(site.node) if isinstance(node, ast.Name)} - {
         "self",
@@ -157,7 +189,10 @@ def _plan_use(program: Program, meetings: list[Meeting]) -> list[Edit] | None:
     )
     if device is None:
         return None
-    required = all(meeting.kind == "required" for meeting in meetings)
+    if isinstance(site.node, ast.Name) and any(meeting.kind == "written" for meeting in meetings):
+        sure = all(is_sure_tensor(meeting.value, meeting.operand) for meeting in meetings)
+        return _rebind_before(site, device) if sure else None
+    required = all(meeting.kind != "optional" for meeting in meetings)
     return _move(site, [(meeting.value, meeting.operand) for meeting in meetings], device, required)
 
 
