@@ -14,6 +14,7 @@ from dpfix.engine.project import Project
 from dpfix.engine.results import FileResult
 from dpfix.engine.settings import Settings
 from dpfix.engine.suppression import unsuppressed
+from dpfix.source.comments import keeping_comments
 from dpfix.source.errors import SourceError
 from dpfix.source.files import SourceFile
 from dpfix.source.limits import TOO_DEEP
@@ -131,19 +132,22 @@ def _diagnose(job: Job, program: Program, source: SourceFile) -> Diagnostics:
     found.sort(key=lambda d: (d.start, d.end, d.code, d.message))
     keys = fingerprints(found, source.text, display_path(job.path, job.root))
     return {
-        key: _without_unstorable_fix(diagnostic, source)
+        key: _with_usable_fix(diagnostic, source)
         for key, diagnostic in zip(keys, found, strict=True)
         if key not in job.accepted
     }
 
 
-def _without_unstorable_fix(diagnostic: Diagnostic, source: SourceFile) -> Diagnostic:
-    if diagnostic.fix is not None:
-        try:
-            source.document.stored_edits(diagnostic.fix.edits)
-        except SourceError as error:
-            return by_hand(diagnostic, diagnostic.fix, str(error))
-    return diagnostic
+def _with_usable_fix(diagnostic: Diagnostic, source: SourceFile) -> Diagnostic:
+    """Sees to what every fix owes its file: comments are kept, and the edits can be stored."""
+    if diagnostic.fix is None:
+        return diagnostic
+    fix = replace(diagnostic.fix, edits=keeping_comments(source, diagnostic.fix.edits))
+    try:
+        source.document.stored_edits(fix.edits)
+    except SourceError as error:
+        return by_hand(diagnostic, fix, str(error))
+    return replace(diagnostic, fix=fix)
 
 
 def _findings(job: Job, diagnostics: Diagnostics, source: SourceFile) -> tuple[Finding, ...]:

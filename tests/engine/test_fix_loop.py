@@ -47,6 +47,13 @@ def test_two_fixes_do_not_share_a_closing_bracket(toy, use_rules):
     assert toy.read("a.py").count(b")") == 4
 
 
+def test_a_comment_inside_replaced_code_moves_above_its_statement(toy, use_rules):
+    use_rules(renaming("DPF990", "f", "g()"))
+    code = "if x:\n    y = [  # stays\n      f(  # moves\n'# text')]\npin(  # kept\n)\n"
+    fixed = "if x:\n    # moves\n    y = [  # stays\n      g()]\nmoved(  # kept\n)\n"
+    assert toy.fixed("a.py", code) == (IMPORT + fixed).encode()
+
+
 def test_a_fault_that_a_fix_uncovers_is_handled_in_the_same_run(toy, use_rules):
     use_rules(renaming("DPF990", "f", "risky(manual())"))
     toy.write("a.py", "f()\n")
