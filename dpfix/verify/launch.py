@@ -4,7 +4,8 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,13 +20,8 @@ def run_attached(python: str, job: Job) -> int:
     with TemporaryDirectory(prefix="dpfix-") as folder:
         child = subprocess.Popen(_command(python, job, Path(folder)))
         # The terminal sends Ctrl-C to the child as well, and the script decides what it means.
-        on_interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)
-        on_terminate = signal.signal(signal.SIGTERM, lambda *_: child.terminate())
-        try:
+        with _on(signal.SIGINT, lambda: None), _on(signal.SIGTERM, child.terminate):
             status = child.wait()
-        finally:
-            signal.signal(signal.SIGINT, on_interrupt)
-            signal.signal(signal.SIGTERM, on_terminate)
     return status if status >= 0 else 128 - status
 
 
@@ -66,11 +62,21 @@ class Launcher:
                 start_new_session=True,
             )
         try:
-            return child.wait(self.timeout)
+            with _on(signal.SIGTERM, lambda: sys.exit(128 + signal.SIGTERM)):
+                return child.wait(self.timeout)
         except subprocess.TimeoutExpired:
             return None
         finally:
             _kill_with_workers(child)
+
+
+@contextmanager
+def _on(number: int, action: Callable[[], object]) -> Iterator[None]:
+    previous = signal.signal(number, lambda *_: action())
+    try:
+        yield
+    finally:
+        signal.signal(number, previous)
 
 
 def _command(python: str, job: Job, folder: Path) -> list[str]:

@@ -33,6 +33,6 @@ def _restore(storage: Any, location: str) -> Any:
 def _copy_to_gpu(storage: Any, device: Any = None, non_blocking: bool = False) -> Any:
     placement = Placement(machine.gpu_of("cuda" if device is None else device))
     with unobserved():
-        copy: Any = torch.UntypedStorage(storage.nbytes(), device=machine.backing).copy_(storage)
+        copy = type(storage)(storage.nbytes(), device=machine.backing).copy_(storage)
     copy.placement = placement
     return copy

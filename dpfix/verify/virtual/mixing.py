@@ -19,7 +19,11 @@ from dpfix.verify.virtual.placement import Placement, known_placement, place, te
 
 Operand = tuple[Tensor, Placement]
 
-_ANY_DEVICE = {"copy", "is_same_size", "is_set_to", "_ctc_loss", "_assert_tensor_metadata"}
+# These functions look at devices themselves, where they see only the backing one.
+_MOVE_THEIR_OPERANDS = {"ctc_loss"}
+_CHECK_THEIR_OPERANDS = {"meshgrid", "block_diag"}
+
+_ANY_DEVICE = {"copy", "is_same_size", "is_set_to", "_assert_tensor_metadata"}
 _INDEXING = {"index", "index_put", "_index_put_impl", "_unsafe_index", "_unsafe_index_put"}
 _FILLING = {"fill", "masked_fill", "index_fill"}
 # Pointwise kernels accept a 0-dim CPU operand. These two sets are where torch's tag misleads.
@@ -44,6 +48,13 @@ class ConflictError(Exception):
 
 def run_checked(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Calls `func` and places its results. Raises `ConflictError` where CUDA would fail."""
+    name = getattr(func, "__name__", "")
+    if name in _MOVE_THEIR_OPERANDS:
+        return func(*args, **kwargs)
+    if name in _CHECK_THEIR_OPERANDS and not machine.allow_mixing:
+        conflict = _first_conflict(_with_placements(tensors_in(args)))
+        if conflict:
+            raise conflict
     watcher = _KernelWatcher()  # type: ignore[no-untyped-call]
     try:
         with watcher:

@@ -139,6 +139,16 @@ def _new(real: Any, tensor: Tensor, *args: Any, device: Any = None, **kwargs: An
     return result if device is None else move(result, device)
 
 
+@_handles(Tensor.new_tensor)
+def _new_tensor(real: Any, tensor: Tensor, *args: Any, device: Any = None, **kwargs: Any) -> Tensor:
+    gpu = gpu_of(tensor) if device is None else machine.gpu_of(device)
+    result: Tensor = real(
+        tensor, *args, device=device if gpu is None else machine.backing, **kwargs
+    )
+    place(result, Placement(gpu))
+    return result
+
+
 def require_type(expected: str, found: str) -> None:
     """Given a tensor, the legacy constructors make an alias. They convert and move nothing."""
     if (".cuda." in expected) != (".cuda." in found) and not machine.allow_mixing:
