@@ -18,7 +18,7 @@ import torch
 import dpfix.verify
 from scripts.paritybench.worker import Machine, Outcome, SuiteFile, serve
 
-SECONDS_PER_CASE = 30
+_WALL_SECONDS_PER_CASE = 180
 
 
 class Runner:
@@ -79,9 +79,9 @@ def _run_until_crash(
 
 def _receive(receiver: Connection) -> tuple[Outcome, bool]:
     """The next outcome, and whether the worker can go on."""
-    if not receiver.poll(SECONDS_PER_CASE):
-        return Outcome(f"still running after {SECONDS_PER_CASE} s"), False
+    if not receiver.poll(_WALL_SECONDS_PER_CASE):
+        return Outcome(f"still running after {_WALL_SECONDS_PER_CASE} s"), False
     try:
         return receiver.recv(), True
     except EOFError:
-        return Outcome("the process died"), False
+        return Outcome("the process crashed, or reached its limit of CPU time"), False

@@ -5,6 +5,7 @@ import linecache
 import os
 import random
 import re
+import signal
 import sys
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -23,6 +24,7 @@ Machine = Literal["cpu", "cpu-filled", "gpus"]
 """`cpu-filled` gives uninitialised memory a fixed value."""
 
 _GPUS = 2
+_CPU_SECONDS_PER_CASE = 40
 _EXPLANATION = re.compile(r"^ +((?:held by|computed from|created at|cause:) .*)", re.MULTILINE)
 
 
@@ -63,6 +65,8 @@ def serve(file: SuiteFile, indices: list[int], machine: Machine, parent: Connect
         return
     parent.send(Outcome())
     for index in indices:
+        # CPU time, so that a busy machine does not change the outcome. The signal ends the process.
+        signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS_PER_CASE)
         try:
             outcome = _run_case(cases[index], machine)
         except BaseException as error:
