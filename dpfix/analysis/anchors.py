@@ -82,8 +82,11 @@ def _is_on_device(context: Context, value: Value) -> bool:
     return any(root.on_device or root in met for root in value.roots)
 
 
-def weight_anchor(program: Program, sites: Sequence[Site]) -> str | None:
-    """A weight of `self` that exists, under one name, for every class that reaches the sites."""
+def weight_anchor(program: Program, sites: Sequence[Site], within: str = "") -> str | None:
+    """A weight of `self` that exists, under one name, for every class that reaches the sites.
+
+    `within` spells the child that it has to belong to.
+    """
     common: list[str] | None = None
     owners: dict[Class, str] = {}
     for site in sites:
@@ -100,8 +103,10 @@ def weight_anchor(program: Program, sites: Sequence[Site]) -> str | None:
         common = weights if common is None else [weight for weight in common if weight in weights]
     for path in common or ():
         names = path.split("|")[:-1] or re.split(r"[.\[]", path)[:1]
-        if not any(_is_replaced(program, cls, name) for cls in owners for name in names):
-            return _spelled(next(iter(owners.values())), path)
+        weight = _spelled(next(iter(owners.values())), path)
+        if not within or weight.startswith((f"{within}.", f"{within}[")):
+            if not any(_is_replaced(program, cls, name) for cls in owners for name in names):
+                return weight
     return None
 
 

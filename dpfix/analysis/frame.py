@@ -38,6 +38,9 @@ class Run:
     program: Program
     in_replica: bool
     """Whether this is a forward path. Constructors and scripts are not."""
+    is_script: bool = False
+    """Whether to look into the modules that it builds. A run that only supplies arguments must
+    not, or it would come to depend on the very constructor that is waiting for them."""
     root: Module | None = None
     facts: Facts = field(default_factory=Facts)
     stack: list[Function] = field(default_factory=list)

@@ -12,6 +12,8 @@ from dpfix.analysis.workspace import Workspace
 _NEVER_LOCAL = torch_api.HOST_LIBRARIES | {"torch", "torchvision", "os", "sys", "math", "copy"}
 # Starts with a literal, which makes scanning a whole project cheap.
 _IMPORT = re.compile(r"import[ \t]*(\([^)]*\)|(?:[^\n\\#;]|\\\n)*)")
+_BASES = re.compile(r"class \w+\(([^)]*)\)")
+_WORD = re.compile(r"\w+")
 _FROM = re.compile(r"\s*from[ \t]+(\.*)[ \t]*([\w.]*)[ \t]*$")
 
 
@@ -22,6 +24,8 @@ class Imports:
         self._workspace = workspace
         self._resolved: dict[tuple[Path, str, int], Path | None] = {}
         self._imported: dict[Path, set[Path]] = {}
+        self._words: dict[Path, frozenset[str]] = {}
+        self._bases: dict[Path, frozenset[str]] = {}
         self._dependents: dict[Path, list[Path]] = {}
 
     def resolve(self, importer: Path, name: str, level: int = 0) -> Path | None:
@@ -49,6 +53,18 @@ class Imports:
                 queue += fresh
             self._dependents[path] = sorted(found - {path})
         return self._dependents[path]
+
+    def words(self, path: Path) -> frozenset[str]:
+        if path not in self._words:
+            self._words[path] = frozenset(_WORD.findall(self._workspace.text(path)))
+        return self._words[path]
+
+    def bases(self, path: Path) -> frozenset[str]:
+        """The words in a file's lists of base classes."""
+        if path not in self._bases:
+            lists = _BASES.findall(self._workspace.text(path))
+            self._bases[path] = frozenset(_WORD.findall(" ".join(lists)))
+        return self._bases[path]
 
     def imported_by(self, path: Path) -> set[Path]:
         """The project files that `path` imports directly."""

@@ -18,6 +18,7 @@ from dpfix.analysis.semantics.names import shared
 from dpfix.analysis.values import (
     DATA,
     UNKNOWN,
+    External,
     Items,
     Lazy,
     Module,
@@ -25,6 +26,7 @@ from dpfix.analysis.values import (
     Plain,
     Site,
     Tensor,
+    Type,
     Value,
     force,
 )
@@ -80,11 +82,29 @@ def supplied_arguments(program: Program, function: Function) -> dict[str, Value]
             names[name] = Plain("number", role="batch size")
         else:
             scalar = None if naming.DEVICE.match(name) else _scalar(function, parameter)
-            names[name] = scalar or _supplied(program, function, parameter)
+            names[name] = (
+                scalar
+                or _default_factory(program, function, name)
+                or _supplied(program, function, parameter)
+            )
     for extra in (function.node.args.vararg, function.node.args.kwarg):
         if extra:
             names[extra.arg] = UNKNOWN
     return names
+
+
+def _default_factory(program: Program, function: Function, name: str) -> Value | None:
+    """`norm=nn.BatchNorm2d`: callers pass other layers, but layers all the same."""
+    default = function.defaults.get(name)
+    if not isinstance(default, ast.Name | ast.Attribute):
+        return None
+    value = Frame(Run(program, in_replica=False), function.file).eval(default)
+    is_torch_layer = (
+        type(value) is External and value.name.startswith("torch.nn.") and value.name[9].isupper()
+    )
+    if is_torch_layer or (type(value) is Type and program.lineage(value.cls).is_module):
+        return External("torch.nn.Module")
+    return None
 
 
 def _supplied(program: Program, function: Function, parameter: ast.arg) -> Lazy:

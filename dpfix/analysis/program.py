@@ -47,7 +47,7 @@ class Program:
         self._lineages: dict[Class, Lineage] = {}
         self._blueprints: dict[Class, Blueprint] = {}
         self._summaries: dict[Class, Summary | None] = {}
-        self._setups: dict[Function | File, Facts] = {}
+        self._setups: dict[tuple[Function | File, bool], Facts] = {}
         self._answers: dict[Hashable, Any] = {}
 
     def with_source(self, source: SourceFile) -> Program:
@@ -93,7 +93,7 @@ class Program:
         if word in file.source.text:
             yield file
         for path in self.imports.dependents(file.path):
-            if word in self.text(path) and (other := self.file(path)):
+            if word in self.imports.words(path) and (other := self.file(path)):
                 yield other
 
     def mentions(self, file: File, name: str) -> list[tuple[File, Mention]]:
@@ -208,17 +208,17 @@ class Program:
                 self._summaries[cls] = runs.run_forward(self, cls, entry)
         return self._summaries[cls]
 
-    def setup(self, start: Function | File) -> Facts:
+    def setup(self, start: Function | File, *, is_script: bool = False) -> Facts:
         """What a function, or a file's top level, does outside any replica."""
         if isinstance(start, Function) and start.owner and self.lineage(start.owner).is_module:
             facts = self.blueprint(start.owner).facts
             if start in facts.entered or start.name == "__init__":
                 return facts
-        if start not in self._setups:
-            run = Run(self, in_replica=False)
-            self._setups[start] = run.facts
+        if (start, is_script) not in self._setups:
+            run = Run(self, in_replica=False, is_script=is_script)
+            self._setups[start, is_script] = run.facts
             runs.run_setup(run, start)
-        return self._setups[start]
+        return self._setups[start, is_script]
 
     def forward_paths(self, file: File) -> list[Summary]:
         """The forward paths that can pass through a file: its own, and those of its users."""

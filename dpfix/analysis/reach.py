@@ -17,35 +17,28 @@ _PLACES_TENSORS = re.compile(
     r"cuda|(?<!\w\.)(?<!\]\.)\bdevice\b(?!=)|self\.\w*(?i:device)|Tensor\(|numpy|parameters\(\)|pack_"
     r"|\b(?:zeros|ones|empty|full|eye|arange|linspace|tensor|rand\w*|\w+_window)\((?!.*device=)"
 )
-_BASES = re.compile(r"class \w+\(([^)]*)\)")
-_WORD = re.compile(r"\w+")
 _HOPS = 3
 
 
 def outside_classes(program: Program, file: File) -> list[Class]:
-    if not program.imports.dependents(file.path):
+    dependents = program.imports.dependents(file.path)
+    if not dependents:
         return []
     found: dict[Class, None] = {}
-    seeds = [(file, _callable_from_outside(program, file), {cls.name for cls in file.classes})]
+    called, extended = _callable_from_outside(program, file), {cls.name for cls in file.classes}
     for _ in range(_HOPS):
-        fresh = []
-        for origin, called, extended in seeds:
-            for path in program.imports.dependents(origin.path):
-                words, bases = program.remember(("words", path), lambda: _words(program.text(path)))  # noqa: B023
-                if (not called.isdisjoint(words) or not extended.isdisjoint(bases)) and (
-                    user := program.file(path)
-                ):
-                    functions, classes = _users_in(user, called, extended)
-                    classes = [cls for cls in classes if cls not in found]
-                    found.update(dict.fromkeys(classes))
-                    if user is not file and (functions or classes):
-                        fresh.append((user, functions, {cls.name for cls in classes}))
-        seeds = fresh
-    return [cls for cls in found if cls.file is not file]
-
-
-def _words(text: str) -> tuple[frozenset[str], frozenset[str]]:
-    return frozenset(_WORD.findall(text)), frozenset(_WORD.findall(" ".join(_BASES.findall(text))))
+        functions: set[str] = set()
+        known = len(found)
+        for path in dependents:
+            uses = not called.isdisjoint(program.imports.words(path))
+            if (uses or not extended.isdisjoint(program.imports.bases(path))) and (
+                user := program.file(path)
+            ):
+                more_functions, classes = _users_in(user, called, extended)
+                functions |= {name for name in more_functions if name not in called}
+                found.update(dict.fromkeys(classes))
+        called, extended = functions, {cls.name for cls in list(found)[known:]}
+    return list(found)
 
 
 def _callable_from_outside(program: Program, file: File) -> set[str]:
@@ -78,19 +71,13 @@ def _callable_from_outside(program: Program, file: File) -> set[str]:
 
 def _users_in(file: File, called: set[str], extended: set[str]) -> tuple[set[str], list[Class]]:
     """The functions and plain classes that use a name, and the classes that use or extend one."""
-    called = called | {
-        binding.alias.asname
-        for bindings in file.bindings.values()
-        for binding in bindings
-        if binding.alias and binding.alias.asname and binding.alias.name in called
-    }
+    called = called | {alias for alias, name in file.aliases.items() if name in called}
     functions: set[str] = set()
     classes: list[Class] = []
     for node in file.source.tree.body:
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            uses = not file.words_in(node).isdisjoint(called) or not file.words_in(node).isdisjoint(
-                functions
-            )
+            words = file.words_in(node)
+            uses = not (words.isdisjoint(called) and words.isdisjoint(functions))
             if isinstance(node, ast.FunctionDef):
                 functions.update([node.name] if uses else [])
             elif uses or any(syntax.last_name(base) in extended for base in node.bases):

@@ -46,6 +46,12 @@ class File:
             self._mentions[name] = syntax.mentions(self.source, name)
         return self._mentions[name]
 
+    @cached_property
+    def aliases(self) -> dict[str, str]:
+        """What each `import ... as name` calls the thing originally."""
+        found = (binding.alias for bindings in self.bindings.values() for binding in bindings)
+        return {alias.asname: alias.name for alias in found if alias and alias.asname}
+
     def words_in(self, node: ast.stmt) -> frozenset[str]:
         if node not in self._words:
             self._words[node] = frozenset(re.findall(r"\w+", syntax.lines_text(self.source, node)))

@@ -104,7 +104,7 @@ def _runs_of(program: Program, script: File, helpers: list[File]) -> list[Facts]
                 names.add(statement.name)
             elif isinstance(statement, ast.ImportFrom):
                 names.update(a.asname for a in statement.names if a.asname and a.name in names)
-    runs = [program.setup(script)]
+    runs = [program.setup(script, is_script=True)]
     starts: list[Function] = []
     for statement in reversed(script.source.tree.body):
         if isinstance(statement, ast.FunctionDef) and statement.name in names:
@@ -117,7 +117,7 @@ def _runs_of(program: Program, script: File, helpers: list[File]) -> list[Facts]
             ]
     for function in starts:
         if not any(function in facts.entered for facts in runs):
-            runs.append(program.setup(function))
+            runs.append(program.setup(function, is_script=True))
     return runs
 
 

@@ -67,7 +67,7 @@ def _caller_that_needs_the_cpu(target: Target, stray: Stray) -> Site | None:
         for file, mention in program.mentions(path.cls.file, path.cls.name):
             if mention.call:
                 for start in {file.enclosing(mention.parents) or file, file}:
-                    facts = program.setup(start)
+                    facts = program.setup(start, is_script=True)
                     # A script that moves no model stays on the CPU, patched or not.
                     for site, tensor in facts.conversions if facts.placements else ():
                         if any(origin in stray.origins for origin in tensor.left):

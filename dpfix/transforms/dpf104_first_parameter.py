@@ -18,6 +18,7 @@ from dpfix.transforms.target import Target, call_chain, quoted
 CODE = "DPF104"
 
 
+_OWNER = re.compile(r"([\w.\[\]]+)\.parameters\(\)")
 _ASKS_FOR_PLACEMENT = re.compile(
     r"(?:\.data)?\.(?:device|dtype|is_cuda|get_device|type\(\)|new(?:_\w+)?\b)"
 )
@@ -34,7 +35,11 @@ def check(target: Target) -> Iterator[Diagnostic]:
         parents = syntax.parents_of(target.source, site.node)
         if any(isinstance(parent, ast.Try) and parent.handlers for parent in parents):
             continue
-        anchor = weight_anchor(target.program, [site for site, _ in group])
+        owner = _OWNER.search(target.source.segment(site.node))
+        within = owner[1] if owner and owner[1] != "self" else ""
+        anchor = (
+            weight_anchor(target.program, [site for site, _ in group], within) if owner else None
+        )
         fix = None
         if anchor and not re.search(r"\)\s*,", target.source.segment(site.node)):
             safe = _only_asks_for_placement(target, site, parents[-1])

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from dpfix.analysis import syntax
+from dpfix.analysis.semantics import conditions
 from dpfix.analysis.values import (
     Site,
     Value,
@@ -25,7 +26,9 @@ def check(target: Target) -> Iterable[Diagnostic]:
             if target.holds(site) and isinstance(site.node, ast.Attribute):
                 groups[site.node].append((site, value))
     reads = [
-        _report(target, group) for group in groups.values() if not _is_guarded(target, group[0][0])
+        _report(target, group)
+        for group in groups.values()
+        if not (_is_guarded(target, group[0][0]) or _is_for_training(target, group))
     ]
     return once_per_node([*reads, *_unwrapped_calls(target)])
 
@@ -43,6 +46,17 @@ def _is_guarded(target: Target, site: Site) -> bool:
             if not isinstance(parent, ast.Try) and "hasattr" in target.source.segment(parent.test):
                 return True
     return False
+
+
+def _is_for_training(target: Target, group: list[tuple[Site, Value]]) -> bool:
+    """A factory that wraps only in training mode, called by a script that does not train."""
+    wrappers = [
+        option for _, value in group for option in options(value) if type(option) is Wrapper
+    ]
+    return "backward" not in target.source.text and all(
+        any(result and "train" in text.lower() for text, result in conditions.atoms(w.site.branch))
+        for w in wrappers
+    )
 
 
 def _report(target: Target, group: list[tuple[Site, Value]]) -> Diagnostic:

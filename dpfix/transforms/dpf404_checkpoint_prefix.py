@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from dpfix.analysis import syntax
 from dpfix.analysis.facts import Facts
+from dpfix.analysis.scopes import Class, File, Function
 from dpfix.analysis.values import (
     Module,
     Site,
@@ -59,16 +60,23 @@ def check(target: Target) -> Iterable[Diagnostic]:
 def _runs_of_neighbours(target: Target) -> Iterator[Facts]:
     """A script that only loads shares its model's file with the script that wraps and saves."""
     program = target.program
-    imported = [
-        file
-        for path in sorted(program.imports.imported_by(target.file.path))
-        if (file := program.file(path))
+    starts = [
+        target.file.enclosing(m.parents) or target.file
+        for m in target.file.mentions("load_state_dict")
     ]
-    scripts = [facts for file in imported for facts in wrapping(program, file).scripts]
-    yield from scripts
-    if scripts and not target.scripts:
-        for mention in target.file.mentions("load_state_dict"):
-            yield program.setup(target.file.enclosing(mention.parents) or target.file)
+    own = target.scripts or [
+        program.setup(start) for start in starts if _constructs_a_model(target, start)
+    ]
+    models = (model for facts in own for _, receiver in facts.loads for model in _models(receiver))
+    for file in dict.fromkeys(model.file for model in models if isinstance(model, Class)):
+        yield from wrapping(program, file).scripts
+    yield from own
+
+
+def _constructs_a_model(target: Target, start: Function | File) -> bool:
+    """Only then can the model that is loaded be matched with one that is saved."""
+    text = start.text if isinstance(start, Function) else target.source.text
+    return bool(re.search(r"= *[\w.]*[A-Z]\w*\(", text))
 
 
 def _is_stored(site: Site) -> bool:

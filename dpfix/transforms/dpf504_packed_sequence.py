@@ -8,12 +8,14 @@ from dpfix.analysis import syntax
 from dpfix.analysis.anchors import is_sure_tensor
 from dpfix.analysis.facts import Packing
 from dpfix.analysis.runs import Summary
+from dpfix.analysis.semantics import conditions
 from dpfix.analysis.values import (
     Place,
     Site,
     Tensor,
     options,
 )
+from dpfix.source.edits import Edit
 from dpfix.transforms.fixes import rewrite, spelling
 from dpfix.transforms.rule import Diagnostic, Fix, Rule
 from dpfix.transforms.target import Target, call_chain, once_per_node, quoted
@@ -95,11 +97,8 @@ def _unpackings(target: Target, summary: Summary) -> Iterator[Diagnostic]:
         )
         if has_length or not target.holds(site):
             continue
-        length = _padded_length(summary, site)
         note = "Unpack to the input's length. Results get longer where the input has spare padding."
-        edits = (
-            rewrite.add_argument(target.source, call, f"total_length={length}") if length else None
-        )
+        edits = _with_total_length(target, summary, site)
         yield target.report(
             CODE,
             site,
@@ -112,18 +111,31 @@ def _unpackings(target: Target, summary: Summary) -> Iterator[Diagnostic]:
         )
 
 
-def _padded_length(summary: Summary, site: Site) -> str | None:
-    """The time dim of the tensor that was packed, if its name still means it."""
-    for packing in reversed(summary.facts.packings):
-        if (
-            packing.site.function is site.function
-            and packing.padded
-            and packing.batch_first is not ...
-        ):
-            node, value = packing.padded
-            if isinstance(node, ast.Name) and site.names.get(node.id) is value:
-                return f"{node.id}.size({1 if packing.batch_first else 0})"
-    return None
+def _with_total_length(target: Target, summary: Summary, site: Site) -> list[Edit] | None:
+    """Passes the time dim of what was packed, saved first if its name is reused."""
+    source, function = target.source, site.function
+    assert isinstance(site.node, ast.Call) and function
+    earlier = [
+        p
+        for p in summary.facts.packings
+        if p.site.function is function and p.site.node.lineno < site.node.lineno
+    ]
+    if not earlier or not earlier[-1].padded or earlier[-1].batch_first is ...:
+        return None
+    packing, (node, value) = earlier[-1], earlier[-1].padded
+    if not syntax.is_pure(node):
+        return None
+    length = f"{source.segment(node)}.size({1 if packing.batch_first else 0})"
+    if isinstance(node, ast.Name) and site.names.get(node.id) is value:
+        return rewrite.add_argument(source, site.node, f"total_length={length}")
+    statement = syntax.parents_of(source, packing.site.node)[-1]
+    always_packed = conditions.atoms(packing.site.branch) <= conditions.atoms(site.branch)
+    if not isinstance(statement, ast.Assign) or not rewrite.stands_alone(source, statement):
+        return None
+    if not always_packed or "total_length" in function.local_names:
+        return None
+    saved = rewrite.insert_before(source, statement, f"total_length = {length}")
+    return saved + rewrite.add_argument(source, site.node, "total_length=total_length")
 
 
 RULE = Rule(

@@ -31,7 +31,10 @@ class Target:
         return [
             summary
             for summary in self.program.forward_paths(self.file)
-            if not (summary.facts.moves and placement.spans_devices(self.program, summary))
+            if not (
+                (summary.facts.moves or summary.facts.first_parameters)
+                and placement.spans_devices(self.program, summary)
+            )
         ]
 
     @cached_property

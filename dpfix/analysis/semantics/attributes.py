@@ -119,6 +119,10 @@ def attributes_of(run: Run, module: Module) -> dict[str, Attribute]:
 
 def _module_attribute(frame: Frame, node: ast.expr, module: Module, name: str) -> Value:
     run = frame.run
+    if module.cls and module.attributes is None and not (run.in_replica or run.is_script):
+        if not run.program.lineage(module.cls).declares(name):
+            return Lazy(name, lambda: _stored_attribute(frame, node, module, name))
+        return _class_attribute(frame, node, module.cls, module, name) or UNKNOWN
     written = run.written.get((module, name)) if run.written else None
     if written and frame.branch[: len(written[0])] == written[0]:
         return written[1]
@@ -248,9 +252,19 @@ def _write_in_replica(
         run.written[module, name] = (frame.branch, value)
     if not earlier and frame.branch and (stored := attributes_of(run, module).get(name)):
         # `if self.w.device != x.device: self.w = self.w.to(x.device)` settles it for good.
-        if any(o.attribute is stored for tensor in tensors_in(value) for o in tensor.left):
+        moves_it = any(o.attribute is stored for tensor in tensors_in(value) for o in tensor.left)
+        if moves_it or _replaces_a_placeholder(frame, stored):
             run.written[module, name] = (frame.branch[:-1], value)
     run.facts.writes.append(Write(frame.site(node), module, name, value))
+
+
+def _replaces_a_placeholder(frame: Frame, stored: Attribute) -> bool:
+    """A cache that starts as a tensor of no real size is rebuilt by every replica."""
+    is_tiny = type(stored.value) is Tensor and stored.value.leading in (0, 1) and stored.value.made
+    test = ast.unparse(frame.branch[-1][0]) if is_tiny else ""
+    made = getattr(getattr(stored.value, "made", None), "node", None)
+    sizes = made.args if isinstance(made, ast.Call) else []
+    return f".{stored.name}." in test and all(isinstance(size, ast.Constant) for size in sizes)
 
 
 def _assign(

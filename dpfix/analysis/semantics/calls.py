@@ -8,7 +8,7 @@ from dpfix.analysis.frame import Arguments, Frame, handles
 from dpfix.analysis.joins import join_all, join_results
 from dpfix.analysis.scopes import Class
 from dpfix.analysis.semantics import containers, devices, factories, layers
-from dpfix.analysis.semantics.attributes import attributes_of, get_attribute, note_stale_use
+from dpfix.analysis.semantics.attributes import get_attribute, note_stale_use
 from dpfix.analysis.semantics.functions import call_routine
 from dpfix.analysis.semantics.holding import presume_tensor
 from dpfix.analysis.semantics.libraries import call_external
@@ -290,7 +290,7 @@ def _call_module_method(
     name, run = node.attr, frame.run
     if name == OWN_LAYER and run.in_replica:
         return join_all(_own(frame, node, option) for option in options(arguments.value()))
-    if name not in attributes_of(run, module):
+    if name in torch_api.MODULE_ATTRIBUTES or name not in (module.attributes or ()):
         overridden = module.cls and run.program.lineage(module.cls).declares(name)
         if not overridden or (name in torch_api.MODULE_ATTRIBUTES and not run.in_replica):
             if (result := module_method(frame, module, name, arguments)) is not None:

@@ -39,7 +39,7 @@ def create(frame: Frame, name: str, arguments: Arguments) -> Tensor:
     if placed := on_requested_device(frame, arguments, tensor):
         return placed
     if any(keyword.arg is None for keyword in arguments.node.keywords):
-        tensor.place = Place.UNKNOWN
+        tensor.place, tensor.made = Place.UNKNOWN, frame.site(arguments.node)
         return tensor
     return made_on_cpu(frame, arguments.node, tensor, takes_device=takes_device)
 
@@ -126,7 +126,7 @@ def _shape(name: str, arguments: Arguments) -> tuple[int | None, int | None]:
     shape = next((v for v in [*values, arguments.value(9, "size")] if type(v) is Items), None)
     if shape is not None and shape.exact:
         sizes = shape.members
-    elif name in torch_api.SIZED_BY_ARGUMENTS and values and not arguments.open_ended:
+    elif name in torch_api.SIZED_BY_ARGUMENTS and values and not arguments.spread:
         if len(values) == 1 and getattr(values[0], "kind", "") != "number":
             return None, None
         sizes = values

@@ -110,6 +110,8 @@ def call_module(frame: Frame, module: Module, arguments: Arguments) -> Value:
     run = frame.run
     if not run.in_replica:
         run.facts.bare_calls.append((frame.site(arguments.node), module))
+        if module.cls and not run.is_script:
+            return UNKNOWN
     elif module.origin:
         return _call_fresh_layer(frame, module, arguments)
     if module.cls:
@@ -197,9 +199,10 @@ def _call_layer(frame: Frame, module: Module, arguments: Arguments) -> Value:
     if name == "CTCLoss":
         operands = operands[:1]
     required = operands[: 2 if is_loss else 3 if name == "MultiheadAttention" else 1]
-    if name not in torch_api.RECURRENT:
-        for _, value in required:
-            if type(value) is Tensor:
+    for _, value in required:
+        # A recurrent layer also takes a PackedSequence.
+        if type(value) is Tensor and value.subject:
+            if name not in torch_api.RECURRENT or value.subject.array_like:
                 prove(frame, value)
     fresh = module.made_by is frame.run
     if is_loss and fresh:

@@ -30,6 +30,7 @@ _SINGLE_OPERAND = (
     | torch_api.SHAPE_OF_OTHER
     | (torch_api.SEQUENCES - {"meshgrid", "broadcast_tensors"})
 )
+_BEFORE_A_MOVE = {"float", "double", "half", "long", "int", "byte", "bool", "pin_memory"}
 _SIZED = {"view", "reshape", "expand", "repeat"}
 
 
@@ -50,7 +51,12 @@ def operate(frame: Frame, name: str, arguments: Arguments, *, proves: bool = Tru
                 part.subject = None
     else:
         result = _mix(frame, base, arguments, in_place, proves)
-    if first and (in_place or name in torch_api.DRAWS):
+    if first and name in _BEFORE_A_MOVE:
+        for tensor in tensors_in(first[1]):
+            for origin in tensor.origins:
+                if origin.end is first[0] and (origin.kind == "created" or name == "pin_memory"):
+                    origin.end, origin.kind = arguments.node, "created"
+    elif first and (in_place or name in torch_api.DRAWS):
         _note_effects(frame, name, first, arguments.node)
     return result
 

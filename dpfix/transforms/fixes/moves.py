@@ -163,12 +163,7 @@ def _rebind_before(site: Site, device: str) -> list[Edit] | None:
         isinstance(node, ast.ListComp | ast.GeneratorExp | ast.Lambda | ast.IfExp) for node in inner
     ):
         return None
-    start = rewrite.line_span(source, statement)[0]
-    return [
-        Edit(
-            start, start, f"{rewrite.indentation(source, statement)}{name} = {name}.to({device})\n"
-        )
-    ]
+    return rewrite.insert_before(source, statement, f"{name} = {name}.to({device})")
 
 
 def _is_parameter(site: Site) -> bool:

@@ -153,6 +153,11 @@ def stands_alone(source: SourceFile, node: ast.stmt) -> bool:
     return not source.text[line_start:start].strip() and (not rest or rest.startswith("#"))
 
 
+def insert_before(source: SourceFile, node: ast.stmt, line: str) -> list[Edit]:
+    start = line_span(source, node)[0]
+    return [Edit(start, start, f"{indentation(source, node)}{line}\n")]
+
+
 def insert_after(source: SourceFile, node: ast.stmt, lines: list[str]) -> list[Edit]:
     end = line_span(source, node)[1]
     return [Edit(end, end, "".join(f"\n{line}" for line in lines))]
