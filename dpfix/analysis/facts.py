@@ -169,3 +169,20 @@ class Facts:
     saves: list[tuple[Site, Value]] = field(default_factory=list)
     loads: list[tuple[Site, Value]] = field(default_factory=list)
     backwards: list[tuple[Site, Tensor]] = field(default_factory=list)
+
+    @property
+    def is_uneventful(self) -> bool:
+        """Whether a forward path only computes, and leaves nothing for a rule to ask about."""
+        strays = any(
+            origin.meetings or origin.peers or origin.exits or origin.site.caller
+            for origin in self.origins
+        )
+        others = (
+            self.moves,
+            self.stale_uses,
+            self.first_parameters,
+            self.conversions,
+            self.packings,
+            self.unpackings,
+        )
+        return not (strays or any(others) or any(origin.attribute for origin in self.origins))

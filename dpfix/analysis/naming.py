@@ -20,3 +20,8 @@ LAYER = re.compile(
     r"(?i)^(?:layer|conv|bn|block|stage|fc|norm|\w*pool|features|classifier|relu|stem|head"
     r"|encoder|decoder)_?\d*$"
 )
+COUNT = re.compile(
+    r"(?i)^_*(?:(?:n|num|nb|is|use|has)_\w+|n[a-z]?[fc]|d_\w+|\w*(?:size|dim|channels?|chs|planes|_features"
+    r"|nheads?|depth|width|height|stride|padding|dilation|groups|len|length|eps|dropout|drop|rate|prob))$"
+)
+"""Never a tensor, unlike some of the names in `NUMBER`."""

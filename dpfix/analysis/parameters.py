@@ -16,7 +16,7 @@ from dpfix.analysis.joins import join_all
 from dpfix.analysis.scopes import Class, File, Function
 from dpfix.analysis.semantics.names import shared
 from dpfix.analysis.values import (
-    DATA,
+    NUMBER,
     UNKNOWN,
     External,
     Items,
@@ -80,6 +80,8 @@ def supplied_arguments(program: Program, function: Function) -> dict[str, Value]
         name = parameter.arg
         if naming.BATCH_SIZE.match(name):
             names[name] = Plain("number", role="batch size")
+        elif naming.COUNT.match(name) and name not in function.defaults:
+            names[name] = NUMBER
         else:
             scalar = None if naming.DEVICE.match(name) else _scalar(function, parameter)
             names[name] = (
@@ -115,7 +117,7 @@ def _supplied(program: Program, function: Function, parameter: ast.arg) -> Lazy:
             scope = Frame(Run(program, in_replica=False), function.file)
             values = [shared(scope.eval(default))] if default else []
             values.append(_annotated(function, parameter))
-        return join_all(value for value in values if value is not DATA)
+        return join_all(values)
 
     name = parameter.arg
     return Lazy(name, compute)

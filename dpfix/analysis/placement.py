@@ -28,7 +28,8 @@ def spans_devices(program: Program, summary: Summary) -> bool:
 
 
 def _spans_devices(program: Program, summary: Summary) -> bool:
-    if _REMOTE.search(summary.cls.file.source.text):
+    file = summary.cls.file
+    if program.remember(("remote", file), lambda: bool(_REMOTE.search(file.source.text))):
         return True
     placements = program.blueprint(summary.cls).facts.placements
     indices = {d.index for _, module in placements for _, d in module.placed if d.index is not None}

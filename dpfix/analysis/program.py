@@ -43,6 +43,7 @@ class Program:
         self.workspace = workspace
         self.imports = imports or Imports(workspace)
         self._replaced: dict[Path, SourceFile] = {}
+        self._settled: set[tuple[Path, str]] = set()
         self._files: dict[Path, File | None] = {}
         self._lineages: dict[Class, Lineage] = {}
         self._blueprints: dict[Class, Blueprint] = {}
@@ -50,10 +51,18 @@ class Program:
         self._setups: dict[tuple[Function | File, bool], Facts] = {}
         self._answers: dict[Hashable, Any] = {}
 
-    def with_source(self, source: SourceFile) -> Program:
-        """The same project with one file replaced, for the next pass of the fix loop."""
+    def with_source(self, source: SourceFile, *, after_fixes: bool = False) -> Program:
+        """The same project with one file replaced.
+
+        `after_fixes` says that dpfix's own edits are the only change. They cannot bring a fault
+        to a forward path that had nothing of interest, so those are not run again.
+        """
         program = Program(self.workspace, self.imports)
         program._replaced = {**self._replaced, source.path: source}
+        if after_fixes and (file := self._files.get(source.path)):
+            paths = self.forward_paths(file)
+            eventful = {_identity(path.cls) for path in paths if not path.facts.is_uneventful}
+            program._settled = {_identity(path.cls) for path in paths} - eventful
         return program
 
     def remember(self, key: Hashable, compute: Callable[[], T], meanwhile: T | None = None) -> T:
@@ -220,14 +229,17 @@ class Program:
             runs.run_setup(run, start)
         return self._setups[start, is_script]
 
-    def forward_paths(self, file: File) -> list[Summary]:
+    def forward_paths(self, file: File, *, even_uneventful: bool = False) -> list[Summary]:
         """The forward paths that can pass through a file: its own, and those of its users."""
 
         def find() -> list[Summary]:
-            classes = [*file.classes, *reach.outside_classes(self, file)]
-            return [summary for cls in classes if (summary := self.forward(cls))]
+            classes = dict.fromkeys([*file.classes, *reach.outside_classes(self, file)])
+            wanted = (
+                cls for cls in classes if even_uneventful or _identity(cls) not in self._settled
+            )
+            return [summary for cls in wanted if (summary := self.forward(cls))]
 
-        return self.remember(("paths", file), find)
+        return self.remember(("paths", file, even_uneventful), find)
 
     # Values from elsewhere.
 
@@ -245,3 +257,7 @@ class Program:
 def _is_unread_library(name: str) -> bool:
     library = name.partition(".")[0]
     return library not in ("builtins", "abc", "typing", "torch") and not name.endswith("Function")
+
+
+def _identity(cls: Class) -> tuple[Path, str]:
+    return cls.file.path, cls.name

@@ -52,6 +52,13 @@ class File:
         found = (binding.alias for bindings in self.bindings.values() for binding in bindings)
         return {alias.asname: alias.name for alias in found if alias and alias.asname}
 
+    @cached_property
+    def quote(self) -> str:
+        """The commoner way to quote a string."""
+        text = self.source.text
+        singles, doubles = (text.count(mark) - 3 * text.count(mark * 3) for mark in "'\"")
+        return "'" if singles > doubles else '"'
+
     def words_in(self, node: ast.stmt) -> frozenset[str]:
         if node not in self._words:
             self._words[node] = frozenset(re.findall(r"\w+", syntax.lines_text(self.source, node)))

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -71,15 +71,16 @@ def lines_with(source: SourceFile, word: str) -> list[int]:
     return lines
 
 
-def nodes_on(root: ast.AST, lines: list[int]) -> Iterator[tuple[ast.AST, tuple[ast.AST, ...]]]:
+def nodes_on(root: ast.Module, lines: list[int]) -> Iterator[tuple[ast.AST, tuple[ast.AST, ...]]]:
     """The nodes that cover any of the sorted `lines`, each with its parents."""
     stack: list[tuple[ast.AST, tuple[ast.AST, ...]]] = [(root, ())]
     while stack:
         node, parents = stack.pop()
         yield node, parents
         inner = (*parents, node)
+        children = _top_level(root, lines) if node is root else ast.iter_child_nodes(node)
         covering = []
-        for child in ast.iter_child_nodes(node):
+        for child in children:
             last = getattr(child, "end_lineno", None)
             if last is not None:
                 index = bisect_right(lines, last)
@@ -89,6 +90,17 @@ def nodes_on(root: ast.AST, lines: list[int]) -> Iterator[tuple[ast.AST, tuple[a
                 continue
             covering.append((child, inner))
         stack += reversed(covering)
+
+
+def _top_level(root: ast.Module, lines: list[int]) -> list[ast.stmt]:
+    """The statements that may cover the lines. A file can have thousands of others."""
+    found: dict[ast.stmt, None] = {}
+    for line in lines:
+        index = bisect_left(root.body, line, key=lambda statement: statement.end_lineno or 0)
+        while index < len(root.body) and first_line(root.body[index]) <= line:
+            found[root.body[index]] = None
+            index += 1
+    return list(found)
 
 
 def parents_of(source: SourceFile, node: Located) -> tuple[ast.AST, ...]:

@@ -88,14 +88,14 @@ class Checker:
     def _check(self, job: Job, project: Project, program: Program) -> FileResult:
         def diagnose_version(version: SourceFile) -> Diagnostics:
             self._discarded += len(version.text) // 2  # it shares most of its tree
-            return _diagnose(job, program.with_source(version), version)
+            return _diagnose(job, program.with_source(version, after_fixes=True), version)
 
         if job.data is None:
             source = project.require(job.path)
-            found = _diagnose(job, program, source)
         else:
             source = SourceFile(job.path, document_from(job.path, job.data))
-            found = diagnose_version(source)
+            program = program.with_source(source)
+        found = _diagnose(job, program, source)
         if not found:
             return FileResult(job.name, job.path)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from dpfix.analysis.runs import Summary
 from dpfix.analysis.values import Site
 from dpfix.transforms.fixes import strays
 from dpfix.transforms.fixes.strays import Stray
@@ -41,7 +42,7 @@ def check(target: Target) -> Iterator[Diagnostic]:
 
 
 def _reaches_gather(target: Target, stray: Stray) -> bool:
-    """A child's result is its parent's to move, and a module with no tensor input is a converter."""
+    """A child's result is its parent's to move."""
     if stray.origins[0].kind == "sent":
         return False
     returning = [
@@ -50,15 +51,16 @@ def _reaches_gather(target: Target, stray: Stray) -> bool:
         if any(o.meetings and o in path.facts.origins for o in stray.origins)
     ]
     children = {child.cls for path in stray.paths for child in path.facts.children}
-    return any(
-        path.cls not in children
-        and (
-            path.uses_weights
-            or target.wrapper_of(path)
-            or any(a.array_like or a.is_tensor_somewhere() for a in path.facts.arguments.values())
-        )
-        for path in returning
+    return any(path.cls not in children and not _is_a_converter(target, path) for path in returning)
+
+
+def _is_a_converter(target: Target, path: Summary) -> bool:
+    """A module with no weights that turns host data, such as an image, into a tensor."""
+    arguments = path.facts.arguments.values()
+    takes_host_data = all(
+        argument.stays_behind and not argument.is_tensor_somewhere() for argument in arguments
     )
+    return takes_host_data and not (path.uses_weights or target.wrapper_of(path))
 
 
 def _caller_that_needs_the_cpu(target: Target, stray: Stray) -> Site | None:

@@ -26,15 +26,14 @@ class Target:
     @cached_property
     def forward_paths(self) -> list[Summary]:
         """The forward paths that may run this file's code, model-parallel ones aside."""
-        if "torch" not in self.source.text and "import" not in self.source.text:
-            return []
+        return self._on_one_device(self.program.forward_paths(self.file))
+
+    def _on_one_device(self, paths: list[Summary]) -> list[Summary]:
         return [
             summary
-            for summary in self.program.forward_paths(self.file)
-            if not (
-                (summary.facts.moves or summary.facts.first_parameters)
-                and placement.spans_devices(self.program, summary)
-            )
+            for summary in paths
+            if not (summary.facts.moves or summary.facts.first_parameters)
+            or not placement.spans_devices(self.program, summary)
         ]
 
     @cached_property
@@ -52,9 +51,12 @@ class Target:
     @cached_property
     def replicated_paths(self) -> list[Summary]:
         """The forward paths that are known, or assumed, to run in replicas."""
+        if not (self.options.assume_wrapped or self.wrapping.replicated):
+            return []
+        paths = self._on_one_device(self.program.forward_paths(self.file, even_uneventful=True))
         if self.options.assume_wrapped:
-            return self.forward_paths
-        wrappers = ((summary, self.wrapper_of(summary)) for summary in self.forward_paths)
+            return paths
+        wrappers = ((summary, self.wrapper_of(summary)) for summary in paths)
         return [summary for summary, wrapper in wrappers if wrapper and not uses_one_gpu(wrapper)]
 
     @cached_property

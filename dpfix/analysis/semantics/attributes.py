@@ -14,6 +14,7 @@ from dpfix.analysis.semantics.functions import read_property
 from dpfix.analysis.semantics.holding import read_stored
 from dpfix.analysis.semantics.layers import register
 from dpfix.analysis.semantics.methods import tensor_attribute
+from dpfix.analysis.semantics.mixing import opaque
 from dpfix.analysis.values import (
     DATA,
     NUMBER,
@@ -78,6 +79,8 @@ def get_attribute(frame: Frame, node: ast.expr, owner: Value, name: str) -> Valu
     if type(owner) is Lazy:
         if name in torch_api.PROPERTIES:
             return SIZE if name == "shape" else UNKNOWN
+        if naming.COUNT.match(name) and not naming.BATCH_SIZE.match(name):
+            return NUMBER
         return _setting(frame, node, name, owner) or Lazy(
             name, lambda: get_attribute(frame, node, force(owner), name)
         )
@@ -236,6 +239,12 @@ def set_attribute(
                 _assign(frame, node, target, name, value, registers)
         elif type(target) is Tensor and not run.in_replica:
             _set_tensor_attribute(frame, target, name, value)
+        elif (
+            run.in_replica
+            and isinstance(node, ast.stmt)
+            and isinstance(source := getattr(node, "value", None), ast.expr)
+        ):
+            opaque(frame, [(source, value)])
 
 
 def _write_in_replica(

@@ -13,7 +13,7 @@ from dpfix.analysis.semantics.functions import call_routine
 from dpfix.analysis.semantics.holding import presume_tensor
 from dpfix.analysis.semantics.libraries import call_external
 from dpfix.analysis.semantics.methods import tensor_method
-from dpfix.analysis.semantics.mixing import combine, note_escapes, opaque
+from dpfix.analysis.semantics.mixing import note_escapes, opaque
 from dpfix.analysis.semantics.module_methods import checkpoint_method, module_method, wrapper_method
 from dpfix.analysis.semantics.texts import formatted
 from dpfix.analysis.values import (
@@ -270,13 +270,7 @@ def call_method(frame: Frame, node: ast.Attribute, receiver: Value, arguments: A
         _initialise(frame, instance, arguments.rest())
         return NONE
     elif name == "apply" and type(receiver) is Type and frame.run.in_replica:
-        # An autograd.Function: its own code is off limits, but its arguments meet.
-        combine(
-            frame,
-            arguments.node,
-            [op for op in arguments.all() if type(op[1]) is Tensor and not op[1].origins],
-        )
-        return opaque(frame, arguments.all())
+        return _apply_function(frame, receiver.cls, arguments)
     elif receiver is UNKNOWN and name in ("to", "cuda") and frame.run.in_replica:
         return tensor_method(
             frame, node.value, Tensor(Place.UNKNOWN, otherwise="other"), name, arguments
@@ -344,3 +338,17 @@ def _call_supplied_method(
 def _view_of(frame: Frame, node: ast.Attribute, value: Value, arguments: Arguments) -> Value:
     is_view = node.attr in ("items", "values", "children", "parameters", "copy")
     return call_method(frame, node, value, arguments) if is_view else UNKNOWN
+
+
+def _apply_function(frame: Frame, cls: Class, arguments: Arguments) -> Value:
+    """An `autograd.Function`: both passes are static, and their first argument is `ctx`."""
+    lineage = frame.run.program.lineage(cls)
+    forward, backward = lineage.method("forward"), lineage.method("backward")
+    if forward is None:
+        return opaque(frame, arguments.all())
+    context = None if lineage.declares("setup_context") else UNKNOWN
+    result = call_routine(frame, Routine(forward, context), arguments)
+    if backward and len(backward.positional) == 2:
+        gradient = Arguments(arguments.node, [(arguments.node, Tensor(Place.MODEL))], {})
+        call_routine(frame, Routine(backward, UNKNOWN), gradient)
+    return result if result is not UNKNOWN else opaque(frame, arguments.all())

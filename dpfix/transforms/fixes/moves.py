@@ -31,6 +31,23 @@ def _device(program: Program, contexts: list[Context], weights_first: bool = Fal
     return f"{anchor}.device" if anchor else None
 
 
+def _presumed_device(contexts: list[Context]) -> str | None:
+    """The device of an argument that has a shape. For anything but a tensor it is a no-op."""
+    site = contexts[0].site
+    for parameter in site.function.parameters if site.function else ():
+        values = [context.site.names.get(parameter.arg) for context in contexts]
+        if all(
+            type(v) is Tensor
+            and v.subject
+            and v.subject.array_like
+            and not v.subject.stays_behind
+            and not v.origins
+            for v in values
+        ):
+            return f"getattr({parameter.arg}, {spelling.string(site.file, 'device')}, None)"
+    return None
+
+
 def at_creation(program: Program, origins: list[Origin]) -> Plan | None:
     """Creates the tensor on the right device, or moves it at once. `origins` are one node's."""
     first = origins[0]
@@ -181,6 +198,7 @@ def _plan_use(program: Program, meetings: list[Meeting]) -> list[Edit] | None:
         _partner_device(meetings, sure=True)
         or _device(program, contexts)
         or _partner_device(meetings, sure=False)
+        or _presumed_device(contexts)
     )
     if device is None:
         return None

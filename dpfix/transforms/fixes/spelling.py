@@ -66,8 +66,4 @@ def _add_import(file: File, line: str) -> list[Edit]:
 
 def string(file: File, text: str) -> str:
     """A string literal in the file's commoner quotes."""
-    source = file.source.text
-    doubles = source.count('"') - 3 * source.count('"""')
-    singles = source.count("'") - 3 * source.count("'''")
-    quote = "'" if singles > doubles else '"'
-    return f"{quote}{text}{quote}"
+    return f"{file.quote}{text}{file.quote}"
