@@ -116,9 +116,6 @@ def registration(program: Program, cls: Class, value: Value) -> str:
 
 
 def _holds(held: Value, value: Value) -> bool:
-    # An unforced constructor argument cannot be a value that has already been found.
-    if getattr(held, "compute", None):
-        return False
     return any(leaf is value for leaf in forced_leaves(held))
 
 

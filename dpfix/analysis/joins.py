@@ -86,9 +86,12 @@ def _join_tensors(a: Tensor, b: Tensor) -> Tensor:
         if kept.origins and moved.left and not moved.origins and _frees(moved, kept):
             return replace(moved, otherwise=kept.otherwise) if kept.otherwise else moved
     subjects = union((a.subject,) if a.subject else (), (b.subject,) if b.subject else ())
+    subject = a.subject if a.subject is b.subject else Subject(subjects[0].name, all_of=subjects)
+    if subject:
+        subject.array_like |= any(part.array_like for part in subjects)
     return Tensor(
         min(a.place, b.place, key=_PRECEDENCE.index),
-        a.subject if a.subject is b.subject else Subject(subjects[0].name, all_of=subjects),
+        subject,
         union(a.roots, b.roots),
         union(a.origins, b.origins),
         a.rank if a.rank == b.rank else None,

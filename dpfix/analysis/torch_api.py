@@ -158,7 +158,9 @@ SHARED_WITH_NUMPY = _words(
     clip dot cumsum cumprod round tolist item nonzero argsort trace diagonal swapaxes take ravel"""
 )
 # So do strings, lists, modules or common batch classes.
-SHARED_WITH_OBJECTS = _words("to cuda cpu split sort type add mode select normalize pad clone")
+SHARED_WITH_OBJECTS = _words(
+    """to cuda cpu split sort type add mode select normalize pad clone log dist unique where"""
+)
 METHODS = (
     ELEMENTWISE
     | RESHAPES

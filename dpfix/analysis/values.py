@@ -118,6 +118,7 @@ class Tensor(Value):
     left: tuple[Origin, ...] = ()
     """The origins that a move has freed it from."""
     made: Site | None = None
+    """Where it was created or placed. In a replica, set only if no input went into it."""
 
     def derived(self, rank: int | None = None, keeps_leading: bool = False) -> Tensor:
         """The result of an operation on this tensor alone."""

@@ -1,6 +1,7 @@
 """Iterating, indexing and changing containers and tensors."""
 
 import ast
+from functools import partial
 
 from dpfix.analysis import naming, syntax
 from dpfix.analysis.frame import Arguments, Frame
@@ -70,6 +71,14 @@ def unpack(frame: Frame, node: ast.expr, value: Value, names: list[str]) -> list
             unpack(frame, node, option, names) for option in value.options if option is not NONE
         ]
         return [join_all(column) for column in zip(*rows, strict=True)] or [UNKNOWN] * len(names)
+    if type(value) is Lazy:
+        whole = Lazy(
+            value.name, lambda: Items("tuple", unpack(frame, node, force(value), names), True)
+        )
+        return [
+            Lazy(name, partial(_member, whole, position), value.attribute)
+            for position, name in enumerate(names)
+        ]
     if type(value) is Tensor and value.subject:
         found: list[Value] = [part_of(value, name) for name in names]
         for part in found:
@@ -77,6 +86,11 @@ def unpack(frame: Frame, node: ast.expr, value: Value, names: list[str]) -> list
             part.leading, part.roots = part.subject, part.roots[-1:]
         return found
     return [element(frame, node, value)] * len(names)
+
+
+def _member(whole: Lazy, position: int) -> Value:
+    items = force(whole)
+    return items.members[position] if type(items) is Items else UNKNOWN
 
 
 def index(frame: Frame, node: ast.Subscript, value: Value, key: Value) -> Value:

@@ -36,7 +36,10 @@ def as_device(value: Value, *, certain: bool, site: Site | None = None) -> Devic
     stored = value.attribute if type(value) is Lazy else None
     found = [d for option in options(force(value)) if (d := _device(force(option), certain, site))]
     if found:
-        device = join_all(found)
+        # Beside a real device, a number is more likely a size that a tuple mixed in.
+        device = join_all(
+            [d for d in found if d.of or d is FOLLOWING] if _is_mixed_up(value) else found
+        )
         assert isinstance(device, Device)
         return device
     if certain and stored and force(value) is UNKNOWN:
@@ -44,6 +47,12 @@ def as_device(value: Value, *, certain: bool, site: Site | None = None) -> Devic
             Place.UNKNOWN, defined=stored.assignments[0].site if stored.assignments else site
         )
     return None
+
+
+def _is_mixed_up(value: Value) -> bool:
+    found = options(force(value))
+    devices = [option for option in found if type(option) is Device]
+    return bool(devices) and all(device.of for device in devices) and len(devices) < len(found)
 
 
 def _device(value: Value, certain: bool, site: Site | None) -> Device | None:

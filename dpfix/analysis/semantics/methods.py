@@ -45,6 +45,9 @@ def tensor_attribute(frame: Frame, node: ast.expr, tensor: Tensor, name: str) ->
         else:
             prove(frame, tensor)
         return SIZE if name == "shape" else DTYPE if name == "dtype" else NUMBER
+    if name == "data" and subject and not subject.is_tensor(frame.branch):
+        # Many wrapper classes keep their tensor in `.data`.
+        return replace(part_of(tensor), leading=tensor.leading)
     if name in torch_api.VIEWS:
         return tensor.derived(tensor.rank, keeps_leading=name == "data")
     if tensor.tag == "packed":

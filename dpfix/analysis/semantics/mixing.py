@@ -209,7 +209,10 @@ def _combine_in_replica(
             partners,
             "written" if operand is written else kind,
         )
-    return Tensor(Place.MODEL) if settled else Tensor(Place.INPUT, roots=roots)
+    made = None if weights or not all(tensor.made for _, _, tensor in found) else found[0][2].made
+    return (
+        Tensor(Place.MODEL, made=made) if settled else Tensor(Place.INPUT, roots=roots, made=made)
+    )
 
 
 def _combine_strays(found: list[Part], strays: list[Part], roots: tuple[Subject, ...]) -> Tensor:

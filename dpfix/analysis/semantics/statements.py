@@ -109,6 +109,7 @@ def _if(frame: Frame, node: ast.If) -> bool:
     if known is not None:
         return _follow_one_side(frame, node, known)
     survivors: list[tuple[Names, Branch]] = []
+    returns = len(frame.returns)
     for result, body in ((True, node.body), (False, node.orelse)):
         frame.names = before.copy()
         # A side that only raises takes nothing away from what the other side proves.
@@ -125,6 +126,8 @@ def _if(frame: Frame, node: ast.If) -> bool:
         frame.branch = survivors[0][1]
     elif survivors:
         _merge(frame, survivors[0][0], survivors[1][0])
+        if len(frame.returns) > returns:
+            frame.branch = (*outer, (node, True))
     return not survivors
 
 

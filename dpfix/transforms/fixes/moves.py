@@ -125,35 +125,43 @@ def at_exits(program: Program, origins: list[Origin]) -> Plan | None:
     return plan
 
 
-def at_uses(program: Program, origins: list[Origin]) -> Plan | None:
-    """Moves the operand of each failing operation. Where the code worked, that changes nothing."""
+def at_uses(program: Program, origins: list[Origin], *, partly: bool = False) -> Plan | None:
+    """Moves the operand of each failing operation. Where the code worked, that changes nothing.
+
+    With `partly`, an operation that cannot be mended is left for a later finding.
+    """
     operands: dict[ast.AST, list[Meeting]] = defaultdict(list)
+    returning = {m.operation.function for o in origins for m in o.meetings if m.kind == "returned"}
     for origin in origins:
-        for meeting in origin.meetings:
-            if meeting.kind == "written" and not _can_swap(origin, meeting):
+        # What a child returns is moved there, for all of its parents.
+        has_left = any(
+            s.function in returning and s.caller for s in (origin.site, *origin.site.callers())
+        )
+        for meeting in () if has_left else origin.meetings:
+            if place := _place_to_move(program, origin, meeting):
+                operands[place.operand.node].append(place)
+            elif not partly:
                 return None
-            entry = meeting.entry
-            if (
-                entry
-                and not (origin.peers or origin.writes or origin.host_uses)
-                and _plan_use(program, [entry])
-            ):
-                meeting = entry
-            elif (
-                entry
-                and isinstance(meeting.operation.node, ast.BinOp)
-                and _is_parameter(meeting.operand)
-            ):
-                # Another caller may pass a number here.
-                return None
-            operands[meeting.operand.node].append(meeting)
     plan = Plan("Move it where it is used.")
     for meetings in operands.values():
-        edits = _plan_use(program, meetings)
-        if not edits:
+        if edits := _plan_use(program, meetings):
+            plan.steps.append((meetings[0].operand, edits))
+        elif not partly:
             return None
-        plan.steps.append((meetings[0].operand, edits))
-    return plan
+    return plan if plan.steps else None
+
+
+def _place_to_move(program: Program, origin: Origin, meeting: Meeting) -> Meeting | None:
+    """The operation itself, or the call that hands its operand to a helper."""
+    if meeting.kind == "written":
+        return meeting if _can_swap(origin, meeting) else None
+    entry = meeting.entry
+    if entry and not (origin.peers or origin.writes or origin.host_uses):
+        if _plan_use(program, [entry]):
+            return entry
+    is_arithmetic = isinstance(meeting.operation.node, ast.BinOp)
+    # Another caller may pass a number here.
+    return None if entry and is_arithmetic and _is_parameter(meeting.operand) else meeting
 
 
 def _can_swap(origin: Origin, meeting: Meeting) -> bool:
@@ -164,7 +172,9 @@ def _can_swap(origin: Origin, meeting: Meeting) -> bool:
     ]
     if origin.kind == "held" or meeting.entry:
         return False
-    return holders == [node.id] if isinstance(node, ast.Name) else not holders
+    if isinstance(node, ast.Name):
+        return holders == [node.id]
+    return any(inner is origin.site.node for inner in ast.walk(node))
 
 
 def _rebind_before(site: Site, device: str) -> list[Edit] | None:

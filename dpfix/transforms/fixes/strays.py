@@ -147,6 +147,7 @@ def plan_for(target: Target, stray: Stray) -> Plan | None:
         or moves.at_uses(program, origins)
         or _together([_at_source(target, member) for member in group])
         or moves.at_exits(program, origins)
+        or moves.at_uses(program, origins, partly=True)
     )
 
 
