@@ -48,7 +48,9 @@ def anchor_for(
     weight = weight_anchor(program, [context.site for context in contexts])
     ranked = [*([weight] if weights_first else []), *arguments, *met, weight, *proved]
     if any_argument:
-        ranked += names
+        ranked += (
+            n for n in names if any(not getattr(c.site.names[n], "origins", ()) for c in contexts)
+        )
     return next((name for name in ranked if name), None)
 
 
@@ -127,6 +129,9 @@ def _is_replaced(program: Program, cls: Class, name: str) -> bool:
     attribute = (program.blueprint(cls).module.attributes or {}).get(name)
     if attribute is None:
         return False
+    summary = program.forward(cls)
+    if summary and any(write.name == name for write in summary.facts.writes):
+        return True
     seen = {assignment.site.node for assignment in attribute.assignments}
     for _, mention in attribute_uses(program, cls, name):
         in_constructor = mention.function and mention.function.name == "__init__"

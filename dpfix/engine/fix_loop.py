@@ -21,7 +21,7 @@ class _BadFixes(Exception):
     """The fixes of some rules have gone wrong. That is a bug in those rules."""
 
     def __init__(self, diagnostics: Iterable[Diagnostic], problem: str) -> None:
-        self.problems = {diagnostic.code: problem for diagnostic in diagnostics}
+        self.problems = {(d.code, d.scope): problem for d in diagnostics}
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,8 @@ def repair(
     diagnose: Callable[[SourceFile], Diagnostics],
     unsafe_fixes: bool,
 ) -> Repair:
-    """Where a rule's fixes go wrong, starts again without them. Its findings then say so."""
-    problems: dict[str, str] = {}
+    """Where a rule's fixes for a function go wrong, starts again without them, and says so."""
+    problems: dict[tuple[str, str], str] = {}
     while True:
         try:
             return _run_passes(
@@ -147,11 +147,12 @@ def _culprits(source: SourceFile, applied: Diagnostics) -> list[Diagnostic]:
     return alone or list(applied.values())
 
 
-def _withdraw(diagnostics: Diagnostics, problems: dict[str, str]) -> Diagnostics:
+def _withdraw(diagnostics: Diagnostics, problems: dict[tuple[str, str], str]) -> Diagnostics:
     def checked(diagnostic: Diagnostic) -> Diagnostic:
-        if diagnostic.fix is None or diagnostic.code not in problems:
+        problem = problems.get((diagnostic.code, diagnostic.scope))
+        if diagnostic.fix is None or problem is None:
             return diagnostic
-        why = f"a bug in dpfix: this rule's fix {problems[diagnostic.code]}"
+        why = f"a bug in dpfix: this rule's fix {problem}"
         return by_hand(diagnostic, diagnostic.fix, why)
 
     return {key: checked(diagnostic) for key, diagnostic in diagnostics.items()}

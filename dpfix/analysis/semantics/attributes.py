@@ -73,6 +73,8 @@ def get_attribute(frame: Frame, node: ast.expr, owner: Value, name: str) -> Valu
     if type(owner) is Device:
         return owner if name == "index" else DATA
     if type(owner) is Plain and owner.kind != "none":
+        if name in ("min", "max", "eps", "tiny"):
+            return NUMBER
         return SIZE if name == "shape" else owner if name == "T" else UNKNOWN
     if type(owner) is Items and name in ("values", "indices"):
         return join_all(owner.members)

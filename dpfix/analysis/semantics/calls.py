@@ -283,7 +283,7 @@ def _call_module_method(
 ) -> Value:
     name, run = node.attr, frame.run
     if name == OWN_LAYER and run.in_replica:
-        return join_all(_own(frame, node, option) for option in options(arguments.value()))
+        return join_all(_own(frame, node, option) for option in options(force(arguments.value())))
     if name in torch_api.MODULE_ATTRIBUTES or name not in (module.attributes or ()):
         overridden = module.cls and run.program.lineage(module.cls).declares(name)
         if not overridden or (name in torch_api.MODULE_ATTRIBUTES and not run.in_replica):
@@ -293,6 +293,7 @@ def _call_module_method(
 
 
 def _own(frame: Frame, node: ast.expr, value: Value) -> Value:
+    value = force(value)
     if type(value) is not Stale:
         return value
     frame.run.facts.stale_uses.append(

@@ -3,11 +3,12 @@
 import ast
 from dataclasses import replace
 
-from dpfix.analysis import torch_api
+from dpfix.analysis import naming, syntax, torch_api
 from dpfix.analysis.frame import Arguments, Frame
 from dpfix.analysis.semantics import devices
 from dpfix.analysis.semantics.mixing import combine, new_origin
 from dpfix.analysis.values import (
+    UNKNOWN,
     Device,
     Items,
     Place,
@@ -121,7 +122,12 @@ def _shape(name: str, arguments: Arguments) -> tuple[int | None, int | None]:
     if name in torch_api.FACTORY_RANKS:
         return torch_api.FACTORY_RANKS[name], None
     if name in torch_api.FROM_DATA:
-        return _data_rank(force(arguments.value(0, "data"))), None
+        node, data = arguments.get(0, "data") or (None, UNKNOWN)
+        # An array's origin is nearly always known, so unknown arithmetic gives a number.
+        is_scalar = force(data) is UNKNOWN and (
+            isinstance(node, ast.BinOp) or naming.NUMBER.match(syntax.last_name(node))
+        )
+        return 0 if is_scalar else _data_rank(force(data)), None
     values = [value for _, value in arguments.positional]
     shape = next((v for v in [*values, arguments.value(9, "size")] if type(v) is Items), None)
     if shape is not None and shape.exact:

@@ -22,6 +22,7 @@ from dpfix.analysis.values import (
     Tensor,
     Value,
     force,
+    leaves,
     options,
     tensors_in,
 )
@@ -93,6 +94,10 @@ def _made(frame: Frame, module: Module, arguments: Arguments) -> Module:
         and frame.run.program.has_state(module)
     ):
         frame.run.facts.layers_made.append(module)
+        for member in leaves(module.children or UNKNOWN):
+            # From now on it is moved with its container.
+            if type(member) is Module and member.made_by is frame.run:
+                member.origin = None
         if "device" not in arguments.named:
             module.origin = new_origin(frame, "layer", arguments.node)
     return module

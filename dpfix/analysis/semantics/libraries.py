@@ -10,6 +10,7 @@ from dpfix.analysis.semantics.mixing import combine, note_escapes, opaque, use_o
 from dpfix.analysis.semantics.operations import as_tensor, operate, rnn_utility
 from dpfix.analysis.semantics.python_builtins import call_builtin
 from dpfix.analysis.values import (
+    DATA,
     NUMBER,
     SIZE,
     UNKNOWN,
@@ -102,6 +103,8 @@ def _call_torch(frame: Frame, callee: External, arguments: Arguments) -> Value |
         return Device(place, defined=frame.site(arguments.node))
     if name in ("convert_sync_batchnorm", "compile", "script"):
         return arguments.value()
+    if name in ("finfo", "iinfo"):
+        return DATA
     if name == "Size":
         return SIZE
     return NUMBER if name.startswith("is_") or name in ("numel", "device_count") else None

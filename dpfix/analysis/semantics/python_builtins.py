@@ -53,11 +53,7 @@ def call_builtin(frame: Frame, dotted: str, arguments: Arguments) -> Value | Non
     if package == "copy":
         return _copy(frame, arguments)
     if dotted == "functools.partial":
-        return (
-            first
-            if isinstance(first, External | Type) or len(arguments.positional) == 1
-            else _partial(first)
-        )
+        return _partial(first, shifted=len(arguments.positional) > 1)
     if dotted in ("typing.cast", "torch.jit.annotate"):
         return arguments.value(1)
     if package == "math":
@@ -97,9 +93,17 @@ def call_builtin(frame: Frame, dotted: str, arguments: Arguments) -> Value | Non
     return None
 
 
-def _partial(function: Value) -> Value:
-    """With positional arguments bound, only the fact that it holds a receiver is kept."""
-    return replace(function, shifted=True) if type(function) is Routine else UNKNOWN
+def _partial(function: Value, shifted: bool) -> Value:
+    if type(function) is Routine:
+        return replace(function, shifted=shifted or function.shifted)
+    # The bound arguments are lost, so nothing may be concluded from a layer's defaults.
+    if (
+        type(function) is External
+        and function.name.startswith("torch.nn.")
+        and function.name[9].isupper()
+    ):
+        return External("torch.nn.Module")
+    return function if type(function) is Type else UNKNOWN
 
 
 def _copy(frame: Frame, arguments: Arguments) -> Value:

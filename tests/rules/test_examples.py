@@ -1,0 +1,24 @@
+"""The examples in each rule's documentation are true."""
+
+import pytest
+
+from dpfix.transforms import all_rules
+
+IMPORTS = "import torch\nfrom torch import nn\n\n\n"
+
+pytestmark = pytest.mark.parametrize("rule", all_rules().values(), ids=all_rules())
+
+
+def test_before_has_this_fault_and_no_other(workbench, rule):
+    workbench.write("model.py", IMPORTS + rule.before)
+    assert set(workbench.codes()) == {rule.code}
+
+
+def test_after_is_clean(workbench, rule):
+    workbench.write("model.py", IMPORTS + rule.after)
+    assert workbench.codes() == []
+
+
+def test_the_fix_turns_before_into_after(workbench, rule):
+    fixed = workbench.fixed("model.py", IMPORTS + rule.before, "--unsafe-fixes").decode()
+    assert fixed == IMPORTS + (rule.before if rule.fix_safety.startswith("None") else rule.after)

@@ -1,0 +1,56 @@
+"""Each corpus case gets exactly its expected patch. `UPDATE_PATCHES=1` rewrites those."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from dpfix.engine.api import check
+
+CORPUS = Path(__file__).parents[1] / "corpus"
+CASES = [case for case in sorted(CORPUS.glob("*/*")) if case.suffix == ".py" or case.is_dir()]
+
+
+def cases(*folders):
+    found = [case for case in CASES if case.parent.name in folders and case.name != "__pycache__"]
+    return pytest.mark.parametrize("case", found, ids=lambda c: f"{c.parent.name}/{c.stem}")
+
+
+@pytest.fixture
+def project(workbench, case):
+    if case.is_dir():
+        shutil.copytree(case, workbench.root, dirs_exist_ok=True)
+    else:
+        shutil.copy(case, workbench.root)
+    return workbench
+
+
+@cases("fix", "fix-unsafe", "keep", "report")
+def test_patch_is_the_expected_one_and_final(project, case):
+    flags = ["--unsafe-fixes"] if case.parent.name == "fix-unsafe" else []
+    run = project.dpfix("--diff", *flags)
+    expected = case.with_suffix(".patch")
+    if os.environ.get("UPDATE_PATCHES"):
+        expected.write_bytes(run.raw) if run.raw else expected.unlink(missing_ok=True)
+    assert run.status != 2, run.err
+    assert run.out == (expected.read_text() if expected.exists() else "")
+    project.dpfix("--fix", *flags)
+    assert project.dpfix("--diff", *flags).out == ""
+
+
+@cases("fix")
+def test_safe_fixes_leave_no_error(project):
+    project.dpfix("--fix")
+    assert [f["message"] for f in project.findings() if f["severity"] == "error"] == []
+
+
+@cases("fix-unsafe", "report")
+def test_is_reported(project):
+    assert "error" in [finding["severity"] for finding in project.findings()]
+
+
+@cases("fix", "fix-unsafe", "keep", "report")
+def test_a_fault_without_a_fix_says_what_to_do(project):
+    findings = check(["."], cwd=project.root, patch=False).findings
+    assert [finding.code for finding in findings if not (finding.fix or finding.advice)] == []
