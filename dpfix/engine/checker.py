@@ -2,6 +2,7 @@
 
 import gc
 import os
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -43,6 +44,12 @@ class Job:
     data: bytes | None = None
     """The content, if it is not to be read from `path`."""
 
+    @property
+    def size(self) -> int:
+        """About how many characters of code the file has. Most of a notebook is outputs."""
+        size = os.path.getsize(self.path) if os.path.isfile(self.path) else 0
+        return size // 16 if self.path.suffix == ".ipynb" else size
+
 
 class Checker:
     """Keeps one project's trees and analysis from file to file. No error escapes it."""
@@ -62,28 +69,35 @@ class Checker:
         except SourceError as error:
             return Skipped(job.name, str(error))
         except Exception as error:
-            # A half-finished analysis must not reach the next file.
-            self._program = None
+            if self._program:  # a half-finished analysis must not reach the next file
+                self._program = Program(self._program.workspace, self._program.imports)
             return Skipped(job.name, _describe(error))
         finally:
             if self._project and not self._context_size:
                 self._context_size = self._project.parsed_size
 
+    def prepare(self, job: Job) -> None:
+        """Scans the job's project for imports, so that forked workers need not each do it."""
+        with suppress(Exception):  # `check` will meet the same error, and report it
+            self._open(job)[1].imports.dependents(job.path)
+
+    def is_too_full_for(self, job: Job) -> bool:
+        held = self._discarded + (self._project.parsed_size if self._project else 0)
+        needed = 2 * job.size
+        # Where one target's context fills the budget, dropping it would only repeat work.
+        return held > max(self._budget - needed, self._context_size * 3 // 2)
+
     def _open(self, job: Job) -> tuple[Project, Program]:
         if self._project is None or self._project.root != job.root:
             self._discarded += self._project.parsed_size if self._project else 0
             self._project, self._program = Project(job.root), None
-        project = self._project
-        self._program = self._program or Program(project)
-        held = project.parsed_size + self._discarded
-        # Where one target's context fills the budget, dropping it would only repeat work.
-        allowed = max(self._budget - 2 * len(project.text(job.path)), self._context_size * 3 // 2)
-        if held > allowed:
-            project.drop_trees()
-            self._program = Program(project, self._program.imports)
+        self._program = self._program or Program(self._project)
+        if self.is_too_full_for(job):
+            self._project.drop_trees()
+            self._program = Program(self._project, self._program.imports)
             self._context_size = self._discarded = 0
             gc.collect()
-        return project, self._program
+        return self._project, self._program
 
     def _check(self, job: Job, project: Project, program: Program) -> FileResult:
         def diagnose_version(version: SourceFile) -> Diagnostics:

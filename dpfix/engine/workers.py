@@ -5,31 +5,53 @@ killed it.
 """
 
 import multiprocessing
+import os
 import signal
-import sys
-import threading
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from typing import Any
 
 from dpfix.engine.checker import Checker, Job
 from dpfix.engine.findings import Skipped
 from dpfix.engine.interpreter import tuned_for_analysis
 from dpfix.engine.results import FileResult
 
+_FULL = "full"
+"""A forked worker's last message. A new fork is far cheaper than freeing millions of objects."""
 
-def run_in_workers(jobs: Sequence[Job], count: int) -> dict[int, FileResult | Skipped]:
+
+def run_in_workers(jobs: Sequence[Job], count: int, fork: bool) -> dict[int, FileResult | Skipped]:
     """Outcomes by index. Jobs for which no process could be started are left to the caller."""
     done: dict[int, FileResult | Skipped] = {}
     pending = deque(range(len(jobs)))
     workers: list[_Worker] = []
+    checker = Checker(count)  # each worker starts with a copy of it
 
     def start_worker() -> None:
         # A sandbox may allow no more processes, and a daemon may have no children.
         if pending and not multiprocessing.current_process().daemon:
+            if fork:
+                checker.prepare(jobs[pending[0]])
             with suppress(OSError):
-                workers.append(_Worker(jobs, count, workers))
+                workers.append(_Worker(jobs, checker, fork, workers))
+
+    def receive(worker: _Worker) -> None:
+        try:
+            outcome = worker.connection.recv()
+        except (EOFError, OSError):
+            index = worker.share.popleft()
+            done[index] = Skipped(jobs[index].name, worker.cause_of_death())
+        else:
+            if outcome != _FULL:
+                done[worker.share.popleft()] = outcome
+                return
+        pending.extendleft(reversed(worker.share))
+        workers.remove(worker)
+        worker.stop()
+        start_worker()
 
     try:
         for _ in range(count):
@@ -38,20 +60,11 @@ def run_in_workers(jobs: Sequence[Job], count: int) -> dict[int, FileResult | Sk
             for worker in workers:
                 if pending and not worker.share:
                     # Long runs of neighbours first, then short ones, so that all end together.
-                    worker.assign(
-                        [pending.popleft() for _ in range(len(pending) // count // 2 or 1)]
-                    )
+                    length = len(pending) // count // 2 or 1
+                    worker.assign([pending.popleft() for _ in range(length)])
             ready = wait([worker.connection for worker in workers if worker.share])
             for worker in [worker for worker in workers if worker.connection in ready]:
-                index = worker.share.popleft()
-                try:
-                    done[index] = worker.connection.recv()
-                except (EOFError, OSError):
-                    done[index] = Skipped(jobs[index].name, worker.cause_of_death())
-                    pending.extendleft(reversed(worker.share))
-                    workers.remove(worker)
-                    worker.stop()
-                    start_worker()
+                receive(worker)
     finally:
         for worker in workers:
             worker.stop()
@@ -59,18 +72,17 @@ def run_in_workers(jobs: Sequence[Job], count: int) -> dict[int, FileResult | Sk
 
 
 class _Worker:
-    def __init__(self, jobs: Sequence[Job], count: int, others: list["_Worker"]) -> None:
+    def __init__(
+        self, jobs: Sequence[Job], checker: Checker, fork: bool, others: list["_Worker"]
+    ) -> None:
         self.share: deque[int] = deque()
         """The jobs that it has been sent and has not answered, in order."""
         self.connection, theirs = multiprocessing.Pipe()
-        # Forking skips the imports, but is safe only on Linux and with a single thread.
-        if sys.platform == "linux" and threading.active_count() == 1:
-            ours = [worker.connection for worker in (self, *others)]
-            start = multiprocessing.get_context("fork").Process
-        else:
-            ours = []
-            start = multiprocessing.get_context("spawn").Process  # type: ignore[assignment]
-        self._process = start(target=_serve, args=(jobs, count, theirs, ours), daemon=True)
+        inherited = [worker.connection for worker in (self, *others)] if fork else []
+        context: Any = multiprocessing.get_context("fork" if fork else "spawn")
+        self._process: BaseProcess = context.Process(
+            target=_serve, args=(jobs, checker, fork, theirs, inherited), daemon=True
+        )
         with theirs:
             self._process.start()
 
@@ -92,13 +104,19 @@ class _Worker:
 
 
 def _serve(
-    jobs: Sequence[Job], count: int, connection: Connection, inherited: list[Connection]
+    jobs: Sequence[Job],
+    checker: Checker,
+    forked: bool,
+    connection: Connection,
+    inherited: list[Connection],
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops its workers
     for parents_end in inherited:
         parents_end.close()  # or the parent's death would go unnoticed
-    checker = Checker(count)
     with tuned_for_analysis(), suppress(EOFError, OSError):
         while True:
             for index in connection.recv():
+                if forked and checker.is_too_full_for(jobs[index]):
+                    connection.send(_FULL)
+                    os._exit(0)
                 connection.send(checker.check(jobs[index]))

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from dpfix import check
-from dpfix.engine import workers
+from dpfix.engine import checker, pool
 from tests.toy_rules import calls, make_rule
 
 
@@ -17,7 +17,7 @@ def many(toy, monkeypatch):
     """Twelve files, and workers that are forked, so that they have the toy rules."""
     if sys.platform != "linux":
         pytest.skip("only Linux forks its workers")
-    monkeypatch.setattr(workers.threading, "active_count", lambda: 1)
+    monkeypatch.setattr(pool.threading, "active_count", lambda: 1)
     for number in range(12):
         toy.write(f"part{number % 3}/m{number}.py", f"pin({number})\n" + "manual()\n" * number)
     return toy
@@ -69,6 +69,20 @@ def test_each_dead_worker_costs_one_file(many, use_rules):
     assert len(result.files) == 12
 
 
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_a_full_worker_is_replaced_and_nothing_is_lost(many, use_rules, monkeypatch, jobs):
+    def sign(target):
+        many.write(f"process-{os.getpid()}")
+        return []
+
+    expected = check(["."], cwd=many.root)
+    use_rules(make_rule("DPF990", sign))
+    for module in (checker, pool):
+        monkeypatch.setattr(module, "MEMORY_BUDGET", 1)
+    assert check(["."], cwd=many.root, jobs=jobs) == expected
+    assert len(list(many.root.glob("process-*"))) > jobs
+
+
 def test_one_process_does_the_work_if_no_other_can_start(many, monkeypatch):
     def refuse(process):
         raise OSError("no more processes")
@@ -80,8 +94,8 @@ def test_one_process_does_the_work_if_no_other_can_start(many, monkeypatch):
 def test_workers_are_spawned_when_there_are_threads(workbench):
     workbench.write("a.py", "x = 1")
     workbench.write("b.py", "def f(:")
-    with ThreadPoolExecutor() as pool:
-        result = pool.submit(check, ["."], cwd=workbench.root, jobs=2).result()
+    with ThreadPoolExecutor() as threads:
+        result = threads.submit(check, ["."], cwd=workbench.root, jobs=2).result()
     assert result == check(["."], cwd=workbench.root)
 
 
