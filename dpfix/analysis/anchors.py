@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from dpfix.analysis import placement, syntax, torch_api
+from dpfix.analysis.evidence import Subject
+from dpfix.analysis.facts import Meeting
 from dpfix.analysis.program import Program
 from dpfix.analysis.scopes import Class
 from dpfix.analysis.uses import attribute_uses
@@ -23,6 +25,25 @@ class Context:
 
     site: Site
     partners: Sequence[Tensor] = ()
+    bound_to: frozenset[Subject] = frozenset()
+    """Arguments that the caller may keep on the CPU. The anchor has to share their device."""
+
+
+def context_of(site: Site, meetings: Sequence[Meeting]) -> Context:
+    partners = [tensor for meeting in meetings for _, tensor in meeting.partners]
+    unproved = [unproved_arguments(meeting) for meeting in meetings]
+    return Context(site, partners, frozenset().union(*unproved) if all(unproved) else frozenset())
+
+
+def unproved_arguments(meeting: Meeting) -> set[Subject]:
+    """What an operation involves, if that is only arguments which never meet a weight."""
+    tensors = [tensor for _, tensor in meeting.partners]
+    roots = {root for tensor in tensors for root in tensor.roots}
+    if meeting.with_weights or any(
+        tensor.place is Place.MODEL or not tensor.roots for tensor in tensors
+    ):
+        return set()
+    return roots if all(root.from_caller and not root.on_device for root in roots) else set()
 
 
 def anchor_for(
@@ -39,6 +60,9 @@ def anchor_for(
     """
     first = contexts[0].site
     parameters = [p.arg for p in first.function.parameters] if first.function else []
+    if any(context.bound_to for context in contexts):
+        bound = [name for name in first.names if all(_shares_device(c, name) for c in contexts)]
+        return next((name for name in (*parameters, *bound) if name in bound), None)
     names = [name for name in first.names if all(_is_tensor(c.site, name) for c in contexts)]
     proved = [name for name in names if any(_is_on_device(c, c.site.names[name]) for c in contexts)]
     met = [n for n in proved if any(c.site.names[n] in c.partners for c in contexts)]
@@ -57,7 +81,15 @@ def anchor_for(
 def is_sure_tensor(value: Value | None, site: Site) -> bool:
     if type(value) is not Tensor or value.otherwise or value.tag in ("packed", "distribution"):
         return False
-    return value.subject is None or value.subject.is_tensor(site.branch)
+    subject = value.subject
+    return subject is None or (subject.is_tensor(site.branch) and not _is_an_object(subject, site))
+
+
+def _is_an_object(subject: Subject, site: Site) -> bool:
+    """Fields that no tensor has outweigh methods that a wrapper class may imitate."""
+    return any(
+        site.branch[: len(read.branch)] == read.branch for _, read in subject.fields.values()
+    )
 
 
 def _is_tensor(site: Site, name: str) -> bool:
@@ -72,6 +104,15 @@ def _is_tensor(site: Site, name: str) -> bool:
         return bool(is_parameter and site.caller and function and function.name == "forward")
     stays_behind = value.place is Place.INPUT and any(root.stays_behind for root in value.roots)
     return value.place in (Place.MODEL, Place.INPUT) and not stays_behind
+
+
+def _shares_device(context: Context, name: str) -> bool:
+    value = context.site.names.get(name)
+    if not context.bound_to:
+        return _is_tensor(context.site, name)
+    if type(value) is not Tensor or value.origins or value.place is not Place.INPUT:
+        return False
+    return is_sure_tensor(value, context.site) and not context.bound_to.isdisjoint(value.roots)
 
 
 def _is_on_device(context: Context, value: Value) -> bool:

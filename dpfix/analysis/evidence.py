@@ -45,6 +45,7 @@ class Subject:
         "any_of",
         "array_like",
         "fields",
+        "from_caller",
         "in_arithmetic",
         "is_number",
         "iterated",
@@ -64,6 +65,8 @@ class Subject:
     ) -> None:
         self.name = name
         self.position = position
+        self.from_caller = position is not None
+        """It is an argument, or a part of one."""
         self.any_of = any_of
         self.all_of = all_of
         self.tensor_on = Coverage()

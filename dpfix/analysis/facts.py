@@ -57,6 +57,7 @@ class Meeting:
     partners: list[tuple[ast.expr, Tensor]]
     kind: Literal["required", "optional", "written", "returned"]
     """`required` operands cannot be None; `written` ones are changed in place."""
+    with_weights: bool = False
     entry: Meeting | None = None
     """The same value where it is handed to the helper in which this operation stands."""
 

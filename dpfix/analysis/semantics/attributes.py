@@ -217,7 +217,10 @@ def _stale_attribute(frame: Frame, node: ast.expr, owner: Stale, name: str) -> V
 
 
 def note_stale_use(frame: Frame, node: ast.expr, stale: Stale) -> None:
-    if type(stale.value) is not Module or frame.run.program.has_state(stale.value):
+    value = stale.value
+    if type(value) is Module and not (value.certain or stale.attribute.owner):
+        return
+    if type(value) is not Module or frame.run.program.has_state(value):
         frame.run.facts.stale_uses.append(
             StaleUse(frame.snapshot(node), stale.attribute, stale.value)
         )

@@ -56,6 +56,8 @@ def allocate(frame: Frame, place: Place, arguments: Arguments) -> Tensor:
     sizes = all(type(v) is Plain and v.kind == "number" for _, v in arguments.positional)
     rank = len(arguments.positional) if sizes and not arguments.open_ended else _data_rank(first)
     tensor = Tensor(Place.CPU, rank=rank or None)
+    if "device" in arguments.named:
+        return Tensor(Place.UNKNOWN)
     if place is Place.CPU:
         return made_on_cpu(frame, arguments.node, tensor)
     return devices.move(frame, arguments.node, tensor, Device(place), "allocation")

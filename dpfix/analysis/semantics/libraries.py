@@ -1,5 +1,6 @@
 """Calls to code outside the project: torch, NumPy and the rest."""
 
+import sys
 from dataclasses import replace
 
 from dpfix.analysis import torch_api
@@ -26,6 +27,8 @@ from dpfix.analysis.values import (
     options,
     tensors_in,
 )
+
+_NO_MODULES = tuple(f"{name}." for name in sys.stdlib_module_names - {"builtins"})
 
 
 def call_external(frame: Frame, callee: External, arguments: Arguments) -> Value:
@@ -57,7 +60,7 @@ def _call_in_setup(frame: Frame, dotted: str, name: str, arguments: Arguments) -
         builds = name[0].isupper() or name in ("from_pretrained", "create_model")
         certain = builds or dotted.startswith("torchvision.")
         return layers.construct_foreign(frame, arguments, certain=True) if certain else UNKNOWN
-    if name[0].isupper() and not dotted.startswith(("torch.", "argparse.", "collections.")):
+    if name[0].isupper() and not dotted.startswith(("torch.", *_NO_MODULES)):
         return layers.construct_foreign(frame, arguments, certain=False)
     return UNKNOWN
 

@@ -29,6 +29,7 @@ def part_of(tensor: Tensor, name: str = "", *, inherits_kind: bool = True) -> Te
     """An element, a field or a slice of a value of unknown kind."""
     assert tensor.subject
     subject = Subject(name, any_of=(tensor.subject,) if inherits_kind else ())
+    subject.from_caller = tensor.subject.from_caller
     roots = (*tensor.roots, subject) if tensor.roots and inherits_kind else (subject,)
     return Tensor(tensor.place, subject, roots, tensor.origins, moves=tensor.moves)
 
@@ -52,11 +53,12 @@ def tensor_attribute(frame: Frame, node: ast.expr, tensor: Tensor, name: str) ->
         return tensor.derived(tensor.rank, keeps_leading=name == "data")
     if tensor.tag == "packed":
         return UNKNOWN
-    if subject is None or subject.is_tensor(frame.branch):
+    if subject is None or name in torch_api.METHODS or name.startswith("_"):
         return tensor.derived() if tensor.tag == "distribution" else UNKNOWN
     if name not in subject.fields:
         subject.fields[name] = (Subject(name), frame.site(node))
     field = subject.fields[name][0]
+    field.from_caller = subject.from_caller
     return Tensor(tensor.place, field, (field,))
 
 

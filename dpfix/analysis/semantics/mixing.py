@@ -208,6 +208,7 @@ def _combine_in_replica(
             (operand, value, tensor),
             partners,
             "written" if operand is written else kind,
+            weights,
         )
     made = None if weights or not all(tensor.made for _, _, tensor in found) else found[0][2].made
     return (
@@ -237,12 +238,15 @@ def meet(
     part: Part,
     partners: list[tuple[ast.expr, Tensor]],
     kind: Literal["required", "optional", "written", "returned"],
+    weights: bool = False,
 ) -> None:
     operand, value, tensor = part
     site = frame.snapshot(node)
     for origin in tensor.origins:
         entry = frame.received.get(origin)
-        origin.meetings.append(Meeting(site, site.at(operand), value, partners, kind, entry))
+        origin.meetings.append(
+            Meeting(site, site.at(operand), value, partners, kind, weights, entry)
+        )
 
 
 def note_escapes(frame: Frame, arguments: Arguments) -> None:

@@ -3,7 +3,8 @@
 import ast
 import re
 
-from dpfix.analysis import placement, syntax
+from dpfix.analysis import naming, placement, syntax
+from dpfix.analysis.anchors import unproved_arguments
 from dpfix.analysis.facts import Origin
 from dpfix.analysis.program import Program
 from dpfix.analysis.scopes import Class
@@ -159,6 +160,11 @@ def _forward_obstacle(reads: list[Origin]) -> str | None:
         partners = (tensor for meeting in read.meetings for _, tensor in meeting.partners)
         if any(root.stays_behind for tensor in partners for root in tensor.roots):
             return "it meets an input that forward only moves afterwards"
+        for roots in map(unproved_arguments, read.meetings if read.place is Place.CPU else ()):
+            if roots and all(
+                root.position != 0 or naming.LENGTHS.search(root.name) for root in roots
+            ):
+                return "it meets an argument that callers may keep on the CPU"
     return None
 
 

@@ -1,15 +1,16 @@
 """The places where a stray tensor can be sent to the replica's device."""
 
 import ast
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 
 from dpfix.analysis import syntax
-from dpfix.analysis.anchors import Context, anchor_for, is_sure_tensor
+from dpfix.analysis.anchors import Context, anchor_for, context_of, is_sure_tensor
 from dpfix.analysis.facts import Meeting, Origin
 from dpfix.analysis.program import Program
 from dpfix.analysis.uses import has_unseen_callers
-from dpfix.analysis.values import Place, Site, Tensor, Value, tensors_in
+from dpfix.analysis.values import Items, Place, Site, Tensor, Value, tensors_in
 from dpfix.source.edits import Edit
 from dpfix.transforms.fixes import rewrite, spelling
 
@@ -22,30 +23,26 @@ class Plan:
     steps: list[tuple[Site, list[Edit]]] = field(default_factory=list)
 
 
-def _partners(origin: Origin) -> list[Tensor]:
-    return [tensor for meeting in origin.meetings for _, tensor in meeting.partners]
-
-
 def _device(program: Program, contexts: list[Context], weights_first: bool = False) -> str | None:
     anchor = anchor_for(program, contexts, any_argument=True, weights_first=weights_first)
     return f"{anchor}.device" if anchor else None
 
 
 def _presumed_device(contexts: list[Context]) -> str | None:
-    """The device of an argument that has a shape. For anything but a tensor it is a no-op."""
+    """The device of an argument that may be a tensor. For anything else the move is a no-op."""
     site = contexts[0].site
     for parameter in site.function.parameters if site.function else ():
-        values = [context.site.names.get(parameter.arg) for context in contexts]
-        if all(
-            type(v) is Tensor
-            and v.subject
-            and v.subject.array_like
-            and not v.subject.stays_behind
-            and not v.origins
-            for v in values
-        ):
+        if all(_may_guide(context, context.site.names.get(parameter.arg)) for context in contexts):
             return f"getattr({parameter.arg}, {spelling.string(site.file, 'device')}, None)"
     return None
+
+
+def _may_guide(context: Context, value: Value | None) -> bool:
+    if type(value) is not Tensor or value.subject is None or value.origins:
+        return False
+    if context.bound_to:
+        return value.subject in context.bound_to and not value.subject.iterated
+    return value.subject.array_like and not value.subject.stays_behind
 
 
 def at_creation(program: Program, origins: list[Origin]) -> Plan | None:
@@ -64,7 +61,7 @@ def at_creation(program: Program, origins: list[Origin]) -> Plan | None:
     )
     if is_shared and not function.is_method and any(origin.exits for origin in origins):
         return None
-    device = _device(program, [Context(o.site, _partners(o)) for o in origins], is_shared)
+    device = _device(program, [context_of(o.site, o.meetings) for o in origins], is_shared)
     if device is None:
         return None
     node = first.site.node
@@ -89,7 +86,7 @@ def at_reads(program: Program, reads: list[Origin]) -> Plan | None:
                 read.writes or read.host_uses or read.end is None for read in group
             ):
                 return None
-            device = _device(program, [Context(read.site, _partners(read)) for read in group])
+            device = _device(program, [context_of(read.site, read.meetings) for read in group])
             edits = device and _move(
                 group[0].site, [(attribute.value, group[0].site)], device, False
             )
@@ -106,7 +103,7 @@ def at_exits(program: Program, origins: list[Origin]) -> Plan | None:
         if not origin.meetings:
             continue
         for site, value in origin.exits:
-            context = Context(site, _partners(origin))
+            context = context_of(site, origin.meetings)
             if is_sure_tensor(value, site) and _device(program, [context]):
                 assert isinstance(value, Tensor)
                 together = all(peer in value.origins for o in value.origins for peer in o.peers)
@@ -203,7 +200,7 @@ def _is_parameter(site: Site) -> bool:
 
 def _plan_use(program: Program, meetings: list[Meeting]) -> list[Edit] | None:
     site = meetings[0].operand
-    contexts = [Context(m.operand, [tensor for _, tensor in m.partners]) for m in meetings]
+    contexts = [context_of(m.operand, [m]) for m in meetings]
     device = (
         _partner_device(meetings, sure=True)
         or _device(program, contexts)
@@ -246,6 +243,8 @@ def _move(
     node, source = site.node, site.file.source
     if not isinstance(node, ast.expr) or isinstance(node, ast.Starred):
         return None
+    if all(type(value) is Items for value, _ in values):
+        return _move_each(site, node, values, device)
     tensors = [
         (value, at) for value, at in values if type(value) is Tensor and value.tag != "distribution"
     ]
@@ -265,4 +264,24 @@ def _move(
     is_tensor, imports = spelling.spell(site, "torch.is_tensor")
     return imports + rewrite.surround(
         source, node, "(", f".to({device}) if {is_tensor}({text}) else {text})"
+    )
+
+
+def _move_each(
+    site: Site, node: ast.expr, values: list[tuple[Value, Site]], device: str
+) -> list[Edit] | None:
+    """A flat tuple or list of tensors, such as an LSTM's state."""
+    containers = [(value, at) for value, at in values if type(value) is Items]
+    kinds = {items.kind for items, _ in containers}
+    sure = all(is_sure_tensor(member, at) for items, at in containers for member in items.members)
+    if (
+        not sure
+        or kinds not in ({"tuple"}, {"list"})
+        or not isinstance(node, ast.Name | ast.Attribute | ast.Call)
+    ):
+        return None
+    name = next(name for name in ("t", "part", "part_") if not re.search(rf"\b{name}\b", device))
+    opening, closing = ("tuple(", ")") if kinds == {"tuple"} else ("[", "]")
+    return rewrite.surround(
+        site.file.source, node, f"{opening}{name}.to({device}) for {name} in ", closing
     )
