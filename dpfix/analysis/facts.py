@@ -172,13 +172,9 @@ class Facts:
     backwards: list[tuple[Site, Tensor]] = field(default_factory=list)
 
     @property
-    def is_uneventful(self) -> bool:
-        """Whether a forward path only computes, and leaves nothing for a rule to ask about."""
-        strays = any(
-            origin.meetings or origin.peers or origin.exits or origin.site.caller
-            for origin in self.origins
-        )
-        others = (
+    def has_suspects(self) -> bool:
+        """Whether a forward path does anything that a rule might report."""
+        found = (
             self.moves,
             self.stale_uses,
             self.first_parameters,
@@ -186,4 +182,4 @@ class Facts:
             self.packings,
             self.unpackings,
         )
-        return not (strays or any(others) or any(origin.attribute for origin in self.origins))
+        return any(found) or any(origin.meetings for origin in self.origins)

@@ -103,6 +103,9 @@ class Frame:
     """The strays among this call's arguments, as the outermost caller passed them."""
 
     def eval(self, node: ast.expr) -> Value:
+        # Four nodes in ten are local names.
+        if type(node) is ast.Name and (value := self.names.get(node.id)):
+            return value
         handler = EXPRESSIONS.get(type(node))
         return handler(self, node) if handler else UNKNOWN
 

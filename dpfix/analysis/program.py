@@ -60,9 +60,7 @@ class Program:
         program = Program(self.workspace, self.imports)
         program._replaced = {**self._replaced, source.path: source}
         if after_fixes and (file := self._files.get(source.path)):
-            paths = self.forward_paths(file)
-            eventful = {_identity(path.cls) for path in paths if not path.facts.is_uneventful}
-            program._settled = {_identity(path.cls) for path in paths} - eventful
+            program._settled = _uneventful(self.forward_paths(file))
         return program
 
     def remember(self, key: Hashable, compute: Callable[[], T], meanwhile: T | None = None) -> T:
@@ -261,3 +259,19 @@ def _is_unread_library(name: str) -> bool:
 
 def _identity(cls: Class) -> tuple[Path, str]:
     return cls.file.path, cls.name
+
+
+def _uneventful(paths: list[Summary]) -> set[tuple[Path, str]]:
+    """The classes that have no suspect, and share no stray with a class that has."""
+
+    def strays(path: Summary) -> Iterator[object]:
+        return (
+            origin.attribute.name if origin.attribute else origin.site.node
+            for origin in path.facts.origins
+        )
+
+    shared = {stray for path in paths if path.facts.has_suspects for stray in strays(path)}
+    eventful = [
+        path for path in paths if path.facts.has_suspects or not shared.isdisjoint(strays(path))
+    ]
+    return {_identity(path.cls) for path in paths} - {_identity(path.cls) for path in eventful}

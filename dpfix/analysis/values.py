@@ -249,6 +249,7 @@ class External(Value):
     """Something from outside the project, by its dotted name."""
 
     name: str
+    may_be_a_device: bool = False
 
 
 @dataclass(slots=True, eq=False)

@@ -54,7 +54,8 @@ def get_attribute(frame: Frame, node: ast.expr, owner: Value, name: str) -> Valu
     if type(owner) is Tensor:
         return tensor_attribute(frame, node, owner, name)
     if type(owner) is External and not owner.name.startswith("builtins."):
-        return _setting(frame, node, name) or names.external(f"{owner.name}.{name}")
+        setting = None if owner.name.startswith("torch") else _setting(frame, node, name)
+        return setting or names.external(f"{owner.name}.{name}")
     if type(owner) is Namespace:
         value = names.member(frame.run, owner.path, name)
         return names.from_outside(frame, node, name, value, frame.run.program.file(owner.path))

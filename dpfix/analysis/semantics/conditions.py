@@ -48,7 +48,10 @@ def _cuda_outcome(
 ) -> bool | None:
     """The side of a CUDA test that does not move anything is meant for the CPU."""
     source = frame.file.source
-    if not naming.CUDA_SWITCH.search(source.segment(test)):
+    line = lines_text(source, test).lower()
+    if not ("cuda" in line or "gpu" in line or "device" in line) or not naming.CUDA_SWITCH.search(
+        source.segment(test)
+    ):
         return None
     texts = [
         source.segment(side)

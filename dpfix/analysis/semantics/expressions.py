@@ -34,6 +34,7 @@ from dpfix.analysis.values import (
 
 EXPRESSIONS[ast.Name] = names.look_up
 
+_SMALL = [Plain("number", number) for number in range(16)]
 _TRUE, _FALSE = Plain("number", True), Plain("number", False)
 
 
@@ -44,7 +45,7 @@ def _constant(frame: Frame, node: ast.Constant) -> Value:
         return NONE
     if type(value) is str:
         return Plain("text", value, frame.site(node) if value.startswith("cuda") else None)
-    return Plain("number", value)
+    return _SMALL[value] if type(value) is int and value < len(_SMALL) else Plain("number", value)
 
 
 @handles(ast.Attribute)

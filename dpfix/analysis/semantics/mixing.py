@@ -197,8 +197,15 @@ def _combine_in_replica(
         frame.run.weight_uses += 1
 
     places = {tensor.place for _, _, tensor in strays}
-    if not (weights or partners or (Place.CPU in places and not places.isdisjoint(_GPUS))):
-        return _combine_strays(found, strays or scalars, roots)
+    clash = Place.CPU in places and not places.isdisjoint((*_GPUS, Place.MODEL))
+    carried: tuple[Origin, ...] = ()
+    if not (weights or partners or clash):
+        if not {Place.CPU, Place.INPUT} <= places:
+            return _combine_strays(found, strays or scalars, roots)
+        # An argument with a CPU default, as after `if h is None: h = zeros(...)`, leads the others.
+        partners = [(operand, t) for operand, _, t in strays if t.place is Place.INPUT]
+        carried = tuple(origin for _, tensor in partners for origin in tensor.origins)
+        strays = [part for part in strays if part[2].place is not Place.INPUT]
     for operand, value, tensor in strays:
         is_required = pointwise or operand in required or operand is written
         kind: Literal["required", "optional"] = "required" if is_required else "optional"
@@ -212,7 +219,9 @@ def _combine_in_replica(
         )
     made = None if weights or not all(tensor.made for _, _, tensor in found) else found[0][2].made
     return (
-        Tensor(Place.MODEL, made=made) if settled else Tensor(Place.INPUT, roots=roots, made=made)
+        Tensor(Place.MODEL, made=made)
+        if settled
+        else Tensor(Place.INPUT, roots=roots, origins=carried, made=made)
     )
 
 

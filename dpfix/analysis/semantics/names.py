@@ -25,15 +25,12 @@ from dpfix.analysis.values import (
     Value,
 )
 
-_DECLARED = (External, Type, Routine, Namespace)
+_DECLARED = {External, Type, Routine, Namespace}
 
 
 def look_up(frame: Frame, node: ast.Name) -> Value:
-    name = node.id
-    value = frame.names.get(name)
-    if value is not None:
-        return value
-    run, scope = frame.run, frame.closure
+    """A name that is not one of the frame's own."""
+    name, run, scope = node.id, frame.run, frame.closure
     while scope:
         if name in scope.names:
             value = scope.names[name]
@@ -49,21 +46,12 @@ def look_up(frame: Frame, node: ast.Name) -> Value:
     if run.top and run.top.file is frame.file and name in run.top.names:
         return run.top.names[name]
     value = frame.file.values.get(name) or global_value(run, frame.file, name)
-    return (
-        value
-        if isinstance(value, _DECLARED) and not _unread(value)
-        else from_outside(frame, node, name, value, frame.file)
-    )
-
-
-def _unread(value: Value) -> bool:
-    """An imported name that may be a device."""
-    return type(value) is External and value.name[-3:].lower() in ("ice", "dev", "gpu")
+    return from_outside(frame, node, name, value, frame.file)
 
 
 def from_outside(frame: Frame, node: ast.expr, name: str, value: Value, file: File | None) -> Value:
     """A global or enclosing variable, which every replica shares."""
-    if isinstance(value, _DECLARED) and not _unread(value):
+    if type(value) in _DECLARED and not (type(value) is External and value.may_be_a_device):
         return value
     if not frame.run.in_replica:
         return shared(value)
@@ -181,5 +169,7 @@ def external(name: str) -> Value:
         elif package in ("torch", "math", "numpy") and last in torch_api.CONSTANTS:
             _EXTERNALS[name] = NUMBER
         else:
-            _EXTERNALS[name] = External(torch_api.canonical(name))
+            _EXTERNALS[name] = External(
+                torch_api.canonical(name), package != "torch" and bool(naming.DEVICE.match(last))
+            )
     return _EXTERNALS[name]

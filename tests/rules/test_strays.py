@@ -1,0 +1,175 @@
+"""DPF103 and DPF301: which tensors are at fault, and which rung of the ladder mends them."""
+
+import pytest
+
+from tests.rules.snippets import added, codes, model, safeties
+
+FC = "self.fc = nn.Linear(4, 4)\n"
+
+
+@pytest.mark.parametrize(
+    ("made", "mended"),
+    [
+        ("torch.zeros(4)", "torch.zeros(4, device=x.device)"),
+        ("Variable(torch.eye(4))", "Variable(torch.eye(4, device=x.device))"),
+        ("torch.randn(4)", "torch.randn(4).to(x.device)"),
+        ("torch.zeros(4).normal_()", "torch.zeros(4).normal_().to(x.device)"),
+        (
+            "torch.from_numpy(np.ones(4)).float()",
+            "torch.from_numpy(np.ones(4)).float().to(x.device)",
+        ),
+        ("torch.Tensor([1, 2])", "torch.Tensor([1, 2]).to(x.device)"),
+        ("x.type(torch.FloatTensor)", "x.type(torch.FloatTensor).to(x.device)"),
+        ("torch.bernoulli(torch.ones(4) / 2)", "torch.bernoulli(torch.ones(4) / 2).to(x.device)"),
+        ("(torch.arange(4) * torch.ones(4))", "(torch.arange(4) * torch.ones(4)).to(x.device)"),
+        ("torch.tensor(i for i in [1])", "torch.tensor((i for i in [1]), device=x.device)"),
+    ],
+)
+def test_ways_to_make_a_cpu_tensor(workbench, made, mended):
+    assert added(workbench, model(f"return self.fc(x) + {made}")) == [
+        f"return self.fc(x) + {mended}"
+    ]
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        "return self.fc(x) * torch.tensor(2.0)",
+        "return self.fc(x) * torch.ones(3)[1]",
+        "return self.fc(x) * torch.ones(3).sum()",
+        "return self.fc(x)[torch.randperm(4)]",
+        "return self.fc(x).view_as(torch.ones(2, 4))",
+        "y = self.fc(x)\ny[:2] = torch.ones(4)\nreturn y",
+        "return self.fc(x).copy_(torch.ones(4))",
+        "return self.fc(x) + x.new_zeros(4) + torch.zeros_like(x)",
+        "m = torch.ones(4)\nif x.is_cuda:\n    m = m.to(x.device)\nreturn self.fc(x) * m",
+        "return self.fc(x) * float(torch.rand(1))",
+    ],
+)
+def test_legal_mixes_are_not_reported(workbench, forward):
+    assert codes(workbench, model(forward)) == []
+
+
+def test_a_new_argument_keeps_the_layout_and_comments(workbench):
+    forward = "h = torch.zeros(\n    2,  # rows\n    4,  # columns\n)\nreturn self.fc(x) + h"
+    fixed = workbench.fixed("model.py", model(forward)).decode()
+    assert "    4,  # columns\n            device=x.device,\n        )\n" in fixed
+
+
+def test_a_tensor_that_numpy_also_reads_is_moved_only_where_it_meets(workbench):
+    source = model("m = torch.ones(4)\ntotal = m.numpy().sum()\nreturn self.fc(x) * m")
+    assert added(workbench, source) == ["return self.fc(x) * m.to(x.device)"]
+
+
+def test_it_follows_an_argument_that_callers_may_keep_on_the_cpu(workbench):
+    forward = "last = torch.stack((lengths, torch.arange(2)))\nreturn self.fc(x)[last]"
+    assert added(workbench, model(forward, args="x, lengths")) == [
+        "last = torch.stack((lengths, torch.arange(2, device=lengths.device)))"
+    ]
+
+
+def test_a_helper_with_other_callers_is_not_changed(workbench):
+    helper = "def ramp(like):\n    return torch.arange(like.size(1))"
+    source = model(
+        "return self.fc(x) + ramp(x)", before=helper, after="ramp(torch.ones(1, 4).cuda()).numpy()"
+    )
+    assert added(workbench, source) == ["return self.fc(x) + ramp(x).to(x.device)"]
+
+
+def test_a_value_made_late_in_a_loop_is_used_on_the_next_round(workbench):
+    forward = "h = x\nfor step in range(3):\n    y = self.fc(h)\n    h = torch.ones(4)\nreturn y"
+    assert codes(workbench, model(forward)) == ["DPF103"]
+
+
+def test_a_childs_result_that_the_parent_moves_is_left_alone(workbench):
+    child = (
+        "class Mask(nn.Module):\n    def forward(self, x):\n        return torch.ones(x.size(1))"
+    )
+    source = model("return x * self.mask(x).to(x.device)", "self.mask = Mask()", before=child)
+    assert codes(workbench, source) == []
+
+
+def test_a_result_that_a_script_reads_on_the_cpu_is_not_safely_moved(workbench):
+    forward = "out = torch.zeros(2, 4)\nout[:] = self.fc(x)\nreturn out"
+    script = "net = Net().cuda()\nnet(torch.ones(2, 4).cuda()).detach().numpy()"
+    assert safeties(workbench, model(forward, after=script)) == ["unsafe"]
+
+
+def test_both_passes_of_an_autograd_function(workbench):
+    function = """
+        class Shake(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, y):
+                return y * torch.rand(4)
+
+            @staticmethod
+            def backward(ctx, grad):
+                return grad * torch.ones(4)
+    """
+    assert added(workbench, model("return Shake.apply(self.fc(x))", before=function)) == [
+        "return y * torch.rand(4).to(y.device)",
+        "return grad * torch.ones(4, device=grad.device)",
+    ]
+
+
+def test_an_attribute_that_is_assigned_twice_is_registered_once(workbench):
+    source = model("return self.fc(x) * self.w", FC + "self.w = torch.ones(4)\nself.w = self.w / 2")
+    assert added(workbench, source) == [
+        'self.register_buffer("w", torch.ones(4), persistent=False)'
+    ]
+
+
+@pytest.mark.parametrize(
+    ("init", "after"),
+    [
+        ("self.w = None\nself.w = torch.ones(4)", ""),
+        ("self.w = torch.ones(4, requires_grad=True)", ""),
+        ("self.w = torch.ones(4)\nself.all = [self.w]", ""),
+        ("self.w = torch.ones(4)", "Net().half()"),
+        ("self.w = torch.ones(4)", "Net().w.numpy()"),
+        ("self.w = torch.ones(4)", "net = Net()\nnet.w = 0.5 * torch.ones(4)"),
+        ("self.w = torch.ones(4)\nself.fc.cuda()", ""),
+    ],
+)
+def test_what_cannot_be_a_buffer_is_moved_where_it_is_used(workbench, init, after):
+    source = model("return self.fc(x) * self.w", FC + init, after=after)
+    assert added(workbench, source) == ["return self.fc(x) * self.w.to(x.device)"]
+
+
+def test_old_torch_gets_no_buffer(workbench):
+    workbench.write("pyproject.toml", '[tool.dpfix]\ntorch-version = "1.4"\n')
+    source = model("return self.fc(x) * self.w", FC + "self.w = torch.ones(4)")
+    assert added(workbench, source) == ["return self.fc(x) * self.w.to(x.device)"]
+
+
+def test_an_attribute_that_may_be_a_number_is_tested_first(workbench):
+    source = model("return self.fc(x) * self.w", FC + "self.w = torch.ones(4) if rest else 1.0")
+    assert added(workbench, source) == [
+        "return self.fc(x) * (self.w.to(x.device) if torch.is_tensor(self.w) else self.w)"
+    ]
+
+
+def test_a_stored_pair_of_states_is_moved_member_by_member(workbench):
+    init = "self.rnn = nn.LSTM(4, 4)\nself.h = (torch.zeros(1, 2, 4), torch.zeros(1, 2, 4))"
+    assert added(workbench, model("return self.rnn(x.float(), self.h)[0]", init)) == [
+        "return self.rnn(x.float(), tuple(t.to(x.device) for t in self.h))[0]"
+    ]
+
+
+def test_a_fix_that_would_hide_a_lost_update_is_unsafe(workbench):
+    source = model("self.w = self.w + self.fc(x).mean(0)\nreturn x", FC + "self.w = torch.ones(4)")
+    assert safeties(workbench, source) == ["unsafe"]
+
+
+def test_an_attribute_changed_in_place_is_never_replaced_by_a_copy(workbench):
+    source = model("self.w.add_(self.fc(x).mean(0))\nreturn x", FC + "self.w = torch.ones(4)")
+    assert safeties(workbench, source) == [None]
+
+
+def test_a_placeholder_that_forward_rebuilds_is_no_fault(workbench):
+    forward = """
+        if self.grid.shape[0] != x.size(1):
+            self.grid = torch.ones(x.size(1), device=x.device)
+        return self.fc(x) * self.grid
+    """
+    assert codes(workbench, model(forward, FC + "self.grid = torch.zeros(1)")) == []
