@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from dpfix.analysis import placement, syntax, torch_api
@@ -15,6 +15,9 @@ from dpfix.analysis.values import Attribute, Module, Place, Site, Tensor, Value
 
 _HIDDEN_REPARAMETRIZATION = re.compile(
     r"(?:weight_norm|spectral_norm|register_parametrization|prune\.\w+)\(\s*(?:\w+\.)?\w+\s*[,)]"
+)
+_SWAPS_LAYERS = re.compile(
+    r"named_(?:children|modules)\(\)(?s:.{0,300}?)(?:setattr\((?!self\b)|_modules\[\w+\] =)"
 )
 _QUANTIZES = re.compile(r"quantize_dynamic")
 
@@ -125,11 +128,10 @@ def _is_on_device(context: Context, value: Value) -> bool:
     return any(root.on_device or root in met for root in value.roots)
 
 
-def weight_anchor(program: Program, sites: Sequence[Site], within: str = "") -> str | None:
-    """A weight of `self` that exists, under one name, for every class that reaches the sites.
-
-    `within` spells the child that it has to belong to.
-    """
+def weight_anchor(
+    program: Program, sites: Sequence[Site], accept: Callable[[str], bool] = bool
+) -> str | None:
+    """A weight of `self` that exists, under one name, for every class that reaches the sites."""
     common: list[str] | None = None
     owners: dict[Class, str] = {}
     for site in sites:
@@ -147,8 +149,8 @@ def weight_anchor(program: Program, sites: Sequence[Site], within: str = "") -> 
     for path in common or ():
         names = path.split("|")[:-1] or re.split(r"[.\[]", path)[:1]
         weight = _spelled(next(iter(owners.values())), path)
-        if not within or weight.startswith((f"{within}.", f"{within}[")):
-            if not any(_is_replaced(program, cls, name) for cls in owners for name in names):
+        if accept(weight):
+            if not any(is_replaced(program, cls, name) for cls in owners for name in names):
                 return weight
     return None
 
@@ -165,11 +167,13 @@ def _receiver(site: Site) -> tuple[str, Module] | None:
     return None
 
 
-def _is_replaced(program: Program, cls: Class, name: str) -> bool:
-    """Whether code that the constructor's run did not see assigns or deletes the attribute."""
+def is_replaced(program: Program, cls: Class, name: str) -> bool:
+    """Whether code that the constructor's run did not see may change an attribute's layers."""
     attribute = (program.blueprint(cls).module.attributes or {}).get(name)
     if attribute is None:
         return False
+    if not attribute.registered and program.shows(cls.file, _SWAPS_LAYERS):
+        return True
     summary = program.forward(cls)
     if summary and any(write.name == name for write in summary.facts.writes):
         return True
@@ -178,6 +182,17 @@ def _is_replaced(program: Program, cls: Class, name: str) -> bool:
         in_constructor = mention.function and mention.function.name == "__init__"
         if mention.is_store and mention.parent not in seen and not in_constructor:
             return True
+        # `net.body[0] = ...` or `net.body.fc = ...`
+        while (
+            isinstance(mention.parent, ast.Subscript | ast.Attribute) and not attribute.registered
+        ):
+            if syntax.last_name(mention.parent) in ("weight", "bias", "data"):
+                break
+            mention = mention.outward()
+            if mention.is_store and not isinstance(
+                getattr(mention.parent, "value", None), ast.Constant
+            ):
+                return True
     return False
 
 

@@ -166,6 +166,7 @@ class Facts:
     wrapped_calls: list[WrappedCall] = field(default_factory=list)
     bare_calls: list[tuple[Site, Module]] = field(default_factory=list)
     wrapper_reads: list[tuple[Site, Value]] = field(default_factory=list)
+    double_unwraps: list[Site] = field(default_factory=list)
     unwraps: list[tuple[Site, Wrapper]] = field(default_factory=list)
     saves: list[tuple[Site, Value]] = field(default_factory=list)
     loads: list[tuple[Site, Value]] = field(default_factory=list)

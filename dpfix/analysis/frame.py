@@ -98,6 +98,7 @@ class Frame:
     closure: Frame | None = None
     returns: list[tuple[Site, Value]] = field(default_factory=list)
     yields: list[Value] = field(default_factory=list)
+    global_names: list[str] = field(default_factory=list)
     maybe_unbound: frozenset[str] = frozenset()
     received: dict[Origin, Meeting] = field(default_factory=dict)
     """The strays among this call's arguments, as the outermost caller passed them."""

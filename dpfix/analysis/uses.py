@@ -1,11 +1,13 @@
 """Every place where the project touches an attribute or calls a function, run or not."""
 
 import ast
+import re
 
 from dpfix.analysis import naming, syntax
 from dpfix.analysis.program import Program
 from dpfix.analysis.scopes import Class, File, Function
 from dpfix.analysis.syntax import Mention
+from dpfix.analysis.values import Attribute, Module, Tensor, options
 
 _LIBRARY_ALIASES = {"torch", "nn", "F", "np", "numpy"}
 
@@ -48,4 +50,30 @@ def has_unseen_callers(program: Program, function: Function, seen: set[ast.AST])
         mention.parent not in seen
         for _, mention in program.mentions(function.file, function.name)
         if isinstance(mention.node, ast.Attribute) or not function.owner
+    )
+
+
+def may_be_reassigned(program: Program, attribute: Attribute) -> bool:
+    """Whether code that no run has followed may give a tensor attribute a value of another kind."""
+    cls = attribute.owner
+    if cls is None:
+        return False
+    computed = (
+        (program.blueprint(cls).module.attributes or {}).get("*")
+        if program.lineage(cls).is_module
+        else None
+    )
+    if computed and any(type(v) not in (Module, Tensor) for v in options(computed.value)):
+        return True
+    summary = program.forward(cls)
+    seen = {assignment.site.node for assignment in attribute.assignments if not assignment.late}
+    seen.update(write.site.node for write in (summary.facts.writes if summary else ()))
+    return any(
+        mention.is_store
+        and isinstance(mention.parent, ast.Assign)
+        and mention.parent not in seen
+        and not re.search(
+            rf"torch\.|\.(?:to|cuda|{attribute.name})\b", ast.unparse(mention.parent.value)
+        )
+        for _, mention in attribute_uses(program, cls, attribute.name)
     )

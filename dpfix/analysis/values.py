@@ -63,7 +63,8 @@ class Plain(Value):
     kind: Literal["none", "number", "text", "size", "array", "dtype", "data"]
     constant: object = ...
     site: Site | None = None
-    role: Literal["", "batch size", "longest", "device index"] = ""
+    role: Literal["", "batch size", "longest", "dotted"] = ""
+    """`dotted` is a float or a string that has, or prints with, a dot."""
 
 
 NONE = Plain("none", None)
@@ -213,6 +214,8 @@ class Wrapper(Value):
     site: Site
     inner: Value
     device_ids: tuple[ast.expr, Value] | None = None
+    exposed: bool = False
+    """The script has taken it out of another wrapper."""
 
 
 @dataclass(slots=True, eq=False)

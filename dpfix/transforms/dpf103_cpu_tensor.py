@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from dpfix.analysis.callers import constructing_scripts
 from dpfix.analysis.runs import Summary
 from dpfix.analysis.values import Site
 from dpfix.transforms.fixes import strays
@@ -64,16 +65,12 @@ def _is_a_converter(target: Target, path: Summary) -> bool:
 
 
 def _caller_that_needs_the_cpu(target: Target, stray: Stray) -> Site | None:
-    program = target.program
     for path in stray.paths:
-        for file, mention in program.mentions(path.cls.file, path.cls.name):
-            if mention.call:
-                for start in {file.enclosing(mention.parents) or file, file}:
-                    facts = program.setup(start, is_script=True)
-                    # A script that moves no model stays on the CPU, patched or not.
-                    for site, tensor in facts.conversions if facts.placements else ():
-                        if any(origin in stray.origins for origin in tensor.left):
-                            return site
+        for facts in constructing_scripts(target.program, path.cls):
+            # A script that moves no model stays on the CPU, patched or not.
+            for site, tensor in facts.conversions if facts.placements else ():
+                if any(origin in stray.origins for origin in tensor.left):
+                    return site
     return None
 
 

@@ -18,6 +18,9 @@ from dpfix.transforms.target import Target, call_chain, quoted
 CODE = "DPF104"
 
 
+_CASTS = re.compile(
+    r"\.(?:double|half|bfloat16|long)\(\)|\.(?:float64|float16|double|long|int64)\b"
+)
 _OWNER = re.compile(r"([\w.\[\]]+)\.parameters\(\)")
 _ASKS_FOR_PLACEMENT = re.compile(
     r"(?:\.data)?\.(?:device|dtype|is_cuda|get_device|type\(\)|new(?:_\w+)?\b)"
@@ -35,20 +38,7 @@ def check(target: Target) -> Iterator[Diagnostic]:
         parents = syntax.parents_of(target.source, site.node)
         if any(isinstance(parent, ast.Try) and parent.handlers for parent in parents):
             continue
-        owner = _OWNER.search(target.source.segment(site.node))
-        within = owner[1] if owner and owner[1] != "self" else ""
-        anchor = (
-            weight_anchor(target.program, [site for site, _ in group], within) if owner else None
-        )
-        fix = None
-        if anchor and not re.search(r"\)\s*,", target.source.segment(site.node)):
-            safe = _only_asks_for_placement(target, site, parents[-1])
-            note = f"Use `{anchor}`." + ("" if safe else " It may not be the first parameter.")
-            fix = Fix(
-                "safe" if safe else "unsafe",
-                note,
-                tuple(rewrite.replace(target.source, site.node, anchor)),
-            )
+        fix = _fix(target, group, parents[-1])
         yield target.report(
             CODE,
             site,
@@ -59,6 +49,38 @@ def check(target: Target) -> Iterator[Diagnostic]:
             if fix
             else "Take the device from an input, or name one of the module's weights.",
         )
+
+
+def _fix(target: Target, group: list[tuple[Site, Module]], parent: ast.AST) -> Fix | None:
+    site, module = group[0]
+    code = target.source.segment(site.node)
+    owner = _OWNER.search(code)
+    if owner is None or "," in code:
+        return None
+    buffers = {
+        f"{owner[1]}.{name}"
+        for name, attribute in (module.attributes or {}).items()
+        if attribute.registered and getattr(attribute.value, "tag", "") != "parameter"
+    }
+
+    def is_a_parameter(weight: str) -> bool:
+        depth = weight.removeprefix(owner[1]).count(".")
+        is_named_so = (
+            depth == 1 and weight not in buffers or re.search(r"\.(?:weight|bias)\w*$", weight)
+        )
+        return weight.startswith((f"{owner[1]}.", f"{owner[1]}[")) and bool(is_named_so)
+
+    anchor = weight_anchor(target.program, [site for site, _ in group], is_a_parameter)
+    if anchor is None:
+        return None
+    reads_device = target.source.text.startswith(".device", target.source.span(site.node)[1])
+    lineage = target.program.lineage(module.cls).classes if module.cls else ()
+    constructors = (cls.methods["__init__"].text for cls in lineage if "__init__" in cls.methods)
+    mixes_types = not reads_device and any(_CASTS.search(text) for text in constructors)
+    safe = _only_asks_for_placement(target, site, parent) and not mixes_types
+    note = f"Use `{anchor}`." + ("" if safe else " It may differ from the first parameter.")
+    edits = rewrite.replace(target.source, site.node, anchor)
+    return Fix("safe" if safe else "unsafe", note, tuple(edits))
 
 
 def _only_asks_for_placement(target: Target, site: Site, parent: ast.AST) -> bool:

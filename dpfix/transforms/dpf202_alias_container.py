@@ -78,12 +78,15 @@ def _report(target: Target, holder: Holder, site: Site, found: list[Holder]) -> 
         if plan and all(target.holds(step) for step, _ in plan.steps):
             edits = [edit for _, step in plan.steps for edit in step]
     note = "Look the layers up through `self`. Checkpoints do not change."
+    risky = aliases.outlives_a_layer(target.program, cls, attribute)
+    if risky:
+        note += " Other code replaces one of the layers, and forward would now use the new one."
     return target.report(
         CODE,
         site,
         f"`self.{attribute.name}` holds the original module's layers, not a replica's copies",
         related=[(holder.home, "assigned here"), *((use, "used here") for use in holder.sites)],
-        fix=Fix("safe", note, tuple(edits)) if edits else None,
+        fix=Fix("unsafe" if risky else "safe", note, tuple(edits)) if edits else None,
         advice=""
         if edits
         else "Keep the layers' names, not the layers, and look each one up through `self` in forward, or pass it in as an argument.",

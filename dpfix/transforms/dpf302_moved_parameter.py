@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from dpfix.analysis import syntax
 from dpfix.analysis.scopes import Class
+from dpfix.analysis.uses import attribute_uses
 from dpfix.analysis.values import (
     Site,
 )
@@ -36,48 +37,66 @@ def _report(target: Target, cls: Class, site: Site) -> Diagnostic | None:
     assert isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute)
     receiver, parents = call.func.value, syntax.parents_of(source, call)
     statement = next(parent for parent in reversed(parents) if isinstance(parent, ast.stmt))
-    if not re.search(r"\bself\.", source.segment(statement)):
+    if "self." not in source.segment(statement):
         return None
-    stored = (
-        statement.targets[0]
-        if isinstance(statement, ast.Assign) and statement.value is call
-        else None
-    )
-    move = source.text[source.span(receiver)[1] : source.span(call)[1]]
-    fix = None
+    is_assigned = isinstance(statement, ast.Assign) and statement.value is call
+    stored = statement.targets[0] if isinstance(statement, ast.Assign) and is_assigned else None
     if stored is not None and ast.unparse(stored) == ast.unparse(receiver):
         edits = rewrite.append(source, stored, ".data") + rewrite.append(source, receiver, ".data")
-        fix = Fix("safe", "Move the Parameter's data.", tuple(edits))
-        message = f"assigning a moved copy over the Parameter {quoted(site.at(receiver))} raises on any GPU"
-    else:
-        message = "moving a Parameter gives a plain tensor, which is not trained, copied or saved"
-        is_direct = (
-            isinstance(receiver, ast.Call) and syntax.last_name(receiver.func) == "Parameter"
+        return target.report(
+            CODE,
+            site,
+            f"assigning a moved copy over the Parameter {quoted(site.at(receiver))} raises",
+            fix=Fix("safe", "Move the Parameter's data.", tuple(edits)),
         )
-        data = syntax.argument(receiver, 0, "data") if isinstance(receiver, ast.Call) else None
-        if is_direct and data is not None and move.startswith("."):
-            edits = [
-                *rewrite.append(source, data, move),
-                Edit(source.span(receiver)[1], source.span(call)[1], ""),
-            ]
-            name = syntax.last_name(stored)
-            keys = f" Checkpoints gain the key `{name}`." if name else ""
-            is_frozen = (
-                isinstance(receiver, ast.Call)
-                and syntax.literal(syntax.argument(receiver, 1, "requires_grad"), True) is False
-            )
-            risk = (
-                " It is frozen, so existing checkpoints may be right without it."
-                if is_frozen
-                else ""
-            )
-            fix = Fix(
-                "unsafe" if risk else "safe",
-                f"Move the data inside the Parameter.{keys}{risk}",
-                tuple(edits),
-            )
-    advice = "" if fix else "Move the data before wrapping it: `nn.Parameter(data.to(device))`."
-    return target.report(CODE, site, message, fix=fix, advice=advice)
+    fix = _move_inside(target, cls, call, syntax.last_name(stored), statement)
+    return target.report(
+        CODE,
+        site,
+        "moving a Parameter gives a plain tensor, which is not trained, copied or saved",
+        fix=fix,
+        advice="" if fix else "Move the data first: `nn.Parameter(data.to(device))`.",
+    )
+
+
+def _move_inside(
+    target: Target, cls: Class, move: ast.Call, name: str, statement: ast.stmt
+) -> Fix | None:
+    assert isinstance(move.func, ast.Attribute)
+    source, parameter = target.source, move.func.value
+    if not isinstance(parameter, ast.Call) or syntax.last_name(parameter.func) != "Parameter":
+        return None
+    start, end = source.span(parameter)[1], source.span(move)[1]
+    data = syntax.argument(parameter, 0, "data")
+    if data is None or source.text[start] != ".":
+        return None
+    edits = [*rewrite.append(source, data, source.text[start:end]), Edit(start, end, "")]
+    risk = _risk(target, cls, name, statement) if name else ""
+    if syntax.literal(syntax.argument(parameter, 1, "requires_grad"), True) is False:
+        risk = "It is frozen, so existing checkpoints may be right without it."
+    keys = f" Checkpoints gain the key `{name}`." if name else ""
+    note = f"Move the data inside the Parameter.{keys} {risk}".strip()
+    return Fix("unsafe" if risk else "safe", note, tuple(edits))
+
+
+def _risk(target: Target, cls: Class, name: str, statement: ast.stmt) -> str:
+    """What other code does with the attribute that only a plain tensor allows."""
+    attribute = (target.program.blueprint(cls).module.attributes or {}).get(name)
+    if attribute and not all(assignment.initialised for assignment in attribute.assignments):
+        return "It is assigned before `super().__init__()`, which a Parameter does not allow."
+    for _, mention in attribute_uses(target.program, cls, name):
+        parent = mention.parent
+        if mention.is_store and parent is not statement:
+            if not re.match(
+                r"None$|[\w.]*Parameter\(", ast.unparse(getattr(parent, "value", parent))
+            ):
+                return "Other code assigns a plain tensor to it, which would now raise."
+        is_method = isinstance(parent, ast.Attribute) and parent.attr.endswith("_")
+        is_item = isinstance(parent, ast.Subscript) and mention.outward().is_store
+        blocks = (ast.unparse(p.items[0]) for p in mention.parents if isinstance(p, ast.With))
+        if (is_method or is_item) and not any("no_grad" in block for block in blocks):
+            return "Other code changes it in place, which a Parameter does not allow."
+    return ""
 
 
 RULE = Rule(

@@ -101,6 +101,8 @@ def _risk(target: Target, group: list[Wrapper], earlier: list[Wrapper]) -> str:
         return "The two wraps have different arguments."
     if any(target.program.shows(wrapper.site.file, _TWO_LEVELS) for wrapper in (*group, *earlier)):
         return "Other code reaches through both wrappers."
+    if any(facts.double_unwraps for facts in target.scripts):
+        return "Other code reaches through both wrappers."
     loaded = (v for facts in target.scripts for _, value in facts.loads for v in options(value))
     if any(value in group for value in loaded):
         return "A checkpoint is loaded into the outer wrapper, and its keys would no longer match."

@@ -68,7 +68,11 @@ def get_attribute(frame: Frame, node: ast.expr, owner: Value, name: str) -> Valu
     if type(owner) is Wrapper:
         if name not in torch_api.WRAPPER_ATTRIBUTES:
             frame.run.facts.wrapper_reads.append((frame.site(node), owner))
-        return owner.inner if name == "module" else get_attribute(frame, node, owner.inner, name)
+        return (
+            _unwrap(frame, node, owner)
+            if name == "module"
+            else get_attribute(frame, node, owner.inner, name)
+        )
     if type(owner) is Choice:
         return _choice_attribute(frame, node, owner, name)
     if type(owner) is Device:
@@ -90,11 +94,20 @@ def get_attribute(frame: Frame, node: ast.expr, owner: Value, name: str) -> Valu
     return _setting(frame, node, name) or UNKNOWN
 
 
+def _unwrap(frame: Frame, node: ast.expr, wrapper: Wrapper) -> Value:
+    if wrapper.exposed:
+        frame.run.facts.double_unwraps.append(frame.site(node))
+    for inner in options(wrapper.inner):
+        if type(inner) is Wrapper and wrapper in frame.run.facts.wraps:
+            inner.exposed = True
+    return wrapper.inner
+
+
 def _choice_attribute(frame: Frame, node: ast.expr, owner: Choice, name: str) -> Value:
     live = [v for v in owner.options if not (type(v) is Plain and v.kind == "none")]
     wrappers = [option for option in live if type(option) is Wrapper]
     if wrappers and name == "module":
-        return join_all(wrapper.inner for wrapper in wrappers)
+        return join_all(_unwrap(frame, node, wrapper) for wrapper in wrappers)
     if wrappers and name not in torch_api.WRAPPER_ATTRIBUTES:
         frame.run.facts.wrapper_reads.append((frame.site(node), owner))
         live = [option.inner if type(option) is Wrapper else option for option in live]

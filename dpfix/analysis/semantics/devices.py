@@ -63,8 +63,6 @@ def _device(value: Value, certain: bool, site: Site | None) -> Device | None:
     if type(value) is not Plain:
         return None
     constant, defined = value.constant, value.site or site
-    if value.role == "device index":
-        return FOLLOWING
     if isinstance(constant, str):
         if match := _CUDA_TEXT.match(constant):
             index = int(match[2]) if match[2] else None

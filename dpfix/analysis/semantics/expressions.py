@@ -17,7 +17,6 @@ from dpfix.analysis.values import (
     DATA,
     NONE,
     NUMBER,
-    TEXT,
     UNKNOWN,
     Choice,
     Device,
@@ -45,6 +44,8 @@ def _constant(frame: Frame, node: ast.Constant) -> Value:
         return NONE
     if type(value) is str:
         return Plain("text", value, frame.site(node) if value.startswith("cuda") else None)
+    if type(value) is float:
+        return Plain("number", value, role="dotted")
     return _SMALL[value] if type(value) is int and value < len(_SMALL) else Plain("number", value)
 
 
@@ -96,7 +97,7 @@ def arithmetic(
     if type(left) is Plain and left.kind == "text":
         return formatted(frame, first[0], left, [right])
     if type(left) is Plain and type(right) is Plain:
-        marked = left if left.role else right
+        marked = left if left.role in ("batch size", "longest") or not right.role else right
         if "array" in (left.kind, right.kind) or "size" in (left.kind, right.kind):
             return Plain(left.kind if left.kind != "number" else right.kind)
         return (
@@ -282,13 +283,14 @@ def _lambda(frame: Frame, node: ast.Lambda) -> Value:
 
 @handles(ast.JoinedStr)
 def _f_string(frame: Frame, node: ast.JoinedStr) -> Value:
-    first = node.values[0] if node.values else None
-    if isinstance(first, ast.Constant) and first.value == "cuda:":
-        fields = [
-            frame.eval(part.value) for part in node.values if isinstance(part, ast.FormattedValue)
-        ]
-        return formatted(frame, node, Plain("text", first.value), fields)
-    return TEXT
+    template = "".join(
+        str(getattr(part, "value", "")) if type(part) is ast.Constant else "{}"
+        for part in node.values
+    )
+    written = (part.value for part in node.values if isinstance(part, ast.FormattedValue))
+    names_a_device = template.startswith("cuda:")
+    fields = [frame.eval(field) for field in written if names_a_device or type(field) is ast.Name]
+    return formatted(frame, node, Plain("text", template), fields)
 
 
 @handles(ast.NamedExpr)

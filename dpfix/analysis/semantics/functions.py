@@ -125,6 +125,8 @@ def run_body(frame: Frame) -> Value:
         if frame.yields:
             result = Items("iterator", frame.yields)
     run.stack.pop()
+    if frame.global_names and run.top:
+        run.top.names.update((n, frame.names[n]) for n in frame.global_names if n in frame.names)
     return result
 
 

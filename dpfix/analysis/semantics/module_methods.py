@@ -7,6 +7,7 @@ from dpfix.analysis.frame import Arguments, Frame
 from dpfix.analysis.semantics import containers, devices
 from dpfix.analysis.semantics.attributes import ANY_NAME, set_attribute
 from dpfix.analysis.semantics.layers import call_module, register
+from dpfix.analysis.semantics.texts import DOTTED
 from dpfix.analysis.values import (
     NONE,
     TEXT,
@@ -45,7 +46,7 @@ def module_method(frame: Frame, module: Module, name: str, arguments: Arguments)
         place = Place.MODEL if run.in_replica else Place.UNKNOWN
         weight: Value = Tensor(place, tag="parameter", made=module.site)
         if name == "named_parameters":
-            weight = Items("tuple", [TEXT, weight], exact=True)
+            weight = Items("tuple", [DOTTED, weight], exact=True)
         return Items("iterator", [weight], parameters_of=module if name == "parameters" else None)
     if name in ("register_buffer", "register_parameter", "add_module", "register_module"):
         _register(frame, module, name, arguments)

@@ -87,6 +87,13 @@ def global_value(run: Run, file: File, name: str, before: int | None = None) -> 
 def _evaluate(run: Run, file: File, name: str, bindings: list[Binding]) -> Value:
     if not bindings:
         return _unbound(run, file, name)
+    later_stars = [s for s in file.star_imports if s.lineno > bindings[-1].statement.lineno]
+    if (
+        later_stars
+        and (starred := _from_stars(run, file, name, later_stars))
+        and type(starred) in (Type, Routine)
+    ):
+        return starred
     last = max((i for i, binding in enumerate(bindings) if not binding.conditional), default=0)
     value: Value | None = None
     for binding in bindings[last:][-6:]:
@@ -116,15 +123,21 @@ def _bound_value(run: Run, file: File, name: str, binding: Binding) -> Value:
     return frame.names.get(name, UNKNOWN)
 
 
-def _unbound(run: Run, file: File, name: str) -> Value:
-    for statement in reversed(file.star_imports):
+def _from_stars(run: Run, file: File, name: str, stars: list[ast.ImportFrom]) -> Value | None:
+    for statement in reversed(stars):
         path = run.program.imports.resolve(file.path, statement.module or "", statement.level)
         if path and (origin := run.program.file(path)):
             value = global_value(run, origin, name)
-            if value is not UNKNOWN:
+            if value is not UNKNOWN and not getattr(value, "name", "").startswith("builtins."):
                 return value
         elif statement.module == "torch.nn" and name[0].isupper() and name != "F":
             return external(f"torch.nn.{name}")
+    return None
+
+
+def _unbound(run: Run, file: File, name: str) -> Value:
+    if starred := _from_stars(run, file, name, file.star_imports):
+        return starred
     if naming.DEVICE.match(name):
         return Lazy(name, lambda: run.program.assigned_globally(file, name))
     return External(torch_api.CONVENTIONAL_NAMES.get(name) or f"builtins.{name}")

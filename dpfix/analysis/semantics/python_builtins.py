@@ -7,6 +7,7 @@ from dpfix.analysis.semantics import containers
 from dpfix.analysis.semantics.attributes import ANY_NAME, get_attribute, set_attribute
 from dpfix.analysis.semantics.mixing import combine, opaque
 from dpfix.analysis.semantics.operations import is_lengths
+from dpfix.analysis.semantics.texts import formatted
 from dpfix.analysis.values import (
     NONE,
     NUMBER,
@@ -89,7 +90,7 @@ def call_builtin(frame: Frame, dotted: str, arguments: Arguments) -> Value | Non
     if name == "type" and isinstance(first, Module | Object) and first.cls:
         return Type(first.cls)
     if name in ("str", "repr", "format", "print"):
-        return TEXT
+        return formatted(frame, call, TEXT, [first])
     return None
 
 

@@ -85,6 +85,14 @@ def _return(frame: Frame, node: ast.Return) -> bool:
     return True
 
 
+@handles(ast.Global)
+def _global(frame: Frame, node: ast.Global) -> None:
+    top = frame.run.top
+    if top and top.file is frame.file:
+        frame.global_names += node.names
+        frame.names.update((name, top.names[name]) for name in node.names if name in top.names)
+
+
 @handles(ast.Raise)
 def _raise(frame: Frame, node: ast.Raise) -> bool:
     return True

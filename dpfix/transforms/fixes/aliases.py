@@ -3,6 +3,8 @@
 import ast
 
 from dpfix.analysis import holders, syntax
+from dpfix.analysis.anchors import is_replaced
+from dpfix.analysis.container_uses import only_reads
 from dpfix.analysis.holders import Holder
 from dpfix.analysis.program import Program
 from dpfix.analysis.scopes import Class, Function
@@ -36,12 +38,10 @@ def as_property(target: Target, cls: Class, attribute: Attribute) -> list[Edit] 
         )
         if named is None or len(named.assignments) > 1:
             return None
-    for _, mention in attribute_uses(target.program, cls, attribute.name):
-        parent = mention.parent
-        changes = isinstance(parent, ast.Attribute) or (
-            isinstance(parent, ast.Subscript) and mention.outward().is_store
-        )
-        if (mention.is_store and parent is not node) or changes:
+    for file, mention in attribute_uses(target.program, cls, attribute.name):
+        if mention.parent is not node and (
+            mention.is_store or not only_reads(target.program, file, mention)
+        ):
             return None
     outer = rewrite.indentation(source, function.node)
     start, end = rewrite.line_span(source, node)
@@ -56,6 +56,15 @@ def as_property(target: Target, cls: Class, attribute: Attribute) -> list[Edit] 
         blank_before = source.text[start - 2 : start] == "\n\n"
         return [Edit(start, end, "\n".join(lines[blank_before:]))]
     return [Edit(start, end + 1, ""), *rewrite.insert_after(source, function.node, lines)]
+
+
+def outlives_a_layer(program: Program, cls: Class, attribute: Attribute) -> bool:
+    """Whether other code replaces a registered layer, of which the container keeps the old one."""
+    members = holders.members(program, attribute)
+    attributes = (program.blueprint(cls).module.attributes or {}).values()
+    return any(
+        other.value in members and is_replaced(program, cls, other.name) for other in attributes
+    )
 
 
 def is_recorded(program: Program, cls: Class, attribute: Attribute) -> bool:
@@ -99,6 +108,8 @@ def by_name(target: Target, holder: Holder, siblings: list[Holder]) -> list[Edit
             or not function.is_method
         ):
             return None
+        if function.positional[0].arg != "self":
+            return None
         if target.holds(use.site):
             assert function.owner and isinstance(use.site.node, ast.expr)
             edits += rewrite.pass_to(source, use.site.node, f"self.{OWN_LAYER}")
@@ -126,7 +137,8 @@ def _outermost(site: Site) -> Function | None:
 
 
 def _ends_plainly(function: Function) -> bool:
-    return not any(isinstance(node, ast.Return) for node in ast.walk(function.node))
+    returns = any(isinstance(node, ast.Return) for node in ast.walk(function.node))
+    return not returns and [parameter.arg for parameter in function.positional[:1]] == ["self"]
 
 
 def _at_end(target: Target, function: Function, line: str) -> list[Edit]:

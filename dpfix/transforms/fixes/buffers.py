@@ -9,7 +9,7 @@ from dpfix.analysis.facts import Origin
 from dpfix.analysis.program import Program
 from dpfix.analysis.scopes import Class
 from dpfix.analysis.syntax import Mention
-from dpfix.analysis.uses import attribute_uses
+from dpfix.analysis.uses import attribute_uses, may_be_reassigned
 from dpfix.analysis.values import Assignment, Attribute, Place, Tensor
 from dpfix.source.edits import Edit
 from dpfix.transforms.fixes import spelling
@@ -28,8 +28,9 @@ _PROJECT_HAZARDS = [
         ),
         "casting the model would change its precision",
     ),
-    (re.compile(r"(?:\.|named_)buffers\("), "other code walks the module's buffers"),
+    (re.compile(r"(?:\.|named_)buffers\(|\._buffers\b"), "other code walks the module's buffers"),
 ]
+_BACK_TO_CPU = re.compile(r"(?:model|net|module)\w*\.cpu\(")
 _HARMLESS_READS = {
     "to",
     "cuda",
@@ -68,6 +69,8 @@ def _definition_obstacle(program: Program, cls: Class, attribute: Attribute) -> 
     name = attribute.name
     if program.lineage(cls).declares(name) or name.startswith("__") or not name.isidentifier():
         return "`register_buffer` would not accept its name"
+    if may_be_reassigned(program, attribute):
+        return "other code may assign something else to it"
     entered = program.blueprint(cls).facts.entered
     for assignment in attribute.assignments:
         value = assignment.value
@@ -129,7 +132,7 @@ def _use_obstacle(
     assigned = {a.site.node for read in reads if read.attribute for a in read.attribute.assignments}
     seen = {read.site.node for read in reads}
     constructors = {function.node for function in program.blueprint(cls).facts.entered}
-    on_cpu = any(read.place is Place.CPU for read in reads)
+    on_cpu = any(read.place is Place.CPU for read in reads) or program.shows(cls.file, _BACK_TO_CPU)
     for _, mention in attribute_uses(program, cls, attribute.name):
         in_constructor = mention.function in constructors
         if mention.is_store:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from dpfix.analysis import syntax
 from dpfix.analysis.anchors import Context, anchor_for, is_sure_tensor
+from dpfix.analysis.callers import call_without_moving
 from dpfix.analysis.facts import Move
 from dpfix.analysis.program import Program
 from dpfix.analysis.runs import Summary
@@ -82,8 +83,9 @@ def _report(
         return
     calls: dict[ast.AST, list[Site]] = defaultdict(list)
     stuck = False
-    for move in moves:
-        exits = (site for site, value in move.exits if _can_move_result(program, move, site, value))
+    for summary, move in sightings:
+        usable = [] if call_without_moving(program, summary.cls) else move.exits
+        exits = (site for site, value in usable if _can_move_result(program, move, site, value))
         if site := next(exits, None):
             calls[site.node].append(site)
         else:
@@ -139,6 +141,8 @@ def _in_place(program: Program, sightings: list[Sighting], unsafe: bool = False)
         risk = "Callers outside the forward path may rely on getting a GPU tensor."
     elif any(_feeds_an_attribute(program, summary, move) for summary, move in sightings):
         risk = "The constructor calls this too, before the module is moved."
+    elif any(call_without_moving(program, summary.cls) for summary, _ in sightings):
+        risk = "A script calls this module without moving it, and may rely on this move."
     elif unsafe:
         risk = f"Nothing proves that `{anchor}` is a tensor on the model's device."
     if risk and not unsafe:

@@ -9,7 +9,7 @@ from dpfix.analysis import syntax
 from dpfix.analysis.anchors import Context, anchor_for, context_of, is_sure_tensor
 from dpfix.analysis.facts import Meeting, Origin
 from dpfix.analysis.program import Program
-from dpfix.analysis.uses import has_unseen_callers
+from dpfix.analysis.uses import has_unseen_callers, may_be_reassigned
 from dpfix.analysis.values import Items, Place, Site, Tensor, Value, tensors_in
 from dpfix.source.edits import Edit
 from dpfix.transforms.fixes import rewrite, spelling
@@ -88,7 +88,11 @@ def at_reads(program: Program, reads: list[Origin]) -> Plan | None:
                 return None
             device = _device(program, [context_of(read.site, read.meetings) for read in group])
             edits = device and _move(
-                group[0].site, [(attribute.value, group[0].site)], device, False
+                group[0].site,
+                [(attribute.value, group[0].site)],
+                device,
+                required=False,
+                doubtful=_is_doubtful(program, group),
             )
             if not edits:
                 return None
@@ -139,13 +143,19 @@ def at_uses(program: Program, origins: list[Origin], *, partly: bool = False) ->
                 operands[place.operand.node].append(place)
             elif not partly:
                 return None
+    doubtful = _is_doubtful(program, origins)
     plan = Plan("Move it where it is used.")
     for meetings in operands.values():
-        if edits := _plan_use(program, meetings):
+        if edits := _plan_use(program, meetings, doubtful):
             plan.steps.append((meetings[0].operand, edits))
         elif not partly:
             return None
     return plan if plan.steps else None
+
+
+def _is_doubtful(program: Program, origins: list[Origin]) -> bool:
+    attributes = dict.fromkeys(origin.attribute for origin in origins)
+    return any(attribute and may_be_reassigned(program, attribute) for attribute in attributes)
 
 
 def _place_to_move(program: Program, origin: Origin, meeting: Meeting) -> Meeting | None:
@@ -198,7 +208,9 @@ def _is_parameter(site: Site) -> bool:
     return bool(site.function and names and names <= {p.arg for p in site.function.parameters})
 
 
-def _plan_use(program: Program, meetings: list[Meeting]) -> list[Edit] | None:
+def _plan_use(
+    program: Program, meetings: list[Meeting], doubtful: bool = False
+) -> list[Edit] | None:
     site = meetings[0].operand
     contexts = [context_of(m.operand, [m]) for m in meetings]
     device = (
@@ -213,7 +225,10 @@ def _plan_use(program: Program, meetings: list[Meeting]) -> list[Edit] | None:
         sure = all(is_sure_tensor(meeting.value, meeting.operand) for meeting in meetings)
         return _rebind_before(site, device) if sure else None
     required = all(meeting.kind != "optional" for meeting in meetings)
-    return _move(site, [(meeting.value, meeting.operand) for meeting in meetings], device, required)
+    values = [(meeting.value, meeting.operand) for meeting in meetings]
+    # A call or a subscript would already have failed on anything but a tensor.
+    doubtful = doubtful and not isinstance(site.node, ast.Call | ast.Subscript)
+    return _move(site, values, device, required=required, doubtful=doubtful)
 
 
 def _partner_device(meetings: list[Meeting], *, sure: bool) -> str | None:
@@ -238,7 +253,7 @@ def _partner_device(meetings: list[Meeting], *, sure: bool) -> str | None:
 
 
 def _move(
-    site: Site, values: list[tuple[Value, Site]], device: str, required: bool
+    site: Site, values: list[tuple[Value, Site]], device: str, *, required: bool, doubtful: bool
 ) -> list[Edit] | None:
     node, source = site.node, site.file.source
     if not isinstance(node, ast.expr) or isinstance(node, ast.Starred):
@@ -254,6 +269,7 @@ def _move(
         t.otherwise if not t.subject or t.subject.is_tensor(at.branch) else "other"
         for t, at in tensors
     }
+    kinds.update(["other"] if doubtful else [])
     if kinds <= ({"", "none"} if required else {""}):
         return rewrite.append(source, node, f".to({device})")
     if not syntax.is_pure(node):

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, field
 
 from dpfix.analysis import syntax, torch_api
+from dpfix.analysis.container_uses import ITERATORS, followed, is_truth_test, only_reads
 from dpfix.analysis.program import Program
 from dpfix.analysis.scopes import Class, File
 from dpfix.analysis.syntax import Mention
@@ -24,13 +25,9 @@ from dpfix.analysis.values import (
 from dpfix.source.edits import Edit
 from dpfix.transforms.fixes import rewrite, spelling
 
-_ACCEPTS_ANY_SEQUENCE = {
-    *("len", "enumerate", "zip", "reversed", "list", "tuple", "iter", "map", "filter", "sum"),
-    *("print", "any", "all", "sorted", "chain", "bool", "set", "ModuleList", "ParameterList"),
-    *("ModuleDict", "ParameterDict", "extend", "zip_longest"),
-}
+_WALKS_CHILDREN = re.compile(r"self\.(?:(?:named_)?children\b|_modules\b(?!\[))")
 _LIST_ONLY_READS = {"index", "count", "copy"}
-_ADDERS = {"append": 0, "insert": 1}
+_WORK_ON_ANY = (ast.For, ast.comprehension, ast.Subscript, ast.Starred)
 _METHODS = {
     "list": {"append", "insert", "extend"},
     "dict": {"items", "keys", "values", "update", "clear"},
@@ -43,36 +40,42 @@ class NotConvertibleError(Exception):
 
 @dataclass(slots=True)
 class Conversion:
+    program: Program
     file: File
+    constructors: set[ast.AST]
+    """The functions whose additions to the container the analysis has seen."""
     levels: list[str]
     """The container class for each depth of nesting, from the outside in."""
     edits: list[Edit] = field(default_factory=list)
+    risk: str = ""
 
 
 def convert(program: Program, cls: Class, attribute: Attribute) -> Conversion:
     """Raises `NotConvertibleError` where the result would not run."""
     lineage = program.lineage(cls)
     if lineage.torch_layer == "Sequential" or any(
-        "self.children()" in c.text for c in lineage.classes
+        _WALKS_CHILDREN.search(c.text) for c in lineage.classes
     ):
         raise NotConvertibleError("the module walks its children, and would find the container too")
     if lineage.declares(attribute.name):
         raise NotConvertibleError("the class has another member of that name")
     filled = [a for a in attribute.assignments if getattr(a.value, "kind", "") != "none"]
-    conversion = Conversion(filled[0].site.file, _levels([a.value for a in filled]))
+    constructors: set[ast.AST] = {
+        function.node for function in program.blueprint(cls).facts.entered
+    }
+    conversion = Conversion(
+        program, filled[0].site.file, constructors, _levels([a.value for a in filled])
+    )
     for assignment in filled:
         if not assignment.initialised:
             raise NotConvertibleError("it is assigned before `super().__init__()`")
         node = assignment.site.node
-        if (
-            isinstance(node, ast.Assign)
-            and len(node.targets) > 1
-            or not isinstance(node, ast.Assign | ast.AnnAssign)
-        ):
+        targets = node.targets if isinstance(node, ast.Assign) else [getattr(node, "target", None)]
+        if not isinstance(node, ast.Assign | ast.AnnAssign) or [type(t) for t in targets] != [
+            ast.Attribute
+        ]:
             raise NotConvertibleError("it is not assigned in a plain statement")
         assert node.value
-        if isinstance(node, ast.Assign) and not isinstance(node.targets[0], ast.Attribute):
-            raise NotConvertibleError("it is not assigned in a plain statement")
         _wrap(conversion, assignment.site, node.value, 0)
     assigned = {assignment.site.node for assignment in attribute.assignments}
     for file, mention in attribute_uses(program, cls, attribute.name):
@@ -119,6 +122,8 @@ def _check_keys(keys: list[Value]) -> None:
     for key in (leaf for value in keys for leaf in forced_leaves(value, 2)):
         if type(key) is Plain and key.kind not in ("text", "data"):
             raise NotConvertibleError("a ModuleDict needs strings as keys")
+        if type(key) is Plain and key.role == "dotted":
+            raise NotConvertibleError("a ModuleDict refuses keys with a dot in them")
         text = key.constant if type(key) is Plain else ...
         if isinstance(text, str) and (
             "." in text or not text or text in torch_api.MODULE_DICT_ATTRIBUTES
@@ -134,6 +139,8 @@ def _wrap(conversion: Conversion, site: Site, node: ast.expr, depth: int) -> Non
         return
     if site.file is not conversion.file:
         raise NotConvertibleError(f"{site.file.path.name} fills it too")
+    if isinstance(node, ast.Call) and syntax.last_name(node.func) in ("defaultdict", "deque"):
+        raise NotConvertibleError("a module container cannot stand in for this one")
     source, name = site.file.source, conversion.levels[depth]
     constructor, imports = spelling.spell(site, f"torch.nn.{name}")
     conversion.edits += imports
@@ -178,95 +185,91 @@ def _members(node: ast.expr) -> list[ast.expr]:
 
 def _adapt_use(conversion: Conversion, file: File, mention: Mention, depth: int, hops: int) -> None:
     """Checks one use of the container at `depth`, and edits it if it needs a real list."""
-    if depth == len(conversion.levels):
+    if depth == len(conversion.levels) or is_truth_test(mention):
         return
-    node, parent = mention.node, mention.parent
-    site = Site(file, node, file.enclosing(mention.parents))
-    kind = "dict" if conversion.levels[depth].endswith("Dict") else "list"
-    problem = f"line {node.lineno} of {file.path.name} needs a plain {kind}"
-    needs_list = False
-    if isinstance(parent, ast.Subscript) and parent.value is node:
-        outer = mention.outward()
-        if isinstance(parent.slice, ast.Slice):
-            if outer.is_store or conversion.levels[depth] != "ModuleList":
-                raise NotConvertibleError(problem)
-            _adapt_use(conversion, file, outer, depth, hops)
-        elif not outer.is_store:
-            _adapt_use(conversion, file, outer, depth + 1, hops)
-        elif isinstance(outer.parent, ast.Assign):
-            _wrap(conversion, site, outer.parent.value, depth + 1)
-    elif isinstance(parent, ast.Attribute):
-        call = mention.outward().call
-        if call and parent.attr in _ADDERS and len(call.args) > _ADDERS[parent.attr]:
-            _wrap(conversion, site, call.args[-1], depth + 1)
-        elif (
-            call
-            and parent.attr in ("extend", "update")
-            and call.args
-            and depth + 1 < len(conversion.levels)
-        ):
-            for inner in _members(call.args[0]):
-                _wrap(conversion, site, inner, depth + 1)
-        needs_list = kind == "list" and parent.attr in _LIST_ONLY_READS
-        if parent.attr not in _METHODS[kind] and not needs_list:
-            raise NotConvertibleError(problem)
-    elif isinstance(parent, ast.Call):
-        needs_list = syntax.last_name(
-            parent.func
-        ) not in _ACCEPTS_ANY_SEQUENCE and not _is_iterated_by(file, mention)
-    elif isinstance(parent, ast.Compare):
-        needs_list = not isinstance(parent.ops[0], ast.Is | ast.IsNot | ast.In | ast.NotIn)
-    elif (
-        isinstance(parent, ast.Assign)
-        and isinstance(parent.targets[0], ast.Name)
-        and mention.function
-        and hops
+    parent = mention.parent
+    if isinstance(parent, ast.Subscript) and parent.value is mention.node:
+        _adapt_item(conversion, file, mention.outward(), depth, hops)
+    elif isinstance(parent, ast.Attribute) and parent.attr not in _LIST_ONLY_READS:
+        _adapt_method(conversion, file, mention.outward(), depth)
+    elif isinstance(parent, ast.Return):
+        conversion.risk = "A method returns it, and its callers may need a plain list."
+    elif isinstance(parent, ast.Call | ast.keyword | ast.Assign):
+        if isinstance(parent, ast.Call) and syntax.last_name(parent.func) in ITERATORS:
+            return
+        aliases = followed(conversion.program, file, mention) if hops else None
+        is_local = isinstance(parent, ast.Assign)
+        if not is_local and only_reads(conversion.program, file, mention):
+            if aliases is None or not all(isinstance(m.parent, _WORK_ON_ANY) for _, m in aliases):
+                _copy_to_list(conversion, file, mention, depth)
+        elif aliases is None:
+            raise _needs_plain(file, mention)
+        else:
+            for other, alias in aliases:
+                _adapt_use(conversion, other, alias, depth, hops - 1)
+    elif isinstance(parent, ast.Compare) and isinstance(parent.ops[0], ast.Eq | ast.NotEq):
+        _copy_to_list(conversion, file, mention, depth)
+    elif isinstance(parent, ast.BinOp | ast.Attribute):
+        _copy_to_list(conversion, file, mention, depth)
+    elif isinstance(parent, ast.BoolOp) or (mention.is_store and len(conversion.levels) > 1):
+        raise _needs_plain(file, mention)
+
+
+def _adapt_item(conversion: Conversion, file: File, item: Mention, depth: int, hops: int) -> None:
+    assert isinstance(item.node, ast.Subscript)
+    if isinstance(item.node.slice, ast.Slice):
+        if item.is_store or conversion.levels[depth] != "ModuleList":
+            raise _needs_plain(file, item)
+        _adapt_use(conversion, file, item, depth, hops)
+    elif not item.is_store:
+        _adapt_use(conversion, file, item, depth + 1, hops)
+    elif isinstance(item.parent, ast.Assign):
+        _adapt_addition(conversion, file, item, item.parent.value, depth)
+
+
+def _adapt_method(conversion: Conversion, file: File, method: Mention, depth: int) -> None:
+    name, call = syntax.last_name(method.node), method.call
+    if name not in _METHODS["dict" if conversion.levels[depth].endswith("Dict") else "list"]:
+        raise _needs_plain(file, method)
+    if call is None or not call.args:
+        return
+    if name == "insert" and (
+        conversion.levels[depth] != "ModuleList" or type(syntax.literal(call.args[0])) is not int
     ):
-        for alias in file.mentions(parent.targets[0].id):
-            if (
-                alias.function is mention.function
-                and not alias.is_store
-                and isinstance(alias.node, ast.Name)
-            ):
-                _adapt_use(conversion, file, alias, depth, hops - 1)
-    else:
-        needs_list = isinstance(parent, ast.BinOp | ast.keyword | ast.Return)
-    if needs_list:
-        if file is not conversion.file or depth + 1 < len(conversion.levels):
-            raise NotConvertibleError(problem)
-        if conversion.levels[depth] != "ModuleList" and kind == "dict":
-            raise NotConvertibleError(problem)
-        conversion.edits += rewrite.pass_to(
-            file.source, node, "tuple" if _was_a_tuple(parent) else kind
-        )
+        raise _needs_plain(file, method)
+    if name in ("append", "insert"):
+        _adapt_addition(conversion, file, method, call.args[-1], depth)
+    elif depth + 1 < len(conversion.levels):
+        for inner in _members(call.args[0]):
+            _adapt_addition(conversion, file, method, inner, depth)
 
 
-def _was_a_tuple(parent: ast.AST) -> bool:
-    return isinstance(parent, ast.BinOp) and any(
-        isinstance(side, ast.Tuple) for side in (parent.left, parent.right)
+def _adapt_addition(
+    conversion: Conversion, file: File, at: Mention, added: ast.expr, depth: int
+) -> None:
+    if at.function not in conversion.constructors and not isinstance(added, ast.Call | ast.List):
+        conversion.risk = "Other code adds to it, and that raises for anything but a module."
+    _wrap(conversion, Site(file, at.node, file.enclosing(at.parents)), added, depth + 1)
+
+
+def _copy_to_list(conversion: Conversion, file: File, mention: Mention, depth: int) -> None:
+    """Gives code that only reads the container a plain copy."""
+    if file is not conversion.file or conversion.levels[depth:] not in (
+        ["ModuleList"],
+        ["ParameterList"],
+    ):
+        raise _needs_plain(file, mention)
+    parent = mention.parent
+    beside_a_tuple = isinstance(parent, ast.BinOp) and ast.Tuple in (
+        type(parent.left),
+        type(parent.right),
+    )
+    conversion.edits += rewrite.pass_to(
+        file.source, mention.node, "tuple" if beside_a_tuple else "list"
     )
 
 
-def _is_iterated_by(file: File, mention: Mention) -> bool:
-    """Whether the container goes to a function of this file that only iterates or indexes it."""
-    call = mention.parent
-    assert isinstance(call, ast.Call)
-    name = syntax.last_name(call.func)
-    candidates = [cls.methods[name] for cls in file.classes if name in cls.methods]
-    candidates += [
-        file.function_at(b.statement, None, None)
-        for b in file.bindings.get(name, [])
-        if isinstance(b.statement, ast.FunctionDef)
-    ]
-    if len(candidates) != 1 or mention.node not in call.args:
-        return False
-    function = candidates[0]
-    position = call.args.index(mention.node) + function.is_method
-    if position >= len(function.positional):
-        return False
-    uses = [
-        m for m in file.mentions(function.positional[position].arg) if m.function is function.node
-    ]
-    if any(isinstance(m.parent, ast.Attribute) and m.parent.value is m.node for m in uses):
-        raise NotConvertibleError(f"`{name}` may change it")
-    return all(isinstance(m.parent, ast.For | ast.comprehension | ast.Subscript) for m in uses)
+def _needs_plain(file: File, mention: Mention) -> NotConvertibleError:
+    return NotConvertibleError(
+        f"line {mention.node.lineno} of {file.path.name} needs a plain container"
+    )
