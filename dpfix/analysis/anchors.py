@@ -10,7 +10,7 @@ from dpfix.analysis.evidence import Subject
 from dpfix.analysis.facts import Meeting
 from dpfix.analysis.program import Program
 from dpfix.analysis.scopes import Class
-from dpfix.analysis.uses import attribute_uses
+from dpfix.analysis.uses import attribute_uses, has_unseen_callers
 from dpfix.analysis.values import Attribute, Module, Place, Site, Tensor, Value
 
 _HIDDEN_REPARAMETRIZATION = re.compile(
@@ -135,7 +135,7 @@ def weight_anchor(
     common: list[str] | None = None
     owners: dict[Class, str] = {}
     for site in sites:
-        found = _receiver(site)
+        found = _receiver(program, site)
         if found is None or found[1].cls is None or site.function is None:
             return None
         receiver, cls = found[0], found[1].cls
@@ -155,15 +155,18 @@ def weight_anchor(
     return None
 
 
-def _receiver(site: Site) -> tuple[str, Module] | None:
+def _receiver(program: Program, site: Site) -> tuple[str, Module] | None:
     function = site.function
     if function and function.outer and not function.owner and "self" not in function.local_names:
         outer = next((s for s in site.callers() if s.function is function.outer), None)
-        return _receiver(outer) if outer else None
+        return _receiver(program, outer) if outer else None
     if function and function.positional and function.is_method:
         name = function.positional[0].arg
         value = site.names.get(name)
         return (name, value) if type(value) is Module else None
+    if function and site.caller and not has_unseen_callers(program, function, {site.caller.node}):
+        given = ((p.arg, site.names.get(p.arg)) for p in function.parameters)
+        return next(((name, value) for name, value in given if type(value) is Module), None)
     return None
 
 
@@ -272,11 +275,15 @@ def _module_paths(program: Program, owner: Class, value: Value, depth: int) -> I
 
 
 def _layer_paths(program: Program, owner: Class, layer: Module, depth: int) -> Iterator[str]:
-    if layer.children and layer.children.exact and layer.layer in ("Sequential", "ModuleList"):
+    if layer.children and layer.children.exact and not layer.layer.startswith("Parameter"):
+        keys = [getattr(key, "constant", None) for key in layer.children.keys]
         for index, member in enumerate(layer.children.members[:4]):
-            yield from (
-                f"[{index}]{path}" for path in _module_paths(program, owner, member, depth - 1)
-            )
+            key = keys[index] if keys and layer.layer == "ModuleDict" else index
+            if isinstance(key, int) or (isinstance(key, str) and key.isidentifier()):
+                step = f"[{key}]" if isinstance(key, int) else f".{key}"
+                yield from (
+                    step + path for path in _module_paths(program, owner, member, depth - 1)
+                )
     elif layer.layer in torch_api.WEIGHTS or layer.weight:
         if program.shows(owner.file, _QUANTIZES):
             return

@@ -149,6 +149,9 @@ class Facts:
     recurrences: list[Recurrence] = field(default_factory=list)
     sizes: list[tuple[Site, Value]] = field(default_factory=list)
     """Shapes built from the whole batch's size, or from a shard's longest length."""
+    buffer_stores: list[Site] = field(default_factory=list)
+    shared_masks: list[Value] = field(default_factory=list)
+    """Attention masks, which have no batch dim."""
     children: list[Module] = field(default_factory=list)
 
     # Outside it.
@@ -161,15 +164,19 @@ class Facts:
     preset: list[Site] = field(default_factory=list)
     """Where layers were made whose weights are then set by hand."""
     applies: list[Site] = field(default_factory=list)
-    hooks: list[tuple[Site, Module, Routine]] = field(default_factory=list)
+    hooks: list[tuple[Site, Routine]] = field(default_factory=list)
+    patches: list[tuple[Site, Module]] = field(default_factory=list)
+    """Where an instance's `forward` is replaced from outside."""
     wraps: list[Wrapper] = field(default_factory=list)
     wrapped_calls: list[WrappedCall] = field(default_factory=list)
     bare_calls: list[tuple[Site, Module]] = field(default_factory=list)
     wrapper_reads: list[tuple[Site, Value]] = field(default_factory=list)
+    wrapper_writes: list[tuple[Site, Value, str]] = field(default_factory=list)
     double_unwraps: list[Site] = field(default_factory=list)
     unwraps: list[tuple[Site, Wrapper]] = field(default_factory=list)
     saves: list[tuple[Site, Value]] = field(default_factory=list)
-    loads: list[tuple[Site, Value]] = field(default_factory=list)
+    loads: list[tuple[Site, Value, Value]] = field(default_factory=list)
+    """Each `load_state_dict`, with its receiver and its argument."""
     backwards: list[tuple[Site, Tensor]] = field(default_factory=list)
 
     @property

@@ -3,7 +3,7 @@
 import ast
 from dataclasses import dataclass, field
 
-from dpfix.analysis import placement
+from dpfix.analysis import placement, syntax
 from dpfix.analysis.facts import Origin, StaleUse
 from dpfix.analysis.program import Program
 from dpfix.analysis.runs import Summary
@@ -40,7 +40,14 @@ class Holder:
             if any(v in options(self.attribute.value) for v in options(a.value))
         ]
         filled = [a for a in live or assignments if getattr(a.value, "kind", "") != "none"]
-        return filled[0].site if filled else None
+        if not filled:
+            return None
+        site = filled[0].site
+        shares_statement = isinstance(getattr(site.node, "value", None), ast.Tuple) and isinstance(
+            getattr(site.node, "targets", [None])[0], ast.Tuple
+        )
+        value = syntax.assigned_value(site.node, self.attribute.name) if shares_statement else None
+        return site.at(value) if value else site
 
     @property
     def is_container(self) -> bool:

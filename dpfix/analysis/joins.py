@@ -14,6 +14,7 @@ from dpfix.analysis.values import (
     Lazy,
     Place,
     Plain,
+    Tag,
     Tensor,
     Value,
     force,
@@ -96,7 +97,7 @@ def _join_tensors(a: Tensor, b: Tensor) -> Tensor:
         union(a.origins, b.origins),
         a.rank if a.rank == b.rank else None,
         a.leading or b.leading,
-        a.tag if a.tag == b.tag or "packed" in (a.tag, b.tag) else "",
+        _join_tags(a.tag, b.tag),
         "other" if "other" in (a.otherwise, b.otherwise) else a.otherwise or b.otherwise,
         union(a.moves, b.moves),
         union(a.left, b.left),
@@ -107,3 +108,12 @@ def _join_tensors(a: Tensor, b: Tensor) -> Tensor:
 def _frees(moved: Tensor, kept: Tensor) -> bool:
     names = {origin.attribute.name for origin in moved.left if origin.attribute}
     return all(o in moved.left or (o.attribute and o.attribute.name in names) for o in kept.origins)
+
+
+def _join_tags(a: Tag, b: Tag) -> Tag:
+    if {a, b} == {"parameter", "buffer"}:
+        return "buffer"
+    for sticky in ("packed", "trainable"):
+        if sticky in (a, b):
+            return a if a == sticky else b
+    return a if a == b else ""

@@ -16,7 +16,7 @@ from dpfix.source.files import SourceFile
 if TYPE_CHECKING:
     from dpfix.analysis.values import Value
 
-_BUILDS = re.compile(r"torch|nn\.|cuda|device|\b[A-Z][A-Za-z]\w*\(|return \w[\w.]*\(")
+_BUILDS = re.compile(r"torch|nn\.|cuda|device|copy|global |\b[A-Z][A-Za-z]\w*\(|return \w[\w.]*\(")
 
 
 @dataclass(frozen=True, slots=True)

@@ -163,6 +163,23 @@ def is_pure(node: ast.expr) -> bool:
     return isinstance(node, ast.Name | ast.Constant)
 
 
+def untouchable(node: ast.expr) -> ast.Starred:
+    """Stands for a value that has no expression of its own in a call, so that no fix edits it."""
+    return ast.copy_location(ast.Starred(node, ast.Load()), node)
+
+
+def assigned_value(statement: ast.AST, name: str) -> ast.expr | None:
+    """What a statement gives to the attribute `name` alone, also in `a.x, a.y = 1, 2`."""
+    if isinstance(statement, ast.AnnAssign):
+        return statement.value
+    if not isinstance(statement, ast.Assign) or len(statement.targets) > 1:
+        return None
+    pairs = [(statement.targets[0], statement.value)]
+    if isinstance(pairs[0][0], ast.Tuple) and isinstance(pairs[0][1], ast.Tuple):
+        pairs = list(zip(pairs[0][0].elts, pairs[0][1].elts, strict=False))
+    return next((v for t, v in pairs if isinstance(t, ast.Attribute) and t.attr == name), None)
+
+
 def one_line(source: SourceFile, node: Located, limit: int = 60) -> str:
     """A node's text, shortened for a message."""
     text = re.sub(r"\s*\n\s*", " ", source.segment(node))

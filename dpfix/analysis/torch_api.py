@@ -203,8 +203,11 @@ AFFINE_NORMS = {
 LOSS_LAYERS = re.compile(r"Loss$")
 STATEFUL_LAYERS = re.compile(r"^(?:Lazy|Transformer|RMSNorm|AdaptiveLogSoftmax)")
 RECURRENT = _words("LSTM GRU RNN")
+ATTENTION = re.compile(r"^(?:MultiheadAttention|Transformer\w*)$")
 TUPLE_LAYERS = RECURRENT | _words("LSTMCell MultiheadAttention")
-KEEPS_LEADING_DIMS = re.compile(r"^(?:Embedding|Linear|Dropout|LayerNorm|ReLU|Tanh|Sigmoid)$")
+KEEPS_LEADING_DIMS = re.compile(
+    r"^(?:Embedding|Linear|Tanh|Sigmoid|GELU)$|^(?:Conv|Dropout)|Norm|Pool|ReLU"
+)
 MODULE_CONTAINERS = _words("Sequential ModuleList ModuleDict ParameterList ParameterDict")
 REPARAMETRIZERS = re.compile(r"weight_norm|spectral_norm|parametriz|\bprune\.|quantize_dynamic")
 RETURNS_MODULE = _words("train eval float double half bfloat16 apply requires_grad_ share_memory")

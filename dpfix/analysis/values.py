@@ -15,7 +15,7 @@ from dpfix.analysis.syntax import Located
 
 if TYPE_CHECKING:
     from dpfix.analysis.facts import Move, Origin
-    from dpfix.analysis.frame import Frame, Run
+    from dpfix.analysis.frame import Arguments, Frame, Run
 
 
 class Place(Enum):
@@ -86,6 +86,8 @@ class Device(Value):
     """Set once it has been handed to a helper, where a fix belongs at that call."""
 
 
+NOT_BATCH = -1
+
 Tag = Literal[
     "",
     "parameter",
@@ -111,7 +113,7 @@ class Tensor(Value):
     """Why it does not follow the replica."""
     rank: int | None = None
     leading: Subject | int | None = None
-    """Dim 0: that of an argument, or a known size."""
+    """Dim 0: that of an argument, a known size, or `NOT_BATCH`."""
     tag: Tag = ""
     otherwise: Literal["", "none", "other"] = ""
     """What it is on the paths where it is no tensor."""
@@ -167,6 +169,7 @@ class Attribute:
     owner: Class | None = None
     assignments: list[Assignment] = field(default_factory=list)
     assigned_on: Coverage = field(default_factory=Coverage)
+    registered_on: Coverage = field(default_factory=Coverage)
     registered: bool = False
     """It is a buffer or a Parameter, whatever its value looks like."""
 
@@ -189,6 +192,7 @@ class Module(Value):
     """The module that cannot be read and that this one was taken from."""
     registered: bool = False
     placed: list[tuple[Site, Device]] = field(default_factory=list)
+    added_after_move: Site | None = None
     escaped: bool = False
     """Code that cannot be read has had it, and may have moved it."""
     origin: Origin | None = None
@@ -231,13 +235,29 @@ class Routine(Value):
     function: Function
     receiver: Value | None = None
     closure: Frame | None = None
-    shifted: bool = False
-    """`functools.partial` has bound leading arguments, so positions no longer match."""
+
+
+@dataclass(slots=True, eq=False)
+class Partial(Value):
+    """`functools.partial`, or a function bound with `types.MethodType`."""
+
+    function: Value
+    arguments: Arguments
+
+
+@dataclass(slots=True, eq=False)
+class Checkpoint(Value):
+    """The result of `owner.state_dict()`."""
+
+    site: Site
+    owner: Value
 
 
 @dataclass(slots=True, eq=False)
 class Type(Value):
     cls: Class
+    applied: bool = False
+    """This is the `apply` of an autograd Function, not the class itself."""
 
 
 @dataclass(slots=True, eq=False)

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from dpfix.analysis import syntax
-from dpfix.analysis.facts import Facts
+from dpfix.analysis.facts import Facts, WrappedCall
 from dpfix.analysis.program import Program
+from dpfix.analysis.runs import Summary
 from dpfix.analysis.scopes import Class, File, Function
 from dpfix.analysis.values import Items, Module, Value, Wrapper, forced_leaves
 
@@ -134,3 +135,16 @@ def split_dim(wrapper: Wrapper) -> object:
 def uses_one_gpu(wrapper: Wrapper) -> bool:
     ids = wrapper.device_ids[1] if wrapper.device_ids else None
     return type(ids) is Items and ids.exact and len(ids.members) == 1
+
+
+def called_paths(program: Program, call: WrappedCall) -> list[Summary]:
+    classes = (m.cls for m in forced_leaves(call.wrapper.inner) if type(m) is Module and m.cls)
+    return [summary for cls in classes if (summary := program.forward(cls))]
+
+
+def named_arguments(call: WrappedCall, summary: Summary) -> Iterator[tuple[str, ast.expr, Value]]:
+    """A call's arguments, by the names that forward gives them."""
+    parameters = [parameter.arg for parameter in summary.entry.positional[1:]]
+    for key, node, value in call.arguments:
+        if isinstance(key, str) or key < len(parameters):
+            yield key if isinstance(key, str) else parameters[key], node, value

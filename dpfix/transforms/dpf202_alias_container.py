@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterable
+from dataclasses import replace
 
 from dpfix.analysis import holders
 from dpfix.analysis.holders import Holder
@@ -12,7 +13,7 @@ from dpfix.analysis.values import (
 )
 from dpfix.transforms.fixes import aliases, moves
 from dpfix.transforms.rule import Diagnostic, Fix, Rule
-from dpfix.transforms.target import Target, once_per_node
+from dpfix.transforms.target import Target
 
 CODE = "DPF202"
 
@@ -41,7 +42,15 @@ def check(target: Target) -> Iterable[Diagnostic]:
         if site and (diagnostic := _report(target, holder, site, found)):
             reported.update(use.node for use in pending)
             diagnostics.append(diagnostic)
-    return once_per_node(diagnostics)
+    # Subclasses that add to an inherited container each need a line of their own.
+    merged: dict[int, Diagnostic] = {}
+    for diagnostic in diagnostics:
+        first = merged.setdefault(diagnostic.start, diagnostic)
+        if first.fix and diagnostic.fix and first is not diagnostic:
+            safety = max(first.fix.safety, diagnostic.fix.safety)
+            edits = tuple(dict.fromkeys(first.fix.edits + diagnostic.fix.edits))
+            merged[diagnostic.start] = replace(first, fix=Fix(safety, first.fix.note, edits))
+    return merged.values()
 
 
 def _ways(target: Target, holder: Holder) -> set[str]:

@@ -10,11 +10,13 @@ from dpfix.analysis.uses import attribute_uses
 from dpfix.analysis.values import (
     Attribute,
     Object,
+    Partial,
     Routine,
     Site,
     Value,
     forced_leaves,
 )
+from dpfix.analysis.wrapping import contents
 from dpfix.source.edits import Edit
 from dpfix.transforms.fixes import rewrite
 from dpfix.transforms.rule import Diagnostic, Fix, Rule
@@ -34,7 +36,7 @@ def check(target: Target) -> Iterable[Diagnostic]:
     bound_in_lists = [
         d for holder in found if holder.is_container for d in _routines_in(target, holder)
     ]
-    return once_per_node([*stored, *bound_in_lists, *_hooks(target)])
+    return once_per_node([*stored, *bound_in_lists, *_hooks(target), *_patches(target)])
 
 
 def _stored(target: Target, holder: Holder) -> Iterator[Diagnostic]:
@@ -68,11 +70,11 @@ def _stored(target: Target, holder: Holder) -> Iterator[Diagnostic]:
 
 
 def _holds_the_original(value: Value) -> bool:
-    return any(isinstance(leaf, Routine | Object) for leaf in forced_leaves(value))
+    return any(isinstance(leaf, Routine | Object | Partial) for leaf in forced_leaves(value))
 
 
 def _routines_in(target: Target, holder: Holder) -> Iterator[Diagnostic]:
-    sites = [use.site for use in holder.uses if type(use.value) is Routine]
+    sites = [use.site for use in holder.uses if isinstance(use.value, Routine | Partial)]
     if sites and holder.home and target.holds(holder.home):
         yield target.report(
             CODE,
@@ -117,7 +119,7 @@ def _hooks(target: Target) -> Iterator[Diagnostic]:
         return
     blueprints = [target.program.blueprint(path.cls).facts for path in target.replicated_paths]
     for facts in [*blueprints, *(script for script in target.scripts if script.wraps)]:
-        for site, _, hook in facts.hooks:
+        for site, hook in facts.hooks:
             if target.holds(site) and _STORES.search(hook.function.text):
                 yield target.report(
                     CODE,
@@ -125,6 +127,21 @@ def _hooks(target: Target) -> Iterator[Diagnostic]:
                     "this hook runs once in each replica, and they all store into the same place",
                     related=[(Site(hook.function.file, hook.function.node), "the hook")],
                     advice="Return the activation from forward, so that it is gathered.",
+                )
+
+
+def _patches(target: Target) -> Iterator[Diagnostic]:
+    for facts in target.scripts:
+        for site, module in facts.patches:
+            wrapped = (
+                m for wrapper in facts.wraps for m in contents(target.program, wrapper.inner)
+            )
+            if target.holds(site) and module in wrapped:
+                yield target.report(
+                    CODE,
+                    site,
+                    "this `forward` stays bound to the original module, so replicas use its weights",
+                    advice="Override `forward` in a subclass.",
                 )
 
 

@@ -9,9 +9,11 @@ from dpfix.analysis.scopes import Class
 from dpfix.analysis.uses import attribute_uses
 from dpfix.analysis.values import (
     Site,
+    Tensor,
+    tensors_in,
 )
 from dpfix.source.edits import Edit
-from dpfix.transforms.fixes import rewrite
+from dpfix.transforms.fixes import rewrite, spelling
 from dpfix.transforms.rule import Diagnostic, Fix, Rule
 from dpfix.transforms.target import Target, once_per_node, quoted
 
@@ -27,17 +29,25 @@ def check(target: Target) -> Iterable[Diagnostic]:
         diagnostic
         for cls in target.file.classes
         if "Parameter" in cls.text and target.program.lineage(cls).is_module
-        for site, _, _ in target.program.blueprint(cls).facts.moved_parameters
-        if target.holds(site) and (diagnostic := _report(target, cls, site))
+        for site, parameter, _ in target.program.blueprint(cls).facts.moved_parameters
+        if target.holds(site) and (diagnostic := _report(target, cls, site, parameter))
     )
 
 
-def _report(target: Target, cls: Class, site: Site) -> Diagnostic | None:
+def _report(target: Target, cls: Class, site: Site, parameter: Tensor) -> Diagnostic | None:
     source, call = target.source, site.node
     assert isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute)
     receiver, parents = call.func.value, syntax.parents_of(source, call)
     statement = next(parent for parent in reversed(parents) if isinstance(parent, ast.stmt))
-    if "self." not in source.segment(statement):
+    attributes = (target.program.blueprint(cls).module.attributes or {}).values()
+    holding = [
+        a.name
+        for a in attributes
+        for step in a.assignments
+        for t in tensors_in(step.value)
+        if t.made is parameter.made
+    ]
+    if not holding and "self." not in source.segment(statement):
         return None
     is_assigned = isinstance(statement, ast.Assign) and statement.value is call
     stored = statement.targets[0] if isinstance(statement, ast.Assign) and is_assigned else None
@@ -49,7 +59,13 @@ def _report(target: Target, cls: Class, site: Site) -> Diagnostic | None:
             f"assigning a moved copy over the Parameter {quoted(site.at(receiver))} raises",
             fix=Fix("safe", "Move the Parameter's data.", tuple(edits)),
         )
-    fix = _move_inside(target, cls, call, syntax.last_name(stored), statement)
+    fix = _move_inside(
+        target,
+        cls,
+        call,
+        syntax.last_name(stored) if isinstance(stored, ast.Attribute) else next(iter(holding), ""),
+        site,
+    )
     return target.report(
         CODE,
         site,
@@ -59,11 +75,29 @@ def _report(target: Target, cls: Class, site: Site) -> Diagnostic | None:
     )
 
 
-def _move_inside(
-    target: Target, cls: Class, move: ast.Call, name: str, statement: ast.stmt
-) -> Fix | None:
+def _move_inside(target: Target, cls: Class, move: ast.Call, name: str, site: Site) -> Fix | None:
     assert isinstance(move.func, ast.Attribute)
     source, parameter = target.source, move.func.value
+    while (
+        isinstance(parameter, ast.Call)
+        and isinstance(parameter.func, ast.Attribute)
+        and parameter.func.attr == "float"
+    ):
+        parameter = parameter.func.value
+    risk = _risk(target, cls, name) if name else ""
+    keys = f" Checkpoints gain the key `{name}`." if name else ""
+    if (
+        isinstance(parameter, ast.Name)
+        and site.function
+        and "requires_grad" not in site.function.text
+    ):
+        constructor, imports = spelling.spell(site, "torch.nn.Parameter")
+        edits = imports + rewrite.pass_to(source, move, constructor)
+        return Fix(
+            "unsafe" if risk else "safe",
+            f"Make the result a Parameter.{keys} {risk}".strip(),
+            tuple(edits),
+        )
     if not isinstance(parameter, ast.Call) or syntax.last_name(parameter.func) != "Parameter":
         return None
     start, end = source.span(parameter)[1], source.span(move)[1]
@@ -71,22 +105,29 @@ def _move_inside(
     if data is None or source.text[start] != ".":
         return None
     edits = [*rewrite.append(source, data, source.text[start:end]), Edit(start, end, "")]
-    risk = _risk(target, cls, name, statement) if name else ""
     if syntax.literal(syntax.argument(parameter, 1, "requires_grad"), True) is False:
         risk = "It is frozen, so existing checkpoints may be right without it."
-    keys = f" Checkpoints gain the key `{name}`." if name else ""
     note = f"Move the data inside the Parameter.{keys} {risk}".strip()
     return Fix("unsafe" if risk else "safe", note, tuple(edits))
 
 
-def _risk(target: Target, cls: Class, name: str, statement: ast.stmt) -> str:
+def _risk(target: Target, cls: Class, name: str) -> str:
     """What other code does with the attribute that only a plain tensor allows."""
     attribute = (target.program.blueprint(cls).module.attributes or {}).get(name)
     if attribute and not all(assignment.initialised for assignment in attribute.assignments):
         return "It is assigned before `super().__init__()`, which a Parameter does not allow."
+    made = (
+        {
+            a.site.node
+            for a in attribute.assignments
+            if getattr(a.value, "tag", "") == "parameter" and not a.late
+        }
+        if attribute
+        else set()
+    )
     for _, mention in attribute_uses(target.program, cls, name):
         parent = mention.parent
-        if mention.is_store and parent is not statement:
+        if mention.is_store and parent not in made:
             if not re.match(
                 r"None$|[\w.]*Parameter\(", ast.unparse(getattr(parent, "value", parent))
             ):

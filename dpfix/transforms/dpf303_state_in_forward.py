@@ -1,12 +1,13 @@
 """DPF303: state, a layer or a Parameter made in forward and needed later."""
 
+import ast
 import re
 from collections.abc import Iterable, Iterator
 
 from dpfix.analysis.facts import Write
 from dpfix.analysis.runs import Summary
 from dpfix.analysis.uses import attribute_uses
-from dpfix.analysis.values import Module, Site, Tensor, leaves
+from dpfix.analysis.values import Module, Site, Tensor, leaves, tensors_in
 from dpfix.transforms.rule import Diagnostic, Rule
 from dpfix.transforms.target import Related, Target, call_chain, once_per_node, quoted
 
@@ -29,6 +30,15 @@ def _reports(target: Target, summary: Summary) -> Iterator[Diagnostic]:
                 related=call_chain(layer.site),
                 advice="Build it in `__init__`. A lazy layer such as `nn.LazyLinear` can infer its input size.",
             )
+    for site in summary.facts.buffer_stores:
+        if target.holds(site):
+            yield target.report(
+                CODE,
+                site,
+                f"each replica stores into its own copy of {quoted(site)}, and only the first is kept",
+                related=call_chain(site),
+                advice="Return the new values from forward, and store them outside the wrapper.",
+            )
     for write in summary.facts.writes:
         if target.holds(write.site) and (reason := _later_use(target, summary, write)):
             yield target.report(
@@ -49,6 +59,8 @@ def _is_trainable(layer: Module, summary: Summary) -> bool:
 def _later_use(target: Target, summary: Summary, write: Write) -> Related | None:
     if any(type(leaf) is Tensor and leaf.tag == "parameter" for leaf in leaves(write.value)):
         return None, "a Parameter"
+    if isinstance(write.site.node, ast.AugAssign) and not tensors_in(write.value):
+        return None, "a counter"
     if not write.is_state or write.owner.cls is None:
         return None
     for origin in summary.facts.origins:

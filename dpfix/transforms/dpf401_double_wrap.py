@@ -103,7 +103,7 @@ def _risk(target: Target, group: list[Wrapper], earlier: list[Wrapper]) -> str:
         return "Other code reaches through both wrappers."
     if any(facts.double_unwraps for facts in target.scripts):
         return "Other code reaches through both wrappers."
-    loaded = (v for facts in target.scripts for _, value in facts.loads for v in options(value))
+    loaded = (v for facts in target.scripts for _, value, _ in facts.loads for v in options(value))
     if any(value in group for value in loaded):
         return "A checkpoint is loaded into the outer wrapper, and its keys would no longer match."
     return ""

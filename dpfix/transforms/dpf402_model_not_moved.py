@@ -4,20 +4,27 @@ import ast
 import re
 from collections.abc import Iterable
 
-from dpfix.analysis import syntax
+from dpfix.analysis import naming, syntax
 from dpfix.analysis.facts import Facts, WrappedCall
+from dpfix.analysis.semantics import conditions
 from dpfix.analysis.values import (
+    Device,
     Items,
     Module,
+    Place,
+    Site,
     Wrapper,
     force,
+    options,
 )
 from dpfix.analysis.wrapping import contents, uses_one_gpu
+from dpfix.source.edits import Edit
 from dpfix.transforms.fixes import rewrite
 from dpfix.transforms.rule import Diagnostic, Fix, Rule
 from dpfix.transforms.target import Target, once_per_node
 
 CODE = "DPF402"
+_SETS_DEVICE = re.compile(r"set_device\(|cuda\.device\(")
 
 
 def check(target: Target) -> Iterable[Diagnostic]:
@@ -36,33 +43,30 @@ def _report(target: Target, facts: Facts, call: WrappedCall) -> Diagnostic | Non
         return None
     if model.escaped or not program.has_state(model) or uses_one_gpu(wrapper):
         return None
-    first = _first_gpu(wrapper)
-    if model.placed:
-        site, device = model.placed[-1]
-        if (
-            first is None
-            or device.index in (None, first)
-            or len({d.index for _, d in model.placed}) > 1
-        ):
-            return None
+    ids = _device_ids(target, wrapper)
+    first = getattr(ids.members[0], "constant", None) if ids and ids.exact and ids.members else None
+    first = first if wrapper.device_ids else 0
+    to_first = _move_to_first_gpu(target, wrapper, ids is not None, first)
+    known = conditions.atoms(wrapper.site.branch)
+    moves = [
+        (s, d)
+        for s, d in model.placed
+        if not conditions.contradict(known, conditions.atoms(s.branch))
+    ]
+    if model.added_after_move and target.holds(model.added_after_move):
         return target.report(
             CODE,
-            wrapper.site,
-            f"the model is on GPU {device.index}, but DataParallel needs it on GPU {first}",
-            related=[(site, "moved here"), (device.defined, "the device comes from here")],
-            advice=f"Put GPU {device.index} first in `device_ids`, or move the model to GPU {first}.",
+            model.added_after_move,
+            "this layer is added after the model was moved, so it stays on the CPU",
+            related=[(moves[-1][0] if moves else None, "moved here"), (call.site, "fails here")],
+            advice="Move the model after changing its layers.",
         )
+    if moves:
+        return _on_another_gpu(target, wrapper, moves, first, to_first)
     if _may_place_itself(target, model):
         return None
-    ids = target.source.segment(wrapper.device_ids[0]) if wrapper.device_ids else ""
-    is_list = (
-        wrapper.device_ids
-        and type(force(wrapper.device_ids[1])) is Items
-        and syntax.is_pure(wrapper.device_ids[0])
-    )
-    move = f".cuda({ids}[0])" if is_list else f".cuda({first or ''})"
     assert isinstance(wrapper.site.node, ast.Call)
-    edits = rewrite.append(target.source, wrapper.site.node, move)
+    edits = rewrite.append(target.source, wrapper.site.node, to_first)
     return target.report(
         CODE,
         wrapper.site,
@@ -72,16 +76,58 @@ def _report(target: Target, facts: Facts, call: WrappedCall) -> Diagnostic | Non
     )
 
 
-def _first_gpu(wrapper: Wrapper) -> int | None:
-    ids = force(wrapper.device_ids[1]) if wrapper.device_ids else None
-    if ids is None:
-        return 0
-    first = (
-        getattr(ids.members[0], "constant", None)
-        if type(ids) is Items and ids.exact and ids.members
-        else None
+def _on_another_gpu(
+    target: Target, wrapper: Wrapper, moves: list[tuple[Site, Device]], first: object, to_first: str
+) -> Diagnostic | None:
+    site, device = moves[-1]
+    is_default = device.place is Place.CURRENT and not target.program.shows(
+        target.file, _SETS_DEVICE
     )
-    return first if type(first) is int else None
+    index = 0 if is_default else device.index
+    if type(first) is not int or index in (None, first) or len({d.index for _, d in moves}) > 1:
+        return None
+    fix = None
+    if (
+        is_default
+        and target.holds(site)
+        and isinstance(site.node, ast.Call)
+        and isinstance(site.node.func, ast.Attribute)
+    ):
+        start, end = target.source.span(site.node.func.value)[1], target.source.span(site.node)[1]
+        if (
+            target.source.text[start:end] == ".cuda()"
+            and site.node.lineno >= wrapper.site.node.lineno
+            and site.function is wrapper.site.function
+        ):
+            fix = Fix(
+                "unsafe",
+                "Move it to the first GPU. The outputs arrive there too.",
+                (Edit(start, end, to_first),),
+            )
+    return target.report(
+        CODE,
+        wrapper.site,
+        f"the model is on GPU {index}, but DataParallel needs it on GPU {first}",
+        related=[(site, "moved here"), (device.defined, "the device comes from here")],
+        fix=fix,
+        advice=f"Put GPU {index} first in `device_ids`, or move the model to GPU {first}.",
+    )
+
+
+def _device_ids(target: Target, wrapper: Wrapper) -> Items | None:
+    if wrapper.device_ids is None:
+        return None
+    node, value = wrapper.device_ids
+    if isinstance(node, ast.Attribute) and naming.SETTINGS.match(syntax.last_name(node.value)):
+        value = target.program.setting(wrapper.site.file, node.attr)
+    lists = [option for option in options(force(value)) if type(option) is Items]
+    return lists[0] if len(lists) == 1 else None
+
+
+def _move_to_first_gpu(target: Target, wrapper: Wrapper, is_list: bool, first: object) -> str:
+    if wrapper.device_ids and is_list and syntax.is_pure(wrapper.device_ids[0]):
+        return f".cuda({target.source.segment(wrapper.device_ids[0])}[0])"
+    return f".cuda({first or ''})"
 
 
 def _may_place_itself(target: Target, model: Module) -> bool:
@@ -92,7 +138,9 @@ def _may_place_itself(target: Target, model: Module) -> bool:
         if type(module) is Module:
             texts = [cls.text for cls in program.lineage(module.cls).classes] if module.cls else []
             texts += [module.site.file.source.segment(module.site.node)] if module.site else []
-            if module.placed or any(re.search(r"\.(?:cuda|to)\(|device=", text) for text in texts):
+            if (module is not model and module.placed) or any(
+                re.search(r"\.(?:cuda|to)\(|device=", text) for text in texts
+            ):
                 return True
     return False
 
@@ -106,8 +154,8 @@ RULE = Rule(
         "raises otherwise. With exactly one it moves the model itself, which hides the fault."
     ),
     fix_safety=(
-        "Unsafe, because the patched script no longer runs without a GPU. None for a model on "
-        "the wrong GPU."
+        "Unsafe, because the patched script no longer runs without a GPU. A model on the wrong GPU "
+        "gets a fix only where a bare `.cuda()` put it there."
     ),
     before="""\
 model = nn.DataParallel(nn.Linear(4, 2))

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from dpfix.analysis import syntax
 from dpfix.analysis.semantics import conditions
 from dpfix.analysis.values import (
+    Module,
     Site,
     Value,
     Wrapper,
@@ -14,7 +15,7 @@ from dpfix.analysis.values import (
 )
 from dpfix.transforms.fixes import rewrite, spelling
 from dpfix.transforms.rule import Diagnostic, Fix, Rule
-from dpfix.transforms.target import Target, once_per_node
+from dpfix.transforms.target import Target, once_per_node, quoted
 
 CODE = "DPF403"
 
@@ -23,8 +24,16 @@ def check(target: Target) -> Iterable[Diagnostic]:
     groups: dict[ast.AST, list[tuple[Site, Value]]] = defaultdict(list)
     for facts in target.scripts:
         for site, value in facts.wrapper_reads:
-            if target.holds(site) and isinstance(site.node, ast.Attribute):
+            if target.holds(site) and isinstance(site.node, ast.Attribute | ast.Subscript):
                 groups[site.node].append((site, value))
+        for site, value, name in facts.wrapper_writes:
+            stored = next(iter(getattr(site.node, "targets", ())), None)
+            if (
+                target.holds(site)
+                and isinstance(stored, ast.Attribute)
+                and _belongs_to_model(target, value, name)
+            ):
+                groups[stored].append((site.at(stored), value))
     reads = [
         _report(target, group)
         for group in groups.values()
@@ -33,15 +42,29 @@ def check(target: Target) -> Iterable[Diagnostic]:
     return once_per_node([*reads, *_unwrapped_calls(target)])
 
 
+def _belongs_to_model(target: Target, value: Value, name: str) -> bool:
+    """Assigning it on the wrapper raises nothing, and the model keeps its old value."""
+    inner = [
+        m
+        for w in options(value)
+        if type(w) is Wrapper
+        for m in options(w.inner)
+        if type(m) is Module
+    ]
+    return any(
+        name in (target.program.blueprint(m.cls).module.attributes or {}) for m in inner if m.cls
+    )
+
+
 def _is_guarded(target: Target, site: Site) -> bool:
     """The code has another branch for a wrapped model."""
     for parent in syntax.parents_of(target.source, site.node):
         if isinstance(parent, ast.If | ast.IfExp | ast.Try):
-            assert isinstance(site.node, ast.Attribute)
+            reach = (
+                f".module.{site.node.attr}" if isinstance(site.node, ast.Attribute) else ".module["
+            )
             text = target.source.segment(parent)
-            if f".module.{site.node.attr}" in text or (
-                isinstance(parent, ast.Try) and "AttributeError" in text
-            ):
+            if reach in text or (isinstance(parent, ast.Try) and "AttributeError" in text):
                 return True
             if not isinstance(parent, ast.Try) and "hasattr" in target.source.segment(parent.test):
                 return True
@@ -61,7 +84,7 @@ def _is_for_training(target: Target, group: list[tuple[Site, Value]]) -> bool:
 
 def _report(target: Target, group: list[tuple[Site, Value]]) -> Diagnostic:
     site, node = group[0][0], group[0][0].node
-    assert isinstance(node, ast.Attribute)
+    assert isinstance(node, ast.Attribute | ast.Subscript)
     wrappers = [
         option for _, value in group for option in options(value) if type(option) is Wrapper
     ]
@@ -79,7 +102,7 @@ def _report(target: Target, group: list[tuple[Site, Value]]) -> Diagnostic:
     return target.report(
         CODE,
         site,
-        f"DataParallel has no attribute `{node.attr}`; it belongs to the model inside",
+        f"{quoted(site)} reaches the wrapper, but is meant for the model inside it",
         related=[(wrapper.site, "wrapped here") for wrapper in wrappers],
         fix=Fix("unsafe", note, tuple(edits)) if edits else None,
         advice="" if edits else "Reach it through `.module` when the model is wrapped.",

@@ -4,10 +4,10 @@ import ast
 import re
 from collections.abc import Iterable, Iterator
 
-from dpfix.analysis import syntax
 from dpfix.analysis.facts import Facts
 from dpfix.analysis.scopes import Class, File, Function
 from dpfix.analysis.values import (
+    Checkpoint,
     Module,
     Site,
     Value,
@@ -31,27 +31,26 @@ def check(target: Target) -> Iterable[Diagnostic]:
     runs = [*target.scripts, *_runs_of_neighbours(target)]
     saves = [(site, value) for facts in runs for site, value in facts.saves if _is_stored(site)]
     found = []
-    for site, receiver in (load for facts in runs for load in facts.loads):
-        assert isinstance(site.node, ast.Call)
-        strict = syntax.literal(syntax.argument(site.node, 1, "strict"), True)
-        if not target.holds(site) or strict is not True or program.shows(target.file, _ADAPTS_KEYS):
+    for site, receiver, loaded in (load for facts in runs for load in facts.loads):
+        if not target.holds(site) or program.shows(target.file, _ADAPTS_KEYS):
             continue
-        same_model = [
-            (saved, value) for saved, value in saves if _models(value) & _models(receiver)
-        ]
-        if same_model and all(
-            _is_wrapped(value) != _is_wrapped(receiver) for _, value in same_model
+        sources = [(c.site, c.owner) for c in options(loaded) if type(c) is Checkpoint]
+        sources = sources or [(saved, v) for saved, v in saves if _models(v) & _models(receiver)]
+        if (
+            sources
+            and _models(receiver)
+            and all(_is_wrapped(v) != _is_wrapped(receiver) for _, v in sources)
         ):
-            has, lacks = (
+            has, wants = (
                 ("lacks", "expects") if _is_wrapped(receiver) else ("has", "does not expect")
             )
             found.append(
                 target.report(
                     CODE,
                     site,
-                    f"the checkpoint {has} the `module.` prefix that this model {lacks}",
-                    related=[(saved, "saved here") for saved, _ in same_model],
-                    advice="Save `model.module.state_dict()`, and load it into the model before wrapping.",
+                    f"the checkpoint {has} the `module.` prefix that this model {wants}",
+                    related=[(saved, "saved here") for saved, _ in sources],
+                    advice="Save `model.module.state_dict()`, and load it before wrapping.",
                 )
             )
     return once_per_node(found)
@@ -67,7 +66,9 @@ def _runs_of_neighbours(target: Target) -> Iterator[Facts]:
     own = target.scripts or [
         program.setup(start) for start in starts if _constructs_a_model(target, start)
     ]
-    models = (model for facts in own for _, receiver in facts.loads for model in _models(receiver))
+    models = (
+        model for facts in own for _, receiver, _ in facts.loads for model in _models(receiver)
+    )
     for file in dict.fromkeys(model.file for model in models if isinstance(model, Class)):
         yield from wrapping(program, file).scripts
     yield from own
@@ -95,7 +96,7 @@ def _models(value: Value) -> set[object]:
         if type(option) is Wrapper:
             found |= _models(option.inner)
         elif type(option) is Module and (option.cls or option.site):
-            found.add(option.cls or (option.site and option.site.node))
+            found.add(option.cls or (option.site and ast.unparse(option.site.node)))
     return found
 
 

@@ -8,21 +8,39 @@ from dpfix.analysis.evidence import Subject
 from dpfix.analysis.facts import WrappedCall
 from dpfix.analysis.runs import Summary
 from dpfix.analysis.values import (
-    UNKNOWN,
     Items,
-    Module,
     Object,
+    Plain,
     Tensor,
     Value,
     force,
-    forced_leaves,
+    leaves,
     tensors_in,
 )
-from dpfix.analysis.wrapping import split_dim, uses_one_gpu
+from dpfix.analysis.wrapping import called_paths, named_arguments, split_dim, uses_one_gpu
 from dpfix.transforms.rule import Diagnostic, Rule
 from dpfix.transforms.target import Related, Target, once_per_node, quoted
 
 CODE = "DPF501"
+
+Problem = tuple[str, str]
+"""What is wrong with an argument, and what to do."""
+_PACKED = (
+    "is a PackedSequence, which cannot be split by sample",
+    "Pass the padded tensor and the lengths, and pack them in forward.",
+)
+_SAMPLES = (
+    "is a list of samples, so each sample is split instead of the list",
+    "Stack or pad the samples into one tensor.",
+)
+_PYTHON_DATA = (
+    "is not a tensor, so every replica gets all of it",
+    "Pass it as a tensor with the batch in dim 0.",
+)
+_UNBATCHED = (
+    "has no batch dimension, but is split like the batch",
+    "Make it a buffer, or give it a leading dim with one copy for each GPU.",
+)
 
 
 def check(target: Target) -> Iterable[Diagnostic]:
@@ -30,83 +48,69 @@ def check(target: Target) -> Iterable[Diagnostic]:
     for facts in target.scripts:
         for call in facts.wrapped_calls:
             if target.holds(call.site) and not uses_one_gpu(call.wrapper):
-                for summary in _called(target, call):
+                for summary in called_paths(target.program, call):
                     found += _at_call(target, call, summary)
     if target.options.assume_wrapped:
         found += (d for summary, _ in target.outermost_paths for d in _in_forward(target, summary))
     return once_per_node(found)
 
 
-def _called(target: Target, call: WrappedCall) -> list[Summary]:
-    classes = (m.cls for m in forced_leaves(call.wrapper.inner) if type(m) is Module and m.cls)
-    return [summary for cls in classes if (summary := target.program.forward(cls))]
-
-
 def _at_call(target: Target, call: WrappedCall, summary: Summary) -> Iterator[Diagnostic]:
-    parameters = [parameter.arg for parameter in summary.entry.positional[1:]]
-    sizes = [
-        v.leading for _, _, v in call.arguments if type(v) is Tensor and type(v.leading) is int
-    ]
-    has_tensor = any(
-        type(leaf) is Tensor or leaf is UNKNOWN
-        for _, _, v in call.arguments
-        for leaf in forced_leaves(v)
-    )
-    for key, node, value in call.arguments:
-        name = key if isinstance(key, str) else parameters[key] if key < len(parameters) else ""
-        subject, value = summary.facts.arguments.get(name), force(value)
-        if subject is None:
-            continue
-        problem = None
-        if (
-            type(value) is Object
-            and not _is_a_collection(target, value)
-            and _tensor_fields(subject)
-        ):
-            fields = ", ".join(f"`{field}`" for field in _tensor_fields(subject))
-            problem = (
-                "is an object, so every replica gets all of it",
-                f"Pass {fields} as tensors, or in a dict.",
-            )
-        elif type(value) is Tensor and value.tag == "packed":
-            problem = (
-                "is a PackedSequence, which cannot be split by sample",
-                "Pass the padded tensor and the lengths, and pack them in forward.",
-            )
-        elif type(value) is Items and not value.exact and value.kind == "list":
-            if tensors_in(value) and _is_a_batch_of_samples(summary, subject):
-                problem = (
-                    "is a list of samples, so each sample is split instead of the list",
-                    "Stack or pad the samples into one tensor.",
-                )
-            elif not tensors_in(value) and (
-                _is_lengths(summary, subject) or (subject.iterated and not has_tensor)
-            ):
-                problem = (
-                    "is Python data, so every replica gets all of it",
-                    "Pass it as a tensor with the batch in dim 0.",
-                )
-        elif type(value) is Tensor and type(value.leading) is int and value.leading != sizes[0]:
-            if split_dim(call.wrapper) == 0 and not any(
-                r.state and subject in _roots(r.state) for r in summary.facts.recurrences
-            ):
-                problem = (
-                    "has no batch dimension, but is split like the batch",
-                    "Make it a buffer, or give it a leading dim with one copy for each GPU.",
-                )
-        if problem:
-            reads: list[Related] = [
-                (site, f"forward reads `{field}`") for field, (_, site) in subject.fields.items()
-            ]
+    for name, node, value in named_arguments(call, summary):
+        subject = summary.facts.arguments.get(name)
+        if subject and (problem := _problem(target, call, summary, subject, force(value))):
             site = call.site.at(node)
-            related = [
+            related: list[Related] = [
                 (call.wrapper.site, "wrapped here"),
                 (subject.iterated, "forward iterates over it"),
-                *reads,
+                *(
+                    (read, f"forward reads `{field}`")
+                    for field, (_, read) in subject.fields.items()
+                ),
             ]
             yield target.report(
                 CODE, site, f"{quoted(site)} {problem[0]}", related=related, advice=problem[1]
             )
+
+
+def _problem(
+    target: Target, call: WrappedCall, summary: Summary, subject: Subject, value: Value
+) -> Problem | None:
+    if type(value) is Object and not _is_a_collection(target, value) and _tensor_fields(subject):
+        fields = ", ".join(f"`{field}`" for field in _tensor_fields(subject))
+        return (
+            "is an object, so every replica gets all of it",
+            f"Pass {fields} as tensors, or in a dict.",
+        )
+    if type(value) is Tensor and value.tag == "packed":
+        return _PACKED
+    if type(value) is Plain and value.kind == "array":
+        return _PYTHON_DATA
+    is_per_sample = bool(subject.iterated) or _is_lengths(summary, subject)
+    if type(value) is Plain:
+        return _PYTHON_DATA if value.kind == "data" and is_per_sample else None
+    if type(value) is Items and not value.exact and value.kind == "list":
+        members = list(leaves(value))
+        if members and all(type(member) is Plain for member in members):
+            return _PYTHON_DATA if is_per_sample else None
+        return _SAMPLES if _is_a_batch_of_samples(subject) else None
+    return (
+        _UNBATCHED
+        if split_dim(call.wrapper) == 0 and _has_no_batch_dim(call, summary, subject, value)
+        else None
+    )
+
+
+def _has_no_batch_dim(call: WrappedCall, summary: Summary, subject: Subject, value: Value) -> bool:
+    if any(r.state and subject in _roots(r.state) for r in summary.facts.recurrences):
+        return False
+    if type(value) is Tensor and value.rank in (None, 2):
+        if any(getattr(mask, "subject", None) is subject for mask in summary.facts.shared_masks):
+            return True
+    sizes = [
+        v.leading for _, _, v in call.arguments if type(v) is Tensor and type(v.leading) is int
+    ]
+    return type(value) is Tensor and type(value.leading) is int and value.leading != sizes[0]
 
 
 def _roots(value: Value) -> list[Subject]:
@@ -128,13 +132,14 @@ def _tensor_fields(subject: Subject) -> list[str]:
     ]
 
 
-def _is_a_batch_of_samples(summary: Summary, subject: Subject) -> bool:
+def _is_a_batch_of_samples(subject: Subject) -> bool:
     """Forward adds a batch dim to each member, or joins the results along dim 0."""
     function = subject.iterated.function if subject.iterated else None
     return bool(
         function
         and re.search(
-            r"\[None\]|unsqueeze\(0\)|(?:cat|stack)\(\w+(?:, (?:dim=)?0)?\)", function.text
+            r"\[None\]|unsqueeze\(0\)|(?:cat|stack)\((?:\w+|\[.* for .*\])(?:, (?:dim=)?0)?\)",
+            function.text,
         )
     )
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from dpfix.analysis.evidence import Subject
 from dpfix.analysis.runs import Summary
-from dpfix.analysis.values import Site, Value, tensors_in
+from dpfix.analysis.values import NOT_BATCH, Site, Value, tensors_in
 from dpfix.transforms.rule import Diagnostic, Rule
 from dpfix.transforms.target import Related, Target, once_per_node
 
@@ -41,7 +41,13 @@ def _faults(summary: Summary, dim: object) -> Iterator[tuple[Site, str, str]]:
                 "Pass and return the state with the batch first, and transpose it inside forward.",
             )
     for site, value in summary.facts.returns if dim == 0 else ():
-        if any(tensor.tag == "hidden" for tensor in tensors_in(value)):
+        if any(tensor.leading == NOT_BATCH for tensor in tensors_in(value)):
+            yield (
+                site,
+                "the result does not have its batch in dim 0, but is gathered on dim 0",
+                "Return it with the batch first.",
+            )
+        elif any(tensor.tag == "hidden" for tensor in tensors_in(value)):
             yield (
                 site,
                 "the returned hidden state has its batch in dim 1, but is gathered on dim 0",
@@ -62,7 +68,7 @@ RULE = Rule(
     name="batch-not-on-split-dim",
     summary="The batch is not on the dim that DataParallel splits and gathers.",
     why=(
-        "An RNN is time-major unless `batch_first=True`, and its hidden state always has the "
+        "An RNN or Transformer is time-major unless `batch_first=True`, and its hidden state always has the "
         "batch in dim 1. Splitting dim 0 then cuts the sequences or the layers. With time-major "
         "input nothing raises, and the results are wrong."
     ),

@@ -1,20 +1,24 @@
 """DPF503: the whole batch's size, or a shard's longest length, in forward."""
 
 import ast
+import re
 from collections.abc import Iterable, Iterator
 
+from dpfix.analysis.facts import WrappedCall
 from dpfix.analysis.runs import Summary
 from dpfix.analysis.values import (
     Plain,
     Site,
     Value,
 )
+from dpfix.analysis.wrapping import called_paths, named_arguments, uses_one_gpu
 from dpfix.transforms.rule import Diagnostic, Rule
 from dpfix.transforms.target import Target, call_chain, once_per_node, quoted
 
 CODE = "DPF503"
 
 
+_FIRST_DIM = re.compile(r"\.size\(0\)$|\.(?:shape|size\(\))\[0\]$|^len\(\w+\)$")
 _WHOLE_BATCH = "uses the size of the whole batch, but a replica gets only a part of it"
 _LONGEST = (
     "uses the longest length in this replica's part of the batch, which differs between replicas"
@@ -22,9 +26,26 @@ _LONGEST = (
 
 
 def check(target: Target) -> Iterable[Diagnostic]:
-    return once_per_node(
-        d for summary in target.replicated_paths for d in _reports(target, summary)
+    inside = [d for summary in target.replicated_paths for d in _reports(target, summary)]
+    calls = (
+        call for facts in target.scripts for call in facts.wrapped_calls if target.holds(call.site)
     )
+    return once_per_node([*inside, *(d for call in calls for d in _passed_in(target, call))])
+
+
+def _passed_in(target: Target, call: WrappedCall) -> Iterator[Diagnostic]:
+    for summary in () if uses_one_gpu(call.wrapper) else called_paths(target.program, call):
+        for name, node, value in named_arguments(call, summary):
+            subject = summary.facts.arguments.get(name)
+            is_the_size = getattr(value, "role", "") == "batch size" or _FIRST_DIM.search(
+                ast.unparse(node)
+            )
+            if subject and subject.is_number and is_the_size:
+                site = call.site.at(node)
+                message = f"{quoted(site)} is the size of the whole batch, and is not split"
+                yield target.report(
+                    CODE, site, message, advice="Take the size from the input, inside forward."
+                )
 
 
 def _reports(target: Target, summary: Summary) -> Iterator[Diagnostic]:

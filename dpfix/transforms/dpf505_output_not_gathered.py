@@ -63,6 +63,8 @@ def _returned(target: Target, summary: Summary) -> Iterator[Diagnostic]:
 def _describe(target: Target, value: Value) -> tuple[str, Site | None] | None:
     if type(value) is Plain and value.kind in ("number", "array"):
         return "a Python number" if value.kind == "number" else "a NumPy array", value.site
+    if type(value) is Tensor and value.tag == "distribution":
+        return "a distribution", None
     if type(value) is Tensor:
         sent = next((origin.site for origin in value.origins if origin.kind == "sent"), None)
         return ("a CPU tensor", sent) if sent else None

@@ -4,6 +4,7 @@ import ast
 from dataclasses import replace
 
 from dpfix.analysis import naming, syntax, torch_api
+from dpfix.analysis.evidence import Coverage
 from dpfix.analysis.facts import StaleUse, Write
 from dpfix.analysis.frame import Frame, Run
 from dpfix.analysis.joins import join, join_all
@@ -30,6 +31,7 @@ from dpfix.analysis.values import (
     Module,
     Namespace,
     Object,
+    Partial,
     Place,
     Plain,
     Routine,
@@ -64,10 +66,11 @@ def get_attribute(frame: Frame, node: ast.expr, owner: Value, name: str) -> Valu
     if type(owner) is Stale:
         return _stale_attribute(frame, node, owner, name)
     if type(owner) is Type:
-        return _class_attribute(frame, node, owner.cls, None, name) or UNKNOWN
+        found = _class_attribute(frame, node, owner.cls, None, name)
+        return found or (Type(owner.cls, applied=True) if name == "apply" else UNKNOWN)
     if type(owner) is Wrapper:
         if name not in torch_api.WRAPPER_ATTRIBUTES:
-            frame.run.facts.wrapper_reads.append((frame.site(node), owner))
+            _note_wrapper_read(frame, node, owner, name)
         return (
             _unwrap(frame, node, owner)
             if name == "module"
@@ -94,6 +97,12 @@ def get_attribute(frame: Frame, node: ast.expr, owner: Value, name: str) -> Valu
     return _setting(frame, node, name) or UNKNOWN
 
 
+def _note_wrapper_read(frame: Frame, node: ast.expr, owner: Value, name: str) -> None:
+    facts = frame.run.facts
+    if all(written != name for _, _, written in facts.wrapper_writes):
+        facts.wrapper_reads.append((frame.site(node), owner))
+
+
 def _unwrap(frame: Frame, node: ast.expr, wrapper: Wrapper) -> Value:
     if wrapper.exposed:
         frame.run.facts.double_unwraps.append(frame.site(node))
@@ -109,7 +118,7 @@ def _choice_attribute(frame: Frame, node: ast.expr, owner: Choice, name: str) ->
     if wrappers and name == "module":
         return join_all(_unwrap(frame, node, wrapper) for wrapper in wrappers)
     if wrappers and name not in torch_api.WRAPPER_ATTRIBUTES:
-        frame.run.facts.wrapper_reads.append((frame.site(node), owner))
+        _note_wrapper_read(frame, node, owner, name)
         live = [option.inner if type(option) is Wrapper else option for option in live]
     return join_all(get_attribute(frame, node, option, name) for option in live)
 
@@ -169,6 +178,10 @@ def _stored_attribute(frame: Frame, node: ast.expr, module: Module, name: str) -
         return value
     if module.cls and (found := _class_attribute(frame, node, module.cls, module, name)):
         return found
+    if module.children:
+        for key, member in zip(module.children.keys, module.children.members, strict=False):
+            if getattr(key, "constant", None) == name:
+                return member
     if name == "training":
         return NUMBER
     if name.startswith(("weight", "bias", "running_", "in_proj_")):
@@ -256,6 +269,10 @@ def set_attribute(
         elif isinstance(target, Module | Object) and target.made_by is run:
             if target.attributes is not None:
                 _assign(frame, node, target, name, value, registers)
+            elif type(target) is Module:
+                _change_from_outside(frame, node, target, name, value)
+        elif type(target) is Wrapper and name not in torch_api.WRAPPER_ATTRIBUTES:
+            run.facts.wrapper_writes.append((frame.site(node), owner, name))
         elif type(target) is Tensor and not run.in_replica:
             _set_tensor_attribute(frame, target, name, value)
         elif (
@@ -264,6 +281,16 @@ def set_attribute(
             and isinstance(source := getattr(node, "value", None), ast.expr)
         ):
             opaque(frame, [(source, value)])
+
+
+def _change_from_outside(
+    frame: Frame, node: syntax.Located, module: Module, name: str, value: Value
+) -> None:
+    if name == "forward" and isinstance(value, Routine | Partial):
+        frame.run.facts.patches.append((frame.site(node), module))
+    elif type(value) is Module and value.weight and module.placed and not value.placed:
+        if "device" not in frame.file.source.segment(node):
+            module.added_after_move = frame.site(node)
 
 
 def _write_in_replica(
@@ -305,22 +332,19 @@ def _assign(
 ) -> None:
     run = frame.run
     assert owner.attributes is not None
-    attribute = owner.attributes.get(name)
-    if attribute is None:
-        attribute = owner.attributes[name] = Attribute(name, value, owner.cls)
-    elif run.late:
-        if all(type(v) is Plain and v.kind == "none" for v in options(attribute.value)):
-            attribute.value = join(attribute.value, value)
-    elif name != ANY_NAME and all(
-        a.site.branch[: len(frame.branch)] == frame.branch for a in attribute.assignments
-    ):
-        attribute.value = value
-    elif name != ANY_NAME and attribute.assignments[-1].site.branch == frame.branch:
-        attribute.value = join_all(
-            [*(a.value for a in attribute.assignments if a.site.branch != frame.branch), value]
-        )
-    else:
-        attribute.value = join(attribute.value, value)
+    attribute = owner.attributes.setdefault(name, Attribute(name, value, owner.cls))
+    if registers and name != ANY_NAME:
+        attribute.registered_on.add(frame.branch)
+    if type(value) is Tensor and value.tag != "parameter":
+        if registers or attribute.registered_on.covers(frame.branch):
+            value = replace(value, tag="buffer")
+        elif (
+            value.tag == "buffer"
+            and not registers
+            and "Buffer(" not in frame.file.source.segment(node)
+        ):
+            value = replace(value, tag="")
+    attribute.value = _after_assignment(frame, attribute, value)
     run.assignments += 1
     attribute.assignments.append(
         Assignment(frame.site(node), value, run.initialised, run.late, run.assignments)
@@ -328,15 +352,31 @@ def _assign(
     if not run.late:
         attribute.assigned_on.add(frame.branch)
     if type(owner) is Module:
-        is_parameter = type(value) is Tensor and value.tag in ("parameter", "buffer")
-        attribute.registered |= (registers or is_parameter) and name != ANY_NAME
-        if registers and name == ANY_NAME and type(value) is Tensor:
-            attribute.value = join_all(
-                [replace(value, tag="buffer")]
-                + [v for v in options(attribute.value) if type(v) is not Tensor]
-            )
+        tags = {tensor.tag for tensor in options(attribute.value) if type(tensor) is Tensor}
+        is_weight = bool(tags or attribute.registered_on) and tags <= {"parameter", "buffer"}
+        attribute.registered = is_weight and name != ANY_NAME
         if type(value) is not Items:
             register(frame, value, direct=True)
+
+
+def _after_assignment(frame: Frame, attribute: Attribute, value: Value) -> Value:
+    """The value joined with those of the earlier assignments that it does not overwrite."""
+    earlier, branch = attribute.assignments, frame.branch
+    if not earlier:
+        return value
+    if frame.run.late:
+        is_unset = all(type(v) is Plain and v.kind == "none" for v in options(attribute.value))
+        return join(attribute.value, value) if is_unset else attribute.value
+    if attribute.name == ANY_NAME:
+        return join(attribute.value, value)
+    live = Coverage()
+    live.add(branch)
+    values = [value]
+    for assignment in reversed(earlier):
+        if not live.covers(assignment.site.branch):
+            values.append(assignment.value)
+            live.add(assignment.site.branch)
+    return join_all(reversed(values))
 
 
 def _set_tensor_attribute(frame: Frame, tensor: Tensor, name: str, value: Value) -> None:

@@ -1,23 +1,18 @@
-"""Finds what a call expression calls."""
+"""What calling each kind of value does."""
 
 import ast
 
-from dpfix.analysis import torch_api
-from dpfix.analysis.facts import Operand, StaleUse, WrappedCall
-from dpfix.analysis.frame import Arguments, Frame, handles
+from dpfix.analysis import syntax
+from dpfix.analysis.facts import Operand, WrappedCall
+from dpfix.analysis.frame import Arguments, Frame
 from dpfix.analysis.joins import join_all, join_results
 from dpfix.analysis.scopes import Class
 from dpfix.analysis.semantics import containers, devices, factories, layers
-from dpfix.analysis.semantics.attributes import get_attribute, note_stale_use
+from dpfix.analysis.semantics.attributes import note_stale_use
 from dpfix.analysis.semantics.functions import call_routine
-from dpfix.analysis.semantics.holding import presume_tensor
 from dpfix.analysis.semantics.libraries import call_external
-from dpfix.analysis.semantics.methods import tensor_method
 from dpfix.analysis.semantics.mixing import note_escapes, opaque
-from dpfix.analysis.semantics.module_methods import checkpoint_method, module_method, wrapper_method
-from dpfix.analysis.semantics.texts import formatted
 from dpfix.analysis.values import (
-    NONE,
     UNKNOWN,
     Choice,
     External,
@@ -25,6 +20,7 @@ from dpfix.analysis.values import (
     Lazy,
     Module,
     Object,
+    Partial,
     Place,
     Plain,
     Routine,
@@ -38,67 +34,37 @@ from dpfix.analysis.values import (
     tensors_in,
 )
 
-OWN_LAYER = "_own_layer"
-"""The method that a DPF202 fix adds. It maps a layer of the original to the replica's copy."""
 _MAX_CALLEES = 6
-_EAGER_METHODS = {"eval", "state_dict", "load_state_dict"}
-
-
-@handles(ast.Call)
-def evaluate_call(frame: Frame, node: ast.Call) -> Value:
-    callee = node.func
-    if type(callee) is not ast.Attribute:
-        value = frame.eval(callee)
-        return call_value(frame, value, _arguments(frame, node))
-    owner = callee.value
-    if type(owner) is ast.Call and type(owner.func) is ast.Name and owner.func.id == "super":
-        return _call_super(frame, callee.attr, _arguments(frame, node))
-    receiver = frame.eval(owner)
-    return call_method(frame, callee, receiver, _arguments(frame, node))
-
-
-def _arguments(frame: Frame, call: ast.Call) -> Arguments:
-    arguments = Arguments(call, [], {})
-    spread: list[Operand] = []
-    for node in call.args:
-        if type(node) is ast.Starred:
-            value = frame.eval(node.value)
-            if not spread and type(value) is Items and value.exact and value.kind != "dict":
-                arguments.positional += [(node, member) for member in value.members]
-            else:
-                spread.append((node, value))
-        elif spread:
-            spread.append((node, Items("tuple", [frame.eval(node)])))
-        else:
-            arguments.positional.append((node, frame.eval(node)))
-    for keyword in call.keywords:
-        value = frame.eval(keyword.value)
-        if keyword.arg:
-            arguments.named[keyword.arg] = (keyword.value, value)
-        else:
-            arguments.open_ended = True
-    if spread:
-        arguments.spread, arguments.open_ended = spread, True
-    return arguments
+_TAKE_A_FUNCTION = {
+    "builtins.map",
+    "torch.utils.checkpoint.checkpoint",
+    "torch.utils.data.DataLoader",
+}
 
 
 def call_value(frame: Frame, callee: Value, arguments: Arguments) -> Value:
     if type(callee) is External:
+        if callee.name in _TAKE_A_FUNCTION and (
+            result := _call_back(frame, callee.name, arguments)
+        ):
+            return result
         return call_external(frame, callee, arguments)
     if type(callee) is Module:
         return layers.call_module(frame, callee, arguments)
     if type(callee) is Routine:
         return call_routine(frame, callee, arguments)
     if type(callee) is Type:
-        return _construct(frame, callee.cls, arguments)
+        return (apply_function if callee.applied else _construct)(frame, callee.cls, arguments)
+    if type(callee) is Partial:
+        return call_value(frame, callee.function, _completed(callee.arguments, arguments))
     if type(callee) is Stale:
         return _call_stale(frame, callee, arguments)
     if type(callee) is Wrapper:
-        return _call_wrapper(frame, callee, arguments)
+        return call_wrapper(frame, callee, arguments)
     if type(callee) is Choice:
         if place := devices.legacy_type_place(callee):
             return factories.allocate(frame, place, arguments)
-        return join_results([call_value(frame, option, arguments) for option in _distinct(callee)])
+        return join_results([call_value(frame, option, arguments) for option in distinct(callee)])
     if type(callee) is Object:
         method = frame.run.program.lineage(callee.cls).method("__call__")
         return call_routine(frame, Routine(method, callee), arguments) if method else UNKNOWN
@@ -109,6 +75,36 @@ def call_value(frame: Frame, callee: Value, arguments: Arguments) -> Value:
         if force(callee) is not UNKNOWN:
             return call_value(frame, force(callee), arguments)
     return _call_unknown(frame, arguments)
+
+
+def _call_back(frame: Frame, name: str, arguments: Arguments) -> Value | None:
+    """Library functions that will call one of the project's."""
+    call = arguments.node
+    if name == "builtins.map":
+        function, operands = arguments.value(), arguments.positional[1:]
+        members = [(syntax.untouchable(n), containers.element(frame, n, v)) for n, v in operands]
+    elif name.endswith("checkpoint"):
+        return call_value(
+            frame,
+            arguments.value(),
+            Arguments(call, arguments.positional[1:], {}, arguments.open_ended, arguments.spread),
+        )
+    else:
+        function = arguments.value(99, "collate_fn")
+        members = [(syntax.untouchable(call), Items("list", [UNKNOWN]))]
+    if not isinstance(function, Routine | Module | Stale):
+        return None
+    return Items("iterator", [call_value(frame, function, Arguments(call, list(members), {}))])
+
+
+def _completed(bound: Arguments, given: Arguments) -> Arguments:
+    hidden = syntax.untouchable(given.node)
+    positional: list[Operand] = [(hidden, value) for _, value in bound.positional]
+    named: dict[str, Operand] = {name: (hidden, value) for name, (_, value) in bound.named.items()}
+    open_ended = bound.open_ended or given.open_ended
+    return Arguments(
+        given.node, positional + given.positional, named | given.named, open_ended, given.spread
+    )
 
 
 def _construct_later(frame: Frame, callee: Lazy, arguments: Arguments) -> Value:
@@ -124,7 +120,7 @@ def _construct_later(frame: Frame, callee: Lazy, arguments: Arguments) -> Value:
     return Lazy(callee.name, compute)
 
 
-def _distinct(choice: Choice) -> list[Value]:
+def distinct(choice: Choice) -> list[Value]:
     """One option of each kind, as layers of one class behave alike."""
     found: dict[object, Value] = {}
     for option in choice.options:
@@ -176,12 +172,15 @@ def _call_stale(frame: Frame, callee: Stale, arguments: Arguments) -> Value:
         return call_routine(frame, Routine(method, callee), arguments) if method else UNKNOWN
     before = run.weight_uses
     result = call_value(frame, inner, arguments)
-    if run.weight_uses > before:
+    bound = inner.arguments.all() if type(inner) is Partial else []
+    if run.weight_uses > before or any(
+        t.tag == "parameter" for _, v in bound for t in tensors_in(v)
+    ):
         note_stale_use(frame, arguments.node.func, callee)
     return result
 
 
-def _call_wrapper(frame: Frame, wrapper: Wrapper, arguments: Arguments) -> Value:
+def call_wrapper(frame: Frame, wrapper: Wrapper, arguments: Arguments) -> Value:
     if frame.run.in_replica:
         return call_value(frame, wrapper.inner, arguments)
     site = frame.site(arguments.node)
@@ -199,154 +198,14 @@ def _call_wrapper(frame: Frame, wrapper: Wrapper, arguments: Arguments) -> Value
     return result
 
 
-def _call_super(frame: Frame, name: str, arguments: Arguments) -> Value:
-    function = frame.function
-    if not (function and function.owner and function.positional):
-        return UNKNOWN
-    instance = frame.names.get(function.positional[0].arg)
-    if not isinstance(instance, Module | Object) or instance.cls is None:
-        return opaque(frame, arguments.all())
-    lineage = frame.run.program.lineage(instance.cls)
-    if method := lineage.method(name, after=function.owner):
-        return call_routine(frame, Routine(method, instance), arguments)
-    if type(instance) is not Module:
-        return UNKNOWN
-    if name == "__init__":
-        _initialise(frame, instance, arguments)
-        return NONE
-    if name == "forward" and frame.run.in_replica:
-        base = frame.run.program.blueprint(instance.cls).module
-        layer = Module(base.site, None, base.layer, base.weight, children=base.children)
-        return layers.call_module(frame, layer, arguments)
-    return (
-        module_method(frame, instance, name, arguments) if name != "forward" else None
-    ) or UNKNOWN
-
-
-def _initialise(frame: Frame, instance: Module, arguments: Arguments) -> None:
-    """The constructor of the first ancestor outside the project."""
-    if instance is frame.run.root and instance.cls and not frame.run.in_replica:
-        frame.run.initialised = True
-        if layer := frame.run.program.lineage(instance.cls).torch_layer:
-            instance.layer, instance.site = layer, frame.site(arguments.node)
-            layers.configure(frame, instance, layer, arguments)
-
-
-def call_method(frame: Frame, node: ast.Attribute, receiver: Value, arguments: Arguments) -> Value:
-    name = node.attr
-    if type(receiver) is Tensor:
-        return tensor_method(frame, node.value, receiver, name, arguments)
-    if type(receiver) is Module:
-        return _call_module_method(frame, node, receiver, arguments)
-    if type(receiver) is Items:
-        return containers.items_method(frame, receiver, name, arguments)
-    if type(receiver) is Plain and receiver.kind != "none":
-        if name == "format":
-            return formatted(frame, arguments.node, receiver, [v for _, v in arguments.all()])
-        return Plain(
-            receiver.kind if name not in ("item", "tolist") else "data", site=receiver.site
-        )
-    if type(receiver) is Lazy:
-        return _call_supplied_method(frame, node, receiver, arguments)
-    if type(receiver) is Choice:
-        if name in ("state_dict", "load_state_dict"):
-            return checkpoint_method(frame, receiver, name, arguments)
-        has_wrapper = any(type(option) is Wrapper for option in receiver.options)
-        if not has_wrapper or name in torch_api.WRAPPER_ATTRIBUTES:
-            each = _distinct(receiver) if frame.run.in_replica else receiver.options
-            return join_results([call_method(frame, node, option, arguments) for option in each])
-    elif type(receiver) is Wrapper:
-        if name == "forward":
-            return _call_wrapper(frame, receiver, arguments)
-        if (result := wrapper_method(frame, receiver, name, arguments)) is not None:
-            return result
-    elif type(receiver) is Stale and type(receiver.value) is Module:
-        return _call_stale_method(frame, node, receiver, arguments)
-    elif (
-        name == "__init__"
-        and type(receiver) is External
-        and type(instance := arguments.value()) is Module
-    ):
-        _initialise(frame, instance, arguments.rest())
-        return NONE
-    elif name == "apply" and type(receiver) is Type and frame.run.in_replica:
-        return _apply_function(frame, receiver.cls, arguments)
-    elif receiver is UNKNOWN and name in ("to", "cuda") and frame.run.in_replica:
-        return tensor_method(
-            frame, node.value, Tensor(Place.UNKNOWN, otherwise="other"), name, arguments
-        )
-    return call_value(frame, get_attribute(frame, node, receiver, name), arguments)
-
-
-def _call_module_method(
-    frame: Frame, node: ast.Attribute, module: Module, arguments: Arguments
-) -> Value:
-    name, run = node.attr, frame.run
-    if name == OWN_LAYER and run.in_replica:
-        return join_all(_own(frame, node, option) for option in options(force(arguments.value())))
-    if name in torch_api.MODULE_ATTRIBUTES or name not in (module.attributes or ()):
-        overridden = module.cls and run.program.lineage(module.cls).declares(name)
-        if not overridden or (name in torch_api.MODULE_ATTRIBUTES and not run.in_replica):
-            if (result := module_method(frame, module, name, arguments)) is not None:
-                return result
-    return call_value(frame, get_attribute(frame, node, module, name), arguments)
-
-
-def _own(frame: Frame, node: ast.expr, value: Value) -> Value:
-    value = force(value)
-    if type(value) is not Stale:
-        return value
-    frame.run.facts.stale_uses.append(
-        StaleUse(frame.site(node), value.attribute, value.value, True)
-    )
-    return value.value
-
-
-def _call_stale_method(
-    frame: Frame, node: ast.Attribute, stale: Stale, arguments: Arguments
-) -> Value:
-    before = frame.run.weight_uses
-    result = call_method(frame, node, stale.value, arguments)
-    if result is stale.value:
-        return stale
-    is_own_code = getattr(stale.value, "cls", None) and node.attr not in torch_api.MODULE_ATTRIBUTES
-    if frame.run.weight_uses > before or is_own_code:
-        note_stale_use(frame, node.value, stale)
-    return result
-
-
-def _call_supplied_method(
-    frame: Frame, node: ast.Attribute, lazy: Lazy, arguments: Arguments
-) -> Value:
-    name = node.attr
-    if name in ("get", "lower", "upper", "startswith", "endswith", "format", "keys"):
-        return UNKNOWN
-    if not frame.run.in_replica and name not in _EAGER_METHODS and name not in torch_api.METHODS:
-        return Lazy(lazy.name, lambda: _view_of(frame, node, force(lazy), arguments))
-    if (value := force(lazy)) is not UNKNOWN:
-        return call_method(frame, node, value, arguments)
-    shared = name in torch_api.SHARED_WITH_NUMPY or name in torch_api.SHARED_WITH_OBJECTS
-    if name in torch_api.METHODS and not shared and name not in torch_api.RETURNS_MODULE:
-        tensor = presume_tensor(frame, node.value, lazy) or Tensor(Place.UNKNOWN)
-        return tensor_method(frame, node.value, tensor, name, arguments)
-    if name in ("to", "cuda") and not frame.run.in_replica:
-        frame.run.facts.placements.append((frame.site(arguments.node), Module(None, certain=False)))
-    if name in ("to", "cuda", "float", "eval") and not frame.run.in_replica:
-        return lazy
-    return call_method(frame, node, UNKNOWN, arguments)
-
-
-def _view_of(frame: Frame, node: ast.Attribute, value: Value, arguments: Arguments) -> Value:
-    is_view = node.attr in ("items", "values", "children", "parameters", "copy")
-    return call_method(frame, node, value, arguments) if is_view else UNKNOWN
-
-
-def _apply_function(frame: Frame, cls: Class, arguments: Arguments) -> Value:
+def apply_function(frame: Frame, cls: Class, arguments: Arguments) -> Value:
     """An `autograd.Function`: both passes are static, and their first argument is `ctx`."""
     lineage = frame.run.program.lineage(cls)
     forward, backward = lineage.method("forward"), lineage.method("backward")
     if forward is None:
         return opaque(frame, arguments.all())
+    if not frame.run.in_replica:
+        return UNKNOWN
     context = None if lineage.declares("setup_context") else UNKNOWN
     result = call_routine(frame, Routine(forward, context), arguments)
     if backward and len(backward.positional) == 2:

@@ -1,6 +1,7 @@
 """What a test says about the branches that it guards."""
 
 import ast
+import re
 from collections.abc import Iterator
 
 from dpfix.analysis import naming
@@ -140,7 +141,7 @@ def _atoms(test: ast.expr, result: bool) -> Iterator[Atom]:
 def _asks_if_wrapped(call: ast.Call) -> bool:
     asked = ast.unparse(call.args[1])
     function = last_name(call.func)
-    return (function == "isinstance" and "DataParallel" in asked) or (
+    return (function == "isinstance" and bool(re.search(r"(?i:parallel)|\bD?DP\b", asked))) or (
         function == "hasattr" and asked == "'module'"
     )
 

@@ -117,7 +117,12 @@ def index(frame: Frame, node: ast.Subscript, value: Value, key: Value) -> Value:
             return value.members[constant]
         return join_all(value.members)
     if type(value) is Module:
-        if value.children and value.children.exact and type(constant) is int:
+        if (
+            value.children
+            and value.children.exact
+            and type(constant) is int
+            and not value.children.keys
+        ):
             return index(frame, node, value.children, key)
         return value if is_slice else child(value)
     if type(value) is Stale and type(value.value) is Module:
@@ -210,6 +215,8 @@ def store_item(frame: Frame, node: ast.Subscript, source: ast.expr | None, value
         elif type(target) is Tensor:
             for origin in target.origins:
                 origin.writes.append(frame.site(node))
+            if target.tag == "buffer" and frame.run.in_replica and target.place is Place.MODEL:
+                frame.run.facts.buffer_stores.append(frame.site(node))
             met = _meets_index(frame, node, target, key, written=True)
             # With a tensor as the index this is `index_put_`, which copies nothing across.
             if (

@@ -164,7 +164,7 @@ def move(
             and device.place is not Place.CPU
         ):
             frame.run.facts.moved_parameters.append((frame.site(call), tensor, device))
-        result.made = result.made or frame.site(call)
+        result.made = tensor.made if tensor.tag == "parameter" else result.made or frame.site(call)
         return result
 
     result.left = union(tensor.left, tensor.origins)
@@ -185,6 +185,8 @@ def move(
             result.roots, result.origins = device.of.roots, device.of.origins
             result.moves = device.of.moves
         return result
+    if isinstance(device_node, ast.Starred):
+        form = "cuda" if form == "cuda" else "allocation"
     record = device.passed or Move(frame.snapshot(call), form, device, device_node, tensor, call)
     if record not in frame.run.facts.moves[-8:]:
         frame.run.facts.moves.append(record)
@@ -198,7 +200,7 @@ def hand_over(frame: Frame, call: ast.Call, operand: Operand) -> Value:
     node, value = operand
     if type(value) is not Device or value.of or value.passed or value is FOLLOWING:
         return value
-    if value.place is Place.CPU:
+    if value.place is Place.CPU or isinstance(node, ast.Starred):
         return value
     return replace(value, passed=Move(frame.snapshot(call), "argument", value, node))
 

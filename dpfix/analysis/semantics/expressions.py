@@ -28,7 +28,9 @@ from dpfix.analysis.values import (
     Stale,
     Tensor,
     Value,
+    Wrapper,
     force,
+    options,
 )
 
 EXPRESSIONS[ast.Name] = names.look_up
@@ -60,6 +62,8 @@ def _attribute(frame: Frame, node: ast.Attribute) -> Value:
 @handles(ast.Subscript)
 def _subscript(frame: Frame, node: ast.Subscript) -> Value:
     value, key = frame.eval(node.value), frame.eval(node.slice)
+    if frame.run.facts.wraps and any(type(option) is Wrapper for option in options(value)):
+        frame.run.facts.wrapper_reads.append((frame.site(node), value))
     inner = value.value if type(value) is Stale else value
     if type(inner) is Object and (
         method := frame.run.program.lineage(inner.cls).method("__getitem__")
@@ -76,6 +80,8 @@ def _slice(frame: Frame, node: ast.Slice) -> Value:
             value = frame.eval(bound)
             if type(value) is Tensor and value.subject:
                 value.subject.is_number = True
+            if "longest" in (getattr(value, "role", ""), getattr(value, "tag", "")):
+                frame.run.facts.sizes.append((frame.site(bound), value))
     return DATA
 
 
@@ -146,6 +152,9 @@ def arithmetic(
 
 def _sequence_arithmetic(frame: Frame, operator: ast.operator, *operands: Operand) -> Value:
     kind = next(value.kind for _, value in operands if type(value) is Items)
+    exact = [value for _, value in operands if type(value) is Items and value.exact]
+    if len(exact) == 2 and isinstance(operator, ast.Add):
+        return Items(kind, exact[0].members + exact[1].members, exact=True)
     result = Items("list" if kind == "dict" else kind, [])
     for node, value in operands:
         if type(value) is Items or isinstance(operator, ast.Add):

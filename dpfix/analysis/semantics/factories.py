@@ -40,8 +40,10 @@ def create(frame: Frame, name: str, arguments: Arguments) -> Tensor:
     if placed := on_requested_device(frame, arguments, tensor):
         return placed
     if any(keyword.arg is None for keyword in arguments.node.keywords):
-        tensor.place, tensor.made = Place.UNKNOWN, frame.site(arguments.node)
-        return tensor
+        takes_device = False
+        if arguments.open_ended:
+            tensor.place, tensor.made = Place.UNKNOWN, frame.site(arguments.node)
+            return tensor
     return made_on_cpu(frame, arguments.node, tensor, takes_device=takes_device)
 
 
@@ -122,7 +124,8 @@ def distribution(frame: Frame, arguments: Arguments) -> Tensor:
 def _shape(name: str, arguments: Arguments) -> tuple[int | None, int | None]:
     """The rank and the size of dim 0, where they are plain to see."""
     if name in torch_api.FACTORY_RANKS:
-        return torch_api.FACTORY_RANKS[name], None
+        size = getattr(arguments.value(), "constant", None) if name == "eye" else None
+        return torch_api.FACTORY_RANKS[name], size if type(size) is int else None
     if name in torch_api.FROM_DATA:
         node, data = arguments.get(0, "data") or (None, UNKNOWN)
         # An array's origin is nearly always known, so unknown arithmetic gives a number.

@@ -71,8 +71,6 @@ def call_routine(frame: Frame, routine: Routine, arguments: Arguments) -> Value:
         return opaque(frame, arguments.all())
     if not run.in_replica and not _matters_to_setup(frame, routine, arguments):
         return UNKNOWN
-    if routine.shifted:
-        arguments = Arguments(arguments.node, [], arguments.named, True, arguments.positional)
     bound = bind(frame, function, arguments, routine.receiver)
     site = frame.snapshot(arguments.node) if run.in_replica else frame.site(arguments.node)
     callee = Frame(run, function.file, function, bound, frame.branch, site, routine.closure)

@@ -16,6 +16,7 @@ from dpfix.analysis.values import (
     Lazy,
     Module,
     Object,
+    Partial,
     Place,
     Plain,
     Routine,
@@ -35,12 +36,17 @@ def read_stored(frame: Frame, node: ast.expr, attribute: Attribute, *, replicate
     if type(value) is Module and replicated:
         return value
     if attribute.registered:
-        return Tensor(Place.MODEL, rank=value.rank if type(value) is Tensor else None)
+        if type(value) is not Tensor:
+            return Tensor(Place.MODEL)
+        return Tensor(Place.MODEL, rank=value.rank, tag="buffer" if value.tag == "buffer" else "")
     defined = attribute.assignments[0].site if attribute.assignments else None
     if naming.DEVICE.match(attribute.name):
         value = stored_device(value, defined)
     elif naming.BATCH_SIZE.match(attribute.name):
         return Plain("number", site=defined, role="batch size")
+    if value is UNKNOWN and defined and isinstance(getattr(defined.node, "value", None), ast.BinOp):
+        # Arithmetic on a constructor argument: a number or a plain tensor, never a Parameter.
+        return Lazy(attribute.name, None, attribute)
     site = frame.snapshot(node) if type(value) is Tensor else frame.site(node)
     return _held(frame, site, attribute, value, replicated, 0)
 
@@ -68,7 +74,9 @@ def _held(
     if type(value) is Device:
         unknown = value.place in (Place.MODEL, Place.INPUT)
         return Device(Place.UNKNOWN if unknown else value.place, value.index, value.defined)
-    if type(value) is Object or (type(value) is Routine and (value.receiver or value.closure)):
+    if isinstance(value, Object | Partial) or (
+        type(value) is Routine and (value.receiver or value.closure)
+    ):
         return Stale(value, attribute)
     if depth == _MAX_DEPTH:
         return UNKNOWN

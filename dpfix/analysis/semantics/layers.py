@@ -66,7 +66,7 @@ def _members(frame: Frame, name: str, arguments: Arguments) -> Items:
         members += [containers.element(frame, node, value) for node, value in arguments.spread]
         return Items("list", members, exact=not arguments.open_ended)
     if type(first) is Items:
-        return Items("list", list(first.members), first.exact and not is_mapping)
+        return Items("list", list(first.members), first.exact, list(first.keys))
     if arguments.positional:
         return Items("list", [containers.element(frame, arguments.node, first)])
     return Items("list", [])
@@ -183,7 +183,10 @@ def _call_sequence(frame: Frame, module: Module, arguments: Arguments) -> Value:
         ):
             frame.run.weight_uses += 1
             combine(frame, arguments.node, [(node, value)], weights=True)
-            return Tensor(Place.MODEL)
+            keeps = all(
+                torch_api.KEEPS_LEADING_DIMS.search(getattr(m, "layer", "")) for m in members
+            )
+            return Tensor(Place.MODEL, leading=value.leading if keeps else None)
     for member in members:
         step = Arguments(arguments.node, [(node, value)], {})
         value = join_all(
@@ -223,10 +226,12 @@ def _call_layer(frame: Frame, module: Module, arguments: Arguments) -> Value:
         return Tensor(Place.UNKNOWN)
     first = arguments.value(0, "input")
     result.subject = None
-    if type(first) is Tensor and torch_api.KEEPS_LEADING_DIMS.match(name):
+    if type(first) is Tensor and torch_api.KEEPS_LEADING_DIMS.search(name):
         result.leading = first.leading
     if is_loss:
         result.rank = _loss_rank(module)
+    if torch_api.ATTENTION.match(name):
+        _attend(frame, module, arguments, first)
     if name in torch_api.RECURRENT:
         return _recur(frame, module, arguments, first)
     return (
@@ -234,11 +239,33 @@ def _call_layer(frame: Frame, module: Module, arguments: Arguments) -> Value:
     )
 
 
-def _recur(frame: Frame, module: Module, arguments: Arguments, sequence: Value) -> Value:
-    batch_first: object = ...
+def _batch_first(module: Module) -> object:
+    """True, False, or `...` where the constructor's call does not show it."""
+    if module.layer in ("TransformerEncoder", "TransformerDecoder"):
+        inner = module.arguments[0][1] if module.arguments else None
+        return _batch_first(inner) if type(inner) is Module and inner.layer else ...
     made = module.site.node if module.site else None
-    if isinstance(made, ast.Call) and all(keyword.arg for keyword in made.keywords):
-        batch_first = syntax.literal(syntax.argument(made, 4, "batch_first"), False)
+    if not isinstance(made, ast.Call) or not all(keyword.arg for keyword in made.keywords):
+        return ...
+    position = 4 if module.layer in torch_api.RECURRENT else 99
+    return syntax.literal(
+        syntax.argument(made, position, "batch_first"), False if len(made.args) < 7 else ...
+    )
+
+
+def _attend(frame: Frame, module: Module, arguments: Arguments, sequence: Value) -> None:
+    facts = frame.run.facts
+    facts.recurrences.append(
+        Recurrence(frame.site(arguments.node), _batch_first(module), sequence, None)
+    )
+    masks = [arguments.named.get(name) for name in ("mask", "src_mask", "tgt_mask", "attn_mask")]
+    if module.layer.startswith("TransformerEncoder"):
+        masks.append(arguments.get(1, ""))
+    facts.shared_masks += [mask[1] for mask in masks if mask]
+
+
+def _recur(frame: Frame, module: Module, arguments: Arguments, sequence: Value) -> Value:
+    batch_first = _batch_first(module)
     state = arguments.get(1, "hx")
     frame.run.facts.recurrences.append(
         Recurrence(frame.site(arguments.node), batch_first, sequence, state[1] if state else None)

@@ -108,6 +108,13 @@ def _call_torch(frame: Frame, callee: External, arguments: Arguments) -> Value |
         return arguments.value()
     if name in ("finfo", "iinfo"):
         return DATA
+    if name == "generate_square_subsequent_mask" and "device" not in arguments.named:
+        size = getattr(arguments.value(), "constant", None)
+        return factories.made_on_cpu(
+            frame,
+            arguments.node,
+            Tensor(Place.CPU, rank=2, leading=size if type(size) is int else None),
+        )
     if name == "Size":
         return SIZE
     return NUMBER if name.startswith("is_") or name in ("numel", "device_count") else None
@@ -122,9 +129,17 @@ def _kept(frame: Frame, arguments: Arguments) -> Tensor:
     return replace(tensor, subject=None, otherwise="")
 
 
+def _rewraps(frame: Frame, arguments: Arguments) -> None:
+    """`Parameter(w.to(device))` makes a Parameter again of what the move had spoiled."""
+    moved = frame.run.facts.moved_parameters
+    if moved and arguments.positional and moved[-1][0].node is arguments.positional[0][0]:
+        moved.pop()
+
+
 def _call_nn(frame: Frame, name: str, arguments: Arguments) -> Value | None:
     if name in ("Parameter", "Buffer", "UninitializedParameter"):
         tensor = _kept(frame, arguments)
+        _rewraps(frame, arguments)
         tensor.tag = "buffer" if name == "Buffer" else "parameter"
         if not frame.run.in_replica:
             tensor.made = frame.site(arguments.node)

@@ -162,6 +162,9 @@ def _combine_in_setup(frame: Frame, node: Located, found: list[Part]) -> Tensor:
     if any(t.place is Place.CPU and t.rank != 0 and not t.left for t in tensors):
         frame.run.facts.conversions += [(frame.site(node), t) for t in tensors if t.left]
     place = next((p for p in (*_GPUS, Place.UNKNOWN, Place.CPU) if p in places), Place.UNKNOWN)
+    gathered = next((tensor for tensor in tensors if tensor.tag == "gathered"), None)
+    if gathered:
+        return Tensor(place, tag="gathered", made=gathered.made)
     return Tensor(place, made=next((tensor.made for tensor in tensors if tensor.made), None))
 
 

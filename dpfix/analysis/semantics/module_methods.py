@@ -12,10 +12,10 @@ from dpfix.analysis.values import (
     NONE,
     TEXT,
     UNKNOWN,
+    Checkpoint,
     Items,
     Module,
     Place,
-    Routine,
     Tensor,
     Value,
     Wrapper,
@@ -51,10 +51,6 @@ def module_method(frame: Frame, module: Module, name: str, arguments: Arguments)
     if name in ("register_buffer", "register_parameter", "add_module", "register_module"):
         _register(frame, module, name, arguments)
         return NONE
-    if name in ("register_forward_hook", "register_forward_pre_hook"):
-        if type(hook := arguments.value(0, "hook")) is Routine:
-            run.facts.hooks.append((frame.site(call), module, hook))
-        return UNKNOWN
     if name in ("state_dict", "load_state_dict"):
         return checkpoint_method(frame, module, name, arguments)
     if name in ("children", "named_children"):
@@ -68,10 +64,11 @@ def module_method(frame: Frame, module: Module, name: str, arguments: Arguments)
 
 
 def checkpoint_method(frame: Frame, owner: Value, name: str, arguments: Arguments) -> Value:
-    facts = frame.run.facts
-    (facts.saves if name == "state_dict" else facts.loads).append(
-        (frame.site(arguments.node), owner)
-    )
+    site = frame.site(arguments.node)
+    if name == "state_dict":
+        frame.run.facts.saves.append((site, owner))
+        return Checkpoint(site, owner)
+    frame.run.facts.loads.append((site, owner, arguments.value(0, "state_dict")))
     return UNKNOWN
 
 
@@ -90,6 +87,7 @@ def _move(frame: Frame, module: Module, method: str, arguments: Arguments) -> Va
         frame.run.facts.placements.append((frame.site(call), module))
         if module.made_by is frame.run:
             module.placed.append((frame.site(call), target[0]))
+            module.added_after_move = None
     return module
 
 

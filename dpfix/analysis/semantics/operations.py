@@ -1,9 +1,11 @@
 """Torch's functions on tensors. A method is a function whose first argument is its receiver."""
 
 import ast
+import re
 from dataclasses import replace
 
 from dpfix.analysis import naming, syntax, torch_api
+from dpfix.analysis.evidence import Subject
 from dpfix.analysis.facts import Operand, Packing
 from dpfix.analysis.frame import Arguments, Frame
 from dpfix.analysis.joins import join_all
@@ -11,6 +13,7 @@ from dpfix.analysis.semantics import factories
 from dpfix.analysis.semantics.holding import presume_tensor
 from dpfix.analysis.semantics.mixing import combine, parts, prove, use_on_host
 from dpfix.analysis.values import (
+    NOT_BATCH,
     UNKNOWN,
     Items,
     Place,
@@ -80,7 +83,11 @@ def _transform(frame: Frame, name: str, base: str, tensor: Tensor, arguments: Ar
         result = tensor.derived(tensor.rank, keeps_leading=True)
         if name == "requires_grad_" and getattr(arguments.value(1), "constant", ...) is not False:
             tensor.tag = result.tag = tensor.tag or ("" if frame.run.in_replica else "trainable")
-        elif name[-1] == "_" or (name in torch_api.CASTS and tensor.tag != "parameter"):
+        elif (
+            name[-1] == "_"
+            or name == "float"
+            or (name in torch_api.CASTS and tensor.tag != "parameter")
+        ):
             result.tag = "" if tensor.tag == "buffer" and name[-1] != "_" else tensor.tag
         return result
     if name in torch_api.LIKE or name in torch_api.NEW:
@@ -92,7 +99,7 @@ def _transform(frame: Frame, name: str, base: str, tensor: Tensor, arguments: Ar
     reduces = base in torch_api.REDUCTIONS or base in torch_api.EXTREMES
     if reduces and arguments.get(1, "dim") is None and "axis" not in arguments.named:
         result = tensor.derived(0)
-        if base == "max" and is_lengths(arguments.positional[:1]):
+        if base == "max" and not tensor.origins and is_lengths(arguments.positional[:1]):
             result.tag = "longest"
         return result
     if base in torch_api.SEQUENCES or base in torch_api.EXTREMES:
@@ -101,15 +108,28 @@ def _transform(frame: Frame, name: str, base: str, tensor: Tensor, arguments: Ar
         factories.note_sizes(frame, arguments.rest())
     elif name in torch_api.SHAPE_OF_OTHER and type(other := arguments.value(1)) is Tensor:
         prove(frame, other)
+    if isinstance(tensor.leading, Subject) and _moves_dim_zero(base, arguments):
+        return replace(tensor.derived(tensor.rank), leading=NOT_BATCH)
     grown = base == "unsqueeze" and tensor.rank is not None
     return tensor.derived((tensor.rank or 0) + 1 if grown else None)
 
 
+def _moves_dim_zero(name: str, arguments: Arguments) -> bool:
+    dims = [getattr(value, "constant", ...) for _, value in arguments.positional[1:]]
+    if name == "permute":
+        return bool(dims) and type(dims[0]) is int and dims[0] != 0
+    return name == "transpose" and dims in ([0, 1], [1, 0])
+
+
 def is_lengths(operands: list[Operand]) -> bool:
     """Whether the one operand holds the lengths of this call's sequences."""
-    if len(operands) != 1 or not isinstance(operands[0][0], ast.Name):
-        return False
-    return bool(naming.LENGTHS.search(operands[0][0].id))
+    node = operands[0][0] if len(operands) == 1 else None
+    if isinstance(node, ast.Call):
+        # `(ids != 0).sum(1)` or `mask.sum(1)`
+        return syntax.last_name(node.func) == "sum" and bool(
+            re.search(r"!=|\.ne\(|mask", ast.unparse(node))
+        )
+    return isinstance(node, ast.Name) and bool(naming.LENGTHS.search(node.id))
 
 
 def _mix(frame: Frame, name: str, arguments: Arguments, in_place: bool, proves: bool) -> Value:
@@ -131,6 +151,7 @@ def _mix(frame: Frame, name: str, arguments: Arguments, in_place: bool, proves: 
         elif not pointwise and not _is_surely_data(value):
             continue
         operands.append((node, value))
+    operands += arguments.spread
     for keyword, (node, value) in arguments.named.items():
         if not torch_api.HOST_KEYWORDS.search(keyword) and _is_surely_data(value):
             operands.append((node, value))
@@ -151,6 +172,9 @@ def _mix(frame: Frame, name: str, arguments: Arguments, in_place: bool, proves: 
         return Tensor(Place.UNKNOWN)
     if proves:
         result.subject = None
+    if name == "stack" and getattr(arguments.value(1, "dim"), "constant", 0) == 0:
+        if operands and all(isinstance(t.leading, Subject) for t in tensors_in(operands[0][1])):
+            result.leading = NOT_BATCH if tensors_in(operands[0][1]) else None
     if is_loss:
         reduction = syntax.literal(syntax.keyword(arguments.node, "reduction"), "mean")
         result.rank = 0 if reduction in ("mean", "sum", "batchmean") else None

@@ -1,5 +1,6 @@
 """Python's own functions."""
 
+import re
 from dataclasses import replace
 
 from dpfix.analysis.frame import Arguments, Frame
@@ -18,14 +19,15 @@ from dpfix.analysis.values import (
     Lazy,
     Module,
     Object,
+    Partial,
     Plain,
-    Routine,
     Stale,
     Tensor,
     Type,
     Value,
     force,
     leaves,
+    tensors_in,
 )
 
 _NUMBERS = {"len", "bool", "isinstance", "hasattr", "callable", "any", "all", "id", "issubclass"}
@@ -50,11 +52,12 @@ def call_builtin(frame: Frame, dotted: str, arguments: Arguments) -> Value | Non
             containers.extend(frame, call, items, first)
         for keyword, (_, value) in arguments.named.items():
             containers.add(items, value, Plain("text", keyword))
+        items.exact = not (arguments.positional or arguments.open_ended) and bool(items.members)
         return items
     if package == "copy":
         return _copy(frame, arguments)
-    if dotted == "functools.partial":
-        return _partial(first, shifted=len(arguments.positional) > 1)
+    if dotted in ("functools.partial", "types.MethodType"):
+        return _partial(first, arguments.rest())
     if dotted in ("typing.cast", "torch.jit.annotate"):
         return arguments.value(1)
     if package == "math":
@@ -94,17 +97,11 @@ def call_builtin(frame: Frame, dotted: str, arguments: Arguments) -> Value | Non
     return None
 
 
-def _partial(function: Value, shifted: bool) -> Value:
-    if type(function) is Routine:
-        return replace(function, shifted=shifted or function.shifted)
-    # The bound arguments are lost, so nothing may be concluded from a layer's defaults.
-    if (
-        type(function) is External
-        and function.name.startswith("torch.nn.")
-        and function.name[9].isupper()
-    ):
+def _partial(function: Value, bound: Arguments) -> Value:
+    # A layer's options are read from the call that builds it, which would not show these.
+    if type(function) is External and re.match(r"torch\.nn\.[A-Z]", function.name):
         return External("torch.nn.Module")
-    return function if type(function) is Type else UNKNOWN
+    return function if type(function) is Type else Partial(function, bound)
 
 
 def _copy(frame: Frame, arguments: Arguments) -> Value:
@@ -143,6 +140,9 @@ def _fold(frame: Frame, name: str, arguments: Arguments) -> Value:
         if type(value) is not Items:
             return containers.element(frame, node, value)
     if any(type(leaf) is Tensor for _, value in operands for leaf in leaves(value)):
+        tensors = [tensor for _, value in operands for tensor in tensors_in(value)]
+        if all(tensor.tag == "gathered" for tensor in tensors) and name == "sum":
+            return tensors[0]
         return combine(frame, call, operands, pointwise=True) or UNKNOWN
     known = all(type(leaf) is Plain for _, value in operands for leaf in leaves(value))
     return NUMBER if known else opaque(frame, operands)

@@ -118,4 +118,7 @@ def _outside(value: Value, depth: int = 3) -> Value:
     if depth and type(value) is Items:
         members = [_outside(member, depth - 1) for member in value.members]
         return Items(value.kind, members, value.exact, list(value.keys))
+    if depth and type(value) is Choice:
+        # Of results that differ in length, training asks for the longest: the one with the loss.
+        return _outside(max(value.options, key=lambda v: len(getattr(v, "members", ()))), depth - 1)
     return UNKNOWN

@@ -161,12 +161,17 @@ def _merge(frame: Frame, first: Names, second: Names) -> None:
 
 @handles(ast.For, ast.AsyncFor, ast.While)
 def _loop(frame: Frame, node: ast.For | ast.AsyncFor | ast.While) -> None:
-    """A loop is taken to run at least once, and is run again only if it carries a new stray."""
+    """A loop is taken to run at least once, and is run again only for a new stray or wrapper."""
     run, outer, before = frame.run, frame.branch, frame.names.copy()
     first_snapshot, first_origin = len(run.snapshots), len(run.facts.origins)
+    wraps = len(run.facts.wraps)
     source = frame.eval(node.test if isinstance(node, ast.While) else node.iter)
     for again in (False, True):
-        if again and not _carries_a_stray(frame, before, first_origin):
+        if (
+            again
+            and not _carries_a_stray(frame, before, first_origin)
+            and len(run.facts.wraps) == wraps
+        ):
             break
         if not isinstance(node, ast.While):
             assign(frame, node.target, containers.element(frame, node.iter, source))

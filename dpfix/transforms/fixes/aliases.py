@@ -8,9 +8,9 @@ from dpfix.analysis.container_uses import only_reads
 from dpfix.analysis.holders import Holder
 from dpfix.analysis.program import Program
 from dpfix.analysis.scopes import Class, Function
-from dpfix.analysis.semantics.calls import OWN_LAYER
+from dpfix.analysis.semantics.call_sites import OWN_LAYER
 from dpfix.analysis.uses import attribute_uses
-from dpfix.analysis.values import Attribute, Site
+from dpfix.analysis.values import Assignment, Attribute, Site
 from dpfix.source.edits import Edit
 from dpfix.transforms.fixes import rewrite, spelling
 from dpfix.transforms.target import Target
@@ -70,7 +70,18 @@ def outlives_a_layer(program: Program, cls: Class, attribute: Attribute) -> bool
 def is_recorded(program: Program, cls: Class, attribute: Attribute) -> bool:
     """Whether the constructor notes the layers' names after it has made the container."""
     names = (program.blueprint(cls).module.attributes or {}).get(NAMES)
-    return names is not None and names.assignments[-1].order > attribute.assignments[-1].order
+    return (
+        names is not None
+        and names.assignments[-1].order > _last_step(program, cls, attribute).order
+    )
+
+
+def _last_step(program: Program, cls: Class, attribute: Attribute) -> Assignment:
+    """The last assignment of the container, or of a layer in it."""
+    members = holders.members(program, attribute)
+    others = (program.blueprint(cls).module.attributes or {}).values()
+    steps = [a for other in others for a in other.assignments if a.value in members and not a.late]
+    return max([*steps, *attribute.assignments], key=lambda assignment: assignment.order)
 
 
 def by_name(target: Target, holder: Holder, siblings: list[Holder]) -> list[Edit] | None:
@@ -85,7 +96,7 @@ def by_name(target: Target, holder: Holder, siblings: list[Holder]) -> list[Edit
     if nested and not target.options.supports(1, 9):
         return None
     edits: list[Edit] = []
-    constructor = _outermost(attribute.assignments[-1].site)
+    constructor = _outermost(_last_step(program, cls, attribute).site)
     if not is_recorded(program, cls, attribute):
         if constructor is None or not _ends_plainly(constructor):
             return None

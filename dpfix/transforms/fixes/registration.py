@@ -70,20 +70,17 @@ def convert(program: Program, cls: Class, attribute: Attribute) -> Conversion:
         if not assignment.initialised:
             raise NotConvertibleError("it is assigned before `super().__init__()`")
         node = assignment.site.node
-        targets = node.targets if isinstance(node, ast.Assign) else [getattr(node, "target", None)]
-        if not isinstance(node, ast.Assign | ast.AnnAssign) or [type(t) for t in targets] != [
-            ast.Attribute
-        ]:
+        value = syntax.assigned_value(node, attribute.name)
+        if value is None:
             raise NotConvertibleError("it is not assigned in a plain statement")
-        assert node.value
-        _wrap(conversion, assignment.site, node.value, 0)
+        _wrap(conversion, assignment.site, value, 0)
     assigned = {assignment.site.node for assignment in attribute.assignments}
     for file, mention in attribute_uses(program, cls, attribute.name):
         if not mention.is_store:
             _adapt_use(conversion, file, mention, 0, 2)
         elif isinstance(mention.parent, ast.AugAssign) and len(conversion.levels) == 1:
             continue
-        elif mention.parent not in assigned:
+        elif assigned.isdisjoint(mention.parents[-2:]):
             raise NotConvertibleError(
                 f"line {mention.node.lineno} of {file.path.name} assigns it again"
             )

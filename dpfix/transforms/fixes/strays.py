@@ -52,7 +52,10 @@ def home_of(origin: Origin) -> Site:
         for a in attribute.assignments
         if getattr(a.value, "kind", "") in ("", "list", "tuple", "dict")
     )
-    return next(tensors, attribute.assignments[0]).site
+    site = next(tensors, attribute.assignments[0]).site
+    # `self.mean, self.std = ...` makes two strays.
+    targets = getattr(getattr(site.node, "targets", [None])[0], "elts", ())
+    return next((site.at(t) for t in targets if getattr(t, "attr", "") == attribute.name), site)
 
 
 def _index(program: Program, file: File) -> dict[ast.AST, Stray]:
