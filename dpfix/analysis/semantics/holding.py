@@ -92,6 +92,13 @@ def held_tensor(
     frame: Frame, site: Site, attribute: Attribute, stored: Tensor, *, whole: bool = False
 ) -> Tensor:
     place = Place.UNKNOWN if stored.place in (Place.MODEL, Place.INPUT) else stored.place
+    if (
+        stored.tag == "parameter"
+        and attribute.owner
+        and not frame.run.program.lineage(attribute.owner).is_module
+    ):
+        # A helper object shares it with the module, which takes it along to the first GPU.
+        place = Place.FIXED
     end = site.node if whole and isinstance(site.node, ast.expr) else None
     origin = Origin("held", site, place, attribute, end)
     frame.run.facts.origins.append(origin)
