@@ -52,9 +52,8 @@ def _callable_from_outside(program: Program, file: File) -> set[str]:
             **(program.blueprint(cls).facts.entered if facts else {}),
         }
         others = [m for m in cls.methods.values() if m not in entered and m.name != "__init__"]
-        if facts and (facts.packings or any(origin.meetings for origin in facts.origins)):
-            names.add(cls.name)
-        elif not facts and _PLACES_TENSORS.search(cls.text):
+        strays = facts and (facts.packings or any(origin.meetings for origin in facts.origins))
+        if strays or (not facts and _PLACES_TENSORS.search(cls.text)):
             names.add(cls.name)
         else:
             names.update(

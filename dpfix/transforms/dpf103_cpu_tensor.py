@@ -88,7 +88,7 @@ def _advice(stray: Stray) -> str:
 RULE = Rule(
     code=CODE,
     name="cpu-tensor",
-    summary=("A tensor made on the CPU in the forward path meets a GPU tensor, or is returned."),
+    summary="A tensor made on the CPU in the forward path meets a GPU tensor, or is returned.",
     why=(
         "Factories, legacy constructors and `from_numpy` make CPU tensors. An operation that "
         "mixes one with the replica's tensors raises, and so does gathering one. CPU indices, "

@@ -65,8 +65,8 @@ def _fix(target: Target, group: list[tuple[Site, Module]], parent: ast.AST) -> F
 
     def is_a_parameter(weight: str) -> bool:
         depth = weight.removeprefix(owner[1]).count(".")
-        is_named_so = (
-            depth == 1 and weight not in buffers or re.search(r"\.(?:weight|bias)\w*$", weight)
+        is_named_so = (depth == 1 and weight not in buffers) or re.search(
+            r"\.(?:weight|bias)\w*$", weight
         )
         return weight.startswith((f"{owner[1]}.", f"{owner[1]}[")) and bool(is_named_so)
 

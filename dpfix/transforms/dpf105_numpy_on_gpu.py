@@ -44,7 +44,7 @@ def _report(target: Target, site: Site) -> Diagnostic:
 RULE = Rule(
     code=CODE,
     name="numpy-on-gpu",
-    summary=("The forward path calls `.numpy()` on a tensor that is on the replica's device."),
+    summary="The forward path calls `.numpy()` on a tensor that is on the replica's device.",
     why=(
         "DataParallel sends every tensor argument to a GPU, also one that the caller kept on "
         "the CPU. NumPy cannot read GPU memory, so the call raises."

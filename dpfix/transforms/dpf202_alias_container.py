@@ -98,7 +98,8 @@ def _report(target: Target, holder: Holder, site: Site, found: list[Holder]) -> 
         fix=Fix("unsafe" if risky else "safe", note, tuple(edits)) if edits else None,
         advice=""
         if edits
-        else "Keep the layers' names, not the layers, and look each one up through `self` in forward, or pass it in as an argument.",
+        else "Keep the layers' names, not the layers, and look each one up through `self` in "
+        "forward, or pass it in as an argument.",
     )
 
 

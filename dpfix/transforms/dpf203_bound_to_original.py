@@ -60,7 +60,8 @@ def _stored(target: Target, holder: Holder) -> Iterator[Diagnostic]:
             yield target.report(
                 CODE,
                 assignment.site,
-                f"`self.{attribute.name}` stays bound to the original module, so replicas use its weights",
+                f"`self.{attribute.name}` stays bound to the original module, "
+                "so replicas use its weights",
                 related=uses,
                 fix=Fix("unsafe", note, tuple(edits)) if edits else None,
                 advice=""
@@ -140,7 +141,8 @@ def _patches(target: Target) -> Iterator[Diagnostic]:
                 yield target.report(
                     CODE,
                     site,
-                    "this `forward` stays bound to the original module, so replicas use its weights",
+                    "this `forward` stays bound to the original module, "
+                    "so replicas use its weights",
                     advice="Override `forward` in a subclass.",
                 )
 

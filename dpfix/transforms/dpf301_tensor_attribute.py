@@ -29,7 +29,8 @@ def check(target: Target) -> Iterator[Diagnostic]:
             yield target.report(
                 CODE,
                 site,
-                f"`{name}` is a plain tensor, so it is neither moved with the module nor copied to replicas",
+                f"`{name}` is a plain tensor, so it is neither moved with the module nor "
+                "copied to replicas",
                 related=assignments + stray.uses(),
                 fix=fix,
                 advice="" if fix else _advice(target, stray),

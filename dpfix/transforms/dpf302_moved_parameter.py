@@ -127,11 +127,14 @@ def _risk(target: Target, cls: Class, name: str) -> str:
     )
     for _, mention in attribute_uses(target.program, cls, name):
         parent = mention.parent
-        if mention.is_store and parent not in made:
-            if not re.match(
+        if (
+            mention.is_store
+            and parent not in made
+            and not re.match(
                 r"None$|[\w.]*Parameter\(", ast.unparse(getattr(parent, "value", parent))
-            ):
-                return "Other code assigns a plain tensor to it, which would now raise."
+            )
+        ):
+            return "Other code assigns a plain tensor to it, which would now raise."
         is_method = isinstance(parent, ast.Attribute) and parent.attr.endswith("_")
         is_item = isinstance(parent, ast.Subscript) and mention.outward().is_store
         blocks = (ast.unparse(p.items[0]) for p in mention.parents if isinstance(p, ast.With))

@@ -26,16 +26,19 @@ def _reports(target: Target, summary: Summary) -> Iterator[Diagnostic]:
             yield target.report(
                 CODE,
                 layer.site,
-                f"{quoted(layer.site)} is built in forward, so it has new weights on every call and is never trained",
+                f"{quoted(layer.site)} is built in forward, so it has new weights on every "
+                "call and is never trained",
                 related=call_chain(layer.site),
-                advice="Build it in `__init__`. A lazy layer such as `nn.LazyLinear` can infer its input size.",
+                advice="Build it in `__init__`. A lazy layer such as `nn.LazyLinear` can "
+                "infer its input size.",
             )
     for site in summary.facts.buffer_stores:
         if target.holds(site):
             yield target.report(
                 CODE,
                 site,
-                f"each replica stores into its own copy of {quoted(site)}, and only the first is kept",
+                f"each replica stores into its own copy of {quoted(site)}, "
+                "and only the first is kept",
                 related=call_chain(site),
                 advice="Return the new values from forward, and store them outside the wrapper.",
             )
@@ -44,9 +47,11 @@ def _reports(target: Target, summary: Summary) -> Iterator[Diagnostic]:
             yield target.report(
                 CODE,
                 write.site,
-                f"`self.{write.name}` is assigned in a replica, which is thrown away after the call",
+                f"`self.{write.name}` is assigned in a replica, "
+                "which is thrown away after the call",
                 related=[reason, *call_chain(write.site)],
-                advice="Create it in `__init__`, or return it from forward and store it outside the wrapper.",
+                advice="Create it in `__init__`, or return it from forward and store it "
+                "outside the wrapper.",
             )
 
 

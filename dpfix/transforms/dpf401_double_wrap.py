@@ -119,9 +119,8 @@ def _rebinding(target: Target, site: Site) -> tuple[ast.Assign, ast.AST] | None:
         isinstance(statement, ast.Assign)
         and argument
         and rewrite.stands_alone(target.source, statement)
-    ):
-        if [ast.unparse(name) for name in statement.targets] == [ast.unparse(argument)]:
-            return statement, parent
+    ) and [ast.unparse(name) for name in statement.targets] == [ast.unparse(argument)]:
+        return statement, parent
     return None
 
 
@@ -204,7 +203,10 @@ def _nested(target: Target, outer: Wrapper) -> Iterator[Diagnostic]:
             ):
                 continue
             edits = _remove(target, inner.site)
-            note = "Remove the inner wrap. Its `module.` leaves the checkpoint keys, and `.module` stops working."
+            note = (
+                "Remove the inner wrap. Its `module.` leaves the checkpoint keys, "
+                "and `.module` stops working."
+            )
             yield target.report(
                 CODE,
                 inner.site,

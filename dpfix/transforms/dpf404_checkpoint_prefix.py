@@ -103,7 +103,7 @@ def _models(value: Value) -> set[object]:
 RULE = Rule(
     code=CODE,
     name="checkpoint-prefix",
-    summary=("A checkpoint is saved with `module.` keys and loaded without them, or the reverse."),
+    summary="A checkpoint is saved with `module.` keys and loaded without them, or the reverse.",
     why=(
         "A wrapper's `state_dict` puts `module.` before every key. Strict loading into a model "
         "that is wrapped differently raises."

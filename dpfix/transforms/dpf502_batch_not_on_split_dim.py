@@ -31,8 +31,10 @@ def _faults(summary: Summary, dim: object) -> Iterator[tuple[Site, str, str]]:
         if sequence and recurrence.batch_first is (dim == 1) and dim in (0, 1):
             yield (
                 recurrence.site,
-                f"`{sequence}` is split along its time steps, so each replica sees a part of every sequence",
-                "Use `batch_first=True` with the batch in dim 0, or wrap a time-major model with `dim=1`.",
+                f"`{sequence}` is split along its time steps, "
+                "so each replica sees a part of every sequence",
+                "Use `batch_first=True` with the batch in dim 0, "
+                "or wrap a time-major model with `dim=1`.",
             )
         elif dim == 0 and recurrence.state and (state := _argument(recurrence.state)):
             yield (
@@ -68,7 +70,8 @@ RULE = Rule(
     name="batch-not-on-split-dim",
     summary="The batch is not on the dim that DataParallel splits and gathers.",
     why=(
-        "An RNN or Transformer is time-major unless `batch_first=True`, and its hidden state always has the "
+        "An RNN or Transformer is time-major unless `batch_first=True`, "
+        "and its hidden state always has the "
         "batch in dim 1. Splitting dim 0 then cuts the sequences or the layers. With time-major "
         "input nothing raises, and the results are wrong."
     ),

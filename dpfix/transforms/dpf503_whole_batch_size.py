@@ -76,7 +76,7 @@ def _baked_in(target: Target, summary: Summary) -> Iterator[tuple[Site, Value]]:
 RULE = Rule(
     code=CODE,
     name="whole-batch-size",
-    summary=("Forward uses the size of the whole batch, or the longest length of its own part."),
+    summary="Forward uses the size of the whole batch, or the longest length of its own part.",
     why=(
         "A stored batch size is too large for a replica's share. A width taken from "
         "`lengths.max()` differs between replicas, so it matches neither the padded input nor "

@@ -141,7 +141,7 @@ def _with_total_length(target: Target, summary: Summary, site: Site) -> list[Edi
 RULE = Rule(
     code=CODE,
     name="packed-sequence",
-    summary=("A sequence is packed with lengths on the GPU, or unpacked with no `total_length`."),
+    summary="A sequence is packed with lengths on the GPU, or unpacked with no `total_length`.",
     why=(
         "DataParallel moves a lengths tensor to the GPU, where `pack_padded_sequence` refuses "
         "it. `pad_packed_sequence` pads to the longest sequence that it sees, and that differs "

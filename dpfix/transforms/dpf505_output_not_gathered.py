@@ -32,9 +32,11 @@ def check(target: Target) -> Iterable[Diagnostic]:
                     target.report(
                         CODE,
                         site,
-                        "the loss comes back with one value for each GPU, and `backward` needs a scalar",
+                        "the loss comes back with one value for each GPU, "
+                        "and `backward` needs a scalar",
                         related=[(loss.made, "gathered here")],
-                        advice="Reduce it first: `.mean()` for an averaged loss, `.sum()` for a summed one.",
+                        advice="Reduce it first: `.mean()` for an averaged loss, "
+                        "`.sum()` for a summed one.",
                     )
                 )
     return once_per_node(found)
@@ -56,7 +58,8 @@ def _returned(target: Target, summary: Summary) -> Iterator[Diagnostic]:
                         site,
                         f"forward returns {what}, which DataParallel cannot gather",
                         related=[(returned, "returned here"), (made, "made here")],
-                        advice="Return a tensor on the input's device, and convert it after the call.",
+                        advice="Return a tensor on the input's device, "
+                        "and convert it after the call.",
                     )
 
 

@@ -19,7 +19,8 @@ def model(forward, init="self.fc = nn.Linear(4, 4)", *, args="x", methods="", be
     return (
         f"{HEADER}{block(before, 0)}\n\nclass Net(nn.Module):\n"
         f"    def __init__(self, *rest, **options):\n        super().__init__()\n{block(init, 2)}\n"
-        f"{block(methods, 1)}\n    def forward(self, {args}):\n{block(forward, 2)}\n\n{block(after, 0)}"
+        f"{block(methods, 1)}\n    def forward(self, {args}):\n{block(forward, 2)}\n\n"
+        f"{block(after, 0)}"
     )
 
 

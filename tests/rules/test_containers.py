@@ -33,7 +33,8 @@ def test_a_tuple_without_parentheses(workbench):
 def test_the_fix_brings_its_import(workbench):
     source = (
         "from torch.nn import Linear, Module\n\n\nclass Net(Module):\n"
-        "    def __init__(self):\n        super().__init__()\n        self.layers = [Linear(4, 4), Linear(4, 4)]\n\n"
+        "    def __init__(self):\n        super().__init__()\n"
+        "        self.layers = [Linear(4, 4), Linear(4, 4)]\n\n"
         "    def forward(self, x):\n        return self.layers[0](x)\n"
     )
     assert added(workbench, source) == [
@@ -92,5 +93,8 @@ def test_a_proxy_holds_the_original(workbench):
             def __getitem__(self, i):
                 return getattr(self.module, "fc" + str(i))
     """
-    init = "for i in range(2):\n    self.add_module('fc%d' % i, nn.Linear(4, 4))\nself.fcs = Proxy(self)"
+    init = (
+        "for i in range(2):\n    self.add_module('fc%d' % i, nn.Linear(4, 4))\n"
+        "self.fcs = Proxy(self)"
+    )
     assert codes(workbench, model("return self.fcs[0](x)", init, before=proxy)) == ["DPF203"]

@@ -44,7 +44,10 @@ def test_a_helper_with_no_anchor_is_reported_in_its_callers_file(workbench):
 
 def test_an_attribute_of_a_subclass_in_another_file(workbench):
     workbench.write("base.py", model("return self.fc(x) * self.w"))
-    subclass = "from base import Net\n\nclass Sub(Net):\n    def __init__(self):\n        super().__init__()\n        self.w = torch.ones(4)\n"
+    subclass = (
+        "from base import Net\n\nclass Sub(Net):\n    def __init__(self):\n"
+        "        super().__init__()\n        self.w = torch.ones(4)\n"
+    )
     workbench.write("sub.py", HEADER + subclass)
     assert summary(workbench) == [("sub.py", "DPF301", True)]
 
@@ -65,8 +68,8 @@ def test_a_second_wrap_of_a_bare_model_is_fine(workbench, second):
 def test_wraps_under_settings_that_exclude_each_other(workbench):
     workbench.write(
         "make.py",
-        HEADER
-        + "def make(opt):\n    m = nn.Linear(4, 2)\n    if opt.gpus and not opt.fp16:\n        m = nn.DataParallel(m)\n    return m\n",
+        HEADER + "def make(opt):\n    m = nn.Linear(4, 2)\n    if opt.gpus and not opt.fp16:\n"
+        "        m = nn.DataParallel(m)\n    return m\n",
     )
     workbench.write(
         "train.py",
@@ -77,7 +80,10 @@ def test_wraps_under_settings_that_exclude_each_other(workbench):
 
 
 def test_removing_a_wrap_keeps_its_comment_and_its_move(workbench):
-    source = f"{HEADER}{WRAPPED}model = nn.DataParallel(model)  # all GPUs\nnet = nn.DataParallel(model).eval()\n"
+    source = (
+        f"{HEADER}{WRAPPED}model = nn.DataParallel(model)  # all GPUs\n"
+        "net = nn.DataParallel(model).eval()\n"
+    )
     assert added(workbench, source) == ["# all GPUs", "net = model.eval()"]
 
 

@@ -223,13 +223,12 @@ def store_item(frame: Frame, node: ast.Subscript, source: ast.expr | None, value
                 source
                 and (met or not target.origins)
                 and any(not t.subject and t.rank != 0 for t in tensors_in(key))
-            ):
-                if any(tensor.origins for tensor in tensors_in(value)):
-                    operands = [
-                        (node.value, Tensor(Place.INPUT) if met else target),
-                        (source, value),
-                    ]
-                    combine(frame, node, operands, pointwise=True)
+            ) and any(tensor.origins for tensor in tensors_in(value)):
+                operands = [
+                    (node.value, Tensor(Place.INPUT) if met else target),
+                    (source, value),
+                ]
+                combine(frame, node, operands, pointwise=True)
 
 
 def add(items: Items, member: Value, key: Value = UNKNOWN) -> None:

@@ -178,7 +178,7 @@ def _unary(frame: Frame, node: ast.UnaryOp) -> Value:
 @handles(ast.Compare)
 def _compare(frame: Frame, node: ast.Compare) -> Value:
     left = frame.eval(node.left)
-    right = [frame.eval(comparator) for comparator in node.comparators][0]
+    right, *_ = [frame.eval(comparator) for comparator in node.comparators]
     operator = node.ops[0]
     if isinstance(operator, ast.Is | ast.IsNot):
         is_none = left is NONE

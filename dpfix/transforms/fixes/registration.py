@@ -204,9 +204,9 @@ def _adapt_use(conversion: Conversion, file: File, mention: Mention, depth: int,
         else:
             for other, alias in aliases:
                 _adapt_use(conversion, other, alias, depth, hops - 1)
-    elif isinstance(parent, ast.Compare) and isinstance(parent.ops[0], ast.Eq | ast.NotEq):
-        _copy_to_list(conversion, file, mention, depth)
-    elif isinstance(parent, ast.BinOp | ast.Attribute):
+    elif isinstance(parent, ast.BinOp | ast.Attribute) or (
+        isinstance(parent, ast.Compare) and isinstance(parent.ops[0], ast.Eq | ast.NotEq)
+    ):
         _copy_to_list(conversion, file, mention, depth)
     elif isinstance(parent, ast.BoolOp) or (mention.is_store and len(conversion.levels) > 1):
         raise _needs_plain(file, mention)

@@ -129,10 +129,14 @@ def _rewrite_call(
     new = libcst.Module([]).code_for_node(
         change(libcst.ensure_type(libcst.parse_expression(old), libcst.Call))
     )
-    same_start = len(commonprefix([old, new]))
-    same_end = len(commonprefix([old[same_start:][::-1], new[same_start:][::-1]]))
+    same_start = _shared_length(old, new)
+    same_end = _shared_length(old[same_start:][::-1], new[same_start:][::-1])
     offset = start - len(head)
     return [Edit(offset + same_start, end - same_end, new[same_start : len(new) - same_end])]
+
+
+def _shared_length(first: str, second: str) -> int:
+    return len(commonprefix([first, second]))  # noqa: RUF071 (this is code, not a path)
 
 
 def indentation(source: SourceFile, node: Located | ast.keyword) -> str:

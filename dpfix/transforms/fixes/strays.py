@@ -157,7 +157,7 @@ def plan_for(target: Target, stray: Stray) -> Plan | None:
 def locate(
     target: Target, stray: Stray, plan: Plan | None, safety: Safety = "safe", risk: str = ""
 ) -> tuple[Site, Fix | None] | None:
-    """Where this file reports the stray, and its share of the fix. A fix is reported where it edits."""
+    """Where this file reports the stray, which is where it is edited, and its share of the fix."""
     if plan is None:
         return (stray.home, None) if target.holds(stray.home) else None
     by_file = defaultdict(list)
