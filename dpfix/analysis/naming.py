@@ -15,7 +15,6 @@ NUMBER = re.compile(
 BATCH_SIZE = re.compile(r"(?i)^_*(?:\w+_)?(?:batch_?size|bsz|bs|n_?batch)$")
 LENGTHS = re.compile(r"(?i)len(?:gth)?s|_len(?:gth)?$|^lens?$|^length$")
 CUDA_SWITCH = re.compile(r"(?i)cuda|gpu|\bdevice\b")
-RANK = re.compile(r"(?i)\b(?:local_)?rank\b")
 LAYER = re.compile(
     r"(?i)^(?:layer|conv|bn|block|stage|fc|norm|\w*pool|features|classifier|relu|stem|head"
     r"|encoder|decoder)_?\d*$"

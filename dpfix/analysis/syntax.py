@@ -38,10 +38,6 @@ class Mention:
     def function(self) -> ast.FunctionDef | None:
         return next((p for p in reversed(self.parents) if isinstance(p, ast.FunctionDef)), None)
 
-    @property
-    def class_node(self) -> ast.ClassDef | None:
-        return next((p for p in reversed(self.parents) if isinstance(p, ast.ClassDef)), None)
-
     def outward(self) -> "Mention":
         """The enclosing expression, as a mention of its own."""
         assert isinstance(self.parent, ast.expr)

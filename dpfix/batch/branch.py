@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
-from dpfix.batch.git import Git
 from dpfix.batch.repositories import BatchError
-from dpfix.batch.snapshot import copy_commit, empty_snapshot
 from dpfix.engine.api import Result
+from dpfix.engine.git import Git
+from dpfix.engine.snapshot import copy_commit, empty_snapshot
 from dpfix.transforms import all_rules
 
 _FALLBACK_IDENTITY = {

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from dpfix.batch.git import Git, GitError
 from dpfix.batch.repositories import BatchError, without_credentials
+from dpfix.engine.git import Git, GitError
 
 _WITHOUT_LFS_FILES = {"GIT_LFS_SKIP_SMUDGE": "1"}
 

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from dpfix.batch.branch import commit_fixes
 from dpfix.batch.clones import check_out
-from dpfix.batch.git import GitError
 from dpfix.batch.outcome import Diff, Outcome, patch_name
 from dpfix.batch.repositories import BatchError, Repository, without_credentials
 from dpfix.batch.resume import Journal, digest_inputs
 from dpfix.engine.api import FileResult, Result, Settings, SettingsError, check
+from dpfix.engine.git import GitError
 from dpfix.source.errors import SourceError
 from dpfix.source.storage import document_from, write_atomically
 

@@ -8,7 +8,6 @@ from typing import Annotated
 
 import typer
 
-from dpfix.batch.git import GitError
 from dpfix.bot import log, run
 from dpfix.bot.client import Client
 from dpfix.bot.errors import BotError
@@ -16,6 +15,7 @@ from dpfix.bot.event import Event, read_event
 from dpfix.bot.publish import HeadMoved
 from dpfix.bot.pull import PullRequest
 from dpfix.bot.review import Review
+from dpfix.engine.git import GitError
 from dpfix.engine.overrides import Overrides
 
 # Typer's tracebacks can show local variables, and one of them is the token.

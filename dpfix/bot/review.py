@@ -8,9 +8,9 @@ from typing import Literal
 
 from pydantic import TypeAdapter, ValidationError
 
-from dpfix.batch.git import is_inside_repository
 from dpfix.bot.errors import BotError, first_problem
 from dpfix.engine.findings import Finding, Skipped
+from dpfix.engine.git import is_inside_repository
 from dpfix.transforms import all_rules
 
 MAX_SAVED_BYTES = 10_000_000

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from dpfix.engine.conflicts import Batch
-from dpfix.source.edits import Edit, apply_edits, compose, moved_range
+from dpfix.source.edits import Edit, compose, moved_range
 from dpfix.source.errors import SourceError
 from dpfix.source.files import SourceFile
 from dpfix.source.parsing import compiles
@@ -33,15 +33,6 @@ class Repair:
     """From the original's stored text to that of `source`."""
     fixed: set[str]
     remaining: Diagnostics
-
-
-def needs_another_analysis(applied: Diagnostics, left: Diagnostics) -> bool:
-    """Whether to analyse the patched file, or to trust that `left` is all that remains.
-
-    `left` had no fix that may be used. Even if it is empty, a fix can uncover a fault: a tensor
-    that it moves meets one that it did not. Fixes that collided always get another analysis.
-    """
-    return bool(applied)
 
 
 def repair(
@@ -74,21 +65,17 @@ def _run_passes(
     total: list[Edit] = []
     first_applied: Diagnostics = {}
     for _ in range(MAX_PASSES):
-        edits, applied, waiting, left = _plan(current, unsafe_fixes)
+        edits, applied = _plan(current, unsafe_fixes)
         stored_edits = source.document.stored_edits(edits)
         if not stored_edits:
             break
         patched = _patched(source, stored_edits)
         if patched is None:
             raise _BadFixes(_culprits(source, applied), "would not compile")
-        # At the end of a notebook's cell, an edit may be stored a line end away from its place.
-        predictable = not waiting and patched.text == apply_edits(source.text, edits)
         first_applied = first_applied or applied
         total = compose(total, stored_edits, patched.document.stored)
         source = patched
-        if predictable and not needs_another_analysis(applied, left):
-            current = {key: _carried_over(d, edits, source) for key, d in left.items()}
-            break
+        # A fix can uncover a fault: a tensor that it moves meets one that it did not.
         current = diagnose(source)
     else:
         raise _BadFixes(applied.values(), "would be needed again after each pass")
@@ -97,22 +84,15 @@ def _run_passes(
     return Repair(found, source, total, vanished | first_applied.keys(), current)
 
 
-def _plan(
-    diagnostics: Diagnostics, unsafe_fixes: bool
-) -> tuple[list[Edit], Diagnostics, Diagnostics, Diagnostics]:
+def _plan(diagnostics: Diagnostics, unsafe_fixes: bool) -> tuple[list[Edit], Diagnostics]:
+    """A fix that overlaps an earlier one waits for the next pass."""
     batch = Batch()
     applied: Diagnostics = {}
-    waiting: Diagnostics = {}
-    left: Diagnostics = {}
     for key, diagnostic in diagnostics.items():
         fix = diagnostic.fix
-        if fix is None or (fix.safety == "unsafe" and not unsafe_fixes):
-            left[key] = diagnostic
-        elif batch.add(fix.edits):
+        if fix and (unsafe_fixes or fix.safety == "safe") and batch.add(fix.edits):
             applied[key] = diagnostic
-        else:
-            waiting[key] = diagnostic
-    return batch.edits, applied, waiting, left
+    return batch.edits, applied
 
 
 def _patched(source: SourceFile, stored_edits: list[Edit]) -> SourceFile | None:
@@ -161,22 +141,6 @@ def _withdraw(diagnostics: Diagnostics, problems: dict[tuple[str, str], str]) ->
 def by_hand(diagnostic: Diagnostic, fix: Fix, why: str) -> Diagnostic:
     """The diagnostic without a fix that cannot be made, and with that fix as its advice."""
     return replace(diagnostic, fix=None, advice=f"{fix.note} Do that by hand ({why}).")
-
-
-def _carried_over(diagnostic: Diagnostic, edits: list[Edit], patched: SourceFile) -> Diagnostic:
-    """An unfixed diagnostic, moved to its place in the patched text."""
-    start, end = moved_range(diagnostic.start, diagnostic.end, edits)
-    related = tuple(
-        replace(note, source=patched, offset=moved_range(note.offset, note.offset, edits)[0])
-        if note.source.path == patched.path
-        else note
-        for note in diagnostic.related
-    )
-    fix = diagnostic.fix
-    if fix is not None:
-        moved = (Edit(*moved_range(e.start, e.end, edits), e.text) for e in fix.edits)
-        fix = replace(fix, edits=tuple(moved))
-    return replace(diagnostic, start=start, end=end, related=related, fix=fix)
 
 
 def _vanished(

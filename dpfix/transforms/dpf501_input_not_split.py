@@ -174,8 +174,7 @@ RULE = Rule(
         "is cut in the wrong place."
     ),
     fix_safety=(
-        "None. The finding names the tensors to pass. Needs a wrapped model, or `--assume- "
-        "wrapped`."
+        "None. The finding names the tensors to pass. Needs a wrapped model, or `--assume-wrapped`."
     ),
     before="""\
 class Batch:

@@ -35,3 +35,14 @@ def test_the_benchmark_prints_a_row_for_each_size(workbench):
     result = run("benchmarks/speed.py", workbench.root, "--lines", "1", "--only", "scaling")
     assert (result.returncode, result.stderr) == (0, "")
     assert result.stdout.count(" lines | ") == 2
+
+
+def test_labelled_sites_counts_hits_and_names_misses(workbench):
+    workbench.write("net/model.py", (ROOT / "corpus/fix/card.py").read_bytes())
+    rows = ["repo path line verdict", "a/net model.py 12 bug", "a/net model.py 11 bug"]
+    workbench.write("sites.tsv", "\n".join(rows).replace(" ", "\t"))
+    result = run("scripts/labelled_sites.py", workbench.root, workbench.root / "sites.tsv")
+    assert result.stdout.splitlines() == [
+        "miss  bug  a/net/model.py:11  no finding",
+        "1 of 2 `bug` rows get a safe fix",
+    ]

@@ -1,7 +1,6 @@
 import pytest
 
 from dpfix import check
-from dpfix.engine import fix_loop
 from dpfix.source.edits import Edit
 from tests.toy_rules import IMPORT, calls, diagnostic, make_rule
 
@@ -68,9 +67,7 @@ def test_a_finding_that_another_fix_removes_counts_as_fixed(toy):
     assert [(finding.code, finding.line) for finding in result.unfixed] == [("DPF912", 2)]
 
 
-@pytest.mark.parametrize("analyse_again", [True, False])
-def test_what_remains_is_placed_in_the_patched_file(toy, monkeypatch, analyse_again):
-    monkeypatch.setattr(fix_loop, "needs_another_analysis", lambda *_: analyse_again)
+def test_what_remains_is_placed_in_the_patched_file(toy):
     toy.write("a.py", "pin(1), manual()\nrisky()\n")
     manual, risky = check(["a.py"], cwd=toy.root).remaining
     assert (manual.line, manual.column, manual.related[0].line) == (2, 11, 2)

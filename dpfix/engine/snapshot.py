@@ -6,8 +6,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 
-from dpfix.batch.git import Git
 from dpfix.engine.discovery import SUFFIXES, walk
+from dpfix.engine.git import Git
 from dpfix.engine.paths import real_path
 from dpfix.engine.settings import SettingsError, load_settings
 
