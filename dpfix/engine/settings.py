@@ -11,6 +11,8 @@ from dpfix import transforms
 from dpfix.engine.patterns import Patterns
 from dpfix.transforms.rule import Options, Rule
 
+VERSION = 1
+
 
 class SettingsError(ValueError):
     """A setting, or a file that a setting names, is wrong. The message is one line."""
@@ -129,8 +131,12 @@ def _from_table(table: object, path: Path) -> Settings:
         "torch-version": parse_torch_version,
         "baseline": lambda value: folder / _string(value),
     }
+    if (version := table.get("version", VERSION)) != VERSION:
+        raise SettingsError(f"{path}: settings version {version!r}, but this dpfix reads {VERSION}")
     values = {}
     for key, value in table.items():
+        if key == "version":
+            continue
         if key not in readers:
             raise SettingsError(f"{path}: unknown key {key!r}; the keys are {', '.join(readers)}")
         try:

@@ -1,0 +1,32 @@
+"""Files that users stored with a release keep their meaning."""
+
+from pathlib import Path
+
+import pytest
+
+STORED = Path(__file__).parent / "stored"
+CARD = Path(__file__).parents[2] / "corpus/fix/card.py"
+
+
+@pytest.fixture
+def project(workbench):
+    workbench.write("card.py", CARD.read_bytes())
+    return workbench
+
+
+def test_a_version_1_baseline_still_knows_its_findings(project):
+    assert project.codes()
+    assert project.codes("--baseline", STORED / "baseline-1.json") == []
+
+
+def test_version_1_settings_still_apply(project):
+    project.write("third_party/card.py", CARD.read_bytes())
+    project.write("dpfix.toml", (STORED / "settings-1.toml").read_bytes())
+    assert project.codes("--config", "dpfix.toml") == ["DPF301", "DPF101", "DPF101"]
+
+
+def test_settings_from_a_later_release_are_refused_by_their_version(project):
+    project.write("pyproject.toml", "[tool.dpfix]\nversion = 2\nnew-key = 1")
+    run = project.dpfix()
+    assert run.status == 2
+    assert "settings version 2, but this dpfix reads 1" in run.err
