@@ -8,6 +8,7 @@ from dpfix.analysis.scopes import Class, File, Function
 from dpfix.analysis.values import Site, options
 
 _MAX_SCRIPTS = 8
+_PLACES_WEIGHTS = re.compile(r"\([^()]*\bdevice\s*=[^=]|\.cuda\((?s:.*)Parameter\(")
 
 
 def constructing_scripts(program: Program, cls: Class) -> list[Facts]:
@@ -29,7 +30,7 @@ def call_without_moving(program: Program, cls: Class) -> Site | None:
     if not program.has_state(blueprint.module) or blueprint.facts.placements:
         return None
     constructor = program.lineage(cls).method("__init__")
-    if constructor and re.search(r"\([^()]*\bdevice\s*=[^=]", constructor.text.partition(":\n")[2]):
+    if constructor and _PLACES_WEIGHTS.search(constructor.text.partition(":\n")[2]):
         return None
     for facts in constructing_scripts(program, cls):
         for site, module in facts.bare_calls:

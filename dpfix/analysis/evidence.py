@@ -46,11 +46,14 @@ class Subject:
         "array_like",
         "fields",
         "from_caller",
+        "has_methods",
+        "holds_text",
         "in_arithmetic",
         "is_number",
         "iterated",
         "name",
         "on_device",
+        "padded_at",
         "position",
         "stays_behind",
         "tensor_on",
@@ -77,6 +80,11 @@ class Subject:
         """It meets a weight, or something that was moved to the model's device."""
         self.stays_behind = False
         """Forward moves it or reads it on the host, so callers may pass a CPU tensor."""
+        self.has_methods = False
+        """Forward calls a method that tensors lack."""
+        self.holds_text = False
+        self.padded_at: Site | None = None
+        """As a tensor's dim 0: where its rows were padded to the longest in this replica."""
         self.iterated: Site | None = None
         self.fields: dict[str, tuple[Subject, Site]] = {}
 

@@ -150,8 +150,10 @@ class Facts:
     sizes: list[tuple[Site, Value]] = field(default_factory=list)
     """Shapes built from the whole batch's size, or from a shard's longest length."""
     buffer_stores: list[Site] = field(default_factory=list)
-    shared_masks: list[Value] = field(default_factory=list)
-    """Attention masks, which have no batch dim."""
+    shared_appends: list[Site] = field(default_factory=list)
+    parameter_loops: list[Site] = field(default_factory=list)
+    unbatched: list[Value] = field(default_factory=list)
+    """Attention masks and adjacency matrices, which have no batch dim."""
     children: list[Module] = field(default_factory=list)
 
     # Outside it.
@@ -165,8 +167,8 @@ class Facts:
     """Where layers were made whose weights are then set by hand."""
     applies: list[Site] = field(default_factory=list)
     hooks: list[tuple[Site, Routine]] = field(default_factory=list)
-    patches: list[tuple[Site, Module]] = field(default_factory=list)
-    """Where an instance's `forward` is replaced from outside."""
+    patches: list[tuple[Site, Module | None]] = field(default_factory=list)
+    """Where an instance's `forward` is replaced from outside, and the instance if it is known."""
     wraps: list[Wrapper] = field(default_factory=list)
     wrapped_calls: list[WrappedCall] = field(default_factory=list)
     bare_calls: list[tuple[Site, Module]] = field(default_factory=list)

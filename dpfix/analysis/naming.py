@@ -13,8 +13,11 @@ NUMBER = re.compile(
     r"|epsilon|thresh|threshold|margin|height|width|stride|offset|prob|shape|sigma|bsz))$"
 )
 BATCH_SIZE = re.compile(r"(?i)^_*(?:\w+_)?(?:batch_?size|bsz|bs|n_?batch)$")
+BATCH_DIM = re.compile(r"(?i)^(?:b|batch|batch_?size|bsz|bs)$")
 LENGTHS = re.compile(r"(?i)len(?:gth)?s|_len(?:gth)?$|^lens?$|^length$")
 CUDA_SWITCH = re.compile(r"(?i)cuda|gpu|\bdevice\b")
+CPU_SWITCH = re.compile(r"(?i)(?:\b|_)(?:cpu|host)\b(?!\()")
+ADJACENCY = re.compile(r"(?i)^(?:\w+_)?(?:adj(?:acency)?|laplacian|incidence)(?:_\w+)?$")
 LAYER = re.compile(
     r"(?i)^(?:layer|conv|bn|block|stage|fc|norm|\w*pool|features|classifier|relu|stem|head"
     r"|encoder|decoder)_?\d*$"

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 # Code with none of this cannot put a tensor anywhere, whoever calls it.
 _PLACES_TENSORS = re.compile(
-    r"cuda|(?<!\w\.)(?<!\]\.)\bdevice\b(?!=)|self\.\w*(?i:device)|Tensor\(|numpy|parameters\(\)|pack_"
+    r"cuda|(?<!\w\.)(?<!\]\.)\bdevice\b(?!=)|self\.\w*(?i:device)|Tensor\(|numpy|parameters\(\)|pack[_(]"
     r"|\b(?:zeros|ones|empty|full|eye|arange|linspace|tensor|rand\w*|\w+_window)\((?!.*device=)"
 )
 _HOPS = 3

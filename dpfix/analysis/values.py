@@ -192,6 +192,8 @@ class Module(Value):
     """The module that cannot be read and that this one was taken from."""
     registered: bool = False
     placed: list[tuple[Site, Device]] = field(default_factory=list)
+    wrapped_parts: list[Wrapper] = field(default_factory=list)
+    """What a script has assigned to it, as in `model.features = DataParallel(model.features)`."""
     added_after_move: Site | None = None
     escaped: bool = False
     """Code that cannot be read has had it, and may have moved it."""

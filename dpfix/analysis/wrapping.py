@@ -13,7 +13,7 @@ from dpfix.analysis.runs import Summary
 from dpfix.analysis.scopes import Class, File, Function
 from dpfix.analysis.values import Items, Module, Value, Wrapper, forced_leaves
 
-_WRAPS = re.compile(r"DataParallel(?<!DistributedDataParallel)\b")
+_WRAPS = re.compile(r"DataParallel(?<!DistributedDataParallel)\b|data_parallel\(|parallel_apply\(")
 
 
 @dataclass(slots=True)
@@ -54,7 +54,7 @@ def contents(program: Program, value: Value) -> Iterator[Module | Wrapper]:
             if isinstance(leaf, Wrapper):
                 queue.append(leaf.inner)
                 continue
-            queue.append(leaf.children or Items("list", []))
+            queue += [leaf.children or Items("list", []), *leaf.wrapped_parts]
             if leaf.cls and leaf.cls not in seen:
                 seen.add(leaf.cls)
                 built = program.blueprint(leaf.cls).module
@@ -96,7 +96,7 @@ def _mentions_wrapper(program: Program, path: Path) -> bool:
 
 def _runs_of(program: Program, script: File, helpers: list[File]) -> list[Facts]:
     """Runs the script's top level, then what it did not reach of the code that may wrap."""
-    names = {"DataParallel"}
+    names = {"DataParallel", "data_parallel", "parallel_apply"}
     for file in [*helpers, script, script]:
         for statement in file.source.tree.body:
             if isinstance(statement, ast.FunctionDef | ast.ClassDef) and _uses(

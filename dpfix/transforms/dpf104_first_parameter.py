@@ -13,7 +13,7 @@ from dpfix.analysis.values import (
 )
 from dpfix.transforms.fixes import rewrite
 from dpfix.transforms.rule import Diagnostic, Fix, Rule
-from dpfix.transforms.target import Target, call_chain, quoted
+from dpfix.transforms.target import Target, call_chain, once_per_node, quoted
 
 CODE = "DPF104"
 
@@ -28,6 +28,23 @@ _ASKS_FOR_PLACEMENT = re.compile(
 
 
 def check(target: Target) -> Iterator[Diagnostic]:
+    yield from _first_parameters(target)
+    yield from once_per_node(_loops(target))
+
+
+def _loops(target: Target) -> Iterator[Diagnostic]:
+    for summary in target.replicated_paths:
+        for site in filter(target.holds, summary.facts.parameter_loops):
+            yield target.report(
+                CODE,
+                site,
+                f"{quoted(site)} is empty in a replica, so this loop silently does nothing",
+                related=call_chain(site),
+                advice="Do this outside the wrapped call, or name the weights.",
+            )
+
+
+def _first_parameters(target: Target) -> Iterator[Diagnostic]:
     groups: dict[ast.AST, list[tuple[Site, Module]]] = defaultdict(list)
     for summary in target.forward_paths:
         for site, module in summary.facts.first_parameters:
@@ -90,7 +107,9 @@ def _only_asks_for_placement(target: Target, site: Site, parent: ast.AST) -> boo
     if _ASKS_FOR_PLACEMENT.match(text, end) or _is_a_template(parent):
         return True
     line = syntax.lines_text(target.source, site.node)
-    alias = re.match(r"\s*(\w+) = next\(.*\)(?:\.data|\.detach\(\))?\s*(?:#.*)?$", line)
+    alias = re.match(
+        r"\s*(\w+) = (?:next\(.*\)|list\(.*\)\[-?\d+\])(?:\.data|\.detach\(\))?\s*(?:#.*)?$", line
+    )
     if alias and site.function:
         reads = [
             m
@@ -116,7 +135,8 @@ RULE = Rule(
     summary="The forward path calls `next(self.parameters())`.",
     why=(
         "A replica holds its weights as plain attributes, so its `parameters()` is empty and "
-        "`next` raises StopIteration. A named weight works."
+        "`next` raises StopIteration. A named weight works. A loop over the parameters does "
+        "nothing, and is reported for a wrapped model."
     ),
     fix_safety=(
         "Safe where only the parameter's device or type is read. Otherwise unsafe, as the named "

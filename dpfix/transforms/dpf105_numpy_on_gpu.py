@@ -25,8 +25,8 @@ def check(target: Target) -> Iterable[Diagnostic]:
 
 def _has_a_gpu_sibling(target: Target, site: Site) -> bool:
     """The code already asks where the tensor is."""
-    tests = (test for test, _ in site.branch if isinstance(test, ast.expr))
-    return any(naming.CUDA_SWITCH.search(ast.unparse(test)) for test in tests)
+    tests = (ast.unparse(test) for test, _ in site.branch if isinstance(test, ast.expr))
+    return any(naming.CUDA_SWITCH.search(test) or naming.CPU_SWITCH.search(test) for test in tests)
 
 
 def _report(target: Target, site: Site) -> Diagnostic:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from dpfix.analysis import holders, syntax
 from dpfix.analysis.holders import Holder
+from dpfix.analysis.scopes import Class
 from dpfix.analysis.uses import attribute_uses
 from dpfix.analysis.values import (
     Attribute,
@@ -23,6 +24,9 @@ from dpfix.transforms.rule import Diagnostic, Fix, Rule
 from dpfix.transforms.target import Related, Target, once_per_node
 
 CODE = "DPF203"
+_CHOSEN = "_chosen_forward"
+# The widely copied synchronized BatchNorm has this, and knows which replica may call what.
+_REPLICATION_CALLBACK = "__data_parallel_replicate__"
 
 
 _STORES = re.compile(
@@ -50,6 +54,8 @@ def _stored(target: Target, holder: Holder) -> Iterator[Diagnostic]:
             yield target.report(
                 CODE, site, message, related=[(holder.home, "made here")], advice=advice
             )
+        return
+    if target.program.lineage(attribute.owner).declares(_REPLICATION_CALLBACK):
         return
     edits = _unbind(target, attribute)
     note = (
@@ -88,30 +94,48 @@ def _routines_in(target: Target, holder: Holder) -> Iterator[Diagnostic]:
 
 def _unbind(target: Target, attribute: Attribute) -> list[Edit] | None:
     """`self.f = self.method` becomes `type(self).method`, and each call passes `self`."""
-    assert attribute.owner
-    if attribute.name == "forward":
+    cls, source = attribute.owner, target.source
+    assert cls
+    lineage, is_forward = target.program.lineage(cls), attribute.name == "forward"
+    if is_forward and (lineage.declares("forward") or cls.file is not target.file):
         return None
-    lineage = target.program.lineage(attribute.owner)
-    edits = []
-    for file, mention in attribute_uses(target.program, attribute.owner, attribute.name):
+    edits = _dispatching_forward(target, cls) if is_forward else []
+    for file, mention in attribute_uses(target.program, cls, attribute.name):
         assert isinstance(mention.node, ast.Attribute)
+        if is_forward and not mention.is_store:
+            continue
         if file is not target.file or not syntax.is_self(mention.node.value):
             return None
-        value = (
-            mention.parent.value
-            if isinstance(mention.parent, ast.Assign) and mention.is_store
-            else None
-        )
         if mention.call:
-            edits += rewrite.add_argument(target.source, mention.call, "self", first=True)
-        elif isinstance(value, ast.Attribute) and syntax.is_self(value.value):
+            edits += rewrite.add_argument(source, mention.call, "self", first=True)
+            continue
+        if not (isinstance(mention.parent, ast.Assign) and mention.is_store):
+            return None
+        edits += rewrite.replace(source, mention.node, f"self.{_CHOSEN}") if is_forward else []
+        for value in _alternatives(mention.parent.value):
+            if not (isinstance(value, ast.Attribute) and syntax.is_self(value.value)):
+                return None
             method = lineage.method(value.attr)
             if method is None or method.decorators:
                 return None
-            edits += rewrite.pass_to(target.source, value.value, "type")
-        else:
-            return None
+            edits += rewrite.pass_to(source, value.value, "type")
     return edits
+
+
+def _alternatives(node: ast.expr) -> list[ast.expr]:
+    """What `a if test else b` and `{"a": a, "b": b}[key]` choose from."""
+    if isinstance(node, ast.IfExp):
+        return _alternatives(node.body) + _alternatives(node.orelse)
+    if isinstance(node, ast.Subscript) and isinstance(node.value, ast.Dict):
+        return node.value.values
+    return [node]
+
+
+def _dispatching_forward(target: Target, cls: Class) -> list[Edit]:
+    signature, call = "self, *args, **kwargs", f"return self.{_CHOSEN}"
+    return rewrite.add_method(
+        target.source, cls.node, f"forward({signature})", [f"{call}({signature})"]
+    )
 
 
 def _hooks(target: Target) -> Iterator[Diagnostic]:
@@ -137,7 +161,7 @@ def _patches(target: Target) -> Iterator[Diagnostic]:
             wrapped = (
                 m for wrapper in facts.wraps for m in contents(target.program, wrapper.inner)
             )
-            if target.holds(site) and module in wrapped:
+            if target.holds(site) and (module in wrapped if module else facts.wraps):
                 yield target.report(
                     CODE,
                     site,

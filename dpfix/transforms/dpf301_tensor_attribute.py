@@ -25,11 +25,12 @@ def check(target: Target) -> Iterator[Diagnostic]:
         if located := strays.locate(target, stray, plan, "unsafe" if risk else "safe", risk):
             site, fix = located
             name = f"self.{attribute.name}" if attribute.owner else attribute.name
+            verb = "holds" if holders.is_container(attribute) else "is"
             assignments: list[Related] = [(a.site, "assigned here") for a in attribute.assignments]
             yield target.report(
                 CODE,
                 site,
-                f"`{name}` is a plain tensor, so it is neither moved with the module nor "
+                f"`{name}` {verb} a plain tensor, which is neither moved with the module nor "
                 "copied to replicas",
                 related=assignments + stray.uses(),
                 fix=fix,

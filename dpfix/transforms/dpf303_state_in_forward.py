@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from dpfix.analysis.facts import Write
 from dpfix.analysis.runs import Summary
+from dpfix.analysis.scopes import Class
 from dpfix.analysis.uses import attribute_uses
 from dpfix.analysis.values import Module, Site, Tensor, leaves, tensors_in
 from dpfix.transforms.rule import Diagnostic, Rule
@@ -37,10 +38,20 @@ def _reports(target: Target, summary: Summary) -> Iterator[Diagnostic]:
             yield target.report(
                 CODE,
                 site,
-                f"each replica stores into its own copy of {quoted(site)}, "
-                "and only the first is kept",
+                f"each replica stores into its own copy in {quoted(site)}, "
+                "and at most the first is kept",
                 related=call_chain(site),
                 advice="Return the new values from forward, and store them outside the wrapper.",
+            )
+    for site in summary.facts.shared_appends:
+        if target.holds(site):
+            yield target.report(
+                CODE,
+                site,
+                f"all replicas append to the same list {quoted(site)}, in no fixed order",
+                related=call_chain(site),
+                advice="Collect the values in a local list, and return those that are needed "
+                "later.",
             )
     for write in summary.facts.writes:
         if target.holds(write.site) and (reason := _later_use(target, summary, write)):
@@ -66,18 +77,25 @@ def _later_use(target: Target, summary: Summary, write: Write) -> Related | None
         return None, "a Parameter"
     if isinstance(write.site.node, ast.AugAssign) and not tensors_in(write.value):
         return None, "a counter"
-    if not write.is_state or write.owner.cls is None:
+    if write.owner.cls is None:
         return None
+    attribute = (target.program.blueprint(write.owner.cls).module.attributes or {}).get(write.name)
+    if not write.is_state:
+        stays_unset = attribute is None or getattr(attribute.value, "kind", "") == "none"
+        return _read_outside(target, write.owner.cls, write.name) if stays_unset else None
     for origin in summary.facts.origins:
         if origin.attribute and origin.attribute.name == write.name:
             return origin.site, "the next call reads it here"
-    attribute = (target.program.blueprint(write.owner.cls).module.attributes or {}).get(write.name)
     if attribute and attribute.registered:
         return attribute.assignments[0].site, "registered here"
+    return _read_outside(target, write.owner.cls, write.name)
+
+
+def _read_outside(target: Target, cls: Class, name: str) -> Related | None:
     on_the_path = {
         function.node for path in target.forward_paths for function in path.facts.entered
     }
-    for file, mention in attribute_uses(target.program, write.owner.cls, write.name):
+    for file, mention in attribute_uses(target.program, cls, name):
         function = mention.function
         if (
             not mention.is_store

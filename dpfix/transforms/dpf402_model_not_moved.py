@@ -24,6 +24,7 @@ from dpfix.transforms.rule import Diagnostic, Fix, Rule
 from dpfix.transforms.target import Target, once_per_node
 
 CODE = "DPF402"
+_NEEDS_A_GPU = "Move it to the first GPU. The script then needs one."
 _SETS_DEVICE = re.compile(r"set_device\(|cuda\.device\(")
 
 
@@ -54,11 +55,17 @@ def _report(target: Target, facts: Facts, call: WrappedCall) -> Diagnostic | Non
         if not conditions.contradict(known, conditions.atoms(s.branch))
     ]
     if model.added_after_move and target.holds(model.added_after_move):
+        layer = getattr(model.added_after_move.node, "value", None)
+        fix = None
+        if isinstance(layer, ast.Call) and type(first) is int:
+            edits = rewrite.append(target.source, layer, f".cuda({first or ''})")
+            fix = Fix("unsafe", _NEEDS_A_GPU, tuple(edits))
         return target.report(
             CODE,
             model.added_after_move,
             "this layer is added after the model was moved, so it stays on the CPU",
             related=[(moves[-1][0] if moves else None, "moved here"), (call.site, "fails here")],
+            fix=fix,
             advice="Move the model after changing its layers.",
         )
     if moves:
@@ -72,7 +79,7 @@ def _report(target: Target, facts: Facts, call: WrappedCall) -> Diagnostic | Non
         wrapper.site,
         "the wrapped model is never moved to a GPU",
         related=[(model.site, "made here"), (call.site, "fails here")],
-        fix=Fix("unsafe", "Move it to the first GPU. The script then needs one.", tuple(edits)),
+        fix=Fix("unsafe", _NEEDS_A_GPU, tuple(edits)),
     )
 
 
@@ -86,24 +93,9 @@ def _on_another_gpu(
     index = 0 if is_default else device.index
     if type(first) is not int or index in (None, first) or len({d.index for _, d in moves}) > 1:
         return None
-    fix = None
-    if (
-        is_default
-        and target.holds(site)
-        and isinstance(site.node, ast.Call)
-        and isinstance(site.node.func, ast.Attribute)
-    ):
-        start, end = target.source.span(site.node.func.value)[1], target.source.span(site.node)[1]
-        if (
-            target.source.text[start:end] == ".cuda()"
-            and site.node.lineno >= wrapper.site.node.lineno
-            and site.function is wrapper.site.function
-        ):
-            fix = Fix(
-                "unsafe",
-                "Move it to the first GPU. The outputs arrive there too.",
-                (Edit(start, end, to_first),),
-            )
+    edits = _move_last(target, wrapper, site, to_first)
+    note = "Move it to the first GPU. The outputs arrive there too."
+    fix = Fix("unsafe", note, tuple(edits)) if edits else None
     return target.report(
         CODE,
         wrapper.site,
@@ -112,6 +104,20 @@ def _on_another_gpu(
         fix=fix,
         advice=f"Put GPU {index} first in `device_ids`, or move the model to GPU {first}.",
     )
+
+
+def _move_last(target: Target, wrapper: Wrapper, move: Site, to_first: str) -> list[Edit]:
+    """Redirects a move that follows the wrap, or adds one to a wrap that follows the move."""
+    source, wrap, call = target.source, wrapper.site.node, move.node
+    assert isinstance(wrap, ast.Call) and isinstance(call, ast.Call)
+    if not target.holds(move) or move.function is not wrapper.site.function:
+        return []
+    if source.span(call)[1] < source.span(wrap)[1]:
+        return rewrite.append(source, wrap, to_first)
+    if not isinstance(call.func, ast.Attribute) or len(call.args) + len(call.keywords) > 1:
+        return []
+    start, end = source.span(call.func.value)[1], source.span(call)[1]
+    return [Edit(start, end, to_first)] if source.text[start] == "." else []
 
 
 def _device_ids(target: Target, wrapper: Wrapper) -> Items | None:
@@ -154,8 +160,8 @@ RULE = Rule(
         "raises otherwise. With exactly one it moves the model itself, which hides the fault."
     ),
     fix_safety=(
-        "Unsafe, because the patched script no longer runs without a GPU. A model on the wrong GPU "
-        "gets a fix only where a bare `.cuda()` put it there."
+        "Unsafe, because the patched script no longer runs without a GPU, and the outputs may "
+        "arrive on another one than the labels are on."
     ),
     before="""\
 model = nn.DataParallel(nn.Linear(4, 2))

@@ -24,7 +24,7 @@ def check(target: Target) -> Iterable[Diagnostic]:
     groups: dict[ast.AST, list[tuple[Site, Value]]] = defaultdict(list)
     for facts in target.scripts:
         for site, value in facts.wrapper_reads:
-            if target.holds(site) and isinstance(site.node, ast.Attribute | ast.Subscript):
+            if target.holds(site) and _receiver(site.node):
                 groups[site.node].append((site, value))
         for site, value, name in facts.wrapper_writes:
             stored = next(iter(getattr(site.node, "targets", ())), None)
@@ -82,20 +82,28 @@ def _is_for_training(target: Target, group: list[tuple[Site, Value]]) -> bool:
     )
 
 
+def _receiver(node: ast.AST) -> ast.expr | None:
+    """`model` in `model.fc`, `model[0]` and `getattr(model, name)`."""
+    if isinstance(node, ast.Call):
+        return node.args[0] if syntax.last_name(node.func) == "getattr" else None
+    return node.value if isinstance(node, ast.Attribute | ast.Subscript) else None
+
+
 def _report(target: Target, group: list[tuple[Site, Value]]) -> Diagnostic:
-    site, node = group[0][0], group[0][0].node
-    assert isinstance(node, ast.Attribute | ast.Subscript)
+    site = group[0][0]
+    receiver = _receiver(site.node)
+    assert receiver
     wrappers = [
         option for _, value in group for option in options(value) if type(option) is Wrapper
     ]
     if all(type(value) is Wrapper for _, value in group) and site.caller is None:
-        edits = rewrite.append(target.source, node.value, ".module")
+        edits = rewrite.append(target.source, receiver, ".module")
     else:
-        model = target.source.segment(node.value)
+        model = target.source.segment(receiver)
         fallback = f", {spelling.string(target.file, 'module')}, {model})"
         edits = (
-            rewrite.surround(target.source, node.value, "getattr(", fallback)
-            if syntax.is_pure(node.value)
+            rewrite.surround(target.source, receiver, "getattr(", fallback)
+            if syntax.is_pure(receiver)
             else []
         )
     note = "Reach it through `.module`. A method called this way runs on one GPU only."

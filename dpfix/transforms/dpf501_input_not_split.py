@@ -15,6 +15,7 @@ from dpfix.analysis.values import (
     Value,
     force,
     leaves,
+    options,
     tensors_in,
 )
 from dpfix.analysis.wrapping import called_paths, named_arguments, split_dim, uses_one_gpu
@@ -37,6 +38,10 @@ _PYTHON_DATA = (
     "is not a tensor, so every replica gets all of it",
     "Pass it as a tensor with the batch in dim 0.",
 )
+_TEXT = (
+    "holds strings, so every replica gets all of them",
+    "Turn them into a tensor of token ids before the call.",
+)
 _UNBATCHED = (
     "has no batch dimension, but is split like the batch",
     "Make it a buffer, or give it a leading dim with one copy for each GPU.",
@@ -50,6 +55,7 @@ def check(target: Target) -> Iterable[Diagnostic]:
             if target.holds(call.site) and not uses_one_gpu(call.wrapper):
                 for summary in called_paths(target.program, call):
                     found += _at_call(target, call, summary)
+                    found += _stored_inputs(target, call, summary)
     if target.options.assume_wrapped:
         found += (d for summary, _ in target.outermost_paths for d in _in_forward(target, summary))
     return once_per_node(found)
@@ -58,7 +64,9 @@ def check(target: Target) -> Iterable[Diagnostic]:
 def _at_call(target: Target, call: WrappedCall, summary: Summary) -> Iterator[Diagnostic]:
     for name, node, value in named_arguments(call, summary):
         subject = summary.facts.arguments.get(name)
-        if subject and (problem := _problem(target, call, summary, subject, force(value))):
+        given = [v for v in options(force(value)) if getattr(v, "kind", "") != "none"]
+        problems = [_problem(target, call, summary, subject, v) for v in given] if subject else []
+        if subject and problems and all(problems) and (problem := problems[0]):
             site = call.site.at(node)
             related: list[Related] = [
                 (call.wrapper.site, "wrapped here"),
@@ -76,12 +84,16 @@ def _at_call(target: Target, call: WrappedCall, summary: Summary) -> Iterator[Di
 def _problem(
     target: Target, call: WrappedCall, summary: Summary, subject: Subject, value: Value
 ) -> Problem | None:
-    if type(value) is Object and not _is_a_collection(target, value) and _tensor_fields(subject):
-        fields = ", ".join(f"`{field}`" for field in _tensor_fields(subject))
-        return (
-            "is an object, so every replica gets all of it",
-            f"Pass {fields} as tensors, or in a dict.",
-        )
+    if type(value) is Object and not _is_a_collection(target, value):
+        held = [name for name, field in value.attributes.items() if type(field.value) is Tensor]
+        if names := _tensor_fields(subject) or (held if subject.has_methods else []):
+            fields = ", ".join(f"`{field}`" for field in names)
+            return (
+                "is an object, so every replica gets all of it",
+                f"Pass {fields} as tensors, or in a dict.",
+            )
+    if subject.holds_text and subject.iterated:
+        return _TEXT
     if type(value) is Tensor and value.tag == "packed":
         return _PACKED
     if type(value) is Plain and value.kind == "array":
@@ -105,12 +117,34 @@ def _has_no_batch_dim(call: WrappedCall, summary: Summary, subject: Subject, val
     if any(r.state and subject in _roots(r.state) for r in summary.facts.recurrences):
         return False
     if type(value) is Tensor and value.rank in (None, 2):
-        if any(getattr(mask, "subject", None) is subject for mask in summary.facts.shared_masks):
+        if any(getattr(mask, "subject", None) is subject for mask in summary.facts.unbatched):
             return True
-    sizes = [
-        v.leading for _, _, v in call.arguments if type(v) is Tensor and type(v.leading) is int
-    ]
-    return type(value) is Tensor and type(value.leading) is int and value.leading != sizes[0]
+    size = _batch_size(call)
+    return (
+        type(value) is Tensor and type(value.leading) is int and size not in (None, value.leading)
+    )
+
+
+def _batch_size(call: WrappedCall) -> int | None:
+    tensors = (force(value) for _, _, value in call.arguments)
+    return next((t.leading for t in tensors if type(t) is Tensor and type(t.leading) is int), None)
+
+
+def _stored_inputs(target: Target, call: WrappedCall, summary: Summary) -> Iterator[Diagnostic]:
+    """A batch that reaches forward through a setter, and not as an argument."""
+    read = (origin.attribute for origin in summary.facts.origins if origin.meetings)
+    for attribute in dict.fromkeys(filter(None, read)):
+        for step in attribute.assignments:
+            value = force(step.value) if step.late and step.site.function else None
+            if type(value) is Tensor and (value.rank or 0) > 1 and value.leading:
+                if value.leading == _batch_size(call):
+                    yield target.report(
+                        CODE,
+                        step.site if target.holds(step.site) else call.site,
+                        f"`self.{attribute.name}` holds the whole batch, and is not split",
+                        related=[(step.site, "stored here"), (call.site, "called here")],
+                        advice="Pass it to forward as an argument.",
+                    )
 
 
 def _roots(value: Value) -> list[Subject]:

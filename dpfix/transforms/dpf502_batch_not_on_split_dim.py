@@ -70,9 +70,9 @@ RULE = Rule(
     name="batch-not-on-split-dim",
     summary="The batch is not on the dim that DataParallel splits and gathers.",
     why=(
-        "An RNN or Transformer is time-major unless `batch_first=True`, "
-        "and its hidden state always has the "
-        "batch in dim 1. Splitting dim 0 then cuts the sequences or the layers. With time-major "
+        "An RNN or Transformer is time-major unless `batch_first=True`, and its hidden state "
+        "always has the batch in dim 1. "
+        "Splitting dim 0 then cuts the sequences or the layers. With time-major "
         "input nothing raises, and the results are wrong."
     ),
     fix_safety="None. Needs a wrapped model, or `--assume-wrapped`.",

@@ -4,12 +4,14 @@ import ast
 import re
 from collections.abc import Iterable, Iterator
 
+from dpfix.analysis.evidence import Subject
 from dpfix.analysis.facts import WrappedCall
 from dpfix.analysis.runs import Summary
 from dpfix.analysis.values import (
     Plain,
     Site,
     Value,
+    tensors_in,
 )
 from dpfix.analysis.wrapping import called_paths, named_arguments, uses_one_gpu
 from dpfix.transforms.rule import Diagnostic, Rule
@@ -27,10 +29,25 @@ _LONGEST = (
 
 def check(target: Target) -> Iterable[Diagnostic]:
     inside = [d for summary in target.replicated_paths for d in _reports(target, summary)]
+    inside += (d for summary, _ in target.outermost_paths for d in _padded(target, summary))
     calls = (
         call for facts in target.scripts for call in facts.wrapped_calls if target.holds(call.site)
     )
     return once_per_node([*inside, *(d for call in calls for d in _passed_in(target, call))])
+
+
+def _padded(target: Target, summary: Summary) -> Iterator[Diagnostic]:
+    for returned, value in summary.facts.returns:
+        for tensor in tensors_in(value):
+            site = tensor.leading.padded_at if isinstance(tensor.leading, Subject) else None
+            if site and target.holds(site):
+                yield target.report(
+                    CODE,
+                    site,
+                    f"{quoted(site)} {_LONGEST}",
+                    related=[(returned, "returned here, and cannot be gathered")],
+                    advice="Pad to a length that the caller passes in.",
+                )
 
 
 def _passed_in(target: Target, call: WrappedCall) -> Iterator[Diagnostic]:

@@ -66,6 +66,8 @@ def _returned(target: Target, summary: Summary) -> Iterator[Diagnostic]:
 def _describe(target: Target, value: Value) -> tuple[str, Site | None] | None:
     if type(value) is Plain and value.kind in ("number", "array"):
         return "a Python number" if value.kind == "number" else "a NumPy array", value.site
+    if type(value) is Plain and value.kind == "data" and value.site:
+        return "a list of Python numbers", value.site
     if type(value) is Tensor and value.tag == "distribution":
         return "a distribution", None
     if type(value) is Tensor:

@@ -184,6 +184,10 @@ def _stored_attribute(frame: Frame, node: ast.expr, module: Module, name: str) -
                 return member
     if name == "training":
         return NUMBER
+    if run.in_replica and module.cls and naming.DEVICE.match(name):
+        # With no library base to define it, `setattr` or a script has stored it.
+        if set(run.program.lineage(module.cls).external) <= {"torch.nn.Module", "builtins.object"}:
+            return stored_device(run.program.setting(frame.file, name), frame.site(node))
     if name.startswith(("weight", "bias", "running_", "in_proj_")):
         run.weight_uses += 1
         place = Place.MODEL if run.in_replica else Place.UNKNOWN
@@ -275,6 +279,10 @@ def set_attribute(
             run.facts.wrapper_writes.append((frame.site(node), owner, name))
         elif type(target) is Tensor and not run.in_replica:
             _set_tensor_attribute(frame, target, name, value)
+        elif target is UNKNOWN and name == "forward" and type(value) is Partial:
+            run.facts.patches.append((frame.site(node), None))
+        elif name == "data" and _stores_input_in_a_weight(node, target, value):
+            run.facts.buffer_stores.append(frame.site(node))
         elif (
             run.in_replica
             and isinstance(node, ast.stmt)
@@ -283,11 +291,26 @@ def set_attribute(
             opaque(frame, [(source, value)])
 
 
+def _stores_input_in_a_weight(node: syntax.Located, target: Value, value: Value) -> bool:
+    """`self.bias.data = -x.mean(0)` rebinds only the replica's view of the Parameter."""
+    stored = node.targets[0] if isinstance(node, ast.Assign) else None
+    weight = stored.value if isinstance(stored, ast.Attribute) else None
+    return (
+        isinstance(weight, ast.Attribute)
+        and type(target) is Tensor
+        and target.place is Place.MODEL
+        and target.tag != "buffer"
+        and any(tensor.roots for tensor in tensors_in(value))
+    )
+
+
 def _change_from_outside(
     frame: Frame, node: syntax.Located, module: Module, name: str, value: Value
 ) -> None:
     if name == "forward" and isinstance(value, Routine | Partial):
         frame.run.facts.patches.append((frame.site(node), module))
+    elif type(value) is Wrapper:
+        module.wrapped_parts.append(value)
     elif type(value) is Module and value.weight and module.placed and not value.placed:
         if "device" not in frame.file.source.segment(node):
             module.added_after_move = frame.site(node)

@@ -33,6 +33,7 @@ from dpfix.analysis.values import (
     Wrapper,
     force,
     options,
+    tensors_in,
 )
 
 OWN_LAYER = "_own_layer"
@@ -132,6 +133,9 @@ def call_method(frame: Frame, node: ast.Attribute, receiver: Value, arguments: A
     if type(receiver) is Module:
         return _call_module_method(frame, node, receiver, arguments)
     if type(receiver) is Items:
+        if name == "append" and frame.run.in_replica and _is_shared_list(frame, node.value):
+            if any(not tensor.made for tensor in tensors_in(arguments.value())):
+                frame.run.facts.shared_appends.append(frame.site(node.value))
         return containers.items_method(frame, receiver, name, arguments)
     if type(receiver) is Plain and receiver.kind != "none":
         if name == "format":
@@ -162,11 +166,21 @@ def call_method(frame: Frame, node: ast.Attribute, receiver: Value, arguments: A
     ):
         _initialise(frame, instance, arguments.rest())
         return NONE
+    elif receiver is UNKNOWN and name in ("numpy", "tolist"):
+        return Plain("array" if name == "numpy" else "data")
     elif receiver is UNKNOWN and name in ("to", "cuda") and frame.run.in_replica:
         return tensor_method(
             frame, node.value, Tensor(Place.UNKNOWN, otherwise="other"), name, arguments
         )
     return call_value(frame, get_attribute(frame, node, receiver, name), arguments)
+
+
+def _is_shared_list(frame: Frame, node: ast.expr) -> bool:
+    """An attribute that this call has not replaced is the same list in every replica."""
+    owner = frame.names.get("self")
+    if not (isinstance(node, ast.Attribute) and syntax.is_self(node.value)):
+        return False
+    return type(owner) is Module and (owner, node.attr) not in frame.run.written
 
 
 def _call_module_method(
@@ -175,6 +189,12 @@ def _call_module_method(
     name, run = node.attr, frame.run
     if name == OWN_LAYER and run.in_replica:
         return join_all(_own(frame, node, option) for option in options(force(arguments.value())))
+    if (
+        name == "generate_square_subsequent_mask"
+        and module.layer == "Transformer"
+        and not module.cls
+    ):
+        return call_value(frame, External(f"torch.nn.Transformer.{name}"), arguments)
     if name in torch_api.MODULE_ATTRIBUTES or name not in (module.attributes or ()):
         overridden = module.cls and run.program.lineage(module.cls).declares(name)
         if not overridden or (name in torch_api.MODULE_ATTRIBUTES and not run.in_replica):

@@ -1,6 +1,7 @@
 """What calling each kind of value does."""
 
 import ast
+import re
 
 from dpfix.analysis import syntax
 from dpfix.analysis.facts import Operand, WrappedCall
@@ -35,6 +36,7 @@ from dpfix.analysis.values import (
 )
 
 _MAX_CALLEES = 6
+_CONVERTS = re.compile(r"torch\.(?:from_numpy|\w*Tensor)$")
 _TAKE_A_FUNCTION = {
     "builtins.map",
     "torch.utils.checkpoint.checkpoint",
@@ -92,6 +94,11 @@ def _call_back(frame: Frame, name: str, arguments: Arguments) -> Value | None:
     else:
         function = arguments.value(99, "collate_fn")
         members = [(syntax.untouchable(call), Items("list", [UNKNOWN]))]
+    if name == "builtins.map" and type(function) is External and _CONVERTS.match(function.name):
+        tensor = factories.made_on_cpu(frame, call, Tensor(Place.CPU))
+        for origin in tensor.origins:
+            origin.end = None  # No expression here stands for one tensor.
+        return Items("iterator", [tensor])
     if not isinstance(function, Routine | Module | Stale):
         return None
     return Items("iterator", [call_value(frame, function, Arguments(call, list(members), {}))])

@@ -125,6 +125,7 @@ def _atoms(test: ast.expr, result: bool) -> Iterator[Atom]:
     elif isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) == result:
         for value in test.values:
             yield from _atoms(value, result)
+        yield _spelling(test), result
     elif isinstance(test, ast.Compare) and len(test.ops) == 1:
         operator = type(test.ops[0])
         left, right = _spelling(test.left), _spelling(test.comparators[0])

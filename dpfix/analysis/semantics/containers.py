@@ -52,6 +52,14 @@ def element(frame: Frame, node: ast.expr, value: Value) -> Value:
     return UNKNOWN
 
 
+def loop_over(frame: Frame, node: ast.expr, value: Value) -> Value:
+    """The variable of a `for` statement or a comprehension."""
+    if type(value) is Items and value.parameters_of and frame.run.in_replica:
+        if value.parameters_of.made_by is not frame.run:
+            frame.run.facts.parameter_loops.append(frame.site(node))
+    return element(frame, node, value)
+
+
 def child(module: Module) -> Value:
     """Any one of a container module's members."""
     if module.layer.startswith("Parameter"):

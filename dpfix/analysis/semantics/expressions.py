@@ -156,10 +156,17 @@ def _sequence_arithmetic(frame: Frame, operator: ast.operator, *operands: Operan
     if len(exact) == 2 and isinstance(operator, ast.Add):
         return Items(kind, exact[0].members + exact[1].members, exact=True)
     result = Items("list" if kind == "dict" else kind, [])
+    if isinstance(operator, ast.Mult) and exact and all(map(_is_placeholder, exact[0].members)):
+        return result
     for node, value in operands:
         if type(value) is Items or isinstance(operator, ast.Add):
             containers.extend(frame, node, result, value)
     return result
+
+
+def _is_placeholder(value: Value) -> bool:
+    """`[torch.empty(0)] * steps` only reserves slots."""
+    return type(value) is Tensor and value.leading == 0
 
 
 @handles(ast.UnaryOp)
@@ -271,7 +278,7 @@ def _comprehension(
     frame.names = outer_names.copy()
     for generator in node.generators:
         source = frame.eval(generator.iter)
-        assign(frame, generator.target, containers.element(frame, generator.iter, source))
+        assign(frame, generator.target, containers.loop_over(frame, generator.iter, source))
         for test in generator.ifs:
             frame.eval(test)
             frame.branch = (*frame.branch, (test, True))

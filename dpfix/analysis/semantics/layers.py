@@ -261,7 +261,7 @@ def _attend(frame: Frame, module: Module, arguments: Arguments, sequence: Value)
     masks = [arguments.named.get(name) for name in ("mask", "src_mask", "tgt_mask", "attn_mask")]
     if module.layer.startswith("TransformerEncoder"):
         masks.append(arguments.get(1, ""))
-    facts.shared_masks += [mask[1] for mask in masks if mask]
+    facts.unbatched += [mask[1] for mask in masks if mask]
 
 
 def _recur(frame: Frame, module: Module, arguments: Arguments, sequence: Value) -> Value:

@@ -101,6 +101,8 @@ def _call_torch(frame: Frame, callee: External, arguments: Arguments) -> Value |
             if type(option) is Module and option.made_by is frame.run:
                 option.weight = None
         return arguments.value(0, "module")
+    if package.startswith("torch.nn.parallel") and name in ("data_parallel", "replicate"):
+        _replicate_by_hand(frame, arguments)
     if name == "current_device":
         place = Place.CURRENT if frame.run.in_replica else Place.FIXED
         return Device(place, defined=frame.site(arguments.node))
@@ -118,6 +120,13 @@ def _call_torch(frame: Frame, callee: External, arguments: Arguments) -> Value |
     if name == "Size":
         return SIZE
     return NUMBER if name.startswith("is_") or name in ("numel", "device_count") else None
+
+
+def _replicate_by_hand(frame: Frame, arguments: Arguments) -> None:
+    """DataParallel's functions replicate a module just as the wrapper does."""
+    model = force(arguments.value(0, "module"))
+    if not frame.run.in_replica and type(model) is Module and len(arguments.positional) < 4:
+        frame.run.facts.wraps.append(Wrapper(frame.site(arguments.node), model))
 
 
 def _kept(frame: Frame, arguments: Arguments) -> Tensor:

@@ -34,6 +34,11 @@ def part_of(tensor: Tensor, name: str = "", *, inherits_kind: bool = True) -> Te
     return Tensor(tensor.place, subject, roots, tensor.origins, moves=tensor.moves)
 
 
+def note_text(value: Value) -> None:
+    for root in value.roots if type(value) is Tensor else ():
+        root.holds_text = True
+
+
 def tensor_attribute(frame: Frame, node: ast.expr, tensor: Tensor, name: str) -> Value:
     subject = tensor.subject
     if name == "device":
@@ -68,6 +73,10 @@ def tensor_method(
     subject = tensor.subject
     if name in ("to", "cuda", "cpu"):
         return _move(frame, tensor, name, arguments)
+    if name == "split" and (
+        not arguments.all() or getattr(arguments.value(), "kind", "") == "text"
+    ):
+        note_text(tensor)
     if tensor.tag == "distribution":
         return _distribution_method(frame, receiver, tensor, name, arguments)
     is_known = name in torch_api.METHODS or name[-1] == "_"
@@ -160,6 +169,9 @@ def _foreign_method(
 ) -> Value:
     """A method that tensors lack: the value is a container, an array or some other object."""
     assert tensor.subject
+    tensor.subject.has_methods = True
+    if name in torch_api.STRING_METHODS:
+        note_text(tensor)
     if name in torch_api.NUMPY_ONLY or naming.SETTINGS.match(tensor.subject.name):
         return UNKNOWN
     if name in ("get", "pop", "copy"):

@@ -47,7 +47,7 @@ def module_method(frame: Frame, module: Module, name: str, arguments: Arguments)
         weight: Value = Tensor(place, tag="parameter", made=module.site)
         if name == "named_parameters":
             weight = Items("tuple", [DOTTED, weight], exact=True)
-        return Items("iterator", [weight], parameters_of=module if name == "parameters" else None)
+        return Items("iterator", [weight], parameters_of=None if name == "buffers" else module)
     if name in ("register_buffer", "register_parameter", "add_module", "register_module"):
         _register(frame, module, name, arguments)
         return NONE

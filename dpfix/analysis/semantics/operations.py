@@ -106,6 +106,9 @@ def _transform(frame: Frame, name: str, base: str, tensor: Tensor, arguments: Ar
         return Items("tuple", [tensor.derived()])
     if base in _SIZED:
         factories.note_sizes(frame, arguments.rest())
+        sizes = [syntax.last_name(node) for node, _ in arguments.positional[1:]]
+        if base in ("view", "reshape") and len(sizes) == 3 and naming.BATCH_DIM.match(sizes[1]):
+            return replace(tensor.derived(3), leading=NOT_BATCH, subject=None)
     elif name in torch_api.SHAPE_OF_OTHER and type(other := arguments.value(1)) is Tensor:
         prove(frame, other)
     if isinstance(tensor.leading, Subject) and _moves_dim_zero(base, arguments):
@@ -160,6 +163,9 @@ def _mix(frame: Frame, name: str, arguments: Arguments, in_place: bool, proves: 
             if whole is tensor and whole is not operands[0][1]:
                 prove(frame, tensor)
 
+    if name in ("mm", "spmm") and operands:
+        if naming.ADJACENCY.match(syntax.last_name(operands[0][0])):
+            frame.run.facts.unbatched.append(operands[0][1])
     out = arguments.named.get("out")
     written = out[0] if out else arguments.positional[0][0] if in_place and operands else None
     # `masked_fill` accepts a 0-dim value, but not a 0-dim mask; both are rare.
@@ -224,5 +230,9 @@ def rnn_utility(frame: Frame, name: str, arguments: Arguments) -> Value:
     if name == "pad_packed_sequence":
         facts.unpackings.append(frame.snapshot(call))
         return Items("tuple", [replace(data.derived(), subject=None), UNKNOWN], exact=True)
+    if name == "pad_sequence" and frame.run.in_replica and not data.origins:
+        rows = Subject()
+        rows.padded_at = frame.site(call)
+        return replace(data.derived(), subject=None, leading=rows)
     packed = name in ("pack_sequence", "PackedSequence")
     return replace(data.derived(), subject=None, tag="packed" if packed else "")

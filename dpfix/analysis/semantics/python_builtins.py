@@ -1,11 +1,15 @@
 """Python's own functions."""
 
+import ast
 import re
 from dataclasses import replace
 
+from dpfix.analysis import syntax
 from dpfix.analysis.frame import Arguments, Frame
 from dpfix.analysis.semantics import containers
 from dpfix.analysis.semantics.attributes import ANY_NAME, get_attribute, set_attribute
+from dpfix.analysis.semantics.batch_dims import size_query
+from dpfix.analysis.semantics.methods import note_text
 from dpfix.analysis.semantics.mixing import combine, opaque
 from dpfix.analysis.semantics.operations import is_lengths
 from dpfix.analysis.semantics.texts import formatted
@@ -25,8 +29,10 @@ from dpfix.analysis.values import (
     Tensor,
     Type,
     Value,
+    Wrapper,
     force,
     leaves,
+    options,
     tensors_in,
 )
 
@@ -64,6 +70,9 @@ def call_builtin(frame: Frame, dotted: str, arguments: Arguments) -> Value | Non
         return NUMBER
     if package != "builtins":
         return None
+    if name == "ord":
+        note_text(first)
+        return NUMBER
     if name in _NUMBERS:
         return NUMBER
     if name in ("range", "xrange"):
@@ -109,7 +118,12 @@ def _copy(frame: Frame, arguments: Arguments) -> Value:
     site = frame.site(arguments.node)
     if type(value) is Module:
         return replace(
-            value, made_by=frame.run, registered=False, attributes=None, placed=list(value.placed)
+            value,
+            made_by=frame.run,
+            registered=False,
+            attributes=None,
+            placed=list(value.placed),
+            wrapped_parts=list(value.wrapped_parts),
         )
     if value is UNKNOWN and not frame.run.in_replica:
         return Module(site, certain=False, made_by=frame.run)
@@ -132,7 +146,7 @@ def _collect(frame: Frame, name: str, arguments: Arguments) -> Value:
 
 def _fold(frame: Frame, name: str, arguments: Arguments) -> Value:
     call = arguments.node
-    if name == "max" and is_lengths(arguments.positional):
+    if name == "max" and (is_lengths(arguments.positional) or _measures_samples(frame, call)):
         return Plain("number", site=frame.site(call), role="longest")
     operands = arguments.positional
     if len(operands) == 1 and name != "abs":
@@ -148,6 +162,15 @@ def _fold(frame: Frame, name: str, arguments: Arguments) -> Value:
     return NUMBER if known else opaque(frame, operands)
 
 
+def _measures_samples(frame: Frame, call: ast.Call) -> bool:
+    """`max(len(row) for row in rows)`, over rows of this call's input."""
+    lengths = call.args[0] if len(call.args) == 1 else None
+    if not isinstance(lengths, ast.GeneratorExp | ast.ListComp) or size_query(lengths.elt)[1] != 0:
+        return False
+    rows = frame.names.get(syntax.last_name(lengths.generators[0].iter), UNKNOWN)
+    return any(row.roots for row in tensors_in(rows))
+
+
 def _reflect(frame: Frame, function: str, arguments: Arguments) -> Value:
     call, owner = arguments.node, arguments.value()
     constant = getattr(arguments.value(1), "constant", ...)
@@ -155,6 +178,11 @@ def _reflect(frame: Frame, function: str, arguments: Arguments) -> Value:
     if function == "setattr":
         set_attribute(frame, call, owner, name, arguments.value(2))
         return NONE
+    if any(type(option) is Wrapper for option in options(owner)):
+        if len(arguments.positional) > 2 and name != "module":
+            return UNKNOWN
+        known = [getattr(option, "constant", ...) for option in options(arguments.value(1))]
+        name = known[0] if isinstance(known[0], str) else name
     if name == ANY_NAME and not isinstance(owner, Module | Stale):
         is_nn = type(owner) is External and owner.name == "torch.nn"
         return External("torch.nn.Module") if is_nn else UNKNOWN

@@ -68,6 +68,8 @@ def _replay(frame: Frame, facts: Facts, bound: dict[str, Value]) -> None:
             for root in argument.roots:
                 root.on_device |= parameter.on_device
                 root.stays_behind |= parameter.stays_behind
+    for value in facts.unbatched:
+        frame.run.facts.unbatched += filter(None, [_argument_behind(value, facts, bound)])
     for recurrence in facts.recurrences:
         sequence, state = (
             _argument_behind(v, facts, bound) for v in (recurrence.sequence, recurrence.state)
@@ -94,6 +96,8 @@ def _instantiate(
         source = _argument_behind(value, facts, bound)
         result = Tensor(value.place, rank=value.rank, otherwise=value.otherwise, tag=value.tag)
         result.leading = source.leading if type(source) is Tensor else None
+        if isinstance(value.leading, Subject) and value.leading.padded_at:
+            result.leading = value.leading
         if value.subject and not value.subject.is_tensor(()):
             result.subject = Subject()
         if value.place is Place.INPUT:

@@ -6,6 +6,7 @@ from dpfix.analysis.evidence import Branch
 from dpfix.analysis.frame import Frame, handles
 from dpfix.analysis.joins import join
 from dpfix.analysis.semantics import conditions, containers, names
+from dpfix.analysis.semantics.batch_dims import note_batch_dim
 from dpfix.analysis.semantics.expressions import arithmetic
 from dpfix.analysis.semantics.layers import register
 from dpfix.analysis.semantics.targets import assign
@@ -14,6 +15,7 @@ from dpfix.analysis.values import (
     UNKNOWN,
     Items,
     Module,
+    Plain,
     Routine,
     Tensor,
     Type,
@@ -34,6 +36,8 @@ def _expression(frame: Frame, node: ast.Expr) -> None:
 @handles(ast.Assign)
 def _assign(frame: Frame, node: ast.Assign) -> None:
     value = frame.eval(node.value)
+    if type(value) is Plain and frame.run.in_replica:
+        note_batch_dim(frame, node)
     for target in node.targets:
         if type(target) is ast.Name:
             if frame.run.facts.wraps and getattr(node.value, "attr", "") == "module":
@@ -71,7 +75,9 @@ def _augmented_assign(frame: Frame, node: ast.AugAssign) -> None:
     result = arithmetic(
         frame, node, node.op, (node.target, current), (node.value, value), in_place=True
     )
-    if not (isinstance(node.target, ast.Subscript) and type(current) is Tensor):
+    # The first replica shares its buffers with the original, so a counter in one is right.
+    counts = type(value) is Plain and getattr(current, "tag", "") == "buffer"
+    if not (counts or (isinstance(node.target, ast.Subscript) and type(current) is Tensor)):
         assign(frame, node.target, result, node)
 
 
@@ -174,7 +180,7 @@ def _loop(frame: Frame, node: ast.For | ast.AsyncFor | ast.While) -> None:
         ):
             break
         if not isinstance(node, ast.While):
-            assign(frame, node.target, containers.element(frame, node.iter, source))
+            assign(frame, node.target, containers.loop_over(frame, node.iter, source))
         frame.execute(node.body)
         frame.branch = outer
     frame.maybe_unbound |= frame.names.keys() - before.keys()

@@ -159,16 +159,10 @@ def _at_end(target: Target, function: Function, line: str) -> list[Edit]:
 
 
 def _lookup_method(target: Target, cls: Class, nested: bool) -> list[Edit]:
-    last = list(cls.methods.values())[-1].node
-    assert isinstance(last, ast.FunctionDef)
-    outer, inner = (rewrite.indentation(target.source, node) for node in (last, last.body[0]))
-    inner = inner if inner != outer else outer * 2
     lookup = "self.get_submodule(name)" if nested else "getattr(self, name)"
-    lines = [
-        "",
-        f"{outer}def {OWN_LAYER}(self, layer):",
-        f"{inner}# In a DataParallel replica, a plain container still holds the original's layers.",
-        f"{inner}name = getattr(self, {spelling.string(target.file, NAMES)}, {{}}).get(layer)",
-        f"{inner}return layer if name is None else {lookup}",
+    body = [
+        "# In a DataParallel replica, a plain container still holds the original's layers.",
+        f"name = getattr(self, {spelling.string(target.file, NAMES)}, {{}}).get(layer)",
+        f"return layer if name is None else {lookup}",
     ]
-    return rewrite.insert_after(target.source, cls.node, lines)
+    return rewrite.add_method(target.source, cls.node, f"{OWN_LAYER}(self, layer)", body)

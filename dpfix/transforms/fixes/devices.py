@@ -10,6 +10,7 @@ from dpfix.analysis.callers import call_without_moving
 from dpfix.analysis.facts import Move
 from dpfix.analysis.program import Program
 from dpfix.analysis.runs import Summary
+from dpfix.analysis.scopes import Function
 from dpfix.analysis.uses import has_unseen_callers
 from dpfix.analysis.values import Place, Site, Tensor
 from dpfix.source.edits import Edit
@@ -141,13 +142,33 @@ def _in_place(program: Program, sightings: list[Sighting], unsafe: bool = False)
         risk = "Callers outside the forward path may rely on getting a GPU tensor."
     elif any(_feeds_an_attribute(program, summary, move) for summary, move in sightings):
         risk = "The constructor calls this too, before the module is moved."
-    elif any(call_without_moving(program, summary.cls) for summary, _ in sightings):
+    elif any(_borrows_the_gpu(summary, function) for summary, _ in sightings):
+        risk = "This code borrows a GPU for a module on the CPU, and would now run on the CPU."
+    elif any(
+        call_without_moving(program, summary.cls) and not _needs_a_gpu_tensor(move)
+        for summary, move in sightings
+    ):
         risk = "A script calls this module without moving it, and may rely on this move."
     elif unsafe:
         risk = f"Nothing proves that `{anchor}` is a tensor on the model's device."
     if risk and not unsafe:
         return None
     return Fix("unsafe" if risk else "safe", f"Use `{anchor}.device`. {risk}".strip(), tuple(edits))
+
+
+def _borrows_the_gpu(summary: Summary, function: Function) -> bool:
+    """Whether a function sends the module's own buffers to a GPU, and a result back."""
+    facts = summary.facts
+    moved = (move.moved for move in facts.moves if move.site.function is function)
+    return any(getattr(tensor, "tag", "") == "buffer" for tensor in moved) and any(
+        origin.kind == "sent" and origin.site.function is function and not origin.host_uses
+        for origin in facts.origins
+    )
+
+
+def _needs_a_gpu_tensor(move: Move) -> bool:
+    """A script that stays on the CPU never gets past `if x.is_cuda`."""
+    return any(passed and syntax.last_name(test) == "is_cuda" for test, passed in move.site.branch)
 
 
 def _feeds_an_attribute(program: Program, summary: Summary, move: Move) -> bool:

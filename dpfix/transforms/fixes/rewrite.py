@@ -167,6 +167,18 @@ def insert_after(source: SourceFile, node: ast.stmt, lines: list[str]) -> list[E
     return [Edit(end, end, "".join(f"\n{line}" for line in lines))]
 
 
+def add_method(
+    source: SourceFile, cls: ast.ClassDef, signature: str, body: list[str]
+) -> list[Edit]:
+    """Adds a method at the end of a class, indented as its last one is."""
+    last = [node for node in cls.body if isinstance(node, ast.FunctionDef)][-1]
+    outer, inner = indentation(source, last), indentation(source, last.body[0])
+    inner = inner if inner != outer else outer * 2
+    return insert_after(
+        source, cls, ["", f"{outer}def {signature}:", *(inner + line for line in body)]
+    )
+
+
 def remove_statement(source: SourceFile, node: ast.stmt) -> list[Edit]:
     """Removes a statement that stands alone. Its comment stays."""
     (line_start, line_end), (start, end) = line_span(source, node), source.span(node)
