@@ -26,7 +26,7 @@ def project(workbench, case):
     return workbench
 
 
-@cases("fix", "fix-unsafe", "keep", "report")
+@cases("fix", "fix-unsafe", "keep", "clean", "report")
 def test_patch_is_the_expected_one_and_final(project, case):
     flags = ["--unsafe-fixes"] if case.parent.name == "fix-unsafe" else []
     run = project.dpfix("--diff", *flags)
@@ -42,6 +42,11 @@ def test_patch_is_the_expected_one_and_final(project, case):
 @cases("fix")
 def test_safe_fixes_leave_no_error(project):
     project.dpfix("--fix")
+    assert [f["message"] for f in project.findings() if f["severity"] == "error"] == []
+
+
+@cases("clean")
+def test_gets_no_error(project):
     assert [f["message"] for f in project.findings() if f["severity"] == "error"] == []
 
 

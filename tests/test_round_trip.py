@@ -55,7 +55,7 @@ def test_fails_before_and_passes_after(case, run):
     assert_passes(run(), patch)
 
 
-@cases("keep")
+@cases("keep", "clean")
 def test_passes_before_and_after(run):
     assert_passes(run())
     if patch := fix():

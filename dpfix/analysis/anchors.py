@@ -5,12 +5,12 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from dpfix.analysis import placement, syntax, torch_api
+from dpfix.analysis import naming, placement, syntax, torch_api
 from dpfix.analysis.evidence import Subject
 from dpfix.analysis.facts import Meeting
 from dpfix.analysis.program import Program
 from dpfix.analysis.scopes import Class
-from dpfix.analysis.uses import attribute_uses, has_unseen_callers
+from dpfix.analysis.uses import attribute_uses, has_unseen_callers, is_reflected
 from dpfix.analysis.values import Attribute, Module, Place, Site, Tensor, Value
 
 _HIDDEN_REPARAMETRIZATION = re.compile(
@@ -68,12 +68,15 @@ def anchor_for(
         return next((name for name in (*parameters, *bound) if name in bound), None)
     names = [name for name in first.names if all(_is_tensor(c.site, name) for c in contexts)]
     proved = [name for name in names if any(_is_on_device(c, c.site.names[name]) for c in contexts)]
+    # A 0-dim CPU tensor passes every test for being on the device.
+    scalars = [name for name in proved if naming.SCALAR.match(name)]
+    proved = [name for name in proved if name not in scalars]
     met = [n for n in proved if any(c.site.names[n] in c.partners for c in contexts)]
     arguments = [name for name in proved if name in parameters]
     if arguments and not weights_first:
         return arguments[0]
     weight = weight_anchor(program, [context.site for context in contexts])
-    ranked = [*([weight] if weights_first else []), *arguments, *met, weight, *proved]
+    ranked = [*([weight] if weights_first else []), *arguments, *met, weight, *proved, *scalars]
     if any_argument:
         ranked += (
             n for n in names if any(not getattr(c.site.names[n], "origins", ()) for c in contexts)
@@ -176,6 +179,8 @@ def is_replaced(program: Program, cls: Class, name: str) -> bool:
     if attribute is None:
         return False
     if not attribute.registered and program.shows(cls.file, _SWAPS_LAYERS):
+        return True
+    if is_reflected(program, cls, name, "set"):
         return True
     summary = program.forward(cls)
     if summary and any(write.name == name for write in summary.facts.writes):
@@ -288,7 +293,7 @@ def _layer_paths(program: Program, owner: Class, layer: Module, depth: int) -> I
         if program.shows(owner.file, _QUANTIZES):
             return
         # Under weight_norm and its relatives, `.weight` is a plain attribute and goes stale.
-        rewired = layer.escaped or program.shows(owner.file, _HIDDEN_REPARAMETRIZATION)
+        rewired = layer.escaped or program.shows_nearby(owner.file, _HIDDEN_REPARAMETRIZATION)
         if layer.weight and not rewired:
             yield f".{layer.weight}"
         elif _has_bias(layer):

@@ -155,6 +155,8 @@ class Facts:
     unbatched: list[Value] = field(default_factory=list)
     """Attention masks and adjacency matrices, which have no batch dim."""
     children: list[Module] = field(default_factory=list)
+    calls_a_wrapper: bool = False
+    """The module spreads its own work over the GPUs, and so is not replicated itself."""
 
     # Outside it.
     registered: list[tuple[Value, bool]] = field(default_factory=list)

@@ -48,6 +48,8 @@ class Run:
     assignments: int = 0
     initialised: bool = False
     late: bool = False
+    creates_on_device: bool = False
+    """Inside `with torch.device(x.device)`."""
     written: dict[tuple[Value, str], tuple[Branch, Value]] = field(default_factory=dict)
     """What the forward path has assigned to attributes. It dies with the replica."""
     weight_uses: int = 0

@@ -91,7 +91,9 @@ def members(program: Program, attribute: Attribute) -> list[Value]:
     """The layers with weights, and the Parameters, in a container."""
     return [
         leaf
-        for leaf in forced_leaves(attribute.value)
+        for option in options(force(attribute.value))
+        if type(option) is not Module
+        for leaf in forced_leaves(option)
         if (type(leaf) is Module and program.has_state(leaf))
         or (type(leaf) is Tensor and leaf.tag == "parameter")
     ]

@@ -12,6 +12,7 @@ NUMBER = re.compile(
     r"|step|epoch|iter|scale|ratio|rate|factor|temp|temperature|tau|alpha|beta|gamma|lam|lambda|eps"
     r"|epsilon|thresh|threshold|margin|height|width|stride|offset|prob|shape|sigma|bsz))$"
 )
+SCALAR = re.compile(r"^(?:t|t0|t1|dt|time|time_?step|step|sigma|alpha|lam|tau|temperature)$")
 BATCH_SIZE = re.compile(r"(?i)^_*(?:\w+_)?(?:batch_?size|bsz|bs|n_?batch)$")
 BATCH_DIM = re.compile(r"(?i)^(?:b|batch|batch_?size|bsz|bs)$")
 LENGTHS = re.compile(r"(?i)len(?:gth)?s|_len(?:gth)?$|^lens?$|^length$")

@@ -28,6 +28,7 @@ from dpfix.analysis.values import (
 )
 from dpfix.analysis.workspace import Workspace
 from dpfix.source.files import SourceFile
+from dpfix.source.lexing import compact
 
 T = TypeVar("T")
 
@@ -113,10 +114,32 @@ class Program:
         """Whether the file, or one that depends on it, matches."""
 
         def search() -> bool:
-            texts = (self.text(path) for path in self.imports.dependents(file.path))
-            return bool(pattern.search(file.source.text)) or any(map(pattern.search, texts))
+            paths = (file.path, *self.imports.dependents(file.path))
+            return any(self._matches(path, pattern) for path in paths)
 
         return self.remember((file, pattern), search)
+
+    def shows_nearby(self, file: File, pattern: re.Pattern[str]) -> bool:
+        """Like `shows`, but also in the helpers that those files import."""
+
+        def nearby() -> set[Path]:
+            users = (file.path, *self.imports.dependents(file.path))
+            return {path for user in users for path in (user, *self.imports.imported_by(user))}
+
+        def search() -> bool:
+            return any(self._matches(p, pattern) for p in self.remember(("near", file), nearby))
+
+        return self.remember(("near", file, pattern), search)
+
+    def _matches(self, path: Path, pattern: re.Pattern[str]) -> bool:
+        def code() -> str:
+            file = self._files.get(path)
+            return compact(file.source.text if file else self.text(path))
+
+        def search() -> bool:
+            return bool(pattern.search(self.remember(("code", path), code)))
+
+        return self.remember((path, pattern), search)
 
     def defaults_to_gpu(self, file: File) -> bool:
         return self.shows(file, _GPU_DEFAULT)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
     from dpfix.analysis.program import Program
 
-_ASSIGNS_ATTRIBUTE = re.compile(r"self\.\w+\s*=[^=]|register_buffer|add_module")
+_ASSIGNS_ATTRIBUTE = re.compile(r"self\.\w+\s*=[^=]|register_buffer|add_module|setattr\(\s*self")
 _NOT_SETUP = {"__init__", "forward", "__call__", "__setstate__"}
 
 

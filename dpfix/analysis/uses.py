@@ -2,6 +2,7 @@
 
 import ast
 import re
+from typing import Literal
 
 from dpfix.analysis import naming, syntax
 from dpfix.analysis.program import Program
@@ -10,6 +11,13 @@ from dpfix.analysis.syntax import Mention
 from dpfix.analysis.values import Attribute, Module, Tensor, options
 
 _LIBRARY_ALIASES = {"torch", "nn", "F", "np", "numpy"}
+_REFLECTS = {access: re.compile(rf"{access}attr\(|__dict__") for access in ("get", "set")}
+_REFLECTS_ANY = {
+    access: re.compile(
+        rf"{access}attr\((?!self|torch|nn|F\b|args|opt|cfg|config)[\w.]+, *\w+ *[,)]"
+    )
+    for access in ("get", "set")
+}
 
 
 def attribute_uses(program: Program, cls: Class, name: str) -> list[tuple[File, Mention]]:
@@ -40,6 +48,18 @@ def _may_mean(program: Program, cls: Class, file: File, mention: Mention) -> boo
 
 def are_related(program: Program, first: Class, second: Class) -> bool:
     return first in program.lineage(second).classes or second in program.lineage(first).classes
+
+
+def is_reflected(program: Program, cls: Class, name: str, access: Literal["get", "set"]) -> bool:
+    """Whether `getattr` or `setattr` may reach an attribute whose name stands in a string."""
+    if not program.shows_nearby(cls.file, _REFLECTS[access]):
+        return False
+    quoted = rf"""['"]{re.escape(name)}['"]"""
+    if program.shows_nearby(cls.file, _REFLECTS_ANY[access]):
+        return program.shows(cls.file, re.compile(quoted))
+    return program.shows(
+        cls.file, re.compile(rf"(?:{access}attr\([\w.]+, *|__dict__.{{1,5}}){quoted}")
+    )
 
 
 def has_unseen_callers(program: Program, function: Function, seen: set[ast.AST]) -> bool:

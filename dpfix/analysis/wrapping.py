@@ -129,7 +129,8 @@ def _uses(file: File, node: syntax.Located, names: set[str]) -> bool:
 
 def split_dim(wrapper: Wrapper) -> object:
     assert isinstance(wrapper.site.node, ast.Call)
-    return syntax.literal(syntax.argument(wrapper.site.node, 3, "dim"), 0)
+    is_hidden = any(keyword.arg is None for keyword in wrapper.site.node.keywords)
+    return syntax.literal(syntax.argument(wrapper.site.node, 3, "dim"), ... if is_hidden else 0)
 
 
 def uses_one_gpu(wrapper: Wrapper) -> bool:

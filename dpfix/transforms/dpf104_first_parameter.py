@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dpfix.analysis import syntax
 from dpfix.analysis.anchors import weight_anchor
 from dpfix.analysis.values import (
+    Lazy,
     Module,
     Site,
 )
@@ -21,10 +22,9 @@ CODE = "DPF104"
 _CASTS = re.compile(
     r"\.(?:double|half|bfloat16|long)\(\)|\.(?:float64|float16|double|long|int64)\b"
 )
+_HALVES = re.compile(r"\.(?:half|bfloat16)\(\)|\.to\([^()]*(?:float16|half)")
 _OWNER = re.compile(r"([\w.\[\]]+)\.parameters\(\)")
-_ASKS_FOR_PLACEMENT = re.compile(
-    r"(?:\.data)?\.(?:device|dtype|is_cuda|get_device|type\(\)|new(?:_\w+)?\b)"
-)
+_PLACEMENT = re.compile(r"device|dtype|is_cuda|get_device|new(?:_\w+)?")
 
 
 def check(target: Target) -> Iterator[Diagnostic]:
@@ -55,7 +55,7 @@ def _first_parameters(target: Target) -> Iterator[Diagnostic]:
         parents = syntax.parents_of(target.source, site.node)
         if any(isinstance(parent, ast.Try) and parent.handlers for parent in parents):
             continue
-        fix = _fix(target, group, parents[-1])
+        fix = _fix(target, group, parents)
         yield target.report(
             CODE,
             site,
@@ -68,9 +68,11 @@ def _first_parameters(target: Target) -> Iterator[Diagnostic]:
         )
 
 
-def _fix(target: Target, group: list[tuple[Site, Module]], parent: ast.AST) -> Fix | None:
+def _fix(
+    target: Target, group: list[tuple[Site, Module]], parents: tuple[ast.AST, ...]
+) -> Fix | None:
     site, module = group[0]
-    code = target.source.segment(site.node)
+    code = ast.unparse(site.node)
     owner = _OWNER.search(code)
     if owner is None or "," in code:
         return None
@@ -87,46 +89,64 @@ def _fix(target: Target, group: list[tuple[Site, Module]], parent: ast.AST) -> F
         )
         return weight.startswith((f"{owner[1]}.", f"{owner[1]}[")) and bool(is_named_so)
 
-    anchor = weight_anchor(target.program, [site for site, _ in group], is_a_parameter)
+    sites = [site for site, _ in group]
+    anchor = weight_anchor(target.program, sites, is_a_parameter)
+    mixes_types = False
+    if getattr(parents[-1], "attr", "") != "device":
+        if _may_mix_types(target, module):
+            first = re.compile(rf"{re.escape(owner[1])}\.{_first_child(target, module)}\b")
+            exact = weight_anchor(
+                target.program,
+                sites,
+                lambda weight: bool(first.match(weight)) and is_a_parameter(weight),
+            )
+            anchor, mixes_types = exact or anchor, exact is None
     if anchor is None:
         return None
-    reads_device = target.source.text.startswith(".device", target.source.span(site.node)[1])
-    lineage = target.program.lineage(module.cls).classes if module.cls else ()
-    constructors = (cls.methods["__init__"].text for cls in lineage if "__init__" in cls.methods)
-    mixes_types = not reads_device and any(_CASTS.search(text) for text in constructors)
-    safe = _only_asks_for_placement(target, site, parent) and not mixes_types
+    assert isinstance(site.node, ast.expr)
+    use = syntax.Mention(target.source, site.node, parents)
+    safe = _only_asks_for_placement(target, use) and not mixes_types
     note = f"Use `{anchor}`." + ("" if safe else " It may differ from the first parameter.")
     edits = rewrite.replace(target.source, site.node, anchor)
     return Fix("safe" if safe else "unsafe", note, tuple(edits))
 
 
-def _only_asks_for_placement(target: Target, site: Site, parent: ast.AST) -> bool:
-    """Any weight will do where only its device and type are read."""
-    text = target.source.text
-    end = target.source.span(site.node)[1]
-    if _ASKS_FOR_PLACEMENT.match(text, end) or _is_a_template(parent):
-        return True
-    line = syntax.lines_text(target.source, site.node)
-    alias = re.match(
-        r"\s*(\w+) = (?:next\(.*\)|list\(.*\)\[-?\d+\])(?:\.data|\.detach\(\))?\s*(?:#.*)?$", line
+def _may_mix_types(target: Target, module: Module) -> bool:
+    lineage = target.program.lineage(module.cls).classes if module.cls else ()
+    constructors = (cls.methods["__init__"].text for cls in lineage if "__init__" in cls.methods)
+    return any(map(_CASTS.search, constructors)) or target.program.shows(target.file, _HALVES)
+
+
+def _first_child(target: Target, module: Module) -> str:
+    """The attribute that the first parameter is in. A module's own come before its children's."""
+    attributes = (module.attributes or {}).values()
+    own = [a for a in attributes if getattr(a.value, "tag", "") == "parameter"]
+    children = (
+        a
+        for a in attributes
+        if (type(a.value) is Module and target.program.has_state(a.value))
+        or (type(a.value) is Lazy and module.cls and f"self.{a.name}(" in module.cls.text)
     )
-    if alias and site.function:
-        reads = [
-            m
-            for m in target.file.mentions(alias[1])
-            if m.function is site.function.node and not m.is_store
-        ]
-        return all(
-            _ASKS_FOR_PLACEMENT.match(text, target.source.span(m.node)[1])
-            or _is_a_template(m.parent)
-            for m in reads
-            if isinstance(m.node, ast.Name)
-        )
-    return False
+    return next((attribute.name for attribute in (*own, *children)), "")
 
 
-def _is_a_template(parent: ast.AST) -> bool:
-    return isinstance(parent, ast.Call) and syntax.last_name(parent.func) in ("to", "type_as")
+def _only_asks_for_placement(target: Target, use: syntax.Mention, is_alias: bool = False) -> bool:
+    """Any weight will do where only its device and type are read."""
+    while getattr(use.parent, "attr", "") in ("data", "detach") or use.call:
+        use = use.outward()
+    parent = use.parent
+    if isinstance(parent, ast.Attribute):
+        call = use.outward().call
+        asks_type = parent.attr == "type" and call is not None and not call.args
+        return asks_type or bool(_PLACEMENT.fullmatch(parent.attr))
+    if isinstance(parent, ast.Call):
+        return syntax.last_name(parent.func) in ("to", "type_as")
+    alias = parent.targets[0] if isinstance(parent, ast.Assign) and not is_alias else None
+    return isinstance(alias, ast.Name) and all(
+        _only_asks_for_placement(target, read, is_alias=True)
+        for read in target.file.mentions(alias.id)
+        if read.function is use.function and isinstance(read.node, ast.Name) and not read.is_store
+    )
 
 
 RULE = Rule(

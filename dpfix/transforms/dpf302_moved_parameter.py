@@ -18,6 +18,8 @@ from dpfix.transforms.rule import Diagnostic, Fix, Rule
 from dpfix.transforms.target import Target, once_per_node, quoted
 
 CODE = "DPF302"
+_STARTS_BLANK = re.compile(r"rand|empty|zeros|ones|normal|uniform|Tensor\([\w., ]*\)")
+_INIT_LOOP = re.compile(r"parameters\(\):(?s:.{0,200}?)(?:init\.|\.(?:normal|uniform)_\()")
 
 
 def check(target: Target) -> Iterable[Diagnostic]:
@@ -107,6 +109,8 @@ def _move_inside(target: Target, cls: Class, move: ast.Call, name: str, site: Si
     edits = [*rewrite.append(source, data, source.text[start:end]), Edit(start, end, "")]
     if syntax.literal(syntax.argument(parameter, 1, "requires_grad"), True) is False:
         risk = "It is frozen, so existing checkpoints may be right without it."
+    elif not _STARTS_BLANK.search(ast.unparse(data)) and target.program.shows(cls.file, _INIT_LOOP):
+        risk = "Its values are preset, and a loop over the parameters would now overwrite them."
     note = f"Move the data inside the Parameter.{keys} {risk}".strip()
     return Fix("unsafe" if risk else "safe", note, tuple(edits))
 
@@ -152,7 +156,8 @@ RULE = Rule(
         "never trained or saved, and replicas share it. Assigning it over an existing Parameter "
         "raises."
     ),
-    fix_safety="Safe, though checkpoints gain the missing key. Unsafe for a frozen Parameter.",
+    fix_safety="Safe, though checkpoints gain the missing key. Unsafe for a frozen "
+    "Parameter, and for preset values that an initialisation would now overwrite.",
     before="""\
 class Net(nn.Module):
     def __init__(self):

@@ -132,7 +132,7 @@ def _batch_size(call: WrappedCall) -> int | None:
 
 def _stored_inputs(target: Target, call: WrappedCall, summary: Summary) -> Iterator[Diagnostic]:
     """A batch that reaches forward through a setter, and not as an argument."""
-    read = (origin.attribute for origin in summary.facts.origins if origin.meetings)
+    read = (origin.attribute for origin in summary.facts.origins)
     for attribute in dict.fromkeys(filter(None, read)):
         for step in attribute.assignments:
             value = force(step.value) if step.late and step.site.function else None

@@ -189,6 +189,11 @@ def _call_stale(frame: Frame, callee: Stale, arguments: Arguments) -> Value:
 
 def call_wrapper(frame: Frame, wrapper: Wrapper, arguments: Arguments) -> Value:
     if frame.run.in_replica:
+        # The wrapper moves its inputs, so they may arrive on the CPU.
+        for _, value in arguments.all():
+            for root in (root for tensor in tensors_in(value) for root in tensor.roots):
+                root.stays_behind = True
+        frame.run.facts.calls_a_wrapper = True
         return call_value(frame, wrapper.inner, arguments)
     site = frame.site(arguments.node)
     keyed: list[tuple[str | int, Operand]] = [

@@ -116,7 +116,10 @@ def contradict(first: set[Atom], second: set[Atom]) -> bool:
         dict(text.split(" Eq ", 1) for text, r in side if r and " Eq " in text)
         for side in (first, second)
     ]
-    return any(equal[1].get(name, value) != value for name, value in equal[0].items())
+    return any(
+        set(values.split("|")).isdisjoint(equal[1].get(name, values).split("|"))
+        for name, values in equal[0].items()
+    )
 
 
 def _atoms(test: ast.expr, result: bool) -> Iterator[Atom]:
@@ -129,6 +132,8 @@ def _atoms(test: ast.expr, result: bool) -> Iterator[Atom]:
     elif isinstance(test, ast.Compare) and len(test.ops) == 1:
         operator = type(test.ops[0])
         left, right = _spelling(test.left), _spelling(test.comparators[0])
+        if operator is ast.In and (choices := getattr(test.comparators[0], "elts", None)):
+            operator, right = ast.Eq, "|".join(map(_spelling, choices))
         yield (
             f"{left} {_NEGATED.get(operator, operator).__name__} {right}",
             result != (operator in _NEGATED),

@@ -6,7 +6,7 @@ from functools import partial
 from dpfix.analysis import naming, syntax
 from dpfix.analysis.frame import Arguments, Frame
 from dpfix.analysis.joins import MAX_OPTIONS, join_all
-from dpfix.analysis.semantics.devices import stored_device
+from dpfix.analysis.semantics.devices import arrived, stored_device
 from dpfix.analysis.semantics.methods import part_of
 from dpfix.analysis.semantics.mixing import combine, meet, note_array_use, parts
 from dpfix.analysis.values import (
@@ -16,6 +16,7 @@ from dpfix.analysis.values import (
     TEXT,
     UNKNOWN,
     Choice,
+    Device,
     Items,
     Lazy,
     Module,
@@ -109,6 +110,9 @@ def index(frame: Frame, node: ast.Subscript, value: Value, key: Value) -> Value:
     if type(value) is Plain:
         return value if is_slice or value.kind == "array" else element(frame, node, value)
     if type(value) is Items:
+        if type(key) is Device and key.of:
+            # One copy for each GPU.
+            return arrived(join_all(value.members))
         if is_slice:
             return Items(value.kind, list(value.members))
         if value.kind == "dict":

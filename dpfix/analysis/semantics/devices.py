@@ -12,8 +12,10 @@ from dpfix.analysis.joins import join_all, union
 from dpfix.analysis.semantics.mixing import new_origin
 from dpfix.analysis.values import (
     UNKNOWN,
+    Choice,
     Device,
     External,
+    Items,
     Lazy,
     Place,
     Plain,
@@ -193,6 +195,19 @@ def move(
     record.inspected |= bool(device.passed) and form == "cuda"
     result.place, result.moves = Place.MODEL, (record,)
     return result
+
+
+def arrived(value: Value, depth: int = 3) -> Value:
+    """The value once every tensor in it is on the replica's device."""
+    if type(value) is Tensor and value.origins:
+        for origin in value.origins:
+            origin.moved = True
+        return replace(value, place=Place.MODEL, origins=(), left=union(value.left, value.origins))
+    if type(value) is Items and depth:
+        return replace(value, members=[arrived(member, depth - 1) for member in value.members])
+    if type(value) is Choice and depth:
+        return join_all(arrived(option, depth - 1) for option in value.options)
+    return value
 
 
 def hand_over(frame: Frame, call: ast.Call, operand: Operand) -> Value:

@@ -39,6 +39,8 @@ def create(frame: Frame, name: str, arguments: Arguments) -> Tensor:
     tensor = with_gradient(tensor, arguments)
     if placed := on_requested_device(frame, arguments, tensor):
         return placed
+    if frame.run.creates_on_device:
+        return replace(tensor, place=Place.MODEL)
     if any(keyword.arg is None for keyword in arguments.node.keywords):
         takes_device = False
         if arguments.open_ended:

@@ -1,12 +1,13 @@
 """Calls to the project's own functions, which are interpreted in place."""
 
 import ast
+import re
 
 from dpfix.analysis.facts import Meeting, Origin
 from dpfix.analysis.frame import Arguments, Frame
 from dpfix.analysis.joins import join_results
 from dpfix.analysis.scopes import Function
-from dpfix.analysis.semantics.devices import hand_over
+from dpfix.analysis.semantics.devices import arrived, hand_over
 from dpfix.analysis.semantics.mixing import note_escapes, opaque, parts
 from dpfix.analysis.values import (
     NONE,
@@ -25,6 +26,7 @@ from dpfix.analysis.values import (
 
 MAX_DEPTH = 12
 MAX_SETUP_DEPTH = 6
+_MOVES_TENSORS = re.compile(r"(?:is_tensor\(|Tensor\)).*:\s+return \w+\.(?:to|cuda)\(")
 
 
 def bind(
@@ -81,9 +83,18 @@ def call_routine(frame: Frame, routine: Routine, arguments: Arguments) -> Value:
     callee.received = _received(frame, site, arguments)
     origins, moves = len(run.facts.origins), len(run.facts.moves)
     result = run_body(callee)
+    if callee.received and _moves_any_structure(function):
+        result = arrived(result)
     if origins < len(run.facts.origins) or moves < len(run.facts.moves):
         _note_exits(frame, site, result, origins, moves)
     return result
+
+
+def _moves_any_structure(function: Function) -> bool:
+    """The usual recursive `to_device(batch, device)`, whose last `return` is not for tensors."""
+    return (
+        bool(_MOVES_TENSORS.search(function.text)) and function.text.count(f"{function.name}(") > 1
+    )
 
 
 def _matters_to_setup(frame: Frame, routine: Routine, arguments: Arguments) -> bool:

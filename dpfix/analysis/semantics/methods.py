@@ -107,6 +107,7 @@ def tensor_method(
     if name in ("type", "type_as"):
         return _convert(frame, replace(tensor, subject=None), name, arguments)
     if name == "copy_":
+        frame.run.facts.preset += [tensor.made] if tensor.made else []
         for origin in tensor.origins:
             origin.writes.append(frame.site(call))
         return replace(tensor, subject=None)

@@ -93,7 +93,8 @@ def call_builtin(frame: Frame, dotted: str, arguments: Arguments) -> Value | Non
         return Items("iterator", [Items("tuple", members, exact=not arguments.open_ended)])
     if name == "next":
         if type(first) is Items and first.parameters_of and frame.run.in_replica:
-            frame.run.facts.first_parameters.append((frame.snapshot(call), first.parameters_of))
+            if len(arguments.positional) == 1:
+                frame.run.facts.first_parameters.append((frame.snapshot(call), first.parameters_of))
         return containers.element(frame, call, first)
     if name in ("sum", "max", "min", "abs"):
         return _fold(frame, name, arguments)

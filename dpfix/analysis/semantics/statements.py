@@ -13,8 +13,10 @@ from dpfix.analysis.semantics.targets import assign
 from dpfix.analysis.values import (
     NONE,
     UNKNOWN,
+    Device,
     Items,
     Module,
+    Place,
     Plain,
     Routine,
     Tensor,
@@ -213,11 +215,16 @@ def _forget_rebound(frame: Frame, before: Names, first_snapshot: int) -> None:
 
 @handles(ast.With, ast.AsyncWith)
 def _with(frame: Frame, node: ast.With | ast.AsyncWith) -> bool:
+    run, outer = frame.run, frame.run.creates_on_device
     for item in node.items:
-        frame.eval(item.context_expr)
+        context = frame.eval(item.context_expr)
+        if type(context) is Device and context.place not in (Place.CPU, Place.FIXED):
+            run.creates_on_device = run.in_replica
         if item.optional_vars:
             assign(frame, item.optional_vars, UNKNOWN)
-    return frame.execute(node.body)
+    left = frame.execute(node.body)
+    run.creates_on_device = outer
+    return left
 
 
 @handles(ast.Try, ast.TryStar)

@@ -159,7 +159,7 @@ def _at_end(target: Target, function: Function, line: str) -> list[Edit]:
 
 
 def _lookup_method(target: Target, cls: Class, nested: bool) -> list[Edit]:
-    lookup = "self.get_submodule(name)" if nested else "getattr(self, name)"
+    lookup = "self.get_submodule(name)" if nested else "getattr(self, name, layer)"
     body = [
         "# In a DataParallel replica, a plain container still holds the original's layers.",
         f"name = getattr(self, {spelling.string(target.file, NAMES)}, {{}}).get(layer)",

@@ -5,11 +5,12 @@ import re
 
 from dpfix.analysis import naming, placement, syntax
 from dpfix.analysis.anchors import unproved_arguments
+from dpfix.analysis.callers import constructing_scripts
 from dpfix.analysis.facts import Origin
 from dpfix.analysis.program import Program
 from dpfix.analysis.scopes import Class
 from dpfix.analysis.syntax import Mention
-from dpfix.analysis.uses import attribute_uses, may_be_reassigned
+from dpfix.analysis.uses import attribute_uses, is_reflected, may_be_reassigned
 from dpfix.analysis.values import Assignment, Attribute, Place, Tensor
 from dpfix.source.edits import Edit
 from dpfix.transforms.fixes import spelling
@@ -29,7 +30,13 @@ _PROJECT_HAZARDS = [
         "casting the model would change its precision",
     ),
     (re.compile(r"(?:\.|named_)buffers\(|\._buffers\b"), "other code walks the module's buffers"),
+    (
+        re.compile(r"(?:vars\((?!args|opt|cfg|config)\w+\)|self\.__dict__)\.items"),
+        "other code walks the module's plain attributes",
+    ),
+    (re.compile(r"\.to_empty\("), "`to_empty` would wipe it"),
 ]
+_TO_CPU = re.compile(r"""\.(?:cpu\(|to\(['"]cpu)""")
 _BACK_TO_CPU = re.compile(r"(?:model|net|module)\w*\.cpu\(")
 _HARMLESS_READS = {
     "to",
@@ -71,6 +78,8 @@ def _definition_obstacle(program: Program, cls: Class, attribute: Attribute) -> 
         return "`register_buffer` would not accept its name"
     if may_be_reassigned(program, attribute):
         return "other code may assign something else to it"
+    if is_reflected(program, cls, name, "get") or is_reflected(program, cls, name, "set"):
+        return "other code reaches it by its name"
     entered = program.blueprint(cls).facts.entered
     for assignment in attribute.assignments:
         value = assignment.value
@@ -93,11 +102,21 @@ def _definition_obstacle(program: Program, cls: Class, attribute: Attribute) -> 
             value.made and ".to(" in assignment.site.file.source.segment(assignment.site.node)
         ):
             return "it may be a view of another tensor"
+        if value.place is not Place.CPU and _returns_to_the_cpu(program, cls):
+            return "it would follow the module back to the CPU"
         if value.place is Place.CPU and placement.moved_layers(program, cls):
             return "the layers are moved one by one, which would leave it behind"
         if value.place is Place.CPU and _is_never_moved(program, cls):
             return "the module is never moved"
     return None
+
+
+def _returns_to_the_cpu(program: Program, cls: Class) -> bool:
+    if not program.shows(cls.file, _TO_CPU):
+        return False
+    modules = (m for facts in constructing_scripts(program, cls) for _, m in facts.placements)
+    moves = (device for module in modules if module.cls is cls for _, device in module.placed)
+    return program.shows(cls.file, _BACK_TO_CPU) or any(d.place is Place.CPU for d in moves)
 
 
 def _is_simple(assignment: Assignment) -> bool:
@@ -132,7 +151,7 @@ def _use_obstacle(
     assigned = {a.site.node for read in reads if read.attribute for a in read.attribute.assignments}
     seen = {read.site.node for read in reads}
     constructors = {function.node for function in program.blueprint(cls).facts.entered}
-    on_cpu = any(read.place is Place.CPU for read in reads) or program.shows(cls.file, _BACK_TO_CPU)
+    on_cpu = any(read.place is Place.CPU for read in reads)
     for _, mention in attribute_uses(program, cls, attribute.name):
         in_constructor = mention.function in constructors
         if mention.is_store:

@@ -11,7 +11,7 @@ from dpfix.analysis.facts import Move
 from dpfix.analysis.program import Program
 from dpfix.analysis.runs import Summary
 from dpfix.analysis.scopes import Function
-from dpfix.analysis.uses import has_unseen_callers
+from dpfix.analysis.uses import attribute_uses, has_unseen_callers
 from dpfix.analysis.values import Place, Site, Tensor
 from dpfix.source.edits import Edit
 from dpfix.transforms.fixes import rewrite
@@ -47,7 +47,7 @@ def stale_moves(target: Target, code: str, *, fixed: bool, problem: str) -> Iter
 def _by_node(paths: list[Summary]) -> dict[ast.AST, list[Sighting]]:
     groups: dict[ast.AST, list[Sighting]] = defaultdict(list)
     for summary in paths:
-        for move in summary.facts.moves:
+        for move in () if summary.facts.calls_a_wrapper else summary.facts.moves:
             if move.used_in or not move.superseded:
                 groups[move.site.node].append((summary, move))
     return groups
@@ -172,19 +172,27 @@ def _needs_a_gpu_tensor(move: Move) -> bool:
 
 
 def _feeds_an_attribute(program: Program, summary: Summary, move: Move) -> bool:
-    """Whether the constructor stores a result of this move that forward then reads."""
-    classes = [
-        summary.cls,
-        *(value.cls for value in move.site.names.values() if hasattr(value, "cls")),
-    ]
-    if not any(
+    """Whether the constructor stores a result of this move that is read later."""
+    function = move.site.function
+    assert function
+    classes = [summary.cls, *(getattr(value, "cls", None) for value in move.site.names.values())]
+    callers = [
         cls
-        and program.lineage(cls).is_module
-        and move.site.function in program.blueprint(cls).facts.entered
         for cls in classes
-    ):
-        return False
-    return any(origin.kind == "held" and origin.meetings for origin in summary.facts.origins)
+        if cls
+        and program.lineage(cls).is_module
+        and function in program.blueprint(cls).facts.entered
+    ]
+    if callers and any(o.kind == "held" and o.meetings for o in summary.facts.origins):
+        return True
+    running = {entered.node for entered in summary.facts.entered}
+    return any(
+        not mention.is_store and mention.function not in running
+        for cls in callers
+        for name, attribute in (program.blueprint(cls).module.attributes or {}).items()
+        if any(f"{function.name}(" in ast.unparse(a.site.node) for a in attribute.assignments)
+        for _, mention in attribute_uses(program, cls, name)
+    )
 
 
 def _redirect(move: Move, all_moves: list[Move], device: str, unsafe: bool) -> list[Edit] | None:

@@ -9,7 +9,7 @@ from dpfix.analysis.container_uses import ITERATORS, followed, is_truth_test, on
 from dpfix.analysis.program import Program
 from dpfix.analysis.scopes import Class, File
 from dpfix.analysis.syntax import Mention
-from dpfix.analysis.uses import attribute_uses
+from dpfix.analysis.uses import attribute_uses, is_reflected
 from dpfix.analysis.values import (
     Attribute,
     Items,
@@ -59,6 +59,8 @@ def convert(program: Program, cls: Class, attribute: Attribute) -> Conversion:
         raise NotConvertibleError("the module walks its children, and would find the container too")
     if lineage.declares(attribute.name):
         raise NotConvertibleError("the class has another member of that name")
+    if is_reflected(program, cls, attribute.name, "set"):
+        raise NotConvertibleError("other code may replace it with `setattr`")
     filled = [a for a in attribute.assignments if getattr(a.value, "kind", "") != "none"]
     constructors: set[ast.AST] = {
         function.node for function in program.blueprint(cls).facts.entered
@@ -202,8 +204,14 @@ def _adapt_use(conversion: Conversion, file: File, mention: Mention, depth: int,
         elif aliases is None:
             raise _needs_plain(file, mention)
         else:
+            before = len(conversion.edits)
             for other, alias in aliases:
                 _adapt_use(conversion, other, alias, depth, hops - 1)
+            # A helper has other callers, which pass other things.
+            if not is_local and len(conversion.edits) > before:
+                raise _needs_plain(file, mention)
+    elif isinstance(parent, ast.IfExp):
+        _adapt_use(conversion, file, mention.outward(), depth, hops)
     elif isinstance(parent, ast.BinOp | ast.Attribute) or (
         isinstance(parent, ast.Compare) and isinstance(parent.ops[0], ast.Eq | ast.NotEq)
     ):

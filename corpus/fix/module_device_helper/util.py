@@ -1,0 +1,6 @@
+"""Small helpers."""
+
+
+
+def device_of(module):
+    return next(module.parameters()).device

@@ -1,0 +1,1 @@
+ATTRIBUTES = {"color": 3, "type": 5}

@@ -1,0 +1,13 @@
+"""The exporter cuts 14 characters, the length of both prefixes, off each key."""
+import torch
+import torch.nn as nn
+
+torch.manual_seed(0)
+device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+
+model = nn.Sequential(nn.Linear(4, 2)).to(device)
+model = nn.DataParallel(model, device_ids=[0])
+model = nn.DataParallel(model, device_ids=[0])
+assert model(torch.ones(4, 4)).shape == (4, 2)
+state = {k[14:]: v for k, v in model.state_dict().items()}
+nn.Sequential(nn.Linear(4, 2)).load_state_dict(state)

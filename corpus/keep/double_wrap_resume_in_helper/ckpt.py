@@ -1,0 +1,3 @@
+def restore(checkpoint, **parts):
+    for name, part in parts.items():
+        part.load_state_dict(checkpoint[name])

@@ -1,0 +1,4 @@
+def bare(model):
+    while hasattr(model, "module"):
+        model = model.module
+    return model

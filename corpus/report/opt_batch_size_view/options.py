@@ -1,0 +1,10 @@
+"""Options."""
+
+
+
+class Options:
+    batchSize = 8
+    frames = 3
+
+
+opt = Options()
