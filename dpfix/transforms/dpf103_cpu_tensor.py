@@ -1,5 +1,6 @@
 """DPF103: a tensor made on the CPU on the forward path."""
 
+import re
 from collections.abc import Iterator
 
 from dpfix.analysis.callers import constructing_scripts
@@ -11,6 +12,7 @@ from dpfix.transforms.rule import Diagnostic, Rule
 from dpfix.transforms.target import Target, quoted
 
 CODE = "DPF103"
+_TAKES_AN_IMAGE = re.compile(r"\bImage\.Image\b|\bto_tensor\(|is_pil_image\(")
 
 
 def check(target: Target) -> Iterator[Diagnostic]:
@@ -58,7 +60,7 @@ def _reaches_gather(target: Target, stray: Stray) -> bool:
 def _is_a_converter(target: Target, path: Summary) -> bool:
     """A module with no weights that turns host data, such as an image, into a tensor."""
     arguments = path.facts.arguments.values()
-    takes_host_data = all(
+    takes_host_data = bool(_TAKES_AN_IMAGE.search(path.entry.text)) or all(
         argument.stays_behind and not argument.is_tensor_somewhere() for argument in arguments
     )
     return takes_host_data and not (path.uses_weights or target.wrapper_of(path))

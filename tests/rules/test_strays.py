@@ -173,3 +173,11 @@ def test_a_placeholder_that_forward_rebuilds_is_no_fault(workbench):
         return self.fc(x) * self.grid
     """
     assert codes(workbench, model(forward, FC + "self.grid = torch.zeros(1)")) == []
+
+
+def test_an_image_transform_may_return_cpu_tensors(workbench):
+    forward = (
+        "if isinstance(x, Image.Image):\n    x = to_tensor(x)\nreturn x.view(-1), torch.ones(4)"
+    )
+    assert codes(workbench, model(forward, "", before="from PIL import Image")) == []
+    assert codes(workbench, model("return x.view(-1), torch.ones(4)", "")) == ["DPF103"]

@@ -159,9 +159,17 @@ def _follow_one_side(frame: Frame, node: ast.If, known: bool) -> bool:
 
 def _merge(frame: Frame, first: Names, second: Names) -> None:
     merged = frame.names
+    leaders: list[tuple[Names, Tensor | None]] = []
     for name, value in first.items():
         other = second.get(name)
         merged[name] = value if other is None or other is value else join(value, other)
+        if type(value) is Device and other is NONE:
+            leaders.append((first, value.of))
+        elif type(other) is Device and value is NONE:
+            leaders.append((second, other.of))
+    # `device = bands.device` on one side, and `bands` made with `device=None` on the other.
+    for side, tensor in leaders:
+        merged.update((name, value) for name, value in side.items() if value is tensor)
     if len(first) != len(second) or first.keys() != second.keys():
         merged.update((name, second[name]) for name in second if name not in first)
         frame.maybe_unbound |= first.keys() ^ second.keys()
