@@ -47,6 +47,7 @@ class Subject:
         "fields",
         "from_caller",
         "has_methods",
+        "has_parts",
         "holds_text",
         "in_arithmetic",
         "is_number",
@@ -82,6 +83,8 @@ class Subject:
         """Forward moves it or reads it on the host, so callers may pass a CPU tensor."""
         self.has_methods = False
         """Forward calls a method that tensors lack."""
+        self.has_parts = False
+        """Forward indexes, unpacks or iterates over it."""
         self.holds_text = False
         self.padded_at: Site | None = None
         """As a tensor's dim 0: where its rows were padded to the longest in this replica."""

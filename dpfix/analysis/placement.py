@@ -10,6 +10,7 @@ from dpfix.analysis.scopes import Class
 from dpfix.analysis.values import Place, Site, Tensor
 
 _REMOTE = re.compile(r"torch\.distributed(?:\.rpc| import rpc)")
+_CALLS_REMOTE = re.compile(r"(?i)rpc|rref|remote")
 _LOOPS = (ast.For, ast.ListComp, ast.GeneratorExp, ast.DictComp)
 
 
@@ -28,8 +29,7 @@ def spans_devices(program: Program, summary: Summary) -> bool:
 
 
 def _spans_devices(program: Program, summary: Summary) -> bool:
-    file = summary.cls.file
-    if program.remember(("remote", file), lambda: bool(_REMOTE.search(file.source.text))):
+    if _may_be_remote(program, summary):
         return True
     placements = program.blueprint(summary.cls).facts.placements
     indices = {d.index for _, module in placements for _, d in module.placed if d.index is not None}
@@ -50,6 +50,17 @@ def _spans_devices(program: Program, summary: Summary) -> bool:
             if move.device.index is not None and placements:
                 indices.add(move.device.index)
     return len(indices) > 1 or len(on_cpu) > 1 or len(spellings - {""}) > 1
+
+
+def _may_be_remote(program: Program, summary: Summary) -> bool:
+    """Under RPC, modules move tensors to and from the CPU on purpose."""
+    file, facts = summary.cls.file, summary.facts
+    if not program.remember(("remote", file), lambda: bool(_REMOTE.search(file.source.text))):
+        return False
+    sends = any(origin.kind == "sent" for origin in facts.origins)
+    return bool(
+        sends or facts.moves or facts.first_parameters or _CALLS_REMOTE.search(summary.cls.text)
+    )
 
 
 def _spelling(node: ast.expr) -> str:

@@ -176,6 +176,7 @@ METHODS = (
     | frozenset(TENSOR_POSITIONS)
     | _words("chunk unbind topk numpy type_as get_device copy_ repeat_interleave unique to_dense")
 ) - _words("embedding linear conv1d conv2d conv3d dropout interpolate upsample fill solve")
+NUMPY_QUERIES = _words("shape ndim size isscalar iterable")
 NUMPY_ONLY = _words("astype tobytes toarray todense tocoo")
 STRING_METHODS = _words("lower upper strip lstrip rstrip startswith endswith")
 LIST_METHODS = _words("append extend insert pop index count copy reverse remove clear")

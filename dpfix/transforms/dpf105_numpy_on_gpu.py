@@ -4,9 +4,8 @@ import ast
 from collections.abc import Iterable
 
 from dpfix.analysis import naming
-from dpfix.analysis.values import (
-    Site,
-)
+from dpfix.analysis.anchors import is_sure_tensor
+from dpfix.analysis.values import Site
 from dpfix.transforms.fixes import rewrite
 from dpfix.transforms.rule import Diagnostic, Fix, Rule
 from dpfix.transforms.target import Target, call_chain, once_per_node, quoted
@@ -19,7 +18,9 @@ def check(target: Target) -> Iterable[Diagnostic]:
         _report(target, site)
         for summary in target.forward_paths
         for site, tensor in summary.facts.conversions
-        if target.holds(site) and not _has_a_gpu_sibling(target, site)
+        if target.holds(site)
+        and is_sure_tensor(tensor, site)
+        and not _has_a_gpu_sibling(target, site)
     )
 
 
@@ -30,12 +31,12 @@ def _has_a_gpu_sibling(target: Target, site: Site) -> bool:
 
 
 def _report(target: Target, site: Site) -> Diagnostic:
-    assert isinstance(site.node, ast.Call) and isinstance(site.node.func, ast.Attribute)
-    edits = rewrite.append(target.source, site.node.func.value, ".cpu()")
+    assert isinstance(site.node, ast.expr)
+    edits = rewrite.append(target.source, site.node, ".cpu()")
     return target.report(
         CODE,
         site,
-        f"{quoted(site)} needs a CPU tensor, but this one is on the replica's GPU",
+        f"{quoted(site)} is on the replica's GPU, where NumPy cannot read it",
         related=call_chain(site),
         fix=Fix("safe", "Copy it to the CPU first.", tuple(edits)),
     )
@@ -44,7 +45,7 @@ def _report(target: Target, site: Site) -> Diagnostic:
 RULE = Rule(
     code=CODE,
     name="numpy-on-gpu",
-    summary="The forward path calls `.numpy()` on a tensor that is on the replica's device.",
+    summary="The forward path hands NumPy a tensor that is on the replica's device.",
     why=(
         "DataParallel sends every tensor argument to a GPU, also one that the caller kept on "
         "the CPU. NumPy cannot read GPU memory, so the call raises."

@@ -181,3 +181,21 @@ def test_an_image_transform_may_return_cpu_tensors(workbench):
     )
     assert codes(workbench, model(forward, "", before="from PIL import Image")) == []
     assert codes(workbench, model("return x.view(-1), torch.ones(4)", "")) == ["DPF103"]
+
+
+def test_a_returned_constant_follows_an_input_of_unknown_kind(workbench):
+    assert added(workbench, model("return torch.tensor(1.0)", "")) == [
+        'return torch.tensor(1.0).to(getattr(x, "device", None))'
+    ]
+
+
+def test_an_rpc_import_hides_no_fault_of_an_ordinary_module(workbench):
+    source = model("return self.fc(x) + torch.ones(4)", before="import torch.distributed.rpc")
+    assert codes(workbench, source) == ["DPF103"]
+
+
+def test_numpy_functions_get_a_cpu_copy_of_a_tensor(workbench):
+    forward = "y = self.fc(x).detach()\nreturn y * np.median(y) * np.max(sizes) * np.ndim(y)"
+    assert added(workbench, model(forward, args="x, sizes")) == [
+        "return y * np.median(y.cpu()) * np.max(sizes) * np.ndim(y)"
+    ]

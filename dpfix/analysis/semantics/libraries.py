@@ -7,7 +7,13 @@ from dpfix.analysis import torch_api
 from dpfix.analysis.evidence import Subject
 from dpfix.analysis.frame import Arguments, Frame
 from dpfix.analysis.semantics import devices, factories, layers
-from dpfix.analysis.semantics.mixing import combine, note_escapes, opaque, use_on_host
+from dpfix.analysis.semantics.mixing import (
+    combine,
+    convert_to_numpy,
+    note_escapes,
+    opaque,
+    use_on_host,
+)
 from dpfix.analysis.semantics.operations import as_tensor, operate, rnn_utility
 from dpfix.analysis.semantics.python_builtins import call_builtin
 from dpfix.analysis.values import (
@@ -38,6 +44,8 @@ def call_external(frame: Frame, callee: External, arguments: Arguments) -> Value
         result = _call_torch(frame, callee, arguments)
     elif library in torch_api.HOST_LIBRARIES:
         for node, value in arguments.all():
+            if library == "numpy" and name not in torch_api.NUMPY_QUERIES:
+                convert_to_numpy(frame, node, value)
             use_on_host(frame, node, value)
         return Plain("array")
     else:

@@ -7,7 +7,14 @@ from dpfix.analysis import naming, torch_api
 from dpfix.analysis.evidence import Subject
 from dpfix.analysis.frame import Arguments, Frame
 from dpfix.analysis.semantics import devices, factories
-from dpfix.analysis.semantics.mixing import combine, note_array_use, opaque, prove, use_on_host
+from dpfix.analysis.semantics.mixing import (
+    combine,
+    convert_to_numpy,
+    note_array_use,
+    opaque,
+    prove,
+    use_on_host,
+)
 from dpfix.analysis.semantics.operations import operate
 from dpfix.analysis.values import (
     DATA,
@@ -30,6 +37,7 @@ def part_of(tensor: Tensor, name: str = "", *, inherits_kind: bool = True) -> Te
     assert tensor.subject
     subject = Subject(name, any_of=(tensor.subject,) if inherits_kind else ())
     subject.from_caller = tensor.subject.from_caller
+    tensor.subject.has_parts = True
     roots = (*tensor.roots, subject) if tensor.roots and inherits_kind else (subject,)
     return Tensor(tensor.place, subject, roots, tensor.origins, moves=tensor.moves)
 
@@ -98,8 +106,7 @@ def tensor_method(
         role = "longest" if tensor.tag == "longest" else ""
         return Plain("number" if name == "item" else "data", site=frame.site(call), role=role)  # type: ignore[arg-type]
     if name == "numpy":
-        if frame.run.in_replica and not tensor.origins and tensor.place is not Place.UNKNOWN:
-            frame.run.facts.conversions.append((frame.site(call), tensor))
+        convert_to_numpy(frame, receiver, tensor)
         use_on_host(frame, call, tensor)
         return Plain("array", site=frame.site(call))
     if name == "get_device":

@@ -59,6 +59,12 @@ def use_on_host(frame: Frame, node: ast.expr, value: Value) -> None:
             frame.run.facts.conversions.append((frame.site(node), tensor))
 
 
+def convert_to_numpy(frame: Frame, node: ast.expr, value: Value) -> None:
+    if frame.run.in_replica and type(value) is Tensor and not value.origins:
+        if value.place is not Place.UNKNOWN and not isinstance(node, ast.Starred):
+            frame.run.facts.conversions.append((frame.site(node), value))
+
+
 def new_origin(
     frame: Frame, kind: Literal["factory", "created", "sent", "layer"], node: ast.expr
 ) -> Origin:

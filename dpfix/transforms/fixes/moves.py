@@ -42,7 +42,10 @@ def _may_guide(context: Context, value: Value | None) -> bool:
         return False
     if context.bound_to:
         return value.subject in context.bound_to and not value.subject.iterated
-    return value.subject.array_like and not value.subject.stays_behind
+    subject = value.subject
+    is_other = subject.has_parts or subject.has_methods or subject.is_number or subject.fields
+    is_the_input = subject.position == 0 and not (is_other or context.partners)
+    return (subject.array_like or is_the_input) and not subject.stays_behind
 
 
 def at_creation(program: Program, origins: list[Origin]) -> Plan | None:
