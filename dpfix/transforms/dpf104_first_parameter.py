@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from dpfix.analysis import syntax
-from dpfix.analysis.anchors import weight_anchor
 from dpfix.analysis.values import (
     Lazy,
     Module,
     Site,
 )
+from dpfix.analysis.weights import weight_anchor
 from dpfix.transforms.fixes import rewrite
 from dpfix.transforms.rule import Diagnostic, Fix, Rule
 from dpfix.transforms.target import Target, call_chain, once_per_node, quoted

@@ -5,7 +5,8 @@ from dataclasses import replace
 from dpfix.analysis import torch_api
 from dpfix.analysis.frame import Arguments, Frame
 from dpfix.analysis.semantics import containers, devices
-from dpfix.analysis.semantics.attributes import ANY_NAME, set_attribute
+from dpfix.analysis.semantics.assignments import set_attribute
+from dpfix.analysis.semantics.attributes import ANY_NAME
 from dpfix.analysis.semantics.layers import call_module, register
 from dpfix.analysis.semantics.texts import DOTTED
 from dpfix.analysis.values import (

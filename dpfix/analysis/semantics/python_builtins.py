@@ -7,7 +7,8 @@ from dataclasses import replace
 from dpfix.analysis import syntax
 from dpfix.analysis.frame import Arguments, Frame
 from dpfix.analysis.semantics import containers
-from dpfix.analysis.semantics.attributes import ANY_NAME, get_attribute, set_attribute
+from dpfix.analysis.semantics.assignments import set_attribute
+from dpfix.analysis.semantics.attributes import ANY_NAME, get_attribute
 from dpfix.analysis.semantics.batch_dims import size_query
 from dpfix.analysis.semantics.methods import note_text
 from dpfix.analysis.semantics.mixing import combine, opaque

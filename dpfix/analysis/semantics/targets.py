@@ -4,7 +4,7 @@ import ast
 
 from dpfix.analysis.frame import Frame
 from dpfix.analysis.semantics import containers
-from dpfix.analysis.semantics.attributes import set_attribute
+from dpfix.analysis.semantics.assignments import set_attribute
 from dpfix.analysis.syntax import last_name
 from dpfix.analysis.values import Items, Value
 

@@ -3,7 +3,6 @@
 import ast
 
 from dpfix.analysis import holders, syntax
-from dpfix.analysis.anchors import is_replaced
 from dpfix.analysis.container_uses import only_reads
 from dpfix.analysis.holders import Holder
 from dpfix.analysis.program import Program
@@ -11,6 +10,7 @@ from dpfix.analysis.scopes import Class, Function
 from dpfix.analysis.semantics.call_sites import OWN_LAYER
 from dpfix.analysis.uses import attribute_uses
 from dpfix.analysis.values import Assignment, Attribute, Site
+from dpfix.analysis.weights import is_replaced
 from dpfix.source.edits import Edit
 from dpfix.transforms.fixes import rewrite, spelling
 from dpfix.transforms.target import Target
