@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Callable, Hashable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -258,14 +259,18 @@ class Program:
             wanted = (
                 cls for cls in classes if even_uneventful or _identity(cls) not in self._settled
             )
-            return [summary for cls in wanted if (summary := self.forward(cls))]
+            paths = [summary for cls in wanted if (summary := self.forward(cls))]
+            return paths + reach.visiting_children(self, file, paths)
 
         return self.remember(("paths", file, even_uneventful), find)
 
     # Values from elsewhere.
 
     def calls_to(self, function: Function) -> list[dict[str, Value]]:
-        return self.remember(("calls", function), lambda: parameters.calls_to(self, function), [])
+        find = partial(parameters.calls_to, self, function)
+        # A caller that is still running may itself need an argument. It gets the calls so far.
+        calls: list[dict[str, Value]] | None = self.remember(("calls", function), find)
+        return find() if calls is None else calls
 
     def setting(self, file: File, name: str) -> Value:
         value = Lazy(name, lambda: settings.setting(self, file, name))

@@ -11,6 +11,7 @@ from dpfix.analysis.scopes import Class, File
 
 if TYPE_CHECKING:
     from dpfix.analysis.program import Program
+    from dpfix.analysis.runs import Summary
 
 # Code with none of this cannot put a tensor anywhere, whoever calls it.
 _PLACES_TENSORS = re.compile(
@@ -41,6 +42,20 @@ def outside_classes(program: Program, file: File) -> list[Class]:
     return list(found)
 
 
+def visiting_children(program: Program, file: File, paths: list[Summary]) -> list[Summary]:
+    """Children that run the file's code without importing it, as their parent hands it over."""
+    queue = [path for path in paths if path.cls.file is not file]
+    seen, found = {path.cls for path in paths}, []
+    for parent in queue:
+        for cls in (child.cls for child in parent.facts.children):
+            if cls and cls not in seen and cls.file is not file and (path := program.forward(cls)):
+                seen.add(cls)
+                queue.append(path)
+                if any(function.file is file for function in path.facts.entered):
+                    found.append(path)
+    return found
+
+
 def _callable_from_outside(program: Program, file: File) -> set[str]:
     """The definitions about which the file's own forward paths do not tell everything."""
     names = set()
@@ -56,11 +71,13 @@ def _callable_from_outside(program: Program, file: File) -> set[str]:
         if strays or (not facts and _PLACES_TENSORS.search(cls.text)):
             names.add(cls.name)
         else:
-            names.update(
+            placing = {
                 m.name
                 for m in others
                 if _PLACES_TENSORS.search(m.text) and not m.name.startswith("__")
-            )
+            }
+            # Whoever builds an instance may hand it to the code that calls these.
+            names |= placing | ({cls.name} if placing else set())
     functions = [node for node in file.source.tree.body if isinstance(node, ast.FunctionDef)]
     names.update(
         f.name for f in functions if _PLACES_TENSORS.search(syntax.lines_text(file.source, f))

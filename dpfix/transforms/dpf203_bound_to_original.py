@@ -143,7 +143,8 @@ def _hooks(target: Target) -> Iterator[Diagnostic]:
     if "register_forward" not in target.source.text:
         return
     blueprints = [target.program.blueprint(path.cls).facts for path in target.replicated_paths]
-    for facts in [*blueprints, *(script for script in target.scripts if script.wraps)]:
+    forwards = [path.facts for path in target.replicated_paths]
+    for facts in [*blueprints, *forwards, *(script for script in target.scripts if script.wraps)]:
         for site, hook in facts.hooks:
             if target.holds(site) and _STORES.search(hook.function.text):
                 yield target.report(

@@ -54,16 +54,16 @@ def _lengths(target: Target, group: list[Packing]) -> Diagnostic | None:
     assert packing.lengths
     node = packing.lengths[0]
     if all(is_sure_tensor(v, s) for v, s in values) or _callers_pass_a_tensor(target, packing):
-        edits = rewrite.append(source, node, ".cpu()")
+        edits, doubt = rewrite.append(source, node, ".cpu()"), ""
     else:
-        # The lengths may also be a list.
+        doubt = " if it is a tensor"
         as_tensor, imports = spelling.spell(packing.site, "torch.as_tensor")
         edits = imports + rewrite.surround(source, node, f"{as_tensor}(", ").cpu()")
     site = packing.site.at(node)
     return target.report(
         CODE,
         site,
-        f"{quoted(site)} arrives on the replica's GPU, but packing needs lengths on the CPU",
+        f"{quoted(site)} arrives on the replica's GPU{doubt}, but packing needs lengths on the CPU",
         related=call_chain(site),
         fix=Fix("safe", "Copy the lengths to the CPU.", tuple(edits)),
     )

@@ -98,3 +98,18 @@ def test_a_proxy_holds_the_original(workbench):
         "self.fcs = Proxy(self)"
     )
     assert codes(workbench, model("return self.fcs[0](x)", init, before=proxy)) == ["DPF203"]
+
+
+def test_layers_whose_weights_are_registered_by_hand_get_no_safe_fix(workbench):
+    init = """
+        layer = nn.Linear(4, 4)
+        self.steps = [layer]
+        self.weights = nn.ParameterList(layer.parameters())
+    """
+    assert safeties(workbench, model("return self.steps[0](x)", init)) == ["unsafe"]
+
+
+def test_a_hook_that_forward_registers_is_shared_too(workbench):
+    forward = "self.fc.register_forward_hook(self.keep)\nreturn self.fc(x)"
+    keep = "def keep(self, layer, args, result):\n    self.seen.append(result)"
+    assert codes(workbench, model(forward, methods=keep), "--assume-wrapped") == ["DPF203"]

@@ -110,3 +110,15 @@ def test_some_rules_wait_for_a_wrap(workbench, forward, args, code):
     source = model(forward, args=args)
     assert codes(workbench, source) == []
     assert codes(workbench, source, "--assume-wrapped") == [code]
+
+
+def test_a_method_is_checked_for_a_caller_that_never_imports_it(workbench):
+    blend = "def blend(self, x):\n    return x + torch.ones(4)"
+    workbench.write("bank.py", model("return x", methods=blend).replace("Net", "Bank"))
+    head = model("return self.bank.blend(self.fc(x))", "self.fc, self.bank = nn.Linear(4, 4), bank")
+    workbench.write("head.py", head.replace("Net", "Head").replace("*rest, **options", "bank"))
+    imports = "from bank import Bank\nfrom head import Head"
+    workbench.write(
+        "net.py", model("return self.head(x)", "self.head = Head(Bank())", before=imports)
+    )
+    assert [(f["path"], f["code"]) for f in workbench.findings()] == [("bank.py", "DPF103")]

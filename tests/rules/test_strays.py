@@ -199,3 +199,26 @@ def test_numpy_functions_get_a_cpu_copy_of_a_tensor(workbench):
     assert added(workbench, model(forward, args="x, sizes")) == [
         "return y * np.median(y.cpu()) * np.max(sizes) * np.ndim(y)"
     ]
+
+
+def test_a_script_that_reads_one_constructor_argument_back_does_not_hide_it(workbench):
+    source = model(
+        "return self.body(x) + self.shift",
+        "self.body, self.shift = body, shift",
+        after="net = Net(nn.Linear(4, 4), torch.ones(4))\nnet.shift.squeeze()",
+    ).replace("*rest, **options", "body, shift")
+    assert codes(workbench, source) == ["DPF301"]
+
+
+def test_a_sequential_that_only_groups_inherited_layers_is_no_new_layer(workbench):
+    source = model("return nn.Sequential(self.conv1, self.act)(x)", before="import torchvision")
+    assert codes(workbench, source.replace("(nn.Module)", "(torchvision.models.ResNet)")) == []
+    fresh = model("return nn.Sequential(self.fc, nn.Linear(4, 4))(x)")
+    assert codes(workbench, fresh) == ["DPF103"]
+
+
+def test_a_legacy_type_from_a_chosen_package_is_no_cpu_tensor(workbench):
+    init = FC + "self.lib = torch.cuda if options['gpu'] else torch"
+    assert codes(workbench, model("return self.fc(x) + self.lib.FloatTensor(4)", init)) == [
+        "DPF102"
+    ]

@@ -149,7 +149,10 @@ def call_method(frame: Frame, node: ast.Attribute, receiver: Value, arguments: A
         if name in ("state_dict", "load_state_dict"):
             return checkpoint_method(frame, receiver, name, arguments)
         has_wrapper = any(type(option) is Wrapper for option in receiver.options)
-        if not has_wrapper or name in torch_api.WRAPPER_ATTRIBUTES:
+        # `(torch.cuda if gpu else torch).FloatTensor` is one choice of type, not two calls.
+        if name not in torch_api.LEGACY_TYPES and (
+            not has_wrapper or name in torch_api.WRAPPER_ATTRIBUTES
+        ):
             each = distinct(receiver) if frame.run.in_replica else receiver.options
             return join_results([call_method(frame, node, option, arguments) for option in each])
     elif type(receiver) is Wrapper:

@@ -91,7 +91,7 @@ def _made(frame: Frame, module: Module, arguments: Arguments) -> Module:
     if (
         frame.run.in_replica
         and not module.layer.endswith("Loss")
-        and frame.run.program.has_state(module)
+        and _has_new_weights(frame, module)
     ):
         frame.run.facts.layers_made.append(module)
         for member in leaves(module.children or UNKNOWN):
@@ -101,6 +101,13 @@ def _made(frame: Frame, module: Module, arguments: Arguments) -> Module:
         if "device" not in arguments.named:
             module.origin = new_origin(frame, "layer", arguments.node)
     return module
+
+
+def _has_new_weights(frame: Frame, module: Module) -> bool:
+    """A Sequential may only group layers that exist already."""
+    if module.children is None:
+        return frame.run.program.has_state(module)
+    return any(member in frame.run.facts.layers_made for member in leaves(module.children))
 
 
 def register(frame: Frame, value: Value, *, direct: bool) -> None:

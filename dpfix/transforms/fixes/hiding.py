@@ -14,6 +14,8 @@ from dpfix.analysis.wrapping import contents
 _FROZEN = "The layers are frozen, and `train()` and optimizers would now reach them."
 _FREEZES = re.compile(r"\.eval\(\)|requires_grad(?: = |_\()False")
 _COLLECTS = re.compile(r"parameters\(\)|optim\.|'params'")
+_LISTS_PARAMETERS = re.compile(r"ParameterList|register_parameter")
+_TAKES_PARAMETERS = re.compile(r"(?<!self)\.(?:named_)?parameters\(")
 _REINITIALISES = re.compile(
     r"\.\s*apply\s*\(|\bin\s+[\w.]+\.(?:named_)?(?:modules|parameters)\s*\("
 )
@@ -44,6 +46,8 @@ def reason_to_stay_hidden(program: Program, cls: Class, holder: Holder) -> str:
         return "It raises if a key is not a plain string."
     if reason := _handled_by_hand(program, cls, holder.attribute.name):
         return reason
+    if _LISTS_PARAMETERS.search(cls.text) and _TAKES_PARAMETERS.search(cls.text):
+        return "Their weights seem to be registered already, and would get a second set of keys."
     if program.shows(cls.file, _WALKS_CHILDREN):
         return "Other code loops over a model's children, and would meet the container."
     if any(site.node in made for site in blueprint.facts.preset) and program.shows(
