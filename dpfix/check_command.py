@@ -82,6 +82,8 @@ def _check_files(request: Request) -> Result:
 
 
 def _check_stdin(request: Request) -> Result:
+    if sys.stdin is None:
+        raise SettingsError("standard input is closed")
     data = sys.stdin.buffer.read()
     patch = request.diff or request.fix
     try:
@@ -122,7 +124,8 @@ def _report(request: Request, result: Result) -> None:
         findings = result.findings
     stream.write(_render(request, findings, result, stream))
     stream.flush()
-    _report_skipped(result)
+    if request.for_people or not stdout_is_taken:  # else it would corrupt the report that has them
+        _report_skipped(result)
     if talkative:
         print(summary.render(result, diff=request.diff, fix=request.fix), file=sys.stderr)
 

@@ -50,5 +50,9 @@ def main() -> None:
     except BrokenPipeError:  # as in `dpfix | head`; Python would complain again as it exits
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
+    except OSError as error:  # such as a full disk behind standard output
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        print(f"dpfix: {error}", file=sys.stderr)
+        sys.exit(2)
     finally:
         gc.freeze()  # spares the collector's last sweep, over memory that is about to be returned

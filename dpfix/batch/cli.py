@@ -33,8 +33,11 @@ def batch(
         str | None, typer.Option(metavar="NAME", help="Also commit the fixes on this new branch.")
     ] = None,
     unsafe_fixes: Annotated[
-        bool, typer.Option("--unsafe-fixes", help="Include fixes that may change behaviour.")
-    ] = False,
+        bool | None,
+        typer.Option(
+            "--unsafe-fixes/--no-unsafe-fixes", help="Include fixes that may change behaviour."
+        ),
+    ] = None,
     select: Annotated[
         list[str] | None, typer.Option(metavar="CODES", help="Only these rules.")
     ] = None,
@@ -61,7 +64,7 @@ def batch(
     overrides = Overrides(
         select=select,
         ignore=ignore,
-        unsafe_fixes=unsafe_fixes or None,
+        unsafe_fixes=unsafe_fixes,
         assume_wrapped=assume_wrapped,
         torch_version=torch_version,
     )

@@ -20,9 +20,16 @@ def check_out(url: str, folder: Path, warn: Callable[[str], None]) -> None:
     if origin != without_credentials(url):
         raise BatchError(f"{folder} is not a clone of this URL; move it away, or use another --out")
     try:
-        git.run("pull", "--quiet", "--ff-only", "--no-rebase", "--no-autostash", "--", url, "HEAD")
+        git.run("fetch", "--quiet", "--", url, "HEAD")
     except GitError as error:
         warn(without_credentials(f"using the clone as it is, since it cannot be updated: {error}"))
+        return
+    try:
+        git.run("merge", "--quiet", "--ff-only", "--no-autostash", "FETCH_HEAD")
+    except GitError:
+        raise BatchError(
+            f"{folder} no longer follows this URL's history; move it away to clone it afresh"
+        ) from None
 
 
 def _clone(url: str, folder: Path) -> None:

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dpfix.bot.changes import ChangedFile
 from dpfix.bot.review import Anchor, Remark
@@ -45,7 +45,15 @@ def remarks_on(file: FileResult, changes: Mapping[str, ChangedFile]) -> list[Rem
         for finding in file.findings
         if finding not in suggested
     ]
-    return sorted(remarks, key=lambda remark: remark.findings[0].line)
+    return _number_twins(sorted(remarks, key=lambda remark: remark.findings[0].line))
+
+
+def _number_twins(remarks: list[Remark]) -> list[Remark]:
+    keys = [remark.key for remark in remarks]
+    return [
+        replace(remark, twin=keys[: index + 1].count(key)) if keys.count(key) > 1 else remark
+        for index, (remark, key) in enumerate(zip(remarks, keys, strict=True))
+    ]
 
 
 def _suggestions(file: FileResult, document: Document, change: ChangedFile) -> list[_Proposal]:

@@ -36,11 +36,18 @@ class Remark:
     """The text that replaces the anchored lines."""
     diff: str = ""
     """The fix, when it cannot be a suggestion."""
+    twin: int = 0
+    """Numbers, from 1, the remarks of one function that would otherwise be alike."""
 
     @property
     def key(self) -> str:
         """Survives a rebase. Changes with the suggestion, since an old one could break the code."""
-        identity = [sorted(finding.fingerprint for finding in self.findings), self.suggestion]
+        # Not fingerprints: those count like expressions, so they shift when one is fixed.
+        places = [
+            (f.path, f.scope, f.code, f.excerpt.text.split() if f.excerpt else [])
+            for f in self.findings
+        ]
+        identity = [sorted(places), self.suggestion, self.twin]
         return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
 
 

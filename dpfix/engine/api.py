@@ -34,7 +34,7 @@ SettingsSource = Settings | Callable[[Path], Settings] | None
 
 
 def check(
-    paths: Iterable[str | os.PathLike[str]],
+    paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
     settings: SettingsSource = None,
     *,
     cwd: Path | None = None,
@@ -48,7 +48,9 @@ def check(
     in `Result.skipped`; bad settings raise `SettingsError`.
     """
     cwd = real_path(cwd or Path())
-    named = [real_path(cwd / path) for path in paths]
+    given = [cwd / path for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    # A dead link, or a pipe, is reported by the name that the user knows.
+    named = [real if os.path.exists(real := real_path(path)) else path for path in given]
     settings_for = _per_folder(settings)
     targets, unreadable = find_targets(named, settings_for)
     plan = _planner(settings_for, RootFinder(cwd, named), patch)

@@ -57,6 +57,8 @@ class Finding:
     """Stays the same when lines move: a hash of rule, path, scope, code and occurrence."""
     cell: int | None = None
     excerpt: Excerpt | None = None
+    scope: str = ""
+    """The qualified name of the enclosing function or class."""
 
     @property
     def full_message(self) -> str:

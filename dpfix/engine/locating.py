@@ -53,6 +53,7 @@ def locate(
         fingerprint=fingerprint,
         cell=document.cell(diagnostic.start),
         excerpt=_excerpt(source.text, diagnostic.start, diagnostic.end),
+        scope=diagnostic.scope,
     )
 
 

@@ -32,6 +32,16 @@ class Settings:
     baseline: Path | None = None
 
     def __post_init__(self) -> None:
+        if isinstance(self.select, str) or isinstance(self.ignore, str):
+            raise SettingsError("`select` and `ignore` take several codes, such as ('DPF1',)")
+        if not self.select:
+            raise SettingsError("`select` needs at least one rule code")
+        if not isinstance(self.torch_version, tuple | None):
+            raise SettingsError("`torch_version` takes a pair, such as (1, 4)")
+        if self.torch_version and self.torch_version < (0, 4):
+            raise SettingsError("fixes use `.to` and `.device`, which need torch 0.4 or later")
+        if not isinstance(self.baseline, Path | None):
+            raise SettingsError("`baseline` takes a `pathlib.Path`")
         for selector in (*self.select, *self.ignore):
             if selector != "ALL" and not any(_selects(selector, c) for c in transforms.all_rules()):
                 raise SettingsError(f"unknown rule code {selector!r}; `dpfix explain` lists them")
@@ -83,10 +93,18 @@ def parse_torch_version(version: object) -> tuple[int, int]:
 
 
 def parse_patterns(base: Path, lines: tuple[str, ...]) -> tuple[Patterns, ...]:
-    patterns = Patterns(base, tuple(re.sub(r"^\./", "/", line) for line in lines))
+    patterns = Patterns(base, tuple(_anchored(base, line) for line in lines))
     if bad := patterns.malformed():
         raise SettingsError(f"{bad[0]!r} is not a valid pattern")
     return (patterns,)
+
+
+def _anchored(base: Path, line: str) -> str:
+    """`./lib`, and the full path of a file below `base`, in the syntax of `.gitignore`."""
+    if os.path.isabs(line) and (path := Path(os.path.realpath(line))).is_relative_to(base):
+        if base != base.parent:
+            return "/" + path.relative_to(base).as_posix()
+    return re.sub(r"^\./", "/", line)
 
 
 def _selects(selector: str, code: str) -> bool:

@@ -15,7 +15,7 @@ def read_document(path: Path) -> Document:
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
-            raise SourceError("not a regular file")
+            raise SourceError("not a regular file; `-` reads standard input")
         _check_size(path, status.st_size)
         return document_from(path, path.read_bytes())
     except OSError as error:

@@ -143,6 +143,8 @@ def _readable(script: str) -> str:
 def _interpreter(python: str | None) -> str:
     if python is None:
         return sys.executable
+    if os.path.isdir(python):
+        _fail(f"--python {python} is a folder; name the program in it, such as bin/python")
     # Not resolved: a virtual environment's python is a link that must keep its name.
     found = shutil.which(python)
     return os.path.abspath(found) if found else _fail(f"--python {python}: no such program")

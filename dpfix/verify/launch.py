@@ -38,10 +38,8 @@ class Launcher:
             job = replace(job, report_path=str(report_path))
             status = self._wait_for(_command(self.python, job, Path(folder)), log_path)
             if status is None:
-                return Report(
-                    "untested",
-                    f"still running after {self.timeout:g} s; use --steps or a longer --timeout",
-                )
+                advice = "a longer --timeout" if job.steps else "--steps or a longer --timeout"
+                return Report("untested", f"still running after {self.timeout:g} s; use {advice}")
             last_words = log_path.read_text(errors="replace").strip().rpartition("\n")[2]
             if not report_path.exists():
                 death = f"killed by signal {-status}" if status < 0 else f"exit status {status}"

@@ -64,6 +64,8 @@ class Report:
     traceback: str = ""
     gpu_kind: GpuKind | None = None
     completed_calls: int = 0
+    unsplit_calls: int = 0
+    """Those with a batch of one, which only the first GPU sees."""
     imported: list[str] = field(default_factory=list)
     state_keys: dict[str, list[str]] = field(default_factory=dict)
     without_gradient: list[str] | None = None

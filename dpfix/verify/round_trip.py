@@ -71,6 +71,8 @@ class _RoundTrip:
             raise _StopError("failed", f"{self.subject} fails")
         if not after.completed_calls:
             raise _StopError("untested", "the script never calls a DataParallel model; try --model")
+        if after.unsplit_calls == after.completed_calls:
+            raise _StopError("untested", "a batch of one sample reaches one GPU; use a larger one")
 
         reference = self._record(self.original, "record-whole")
         self.verdict.keys = changed_keys(reference.state_keys, after.state_keys)

@@ -112,3 +112,13 @@ def test_bad_arguments_get_one_line_and_write_nothing(batch, arguments, text):
     assert (result.exit_code, result.stderr.count("\n")) == (2, 1)
     assert text in result.stderr
     assert not batch.out.exists()
+
+
+def test_a_clone_whose_origin_was_rewritten_gives_no_stale_patch(batch):
+    origin = Repo("lab", {"net.py": BROKEN})
+    url = origin.path.resolve().as_uri()
+    batch(url)
+    origin.git("commit", "--amend", "--message", "Reworded")
+    assert batch(url, "--quiet").exit_code == 2
+    assert "no longer follows" in batch.column("error")["lab"]
+    assert not Path("out/lab.patch").exists()

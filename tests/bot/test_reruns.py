@@ -1,5 +1,7 @@
 """One review, one summary, and no duplicates."""
 
+from pathlib import Path
+
 import pytest
 
 from dpfix.bot.comments import SUPERSEDED
@@ -106,3 +108,13 @@ def test_flags_stand_in_for_the_workflows_variables(github, workflow):
     unset = dict.fromkeys(["GITHUB_API_URL", "GITHUB_EVENT_PATH", "GITHUB_REPOSITORY"])
     assert workflow.run(*flags, **unset).exit_code == 0
     assert len(github.reviews) == 1
+
+
+def test_accepting_one_suggestion_leaves_its_like_neighbour_alone(github, workflow):
+    workflow.push({"card.py": (Path(__file__).parents[2] / "corpus/fix/card.py").read_text()})
+    workflow.run()
+    accepted = next(comment for comment in github.inline if "h0 =" in comment["body"])
+    others = [comment["id"] for comment in github.inline if comment is not accepted]
+    workflow.accept([accepted])
+    workflow.run()
+    assert [comment["id"] for comment in github.inline] == others

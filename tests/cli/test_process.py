@@ -1,5 +1,6 @@
 """dpfix as a program of its own."""
 
+import json
 import os
 import subprocess
 import sys
@@ -66,3 +67,21 @@ def test_the_public_api(workbench):
     result = dpfix.check(["a.py"], dpfix.Settings(unsafe_fixes=True), cwd=workbench.root)
     assert (result.findings, result.patch, result.skipped) == ([], b"", ())
     assert dpfix.__all__ == ["Settings", "check"]
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_output_that_cannot_be_written_is_one_line_and_exit_2():
+    command = [sys.executable, "-m", "dpfix", "--diff", "corpus/fix/card.py"]
+    with open("/dev/full", "w") as full:
+        run = subprocess.run(command, cwd=PACKAGE.parent, stdout=full, stderr=subprocess.PIPE)
+    assert (run.returncode, run.stderr) == (2, b"dpfix: [Errno 28] No space left on device\n")
+
+
+def test_a_dead_link_is_named_as_it_was_typed(workbench):
+    (workbench.root / "dead.py").symlink_to("nowhere")
+    assert "dead.py: cannot be read" in workbench.dpfix("dead.py").err
+
+
+def test_json_beside_a_patch_stays_valid_when_a_file_is_skipped(workbench):
+    run = workbench.dpfix("--diff", "--output-format", "json", "gone.py")
+    assert [file["path"] for file in json.loads(run.err)["skipped"]] == ["gone.py"]

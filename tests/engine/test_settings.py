@@ -1,5 +1,6 @@
 import pytest
 
+import dpfix
 from dpfix.transforms.rule import Options
 from tests.toy_rules import make_rule
 
@@ -86,3 +87,29 @@ def test_a_bad_setting_is_one_clear_line(toy, table, arguments, message):
     (line,) = run.err.splitlines()
     assert message in line
     assert (run.status, toy.read("a.py")) == (2, EVERYTHING.encode())
+
+
+def test_exclude_takes_a_full_path(toy):
+    toy.write("pkg/theirs/a.py", EVERYTHING)
+    assert toy.codes("--exclude", toy.root / "pkg/theirs") == []
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"select": "DPF3"},
+        {"select": ()},
+        {"torch_version": "1.4"},
+        {"torch_version": (0, 3)},
+        {"baseline": "b.json"},
+    ],
+)
+def test_the_api_refuses_a_setting_of_the_wrong_kind(values):
+    with pytest.raises(ValueError, match=next(iter(values)).partition("_")[0]):
+        dpfix.Settings(**values)
+
+
+def test_the_api_takes_a_lone_path(toy):
+    toy.write("a.py", "manual()")
+    toy.write("b.py", "manual()")
+    assert [finding.path for finding in dpfix.check("a.py", cwd=toy.root).findings] == ["a.py"]

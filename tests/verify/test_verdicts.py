@@ -214,3 +214,28 @@ def test_one_class_in_a_package_with_two_inputs(verify, write_script):
     )
     assert (verdict.before.status, verdict.status) == ("failed", "passed")
     assert verdict.comparison.gradient_difference == ""
+
+
+CATCHES = (
+    SCRIPT.partition("for step")[0]
+    + """
+while True:
+    try:
+        model(torch.randn(8, 4).cuda()).sum().backward()
+    except RuntimeError:
+        pass
+"""
+)
+
+
+@pytest.mark.parametrize(("patch", "status"), [({}, "failed"), (REPAIR, "passed")])
+def test_a_script_that_catches_the_fault_still_fails_and_stops(verify, patch, status):
+    verdict = verify(patch, code=CATCHES, steps=2)
+    assert (verdict.before.status, verdict.status) == ("failed", status)
+    assert "the script caught this" in verdict.before.error
+
+
+def test_batches_of_one_prove_nothing(verify):
+    verdict = verify(code=SCRIPT.replace("randn(8, 4)", "randn(1, 4)"))
+    assert verdict.status == "untested"
+    assert "a batch of one sample" in verdict.reason

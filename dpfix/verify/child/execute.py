@@ -51,6 +51,10 @@ def _run_and_report(job: Job, kind: GpuKind) -> NoReturn:
     report = Report("passed", gpu_kind=kind, imported=sources.imported)
 
     def finish() -> NoReturn:
+        if recorder.fault and report.status == "passed":
+            report.status, report.location = "failed", recorder.fault.location
+            report.error = f"{recorder.fault.message} (the script caught this)"
+            report.traceback = recorder.fault.traceback
         report.save(Path(job.report_path))
         sys.stdout.flush()
         os._exit(0)  # No `except:` or waiting thread in the script can hold this up.

@@ -43,6 +43,10 @@ class Failure:
     location: str
     """The innermost line of the user's code, as `file:line`."""
 
+    @property
+    def is_about_gpus(self) -> bool:
+        return "same device" in self.message or "dpfix explain DPF" in self.traceback
+
 
 def describe_failure(error: BaseException) -> Failure:
     # A replica's traceback exists only as text in the message, so all of this works on text.

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import Variable
 
+from dpfix.verify.child.failures import Failure, describe_failure
 from dpfix.verify.child.steady import BatchStatistics, random_state, steadied
 from dpfix.verify.child.wrapped_calls import named_tensors
 from dpfix.verify.protocol import CallRecord, Job, Report, Sample, without_wrappers
@@ -25,6 +26,9 @@ class Recorder:
         self.report = report
         self.stop = stop
         self.enabled = True
+        self.started_calls = 0
+        self.fault: Failure | None = None
+        """The first multi-GPU error of a wrapped call, whether or not the script caught it."""
         self.models: dict[int, tuple[str, nn.Module]] = {}
         self.trained: set[str] = set()
         Variable._execution_engine = _Engine(Variable._execution_engine, self._after_backward)  # type: ignore[assignment]
@@ -32,11 +36,19 @@ class Recorder:
     def observe(self, call: WrappedCall, perform: Callable[[], Any]) -> Any:
         if not self.enabled:
             return perform()
-        if self.report.completed_calls == self.job.steps:
+        if self.started_calls == self.job.steps:
             self.stop()  # Not sooner, so that the last call gets its backward pass.
+        self.started_calls += 1
         name = self._name_of(call)
-        output = perform() if self.job.role == "trial" else self._record(name, call, perform)
+        try:
+            output = perform() if self.job.role == "trial" else self._record(name, call, perform)
+        except Exception as error:
+            # Training loops often catch everything, to get past a batch that is too large.
+            if self.fault is None and (failure := describe_failure(error)).is_about_gpus:
+                self.fault = failure
+            raise
         self.report.completed_calls += 1
+        self.report.unsplit_calls += len(call.gpus) > 1 and _batch_size(call) == 1
         return output
 
     def _name_of(self, call: WrappedCall) -> str:
@@ -49,9 +61,7 @@ class Recorder:
         return self.models[id(call.module)][0]
 
     def _record(self, name: str, call: WrappedCall, perform: Callable[[], Any]) -> Any:
-        inputs = [tensor for _, tensor in named_tensors([call.args, call.kwargs], "")]
-        batch_size = next((t.size(call.dim) for t in inputs if t.dim() > call.dim), None)
-        statistics, state_before = BatchStatistics(batch_size, call.dim), random_state()
+        statistics, state_before = BatchStatistics(_batch_size(call), call.dim), random_state()
         with steadied(call.model), statistics:
             output = perform()
         outputs = dict(named_tensors(output, "output"))
@@ -109,6 +119,11 @@ class _Engine:
         if kwargs.get("accumulate_grad"):
             self.callback()
         return result
+
+
+def _batch_size(call: WrappedCall) -> int | None:
+    inputs = (tensor for _, tensor in named_tensors([call.args, call.kwargs], ""))
+    return next((tensor.size(call.dim) for tensor in inputs if tensor.dim() > call.dim), None)
 
 
 def _sample(tensor: Tensor, count: int) -> Sample:
