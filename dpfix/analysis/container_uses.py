@@ -30,8 +30,18 @@ def only_reads(program: Program, file: File, mention: Mention, hops: int = 2) ->
         return True
     if isinstance(parent, (*_READING_PARENTS, ast.List, ast.Tuple)) or is_truth_test(mention):
         return True
+    if is_unpacked(mention):
+        return True
     aliases = followed(program, file, mention) if hops else None
     return aliases is not None and all(only_reads(program, f, m, hops - 1) for f, m in aliases)
+
+
+def is_unpacked(mention: Mention) -> bool:
+    targets = mention.parent.targets if isinstance(mention.parent, ast.Assign) else []
+    return not mention.is_store and [type(target) for target in targets] in (
+        [ast.Tuple],
+        [ast.List],
+    )
 
 
 def is_truth_test(mention: Mention) -> bool:

@@ -123,14 +123,24 @@ class Program:
     def shows_nearby(self, file: File, pattern: re.Pattern[str]) -> bool:
         """Like `shows`, but also in the helpers that those files import."""
 
-        def nearby() -> set[Path]:
-            users = (file.path, *self.imports.dependents(file.path))
-            return {path for user in users for path in (user, *self.imports.imported_by(user))}
-
         def search() -> bool:
-            return any(self._matches(p, pattern) for p in self.remember(("near", file), nearby))
+            return any(self._matches(path, pattern) for path in self._nearby(file))
 
         return self.remember(("near", file, pattern), search)
+
+    def mentions_nearby(self, file: File, name: str) -> list[tuple[File, Mention]]:
+        """Like `mentions`, but also in helpers, which get a model without importing its class."""
+        paths = (p for p in self._nearby(file) if p == file.path or name in self.imports.words(p))
+        files = (file if path == file.path else self.file(path) for path in paths)
+        return [(other, m) for other in files if other for m in other.mentions(name)]
+
+    def _nearby(self, file: File) -> list[Path]:
+        def find() -> list[Path]:
+            users = [file.path, *self.imports.dependents(file.path)]
+            helpers = {path for user in users for path in self.imports.imported_by(user)}
+            return users + sorted(helpers.difference(users))
+
+        return self.remember(("near", file), find)
 
     def _matches(self, path: Path, pattern: re.Pattern[str]) -> bool:
         def code() -> str:

@@ -182,6 +182,17 @@ STRING_METHODS = _words("lower upper strip lstrip rstrip startswith endswith")
 LIST_METHODS = _words("append extend insert pop index count copy reverse remove clear")
 DICT_METHODS = _words("items keys values get update setdefault")
 
+# What rebuilds a distribution: each is a constructor argument, and an attribute.
+DISTRIBUTION_ARGUMENTS = {
+    **dict.fromkeys(_words("Normal LogNormal Laplace Cauchy Gumbel"), ("loc", "scale")),
+    "MultivariateNormal": ("loc", "scale_tril"),
+    "Uniform": ("low", "high"),
+    "Beta": ("concentration1", "concentration0"),
+    "Gamma": ("concentration", "rate"),
+    "Dirichlet": ("concentration",),
+    "Exponential": ("rate",),
+}
+
 # Layers, with the attribute that holds a weight whatever the constructor's arguments are.
 WEIGHTS = {
     **dict.fromkeys(

@@ -25,7 +25,7 @@ def attribute_uses(program: Program, cls: Class, name: str) -> list[tuple[File, 
 
     def find() -> list[tuple[File, Mention]]:
         files = dict.fromkeys(ancestor.file for ancestor in program.lineage(cls).classes)
-        found = {m.node: (f, m) for file in files for f, m in program.mentions(file, name)}
+        found = {m.node: (f, m) for file in files for f, m in program.mentions_nearby(file, name)}
         return [(file, m) for file, m in found.values() if _may_mean(program, cls, file, m)]
 
     return program.remember(("uses", cls, name), find)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from dpfix.analysis import holders, syntax
 from dpfix.analysis.holders import Holder
-from dpfix.analysis.scopes import Class
+from dpfix.analysis.scopes import Class, Function
 from dpfix.analysis.uses import attribute_uses
 from dpfix.analysis.values import (
     Attribute,
@@ -48,7 +48,9 @@ def _stored(target: Target, holder: Holder) -> Iterator[Diagnostic]:
     uses: list[Related] = [(site, "used here") for site in holder.sites]
     if attribute.owner is None:
         site = holder.sites[0]
-        if target.holds(site):
+        # A constructor's closure is reported where it is stored.
+        outer = site.function.outer if site.function else None
+        if target.holds(site) and not (outer and outer.name == "__init__" and not holder.home):
             advice = "Assign it to an attribute of the module, so that it is moved and copied."
             message = f"`{attribute.name}` is a module from outside, which every replica shares"
             yield target.report(
@@ -58,9 +60,7 @@ def _stored(target: Target, holder: Holder) -> Iterator[Diagnostic]:
     if target.program.lineage(attribute.owner).declares(_REPLICATION_CALLBACK):
         return
     edits = _unbind(target, attribute)
-    note = (
-        "Store the plain function and pass `self`. Code elsewhere that calls it has to do so too."
-    )
+    note = "Store a plain function and pass `self`. Code elsewhere that calls it has to do so too."
     for assignment in attribute.assignments:
         if target.holds(assignment.site) and _holds_the_original(assignment.value):
             yield target.report(
@@ -113,6 +113,12 @@ def _unbind(target: Target, attribute: Attribute) -> list[Edit] | None:
             return None
         edits += rewrite.replace(source, mention.node, f"self.{_CHOSEN}") if is_forward else []
         for value in _alternatives(mention.parent.value):
+            if isinstance(value, ast.Lambda) and _needs_only_self(
+                file.enclosing(mention.parents), value
+            ):
+                start = source.span(value)[0] + len("lambda")
+                edits.append(Edit(start, start, " self," if ast.unparse(value.args) else " self"))
+                continue
             if not (isinstance(value, ast.Attribute) and syntax.is_self(value.value)):
                 return None
             method = lineage.method(value.attr)
@@ -123,12 +129,22 @@ def _unbind(target: Target, attribute: Attribute) -> list[Edit] | None:
 
 
 def _alternatives(node: ast.expr) -> list[ast.expr]:
-    """What `a if test else b` and `{"a": a, "b": b}[key]` choose from."""
+    """The functions in `a if test else b`, `{"a": a, "b": b}[key]` and `partial(a, n=1)`."""
     if isinstance(node, ast.IfExp):
         return _alternatives(node.body) + _alternatives(node.orelse)
     if isinstance(node, ast.Subscript) and isinstance(node.value, ast.Dict):
         return node.value.values
-    return [node]
+    is_partial = isinstance(node, ast.Call) and syntax.last_name(node.func) == "partial"
+    return (
+        node.args if isinstance(node, ast.Call) and is_partial and len(node.args) == 1 else [node]
+    )
+
+
+def _needs_only_self(outer: Function | None, function: ast.Lambda) -> bool:
+    """Any other local that a lambda closes over may be a layer of the original."""
+    used = {node.id for node in ast.walk(function.body) if isinstance(node, ast.Name)}
+    own = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
+    return outer is not None and "self" not in own and (used - own) & outer.local_names <= {"self"}
 
 
 def _dispatching_forward(target: Target, cls: Class) -> list[Edit]:
@@ -182,8 +198,8 @@ RULE = Rule(
         "every replica at once."
     ),
     fix_safety=(
-        "Unsafe for a bound method, because callers that cannot be seen would have to pass "
-        "`self`. None for the rest."
+        "Unsafe for a bound method or a lambda, because callers that cannot be seen would have "
+        "to pass `self`. None for the rest."
     ),
     before="""\
 class Net(nn.Module):

@@ -25,7 +25,8 @@ def check(target: Target) -> Iterator[Diagnostic]:
         if located := strays.locate(target, stray, plan, "unsafe" if risk else "safe", risk):
             site, fix = located
             name = f"self.{attribute.name}" if attribute.owner else attribute.name
-            verb = "holds" if holders.is_container(attribute) else "is"
+            is_distribution = getattr(attribute.value, "tag", "") == "distribution"
+            verb = "holds" if is_distribution or holders.is_container(attribute) else "is"
             assignments: list[Related] = [(a.site, "assigned here") for a in attribute.assignments]
             yield target.report(
                 CODE,

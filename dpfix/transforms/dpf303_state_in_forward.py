@@ -13,6 +13,7 @@ from dpfix.transforms.rule import Diagnostic, Rule
 from dpfix.transforms.target import Related, Target, call_chain, once_per_node, quoted
 
 CODE = "DPF303"
+_SETS_WEIGHTS = re.compile(r"\.data\.\w+_\(|\.copy_\(|\.data [-+*]?=")
 
 
 def check(target: Target) -> Iterable[Diagnostic]:
@@ -77,6 +78,8 @@ def _later_use(target: Target, summary: Summary, write: Write) -> Related | None
         return None, "a Parameter"
     if isinstance(write.site.node, ast.AugAssign) and not tensors_in(write.value):
         return None, "a counter"
+    if _marks_an_initialisation(summary, write):
+        return None, "a flag"
     if write.owner.cls is None:
         return None
     attribute = (target.program.blueprint(write.owner.cls).module.attributes or {}).get(write.name)
@@ -89,6 +92,16 @@ def _later_use(target: Target, summary: Summary, write: Write) -> Related | None
     if attribute and attribute.registered:
         return attribute.assignments[0].site, "registered here"
     return _read_outside(target, write.owner.cls, write.name)
+
+
+def _marks_an_initialisation(summary: Summary, write: Write) -> bool:
+    """`if not self.ready:` would set the weights again on every call."""
+    tests = (ast.unparse(test) for test, _ in write.site.branch if isinstance(test, ast.expr))
+    return (
+        type(getattr(write.value, "constant", None)) in (bool, int)
+        and any(re.search(rf"\bself\.{re.escape(write.name)}\b", test) for test in tests)
+        and any(_SETS_WEIGHTS.search(function.text) for function in summary.facts.entered)
+    )
 
 
 def _read_outside(target: Target, cls: Class, name: str) -> Related | None:

@@ -113,3 +113,13 @@ def test_a_hook_that_forward_registers_is_shared_too(workbench):
     forward = "self.fc.register_forward_hook(self.keep)\nreturn self.fc(x)"
     keep = "def keep(self, layer, args, result):\n    self.seen.append(result)"
     assert codes(workbench, model(forward, methods=keep), "--assume-wrapped") == ["DPF203"]
+
+
+def test_a_lambda_takes_the_replica_as_an_argument(workbench):
+    init = "self.fc = nn.Linear(4, 4)\nself.step = lambda h: h + self.fc(h)"
+    assert added(workbench, model("return self.step(x)", init), "--unsafe-fixes") == [
+        "self.step = lambda self, h: h + self.fc(h)",
+        "return self.step(self, x)",
+    ]
+    closed = "fc = self.fc = nn.Linear(4, 4)\nself.step = lambda h: fc(h)"
+    assert safeties(workbench, model("return self.step(x)", closed)) == [None]

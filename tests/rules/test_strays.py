@@ -222,3 +222,13 @@ def test_a_legacy_type_from_a_chosen_package_is_no_cpu_tensor(workbench):
     assert codes(workbench, model("return self.fc(x) + self.lib.FloatTensor(4)", init)) == [
         "DPF102"
     ]
+
+
+def test_a_stored_distribution_is_rebuilt_where_it_meets_another(workbench):
+    source = model(
+        "return kl_divergence(Normal(self.fc(x), 1.0), self.prior)",
+        FC + "self.prior = Normal(torch.zeros(4), torch.ones(4))",
+        before="from torch.distributions import Normal, kl_divergence",
+    )
+    prior = "Normal(loc=self.prior.loc.to(x.device), scale=self.prior.scale.to(x.device))"
+    assert added(workbench, source) == [f"return kl_divergence(Normal(self.fc(x), 1.0), {prior})"]

@@ -172,6 +172,10 @@ def _construct(frame: Frame, cls: Class, arguments: Arguments) -> Value:
 def _call_stale(frame: Frame, callee: Stale, arguments: Arguments) -> Value:
     run, inner = frame.run, callee.value
     if type(inner) is Module:
+        given = arguments.value()
+        if type(given) is Tensor and any(origin.kind == "sent" for origin in given.origins):
+            # A layer that is fed with `x.cpu()` is kept on the CPU on purpose.
+            return given.derived()
         note_stale_use(frame, arguments.node.func, callee)
         return call_value(frame, inner, arguments)
     if type(inner) is Object:

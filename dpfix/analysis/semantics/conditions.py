@@ -32,12 +32,19 @@ def outcome(
     if (
         type(value) is Plain
         and value.constant is not ...
-        and (frame.run.in_replica or _tests_none(test))
+        and (frame.run.in_replica or _tests_none(test) or _tests_a_given_flag(frame, test))
     ):
         return bool(value.constant)
     if frame.run.in_replica:
         return _cuda_outcome(frame, test, when_true, when_false)
     return None
+
+
+def _tests_a_given_flag(frame: Frame, test: ast.expr) -> bool:
+    """In a script, `build(parallel=False)` decides the branches of that one call."""
+    flag = test.operand if isinstance(test, ast.UnaryOp) else test
+    parameters = frame.function.parameters if frame.function and frame.caller else ()
+    return frame.run.is_script and any(p.arg == getattr(flag, "id", "") for p in parameters)
 
 
 def _tests_none(test: ast.expr) -> bool:

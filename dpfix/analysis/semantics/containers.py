@@ -144,6 +144,8 @@ def index(frame: Frame, node: ast.Subscript, value: Value, key: Value) -> Value:
         return join_all(index(frame, node, option, key) for option in value.options)
     if isinstance(constant, str) and naming.DEVICE.match(constant):
         if naming.SETTINGS.match(syntax.last_name(node.value)):
+            if type(force(value)) is Items:
+                return index(frame, node, force(value), key)
             return stored_device(frame.run.program.setting(frame.file, constant), frame.site(node))
     if type(value) is Lazy:
         if frame.run.in_replica and type(force(value)) is Tensor:

@@ -100,6 +100,9 @@ def _call_torch(frame: Frame, callee: External, arguments: Arguments) -> Value |
         return rnn_utility(frame, name, arguments)
     if package.startswith("torch.distributions") and name[0].isupper():
         return factories.distribution(frame, arguments)
+    if name == "kl_divergence":
+        divergence = combine(frame, arguments.node, arguments.all(), pointwise=True)
+        return replace(divergence, rank=None) if divergence else Tensor(Place.UNKNOWN)
     if package.startswith("torch.sparse") and name in torch_api.LEGACY_TYPES:
         return operate(frame, "sparse_coo_tensor", arguments)
     if name == "from_pretrained" and package == "torch.nn.Embedding":

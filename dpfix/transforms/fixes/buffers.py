@@ -83,13 +83,10 @@ def _definition_obstacle(program: Program, cls: Class, attribute: Attribute) -> 
     entered = program.blueprint(cls).facts.entered
     for assignment in attribute.assignments:
         value = assignment.value
-        if (
-            type(value) is not Tensor
-            or value.otherwise
-            or value.subject
-            or value.tag == "distribution"
-        ):
+        if type(value) is not Tensor or value.otherwise or value.subject:
             return "it is not always a tensor"
+        if value.tag == "distribution":
+            return "it is a distribution"
         if value.tag:
             return "it needs a gradient"
         if not assignment.initialised:

@@ -12,7 +12,7 @@ from dpfix.analysis.program import Program
 from dpfix.analysis.uses import has_unseen_callers, may_be_reassigned
 from dpfix.analysis.values import Items, Place, Site, Tensor, Value, tensors_in
 from dpfix.source.edits import Edit
-from dpfix.transforms.fixes import rewrite, spelling
+from dpfix.transforms.fixes import distributions, rewrite, spelling
 
 
 @dataclass(slots=True)
@@ -227,6 +227,8 @@ def _plan_use(
     if isinstance(site.node, ast.Name) and any(meeting.kind == "written" for meeting in meetings):
         sure = all(is_sure_tensor(meeting.value, meeting.operand) for meeting in meetings)
         return _rebind_before(site, device) if sure else None
+    if type(first := meetings[0].value) is Tensor and first.tag == "distribution":
+        return None if doubtful else distributions.rebuilt(site, first, device)
     required = all(meeting.kind != "optional" for meeting in meetings)
     values = [(meeting.value, meeting.operand) for meeting in meetings]
     # A call or a subscript would already have failed on anything but a tensor.

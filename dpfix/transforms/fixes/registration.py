@@ -5,7 +5,13 @@ import re
 from dataclasses import dataclass, field
 
 from dpfix.analysis import syntax, torch_api
-from dpfix.analysis.container_uses import ITERATORS, followed, is_truth_test, only_reads
+from dpfix.analysis.container_uses import (
+    ITERATORS,
+    followed,
+    is_truth_test,
+    is_unpacked,
+    only_reads,
+)
 from dpfix.analysis.program import Program
 from dpfix.analysis.scopes import Class, File
 from dpfix.analysis.syntax import Mention
@@ -193,6 +199,8 @@ def _adapt_use(conversion: Conversion, file: File, mention: Mention, depth: int,
         _adapt_method(conversion, file, mention.outward(), depth)
     elif isinstance(parent, ast.Return):
         conversion.risk = "A method returns it, and its callers may need a plain list."
+    elif is_unpacked(mention) and depth + 1 == len(conversion.levels):
+        return
     elif isinstance(parent, ast.Call | ast.keyword | ast.Assign):
         if isinstance(parent, ast.Call) and syntax.last_name(parent.func) in ITERATORS:
             return

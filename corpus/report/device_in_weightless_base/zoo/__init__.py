@@ -1,0 +1,2 @@
+"""Model zoo."""
+from .base import Base
