@@ -1,9 +1,10 @@
 """DPF105: a GPU tensor converted to NumPy on the forward path."""
 
 import ast
+import re
 from collections.abc import Iterable
 
-from dpfix.analysis import naming
+from dpfix.analysis import naming, syntax
 from dpfix.analysis.anchors import is_sure_tensor
 from dpfix.analysis.values import Site
 from dpfix.transforms.fixes import rewrite
@@ -11,6 +12,7 @@ from dpfix.transforms.rule import Diagnostic, Fix, Rule
 from dpfix.transforms.target import Target, call_chain, once_per_node, quoted
 
 CODE = "DPF105"
+_ASKS_KIND = re.compile(r"isinstance|is_tensor|type\(")
 
 
 def check(target: Target) -> Iterable[Diagnostic]:
@@ -25,9 +27,19 @@ def check(target: Target) -> Iterable[Diagnostic]:
 
 
 def _has_a_gpu_sibling(target: Target, site: Site) -> bool:
-    """The code already asks where the tensor is."""
+    """The code already asks where the tensor is, or whether it is one."""
     tests = (ast.unparse(test) for test, _ in site.branch if isinstance(test, ast.expr))
-    return any(naming.CUDA_SWITCH.search(test) or naming.CPU_SWITCH.search(test) for test in tests)
+    asks_kind = not _is_a_receiver(target, site)
+    return any(
+        naming.CUDA_SWITCH.search(test)
+        or naming.CPU_SWITCH.search(test)
+        or (asks_kind and _ASKS_KIND.search(test))
+        for test in tests
+    )
+
+
+def _is_a_receiver(target: Target, site: Site) -> bool:
+    return isinstance(syntax.parents_of(target.source, site.node)[-1], ast.Attribute)
 
 
 def _report(target: Target, site: Site) -> Diagnostic:

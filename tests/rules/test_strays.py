@@ -232,3 +232,28 @@ def test_a_stored_distribution_is_rebuilt_where_it_meets_another(workbench):
     )
     prior = "Normal(loc=self.prior.loc.to(x.device), scale=self.prior.scale.to(x.device))"
     assert added(workbench, source) == [f"return kl_divergence(Normal(self.fc(x), 1.0), {prior})"]
+
+
+def test_a_helper_for_tensors_and_arrays_is_left_alone(workbench):
+    helpers = """
+        def copied(v):
+            return v.clone() if isinstance(v, torch.Tensor) else np.copy(v)
+
+        def as_tensor(v):
+            return torch.from_numpy(v) if isinstance(v, np.ndarray) else v
+    """
+    assert codes(workbench, model("return x + as_tensor(copied(self.fc(x)))", before=helpers)) == []
+    inline = "y = self.fc(x)\nreturn y.clone() if torch.is_tensor(y) else np.copy(y)"
+    assert codes(workbench, model(inline)) == []
+
+
+def test_a_member_of_a_dict_anchors_what_it_is_joined_with(workbench):
+    source = model("return torch.cat([x['pose'], torch.zeros(4, 6)], 1)", "")
+    assert added(workbench, source) == [
+        "return torch.cat([x['pose'], torch.zeros(4, 6).to(x['pose'].device)], 1)"
+    ]
+
+
+def test_the_start_of_a_method_chain_anchors_what_the_chain_meets(workbench):
+    forward = "if x is None:\n    x = torch.ones(4)\nreturn torch.cat([x.float(), torch.zeros(4)])"
+    assert "torch.zeros(4).to(x.device)" in added(workbench, model(forward, ""))[-1]

@@ -44,7 +44,8 @@ def call_external(frame: Frame, callee: External, arguments: Arguments) -> Value
         result = _call_torch(frame, callee, arguments)
     elif library in torch_api.HOST_LIBRARIES:
         for node, value in arguments.all():
-            if library == "numpy" and name not in torch_api.NUMPY_QUERIES:
+            # A helper's other callers may pass arrays, which have no `.cpu()`.
+            if library == "numpy" and name not in torch_api.NUMPY_QUERIES and not frame.caller:
                 convert_to_numpy(frame, node, value)
             use_on_host(frame, node, value)
         return Plain("array")

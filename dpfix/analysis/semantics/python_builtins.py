@@ -37,7 +37,7 @@ from dpfix.analysis.values import (
     tensors_in,
 )
 
-_NUMBERS = {"len", "bool", "isinstance", "hasattr", "callable", "any", "all", "id", "issubclass"}
+_NUMBERS = {"len", "bool", "hasattr", "callable", "any", "all", "id", "issubclass"}
 _COPIES = {
     "list": "list",
     "sorted": "list",
@@ -46,6 +46,7 @@ _COPIES = {
     "reversed": "iterator",
     "iter": "iterator",
 }
+_NOT_TENSORS = {"ndarray", "int", "float", "str", "dict"}
 _DICTS = {"builtins.dict", "collections.OrderedDict", "collections.defaultdict"}
 
 
@@ -71,6 +72,8 @@ def call_builtin(frame: Frame, dotted: str, arguments: Arguments) -> Value | Non
         return NUMBER
     if package != "builtins":
         return None
+    if name == "isinstance" and len(arguments.positional) == 2:
+        return _is_instance(first, arguments.positional[1][0])
     if name == "ord":
         note_text(first)
         return NUMBER
@@ -106,6 +109,15 @@ def call_builtin(frame: Frame, dotted: str, arguments: Arguments) -> Value | Non
     if name in ("str", "repr", "format", "print"):
         return formatted(frame, call, TEXT, [first])
     return None
+
+
+def _is_instance(value: Value, classes: ast.expr) -> Value:
+    """A helper that takes tensors or arrays follows only the side that this caller needs."""
+    if type(value) is Tensor and not (value.subject or value.otherwise or value.tag):
+        asked = {syntax.last_name(node) for node in getattr(classes, "elts", [classes])}
+        if "Tensor" in asked or asked <= _NOT_TENSORS:
+            return Plain("number", "Tensor" in asked)
+    return NUMBER
 
 
 def _partial(function: Value, bound: Arguments) -> Value:

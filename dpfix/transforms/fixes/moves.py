@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from dpfix.analysis import syntax
+from dpfix.analysis import syntax, torch_api
 from dpfix.analysis.anchors import Context, anchor_for, context_of, is_sure_tensor
 from dpfix.analysis.facts import Meeting, Origin
 from dpfix.analysis.program import Program
@@ -13,6 +13,8 @@ from dpfix.analysis.uses import has_unseen_callers, may_be_reassigned
 from dpfix.analysis.values import Items, Place, Site, Tensor, Value, tensors_in
 from dpfix.source.edits import Edit
 from dpfix.transforms.fixes import distributions, rewrite, spelling
+
+_KEEP_THE_DEVICE = (torch_api.CASTS | torch_api.RESHAPES) - torch_api.SHARED_WITH_NUMPY
 
 
 @dataclass(slots=True)
@@ -241,20 +243,43 @@ def _partner_device(meetings: list[Meeting], *, sure: bool) -> str | None:
     file = meetings[0].operand.file
     for node, _ in meetings[0].partners:
         partners = [(t, m.operand) for m in meetings for n, t in m.partners if n is node]
-        if len(partners) != len(meetings) or not syntax.is_pure(node):
+        if len(partners) != len(meetings):
+            continue
+        if not syntax.is_pure(node):
+            if not sure and (receiver := _receiver_on_same_device(node, meetings[0].operand)):
+                return f"{file.source.segment(receiver)}.device"
             continue
         is_named = isinstance(node, ast.Name) and all(
             site.names.get(node.id) is t for t, site in partners
         )
         if sure and is_named and all(is_sure_tensor(t, site) for t, site in partners):
             return f"{file.source.segment(node)}.device"
-        if not sure and (is_named or isinstance(meetings[0].operation.node, ast.BinOp)):
+        if not sure and (is_named or _is_one_operand(meetings[0].operation.node, node)):
             if all(
                 is_sure_tensor(t, site) and t.place is not Place.UNKNOWN for t, site in partners
             ):
                 return f"{file.source.segment(node)}.device"
             return f"getattr({file.source.segment(node)}, {spelling.string(file, 'device')}, None)"
     return None
+
+
+def _receiver_on_same_device(node: ast.expr, site: Site) -> ast.expr | None:
+    """`lengths` in `lengths.float().unsqueeze(1)`."""
+    while isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+        if node.func.attr not in _KEEP_THE_DEVICE:
+            return None
+        node = node.func.value
+    # A local, so that `torch.unsqueeze(x, 1)` is not taken for a method.
+    is_tensor = isinstance(node, ast.Name) and type(site.names.get(node.id)) is Tensor
+    return node if is_tensor else None
+
+
+def _is_one_operand(operation: ast.AST, node: ast.expr) -> bool:
+    """Whether an expression is the tensor itself, and not a container that holds it."""
+    if isinstance(operation, ast.Call):
+        joined = getattr(operation.args[0], "elts", ()) if operation.args else ()
+        return node in joined or node is getattr(operation.func, "value", None)
+    return isinstance(operation, ast.BinOp | ast.Compare)
 
 
 def _move(
