@@ -47,7 +47,7 @@ def write_atomically(path: Path, data: bytes, *, replacing: bytes | None = None)
         if replacing is not None and path.read_bytes() != replacing:
             raise SourceError("not written: it changed while dpfix ran")
         status = path.stat() if path.exists() else None
-        if status and not (status.st_mode & 0o222 and os.access(path, os.W_OK)):
+        if status and not os.access(path, os.W_OK):
             raise SourceError("not written: it is read-only")
         with draft.open("xb") as file:
             if status:

@@ -24,8 +24,18 @@ def test_fixing_a_link_changes_its_target(toy):
     assert toy.read("real.py") == b"x\n"
 
 
-def test_a_read_only_file_is_reported_and_the_rest_are_fixed(toy):
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root may write a file whose mode forbids it")
+def test_root_fixes_a_read_only_file_and_keeps_its_mode(toy):
+    path = toy.write("a.py", "drop()\n")
+    path.chmod(0o444)
+    assert toy.dpfix("--fix").status == 0
+    assert (toy.read("a.py"), path.stat().st_mode & 0o777) == (b"", 0o444)
+
+
+def test_a_read_only_file_is_reported_and_the_rest_are_fixed(toy, monkeypatch):
     toy.write("a.py", "drop()\n").chmod(0o444)
+    # As for any user but root.
+    monkeypatch.setattr(os, "access", lambda path, _: bool(os.stat(path).st_mode & 0o200))
     toy.write("b.py", "drop()\n")
     run = toy.dpfix("--fix")
     assert run.status == 2
