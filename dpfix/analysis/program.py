@@ -153,7 +153,15 @@ class Program:
         return self.remember((path, pattern), search)
 
     def defaults_to_gpu(self, file: File) -> bool:
-        return self.shows(file, _GPU_DEFAULT)
+        def search() -> bool:
+            # Nearly every file asks, and nearly none has the word.
+            paths = (file.path, *self.imports.dependents(file.path))
+            has_word = "set_default_" in file.source.text or any(
+                "set_default_" in self.text(p) for p in paths[1:]
+            )
+            return has_word and self.shows(file, _GPU_DEFAULT)
+
+        return self.remember(("defaults", file), search)
 
     # Classes.
 

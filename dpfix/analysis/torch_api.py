@@ -214,6 +214,10 @@ AFFINE_NORMS = {
     "GroupNorm": 2,
 }
 LOSS_LAYERS = re.compile(r"Loss$")
+WEIGHTED_LOSSES = _words(
+    """CrossEntropyLoss NLLLoss NLLLoss2d BCELoss BCEWithLogitsLoss MultiLabelSoftMarginLoss
+    MultiMarginLoss"""
+)
 STATEFUL_LAYERS = re.compile(r"^(?:Lazy|Transformer|RMSNorm|AdaptiveLogSoftmax)")
 RECURRENT = _words("LSTM GRU RNN")
 ATTENTION = re.compile(r"^(?:MultiheadAttention|Transformer\w*)$")

@@ -52,8 +52,9 @@ def configure(frame: Frame, module: Module, name: str, arguments: Arguments) -> 
     elif name.startswith("InstanceNorm"):
         module.has_state = any(syntax.literal(k.value) is not False for k in call.keywords)
     elif not module.weight and not module.cls:
-        holds_tensor = name.endswith("Loss") and any(
-            tensors_in(force(v)) for _, v in arguments.all()
+        weights = (arguments.value(0, "weight"), arguments.value(99, "pos_weight"))
+        holds_tensor = name in torch_api.WEIGHTED_LOSSES and any(
+            tensors_in(force(weight)) for weight in weights
         )
         module.has_state = holds_tensor or bool(torch_api.STATEFUL_LAYERS.match(name))
 
