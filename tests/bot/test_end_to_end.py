@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 from tests.bot.workflow import fenced
+from tests.verify.forks import needs_torch
 
 ROOT = Path(__file__).parents[2]
 
@@ -19,6 +20,7 @@ def dpfix(workflow, *arguments):
     )
 
 
+@needs_torch
 def test_accepting_every_suggestion_makes_the_script_run_on_two_gpus(github, workflow):
     workflow.push({"card.py": (ROOT / "corpus/fix/card.py").read_bytes()})
 
