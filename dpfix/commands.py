@@ -37,6 +37,11 @@ def dispatch(arguments: Sequence[str]) -> None:
         check_app(arguments, prog_name="dpfix")
 
 
+def _discard_output() -> None:
+    """Python would try to flush it, and complain again, as it exits."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def main() -> None:
     arguments = sys.argv[1:]
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -47,11 +52,11 @@ def main() -> None:
         dispatch(arguments)
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
-    except BrokenPipeError:  # as in `dpfix | head`; Python would complain again as it exits
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # as in `dpfix | head`
+        _discard_output()
         sys.exit(1)
     except OSError as error:  # such as a full disk behind standard output
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard_output()
         print(f"dpfix: {error}", file=sys.stderr)
         sys.exit(2)
     finally:

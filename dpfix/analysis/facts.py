@@ -167,7 +167,6 @@ class Facts:
     """Where layers were made that are then put in `eval()` or have their gradients turned off."""
     preset: list[Site] = field(default_factory=list)
     """Where layers were made whose weights are then set by hand."""
-    applies: list[Site] = field(default_factory=list)
     hooks: list[tuple[Site, Routine]] = field(default_factory=list)
     patches: list[tuple[Site, Module | None]] = field(default_factory=list)
     """Where an instance's `forward` is replaced from outside, and the instance if it is known."""

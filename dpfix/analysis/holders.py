@@ -129,7 +129,7 @@ def _holds(held: Value, value: Value) -> bool:
 
 
 def _is_a_descendant(program: Program, module: Module, value: Module, depth: int) -> bool:
-    attributes = (program.blueprint(module.cls).module.attributes or {}) if module.cls else {}
+    attributes = program.attributes(module.cls) if module.cls else {}
     children = [a.value for a in attributes.values()] + (
         module.children.members if module.children else []
     )

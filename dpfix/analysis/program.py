@@ -18,6 +18,7 @@ from dpfix.analysis.scopes import Class, File, Function, Lineage
 from dpfix.analysis.semantics.names import global_value
 from dpfix.analysis.syntax import Mention
 from dpfix.analysis.values import (
+    Attribute,
     External,
     Lazy,
     Module,
@@ -115,8 +116,7 @@ class Program:
         """Whether the file, or one that depends on it, matches."""
 
         def search() -> bool:
-            paths = (file.path, *self.imports.dependents(file.path))
-            return any(self._matches(path, pattern) for path in paths)
+            return any(self._matches(path, pattern) for path in self._users(file))
 
         return self.remember((file, pattern), search)
 
@@ -134,31 +134,32 @@ class Program:
         files = (file if path == file.path else self.file(path) for path in paths)
         return [(other, m) for other in files if other for m in other.mentions(name)]
 
+    def _users(self, file: File) -> list[Path]:
+        return [file.path, *self.imports.dependents(file.path)]
+
     def _nearby(self, file: File) -> list[Path]:
         def find() -> list[Path]:
-            users = [file.path, *self.imports.dependents(file.path)]
+            users = self._users(file)
             helpers = {path for user in users for path in self.imports.imported_by(user)}
             return users + sorted(helpers.difference(users))
 
         return self.remember(("near", file), find)
 
     def _matches(self, path: Path, pattern: re.Pattern[str]) -> bool:
-        def code() -> str:
-            file = self._files.get(path)
-            return compact(file.source.text if file else self.text(path))
-
         def search() -> bool:
-            return bool(pattern.search(self.remember(("code", path), code)))
+            code = self.remember(("compact", path), lambda: compact(self._code(path)))
+            return bool(pattern.search(code))
 
         return self.remember((path, pattern), search)
+
+    def _code(self, path: Path) -> str:
+        file = self._files.get(path)
+        return file.source.text if file else self.text(path)
 
     def defaults_to_gpu(self, file: File) -> bool:
         def search() -> bool:
             # Nearly every file asks, and nearly none has the word.
-            paths = (file.path, *self.imports.dependents(file.path))
-            has_word = "set_default_" in file.source.text or any(
-                "set_default_" in self.text(p) for p in paths[1:]
-            )
+            has_word = any("set_default_" in self._code(path) for path in self._users(file))
             return has_word and self.shows(file, _GPU_DEFAULT)
 
         return self.remember(("defaults", file), search)
@@ -206,7 +207,7 @@ class Program:
         lineage = self.lineage(cls)
         method = lineage.method("forward") or lineage.method("__call__")
         if method is None and lineage.is_module and "self.forward =" in cls.text:
-            bound = (self.blueprint(cls).module.attributes or {}).get("forward")
+            bound = self.attributes(cls).get("forward")
             routines = (v for v in options(bound.value) if type(v) is Routine) if bound else ()
             return next((routine.function for routine in routines), None)
         return method
@@ -248,6 +249,10 @@ class Program:
             self._blueprints[cls], run = runs.start_blueprint(self, cls)
             runs.fill_blueprint(run, cls)
         return self._blueprints[cls]
+
+    def attributes(self, cls: Class) -> dict[str, Attribute]:
+        """What a module's constructor assigns, by name."""
+        return self.blueprint(cls).module.attributes or {}
 
     def forward(self, cls: Class) -> Summary | None:
         if cls not in self._summaries:

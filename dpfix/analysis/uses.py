@@ -2,13 +2,14 @@
 
 import ast
 import re
+from collections.abc import Iterable
 from typing import Literal
 
 from dpfix.analysis import naming, syntax
 from dpfix.analysis.program import Program
 from dpfix.analysis.scopes import Class, File, Function
 from dpfix.analysis.syntax import Mention
-from dpfix.analysis.values import Attribute, Module, Tensor, options
+from dpfix.analysis.values import Attribute, Module, Site, Tensor, options
 
 _LIBRARY_ALIASES = {"torch", "nn", "F", "np", "numpy"}
 _REFLECTS = {access: re.compile(rf"{access}attr\(|__dict__") for access in ("get", "set")}
@@ -73,16 +74,22 @@ def has_unseen_callers(program: Program, function: Function, seen: set[ast.AST])
     )
 
 
+def is_shared_helper(program: Program, function: Function, sites: Iterable[Site]) -> bool:
+    """Whether a function that forward calls, to reach `sites`, has other callers too."""
+    callers: set[ast.AST] = {site.caller.node for site in sites if site.caller}
+    return (
+        bool(callers)
+        and function.name != "forward"
+        and has_unseen_callers(program, function, callers)
+    )
+
+
 def may_be_reassigned(program: Program, attribute: Attribute) -> bool:
     """Whether code that no run has followed may give a tensor attribute a value of another kind."""
     cls = attribute.owner
     if cls is None:
         return False
-    computed = (
-        (program.blueprint(cls).module.attributes or {}).get("*")
-        if program.lineage(cls).is_module
-        else None
-    )
+    computed = program.attributes(cls).get("*") if program.lineage(cls).is_module else None
     if computed and any(type(v) not in (Module, Tensor) for v in options(computed.value)):
         return True
     summary = program.forward(cls)

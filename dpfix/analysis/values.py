@@ -42,6 +42,10 @@ class Site:
     def at(self, node: Located) -> Site:
         return Site(self.file, node, self.function, self.branch, self.caller, self.names)
 
+    def guards(self) -> list[str]:
+        """The tests on the way here, as code."""
+        return [ast.unparse(test) for test, _ in self.branch if isinstance(test, ast.expr)]
+
     def callers(self) -> Iterator[Site]:
         site = self.caller
         while site:

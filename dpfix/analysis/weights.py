@@ -63,7 +63,7 @@ def _receiver(program: Program, site: Site) -> tuple[str, Module] | None:
 
 def is_replaced(program: Program, cls: Class, name: str) -> bool:
     """Whether code that the constructor's run did not see may change an attribute's layers."""
-    attribute = (program.blueprint(cls).module.attributes or {}).get(name)
+    attribute = program.attributes(cls).get(name)
     if attribute is None:
         return False
     if not attribute.registered and program.shows(cls.file, _SWAPS_LAYERS):
@@ -125,7 +125,7 @@ def _weights(program: Program, cls: Class, depth: int) -> list[tuple[str, int]]:
 def _either_or(program: Program, cls: Class, depth: int) -> list[tuple[str, int]]:
     """A weight for a constructor that builds one set of layers or another."""
     sides: dict[tuple[ast.AST, bool], tuple[Attribute, str]] = {}
-    for attribute in (program.blueprint(cls).module.attributes or {}).values():
+    for attribute in program.attributes(cls).values():
         (first, *others), name = attribute.assignments, attribute.name
         if len(first.site.branch) == 1 and not (others or first.late) and name.isidentifier():
             if paths := _attribute_paths(program, cls, attribute, depth):

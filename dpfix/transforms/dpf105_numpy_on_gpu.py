@@ -28,13 +28,12 @@ def check(target: Target) -> Iterable[Diagnostic]:
 
 def _has_a_gpu_sibling(target: Target, site: Site) -> bool:
     """The code already asks where the tensor is, or whether it is one."""
-    tests = (ast.unparse(test) for test, _ in site.branch if isinstance(test, ast.expr))
     asks_kind = not _is_a_receiver(target, site)
     return any(
         naming.CUDA_SWITCH.search(test)
         or naming.CPU_SWITCH.search(test)
         or (asks_kind and _ASKS_KIND.search(test))
-        for test in tests
+        for test in site.guards()
     )
 
 

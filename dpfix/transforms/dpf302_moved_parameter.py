@@ -41,7 +41,7 @@ def _report(target: Target, cls: Class, site: Site, parameter: Tensor) -> Diagno
     assert isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute)
     receiver, parents = call.func.value, syntax.parents_of(source, call)
     statement = next(parent for parent in reversed(parents) if isinstance(parent, ast.stmt))
-    attributes = (target.program.blueprint(cls).module.attributes or {}).values()
+    attributes = target.program.attributes(cls).values()
     holding = [
         a.name
         for a in attributes
@@ -117,7 +117,7 @@ def _move_inside(target: Target, cls: Class, move: ast.Call, name: str, site: Si
 
 def _risk(target: Target, cls: Class, name: str) -> str:
     """What other code does with the attribute that only a plain tensor allows."""
-    attribute = (target.program.blueprint(cls).module.attributes or {}).get(name)
+    attribute = target.program.attributes(cls).get(name)
     if attribute and not all(assignment.initialised for assignment in attribute.assignments):
         return "It is assigned before `super().__init__()`, which a Parameter does not allow."
     made = (

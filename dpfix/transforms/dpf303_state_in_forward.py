@@ -82,7 +82,7 @@ def _later_use(target: Target, summary: Summary, write: Write) -> Related | None
         return None, "a flag"
     if write.owner.cls is None:
         return None
-    attribute = (target.program.blueprint(write.owner.cls).module.attributes or {}).get(write.name)
+    attribute = target.program.attributes(write.owner.cls).get(write.name)
     if not write.is_state:
         stays_unset = attribute is None or getattr(attribute.value, "kind", "") == "none"
         return _read_outside(target, write.owner.cls, write.name) if stays_unset else None
@@ -96,10 +96,11 @@ def _later_use(target: Target, summary: Summary, write: Write) -> Related | None
 
 def _marks_an_initialisation(summary: Summary, write: Write) -> bool:
     """`if not self.ready:` would set the weights again on every call."""
-    tests = (ast.unparse(test) for test, _ in write.site.branch if isinstance(test, ast.expr))
     return (
         type(getattr(write.value, "constant", None)) in (bool, int)
-        and any(re.search(rf"\bself\.{re.escape(write.name)}\b", test) for test in tests)
+        and any(
+            re.search(rf"\bself\.{re.escape(write.name)}\b", test) for test in write.site.guards()
+        )
         and any(_SETS_WEIGHTS.search(function.text) for function in summary.facts.entered)
     )
 

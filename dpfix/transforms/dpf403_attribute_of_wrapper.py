@@ -51,9 +51,7 @@ def _belongs_to_model(target: Target, value: Value, name: str) -> bool:
         for m in options(w.inner)
         if type(m) is Module
     ]
-    return any(
-        name in (target.program.blueprint(m.cls).module.attributes or {}) for m in inner if m.cls
-    )
+    return any(name in target.program.attributes(m.cls) for m in inner if m.cls)
 
 
 def _is_guarded(target: Target, site: Site) -> bool:

@@ -136,7 +136,7 @@ def _setting(frame: Frame, node: ast.expr, name: str, owner: Lazy | None = None)
 def attributes_of(run: Run, module: Module) -> dict[str, Attribute]:
     if module.attributes is not None or module.cls is None:
         return module.attributes or {}
-    return run.program.blueprint(module.cls).module.attributes or {}
+    return run.program.attributes(module.cls)
 
 
 def _module_attribute(frame: Frame, node: ast.expr, module: Module, name: str) -> Value:

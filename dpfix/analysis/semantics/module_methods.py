@@ -28,7 +28,7 @@ _CONTAINER_METHODS = torch_api.LIST_METHODS | torch_api.DICT_METHODS
 
 def module_method(frame: Frame, module: Module, name: str, arguments: Arguments) -> Value | None:
     """The result, or None if `name` is no method of `nn.Module` or of its containers."""
-    run, call = frame.run, arguments.node
+    run = frame.run
     if name in ("to", "cuda", "cpu"):
         return _move(frame, module, name, arguments)
     if name in ("forward", "__call__"):
@@ -37,11 +37,8 @@ def module_method(frame: Frame, module: Module, name: str, arguments: Arguments)
         freezes = name == "eval" or getattr(arguments.value(), "constant", ...) is False
         if freezes and module.site:
             run.facts.frozen.append(module.site)
-        elif name == "apply":
-            if module is run.root or module.cls:
-                run.facts.applies.append(frame.site(call))
-            if module.site and module is not run.root:
-                run.facts.preset.append(module.site)
+        elif name == "apply" and module.site and module is not run.root:
+            run.facts.preset.append(module.site)
         return module
     if name in ("parameters", "buffers", "named_parameters"):
         place = Place.MODEL if run.in_replica else Place.UNKNOWN

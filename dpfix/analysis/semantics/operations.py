@@ -106,8 +106,7 @@ def _transform(frame: Frame, name: str, base: str, tensor: Tensor, arguments: Ar
         return Items("tuple", [tensor.derived()])
     if base in _SIZED:
         factories.note_sizes(frame, arguments.rest())
-        sizes = [syntax.last_name(node) for node, _ in arguments.positional[1:]]
-        if base in ("view", "reshape") and len(sizes) == 3 and naming.BATCH_DIM.match(sizes[1]):
+        if base in ("view", "reshape") and _puts_the_batch_second(arguments.positional[1:]):
             return replace(tensor.derived(3), leading=NOT_BATCH, subject=None)
     elif name in torch_api.SHAPE_OF_OTHER and type(other := arguments.value(1)) is Tensor:
         prove(frame, other)
@@ -115,6 +114,10 @@ def _transform(frame: Frame, name: str, base: str, tensor: Tensor, arguments: Ar
         return replace(tensor.derived(tensor.rank), leading=NOT_BATCH)
     grown = base == "unsqueeze" and tensor.rank is not None
     return tensor.derived((tensor.rank or 0) + 1 if grown else None)
+
+
+def _puts_the_batch_second(sizes: list[Operand]) -> bool:
+    return len(sizes) == 3 and bool(naming.BATCH_DIM.match(syntax.last_name(sizes[1][0])))
 
 
 def _moves_dim_zero(name: str, arguments: Arguments) -> bool:

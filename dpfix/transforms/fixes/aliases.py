@@ -61,7 +61,7 @@ def as_property(target: Target, cls: Class, attribute: Attribute) -> list[Edit] 
 def outlives_a_layer(program: Program, cls: Class, attribute: Attribute) -> bool:
     """Whether other code replaces a registered layer, of which the container keeps the old one."""
     members = holders.members(program, attribute)
-    attributes = (program.blueprint(cls).module.attributes or {}).values()
+    attributes = program.attributes(cls).values()
     return any(
         other.value in members and is_replaced(program, cls, other.name) for other in attributes
     )
@@ -69,7 +69,7 @@ def outlives_a_layer(program: Program, cls: Class, attribute: Attribute) -> bool
 
 def is_recorded(program: Program, cls: Class, attribute: Attribute) -> bool:
     """Whether the constructor notes the layers' names after it has made the container."""
-    names = (program.blueprint(cls).module.attributes or {}).get(NAMES)
+    names = program.attributes(cls).get(NAMES)
     return (
         names is not None
         and names.assignments[-1].order > _last_step(program, cls, attribute).order
@@ -79,7 +79,7 @@ def is_recorded(program: Program, cls: Class, attribute: Attribute) -> bool:
 def _last_step(program: Program, cls: Class, attribute: Attribute) -> Assignment:
     """The last assignment of the container, or of a layer in it."""
     members = holders.members(program, attribute)
-    others = (program.blueprint(cls).module.attributes or {}).values()
+    others = program.attributes(cls).values()
     steps = [a for other in others for a in other.assignments if a.value in members and not a.late]
     return max([*steps, *attribute.assignments], key=lambda assignment: assignment.order)
 

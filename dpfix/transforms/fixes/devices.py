@@ -11,7 +11,7 @@ from dpfix.analysis.facts import Move
 from dpfix.analysis.program import Program
 from dpfix.analysis.runs import Summary
 from dpfix.analysis.scopes import Function
-from dpfix.analysis.uses import attribute_uses, has_unseen_callers
+from dpfix.analysis.uses import attribute_uses, is_shared_helper
 from dpfix.analysis.values import Place, Site, Tensor
 from dpfix.source.edits import Edit
 from dpfix.transforms.fixes import rewrite
@@ -127,12 +127,7 @@ def _in_place(program: Program, sightings: list[Sighting], unsafe: bool = False)
     first, function = moves[0], moves[0].site.function
     if function is None or any(move.inspected for move in moves):
         return None
-    callers: set[ast.AST] = {move.site.caller.node for move in moves if move.site.caller}
-    is_shared = (
-        bool(callers)
-        and function.name != "forward"
-        and has_unseen_callers(program, function, callers)
-    )
+    is_shared = is_shared_helper(program, function, (move.site for move in moves))
     contexts = [Context(move.site) for move in moves]
     anchor = anchor_for(program, contexts, any_argument=unsafe, weights_first=is_shared)
     if anchor is None or (edits := _redirect(first, moves, f"{anchor}.device", unsafe)) is None:
@@ -189,7 +184,7 @@ def _feeds_an_attribute(program: Program, summary: Summary, move: Move) -> bool:
     return any(
         not mention.is_store and mention.function not in running
         for cls in callers
-        for name, attribute in (program.blueprint(cls).module.attributes or {}).items()
+        for name, attribute in program.attributes(cls).items()
         if any(f"{function.name}(" in ast.unparse(a.site.node) for a in attribute.assignments)
         for _, mention in attribute_uses(program, cls, name)
     )

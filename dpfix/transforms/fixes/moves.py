@@ -9,7 +9,7 @@ from dpfix.analysis import syntax, torch_api
 from dpfix.analysis.anchors import Context, anchor_for, context_of, is_sure_tensor
 from dpfix.analysis.facts import Meeting, Origin
 from dpfix.analysis.program import Program
-from dpfix.analysis.uses import has_unseen_callers, may_be_reassigned
+from dpfix.analysis.uses import is_shared_helper, may_be_reassigned
 from dpfix.analysis.values import Items, Place, Site, Tensor, Value, tensors_in
 from dpfix.source.edits import Edit
 from dpfix.transforms.fixes import distributions, rewrite, spelling
@@ -58,12 +58,7 @@ def at_creation(program: Program, origins: list[Origin]) -> Plan | None:
         return None
     if first.end is None or function is None:
         return None
-    callers: set[ast.AST] = {origin.site.caller.node for origin in origins if origin.site.caller}
-    is_shared = (
-        bool(callers)
-        and function.name != "forward"
-        and has_unseen_callers(program, function, callers)
-    )
+    is_shared = is_shared_helper(program, function, (origin.site for origin in origins))
     if is_shared and not function.is_method and any(origin.exits for origin in origins):
         return None
     device = _device(program, [context_of(o.site, o.meetings) for o in origins], is_shared)
