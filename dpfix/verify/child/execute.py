@@ -12,9 +12,9 @@ from typing import NoReturn
 import torch
 
 from dpfix.verify.child import one_model
+from dpfix.verify.child.errors import SetupError
 from dpfix.verify.child.failures import describe_failure
 from dpfix.verify.child.gpus import provide_gpus
-from dpfix.verify.child.main import SetupError
 from dpfix.verify.child.recorder import Recorder
 from dpfix.verify.child.sources import Sources
 from dpfix.verify.child.steady import undo_optimizer_steps

@@ -6,7 +6,7 @@ import os
 
 import torch
 
-from dpfix.verify.child.main import SetupError
+from dpfix.verify.child.errors import SetupError
 from dpfix.verify.protocol import GpuKind
 from dpfix.verify.virtual.install import install
 

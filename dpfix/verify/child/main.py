@@ -5,13 +5,10 @@ from __future__ import annotations
 import sys
 from pathlib import Path
 
+from dpfix.verify.child.errors import SetupError
 from dpfix.verify.protocol import Job, Report
 
 _OLDEST_TORCH = "2.4"
-
-
-class SetupError(Exception):
-    """The code cannot be tested here, through no fault of its own."""
 
 
 def main(job_path: str) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from dpfix.verify.child.errors import SetupError
 from dpfix.verify.child.failures import describe_failure
-from dpfix.verify.child.main import SetupError
 from dpfix.verify.child.sources import Sources
 from dpfix.verify.child.wrapped_calls import named_tensors
 from dpfix.verify.protocol import Job

@@ -3,9 +3,15 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
+
+Perform = Callable[[Any, Any, Any], Any]
+"""Runs a torch function, with its `args` and `kwargs`, on the virtual GPUs."""
+Interceptor = Callable[[Any, Any, Any, Perform], Any]
+"""Gets each torch call first, in every thread and in the backward pass, and returns its result."""
 
 
 class _Thread(threading.local):
@@ -21,6 +27,7 @@ class Machine:
         """Treats all devices as one, so that code which no real machine runs has a result."""
         self.gpu_by_default = False
         """Set by `torch.set_default_tensor_type("torch.cuda.FloatTensor")`."""
+        self.interceptor: Interceptor | None = None
         self.thread = _Thread()
 
     def gpu_of(self, device: Any) -> int | None:

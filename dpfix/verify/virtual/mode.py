@@ -44,6 +44,11 @@ class VirtualGpuMode(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in _UNCHECKED:
             return func(*args, **kwargs)
+        if machine.interceptor is not None:
+            return machine.interceptor(func, args, kwargs, self._perform)
+        return self._perform(func, args, kwargs)
+
+    def _perform(self, func: Any, args: Any, kwargs: Any) -> Any:
         if func in HANDLERS:
             return HANDLERS[func](func, *args, **kwargs)
         if kwargs.get("device") is not None:
