@@ -9,7 +9,8 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from dpfix.verify.launch import Launcher, run_attached
+from dpfix.verify.launch import Launcher, StartError, ending_on_signals, run_attached
+from dpfix.verify.progress import Progress
 from dpfix.verify.protocol import Job
 
 run_app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -34,6 +35,9 @@ class Format(StrEnum):
 
 
 Script = Annotated[str, typer.Argument(metavar="SCRIPT", show_default=False)]
+AsModule = Annotated[
+    bool, typer.Option("-m", "--module", help="SCRIPT is a module's name, as in python -m.")
+]
 Gpus = Annotated[int, typer.Option(min=1, max=64, metavar="N", help="How many GPUs.")]
 GpuKind = Annotated[
     Kind, typer.Option(help="Real GPUs, or virtual ones backed by one real GPU or by the CPU.")
@@ -47,6 +51,7 @@ Python = Annotated[
 def run(
     script: Script,
     args: Annotated[list[str] | None, typer.Argument(metavar="[ARG]...")] = None,
+    as_module: AsModule = False,
     gpus: Gpus = 2,
     gpu_kind: GpuKind = Kind.AUTO,
     python: Python = None,
@@ -56,11 +61,13 @@ def run(
     Everything after SCRIPT goes to the script. Exits as the script does.
     """
     args = args or []
-    job = Job(_readable(script), args[1:] if args[:1] == ["--"] else args, gpus, gpu_kind.value)
+    args = args[1:] if args[:1] == ["--"] else args
+    _source_of(script, as_module)
+    job = Job(script, args, gpus, gpu_kind.value, as_module=as_module)
     try:
         status = run_attached(_interpreter(python), job)
-    except OSError as error:
-        _fail(f"cannot start {python or sys.executable}: {error.strerror}")
+    except StartError as error:
+        _fail(str(error))
     raise typer.Exit(status)
 
 
@@ -82,47 +89,63 @@ def verify(
     timeout: Annotated[
         int, typer.Option(min=1, metavar="SECONDS", help="The time limit of each run.")
     ] = 300,
+    against: Annotated[
+        str | None,
+        typer.Option(metavar="REV", help="Compare with the code at this git revision."),
+    ] = None,
     unsafe_fixes: Annotated[
         bool, typer.Option("--unsafe-fixes", help="Include fixes that may change behaviour.")
     ] = False,
+    as_module: AsModule = False,
     gpus: Gpus = 2,
     gpu_kind: GpuKind = Kind.AUTO,
     python: Python = None,
     output_format: Annotated[Format, typer.Option(help="A table, or JSON.")] = Format.FULL,
 ) -> None:
-    """Execute a script before and after its patch, and compare the numbers.
+    """Check that the patched script trains on N GPUs as the original does on one.
 
-    The patch stays in memory. The script runs several times.
+    The patch stays in memory. The script runs several times, and what it writes is set aside.
 
     Exit status: 0, the patched code runs and matches; 1, it does not; 2, it could not be tested.
     """
     # `dpfix run` has no use for the engine, so it is not imported until here.
     from dpfix.engine.api import SettingsError
+    from dpfix.engine.git import GitError
     from dpfix.engine.overrides import Overrides
     from dpfix.report.style import Style
+    from dpfix.verify.json_report import render_json
     from dpfix.verify.patching import Patcher
-    from dpfix.verify.render import render_json, render_table
-    from dpfix.verify.round_trip import round_trip
+    from dpfix.verify.revision import read_revision
+    from dpfix.verify.table import render_table
+    from dpfix.verify.verdict.round_trip import round_trip
 
     if (model is None) != (not inputs):
         _fail("--model and --input need each other")
+    if model is not None and as_module:
+        _fail("--model takes a file, and imports it within its package; leave out -m")
+    source = _source_of(script, as_module)
     job = Job(
-        _readable(script),
+        script,
         args or [],
         gpus,
         gpu_kind.value,
         steps=steps,
         model=model,
         inputs=inputs or [],
+        as_module=as_module,
     )
     overrides = Overrides(unsafe_fixes=unsafe_fixes or None, assume_wrapped=model is not None)
     try:
-        patcher = Patcher(Path(script), overrides.resolve())
-        verdict = round_trip(job, Launcher(_interpreter(python), timeout), patcher)
-    except SettingsError as error:
+        revision = None if against is None else read_revision(against, source)
+        patcher = Patcher(source, overrides.resolve())
+        launch = Launcher(_interpreter(python), timeout, Progress(sys.stderr))
+        with ending_on_signals():
+            verdict = round_trip(job, launch, patcher, revision.files if revision else None)
+    except GitError as error:
+        _fail(f"--against {against}: {error}")
+    except (SettingsError, StartError) as error:
         _fail(str(error))
-    except OSError as error:
-        _fail(f"cannot start {python or sys.executable}: {error.strerror}")
+    verdict.findings, verdict.revision = patcher.remaining, revision
     if output_format is Format.JSON:
         sys.stdout.write(render_json(verdict, gpus))
     else:
@@ -130,14 +153,21 @@ def verify(
     raise typer.Exit(_EXIT_STATUS[verdict.status])
 
 
-def _readable(script: str) -> str:
+def _source_of(script: str, as_module: bool) -> Path:
+    """The file to run, or the working folder for a module that the child must look for."""
+    if as_module:
+        if script.endswith(".py") or not all(script.split(".")) or os.sep in script:
+            _fail(f"-m takes a module's name, such as pkg.train, not {script}")
+        stem = Path(*script.split("."))
+        files = (stem / "__main__.py", stem.with_name(f"{stem.name}.py"))
+        return next((file for file in files if file.is_file()), Path())
     try:
         Path(script).open("rb").close()
     except OSError as error:
         _fail(f"{script}: {error.strerror}")
     if script.endswith(".ipynb"):
         _fail(f"{script}: notebooks cannot be executed; export it as a script")
-    return script
+    return Path(script)
 
 
 def _interpreter(python: str | None) -> str:

@@ -4,25 +4,48 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
-from dpfix.verify.protocol import Job, Report
+from dpfix.verify.progress import Progress
+from dpfix.verify.protocol import (
+    JOB_FILE,
+    PROGRESS_FILE,
+    QUESTION_FILE,
+    REPORT_FILE,
+    Job,
+    Report,
+)
 
 _BOOT = Path(__file__).parent / "child" / "boot.py"
+_POLL_SECONDS = 0.2
+_ENDING_SIGNALS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")]
+
+
+class StartError(Exception):
+    """The user's Python could not be started."""
 
 
 def run_attached(python: str, job: Job) -> int:
     """Runs the job on this terminal, and returns its exit status as a shell would."""
     with TemporaryDirectory(prefix="dpfix-") as folder:
-        child = subprocess.Popen(_command(python, job, Path(folder)))
+        child = _start(python, job, Path(folder))
         # The terminal sends Ctrl-C to the child as well, and the script decides what it means.
-        with _on(signal.SIGINT, lambda: None), _on(signal.SIGTERM, child.terminate):
+        with _on([signal.SIGINT], lambda number: None), _on(_ENDING_SIGNALS, child.send_signal):
             status = child.wait()
     return status if status >= 0 else 128 - status
+
+
+@contextmanager
+def ending_on_signals() -> Iterator[None]:
+    """A closed terminal or a `kill` unwinds dpfix, which ends the children and tidies up."""
+    with _on(_ENDING_SIGNALS, lambda number: sys.exit(128 + number)):
+        yield
 
 
 @dataclass(frozen=True)
@@ -31,55 +54,82 @@ class Launcher:
 
     python: str
     timeout: float
+    progress: Progress
 
     def __call__(self, job: Job) -> Report:
-        with TemporaryDirectory(prefix="dpfix-") as folder:
-            report_path, log_path = Path(folder, "report.json"), Path(folder, "stderr.txt")
-            job = replace(job, report_path=str(report_path))
-            status = self._wait_for(_command(self.python, job, Path(folder)), log_path)
+        with TemporaryDirectory(dir=job.workspace, ignore_cleanup_errors=True) as name:
+            folder = Path(name)
+            status = self._run(job, folder)
             if status is None:
                 advice = "a longer --timeout" if job.steps else "--steps or a longer --timeout"
+                if _text_of(folder / QUESTION_FILE) is not None:
+                    return Report("untested", "the script is still waiting for input")
                 return Report("untested", f"still running after {self.timeout:g} s; use {advice}")
-            last_words = log_path.read_text(errors="replace").strip().rpartition("\n")[2]
-            if not report_path.exists():
+            log = (folder / "stderr").read_text(errors="replace")
+            last_words = log.strip().rpartition("\n")[2]
+            if not (folder / REPORT_FILE).exists():
                 death = f"killed by signal {-status}" if status < 0 else f"exit status {status}"
                 return Report("untested", f"the process ended early ({death}) {last_words}".strip())
-            report = Report.load(report_path)
+            report = Report.load(folder / REPORT_FILE)
             if report.error == "SystemExit: 2" and ": error: " in last_words:
                 report.status, report.error = "untested", last_words  # argparse refused ARGS.
             return report
 
-    def _wait_for(self, command: list[str], log_path: Path) -> int | None:
-        with log_path.open("wb") as log:
-            child = subprocess.Popen(
-                command,
-                stdin=subprocess.DEVNULL,
+    def _run(self, job: Job, folder: Path) -> int | None:
+        with (folder / "stderr").open("wb") as log:
+            child = _start(
+                self.python,
+                job,
+                folder,
                 stdout=subprocess.DEVNULL,
                 stderr=log,
                 env={"PYTHONHASHSEED": "0", **os.environ},
                 start_new_session=True,
             )
         try:
-            with _on(signal.SIGTERM, lambda: sys.exit(128 + signal.SIGTERM)):
-                return child.wait(self.timeout)
-        except subprocess.TimeoutExpired:
-            return None
+            self.progress.begin(job.title)
+            return self._wait_for(child, folder)
         finally:
             _kill_with_workers(child)
+            with suppress(OSError):  # The terminal may be gone.
+                self.progress.clear()
+
+    def _wait_for(self, child: "subprocess.Popen[bytes]", folder: Path) -> int | None:
+        deadline = time.monotonic() + self.timeout
+        while time.monotonic() < deadline:
+            with suppress(subprocess.TimeoutExpired):
+                return child.wait(_POLL_SECONDS)
+            if (prompt := _text_of(folder / QUESTION_FILE)) is not None:
+                self.progress.ask(prompt)
+            else:
+                self.progress.update(_text_of(folder / PROGRESS_FILE) or "")
+        return None
+
+
+def _text_of(path: Path) -> str | None:
+    with suppress(FileNotFoundError):
+        return os.fsdecode(path.read_bytes())
+    return None
 
 
 @contextmanager
-def _on(number: int, action: Callable[[], object]) -> Iterator[None]:
-    previous = signal.signal(number, lambda *_: action())
+def _on(numbers: list[signal.Signals], action: Callable[[int], object]) -> Iterator[None]:
+    # An ignored signal stays ignored, as `nohup` asks.
+    heeded = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
+    previous = {number: signal.signal(number, lambda got, _: action(got)) for number in heeded}
     try:
         yield
     finally:
-        signal.signal(number, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)
 
 
-def _command(python: str, job: Job, folder: Path) -> list[str]:
-    job.save(folder / "job.json")
-    return [python, str(_BOOT), str(folder / "job.json")]
+def _start(python: str, job: Job, folder: Path, **options: Any) -> "subprocess.Popen[bytes]":
+    job.save(folder / JOB_FILE)
+    try:
+        return subprocess.Popen([python, str(_BOOT), str(folder)], **options)
+    except OSError as error:
+        raise StartError(f"cannot start {python}: {error.strerror}") from None
 
 
 def _kill_with_workers(child: "subprocess.Popen[bytes]") -> None:

@@ -1,20 +1,75 @@
-"""What dpfix and its child process tell each other. Both travel as JSON files."""
+"""What dpfix and its child process tell each other, through files in the run's folder."""
 
 from __future__ import annotations
 
-import json
-from dataclasses import asdict, dataclass, field
+import pickle
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal, TypeVar
+
+from dpfix.verify.records import Output, Recording, Sketch
+from dpfix.verify.usage import Usage
 
 GpuKind = Literal["auto", "real", "virtual-gpu", "virtual-cpu"]
 Role = Literal["run", "trial", "record-split", "record-whole"]
 """A `trial` only runs the code. The `record` roles keep its numbers, on N GPUs or on one device."""
 Status = Literal["passed", "failed", "untested"]
 
+JOB_FILE, REPORT_FILE, PROGRESS_FILE, QUESTION_FILE = "job", "report", "progress", "question"
+SCRATCH_FOLDER = "files"
+
+_Self = TypeVar("_Self", bound="_Message")
+
+
+class _Message:
+    def save(self, path: Path) -> None:
+        path.write_bytes(pickle.dumps(self, protocol=4))
+
+    @classmethod
+    def load(cls: type[_Self], path: Path) -> _Self:
+        message: _Self = pickle.loads(path.read_bytes())
+        return message
+
 
 @dataclass(frozen=True)
-class Job:
+class Steadying:
+    """How a pair of recordings removes the differences that come with any data parallelism."""
+
+    batch_dims: dict[str, frozenset[int]] = field(default_factory=dict)
+    """For each kind of draw, further dims whose size follows the split."""
+    drawn_per_sample: frozenset[str] = frozenset()
+    """The kinds of draw whose number follows the split."""
+    free_batch_norms: frozenset[str] = frozenset()
+    """The layers that keep their own statistics."""
+    autocast: bool = False
+
+
+@dataclass(frozen=True)
+class Reference:
+    """What a recording must know of the one that it will be compared with."""
+
+    parameters: dict[str, Sketch]
+    first_outputs: dict[str, Output]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to record a run."""
+
+    folder: str
+    """Where the reference leaves its weights and batch statistics for the runs that follow it."""
+    steadying: Steadying = field(default_factory=Steadying)
+    reference: Reference | None = None
+    """None in the reference itself."""
+    bare_models: dict[str, int] = field(default_factory=dict)
+    """Classes whose calls count even with no wrapper, each with its batch dim."""
+    calls: int | None = None
+    """Stops after this many recorded calls."""
+    traced_call: int | None = None
+
+
+@dataclass(frozen=True)
+class Job(_Message):
     script: str
     args: list[str] = field(default_factory=list)
     gpus: int = 2
@@ -23,69 +78,33 @@ class Job:
     steps: int | None = None
     model: str | None = None
     inputs: list[str] = field(default_factory=list)
-    patched: dict[str, str] = field(default_factory=dict)
-    """Bytes to use in place of a file's own, decoded as Latin-1, by real path."""
-    report_path: str = ""
-
-    def save(self, path: Path) -> None:
-        path.write_text(json.dumps(asdict(self)))
-
-    @classmethod
-    def load(cls, path: Path) -> Job:
-        return cls(**json.loads(path.read_text()))
-
-
-@dataclass(frozen=True)
-class Sample:
-    """Enough of a tensor to compare it with another."""
-
-    shape: list[int]
-    values: list[float]
-    mean_size: float
-    """The mean absolute value, which covers the elements that `values` leaves out."""
+    as_module: bool = False
+    """`script` is a module's name, as after `python -m`."""
+    patched: dict[str, bytes] = field(default_factory=dict)
+    """Bytes to use in place of a file's own, by real path."""
+    recipe: Recipe | None = None
+    title: str = ""
+    """What the progress line calls this run."""
+    workspace: str = ""
+    """The folder that all runs of one `verify` share. With it, the script's writes go aside."""
 
 
 @dataclass
-class CallRecord:
-    model: str
-    outputs: dict[str, Sample]
-    half_precision: bool
-    depends_on_split: str
-    """Why the numbers may rightly change when the batch is split, or ""."""
-    gradients: dict[str, Sample | None] | None = None
-    """Each parameter's gradient after the backward pass that followed, if one did."""
-
-
-@dataclass
-class Report:
+class Report(_Message):
     status: Status
     error: str = ""
     location: str = ""
     traceback: str = ""
     gpu_kind: GpuKind | None = None
-    completed_calls: int = 0
-    unsplit_calls: int = 0
-    """Those with a batch of one, which only the first GPU sees."""
+    stopped: bool = False
+    """The run reached the job's limit before the script's end."""
+    usage: Usage = field(default_factory=Usage)
+    warnings: list[str] = field(default_factory=list)
     imported: list[str] = field(default_factory=list)
     state_keys: dict[str, list[str]] = field(default_factory=dict)
     without_gradient: list[str] | None = None
     """None if there was no backward pass."""
-    records: list[CallRecord] = field(default_factory=list)
-
-    def save(self, path: Path) -> None:
-        path.write_text(json.dumps(asdict(self)))
-
-    @classmethod
-    def load(cls, path: Path) -> Report:
-        fields = json.loads(path.read_text())
-        for record in fields["records"]:
-            record["outputs"] = _samples(record["outputs"])
-            record["gradients"] = record["gradients"] and _samples(record["gradients"])
-        return cls(**{**fields, "records": [CallRecord(**record) for record in fields["records"]]})
-
-
-def _samples(stored: dict[str, Any]) -> dict[str, Any]:
-    return {name: fields and Sample(**fields) for name, fields in stored.items()}
+    recording: Recording = field(default_factory=Recording)
 
 
 def describe_gpus(count: int, kind: GpuKind) -> str:

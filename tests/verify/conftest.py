@@ -1,9 +1,14 @@
+import subprocess
 import textwrap
 
 import pytest
 
+from dpfix.commands import dispatch
+from dpfix.verify import cli
 from dpfix.verify.protocol import Job
+from dpfix.verify.verdict.round_trip import round_trip
 from tests.verify import forks
+from tests.verify.scripts import REPAIR, patch_with, training_script
 
 PRELUDE = "import torch\nimport torch.nn.functional as F\nfrom torch import nn\n"
 
@@ -30,3 +35,34 @@ def trial(write_script):
         return forks.launch(Job(write_script(code), gpu_kind=kind, role="trial"))
 
     return run
+
+
+@pytest.fixture
+def verify(write_script):
+    """Verifies a training script with a patch that the test writes, so that it can be a bad one."""
+
+    def run(patch=REPAIR, script=None, limit=None, model=None, inputs=(), gpus=2, **gaps):
+        written = write_script(training_script(**gaps))
+        job = Job(
+            script or written, [], gpus, "virtual-cpu", steps=limit, model=model, inputs=inputs
+        )
+        return round_trip(job, forks.launch, patch_with(patch))
+
+    return run
+
+
+@pytest.fixture
+def dpfix(capfd):
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            dispatch(list(map(str, arguments)))
+        out, err = capfd.readouterr()
+        return subprocess.CompletedProcess(arguments, stop.value.code, out, err)
+
+    return run
+
+
+@pytest.fixture
+def forked(monkeypatch):
+    """Spares each of verify's runs the import of torch."""
+    monkeypatch.setattr(cli, "Launcher", lambda *settings: forks.launch)

@@ -1,10 +1,8 @@
 """Runs jobs as the child process does, but forked from a server that has imported torch once."""
 
 import multiprocessing
-import os
 import subprocess
 import sys
-from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,12 +10,12 @@ from tempfile import TemporaryDirectory
 
 import pytest
 
-from dpfix.verify.protocol import Report
+from dpfix.verify.protocol import JOB_FILE, REPORT_FILE, Report
 
 needs_torch = pytest.mark.skipif(find_spec("torch") is None, reason="torch is not installed")
 
 _server = multiprocessing.get_context("forkserver")
-_server.set_forkserver_preload(["torch", "torch._dynamo"])
+_server.set_forkserver_preload(["torch", "torch._dynamo", "numpy.random"])
 
 
 @cache
@@ -33,21 +31,20 @@ def require(kind, gpus=2):
 
 
 def launch(job):
-    with TemporaryDirectory() as folder:
-        job = replace(job, report_path=os.path.join(folder, "report.json"))
-        job.save(Path(folder, "job.json"))
-        child = _server.Process(target=_child, args=(os.path.join(folder, "job.json"),))
+    with TemporaryDirectory(dir=job.workspace or None) as folder:
+        job.save(Path(folder, JOB_FILE))
+        child = _server.Process(target=_child, args=(folder,))
         child.start()
         child.join(300)
         child.kill()
-        return Report.load(Path(job.report_path))
+        return Report.load(Path(folder, REPORT_FILE))
 
 
-def _child(job_path):
+def _child(folder):
     import torch
 
     from dpfix.verify.child.main import main
 
     torch.set_num_threads(1)
     multiprocessing.set_start_method(None, force=True)
-    main(job_path)
+    main(folder)

@@ -10,30 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from dpfix.commands import dispatch
-from dpfix.verify import cli
 from tests.verify import forks
 
 pytestmark = forks.needs_torch
 
 CORPUS = Path(__file__).parents[2] / "corpus"
-
-
-@pytest.fixture
-def dpfix(capfd):
-    def run(*arguments):
-        with pytest.raises(SystemExit) as stop:
-            dispatch(list(map(str, arguments)))
-        out, err = capfd.readouterr()
-        return subprocess.CompletedProcess(arguments, stop.value.code, out, err)
-
-    return run
-
-
-@pytest.fixture
-def forked(monkeypatch):
-    """Spares each of verify's runs the import of torch."""
-    monkeypatch.setattr(cli, "Launcher", lambda python, timeout: forks.launch)
 
 
 @pytest.fixture
@@ -145,7 +126,7 @@ def test_verify_patches_imported_files(dpfix, forked, write_script):
     main = "from layers import Shift\nnn.DataParallel(Shift(2, 2)).cuda()(torch.ones(4, 2))"
     done = dpfix("verify", write_script(main))
     assert "patched      layers.py\n" in done.stdout
-    assert done.stdout.endswith("Verified: the patched code runs and matches\n")
+    assert "Verified: the patched code runs and matches" in done.stdout
 
 
 def test_verify_fails_a_batch_object_that_is_not_split(dpfix, forked, write_script):
@@ -172,5 +153,7 @@ def test_the_best_kind_is_chosen(present, kind):
 
 
 def test_the_parent_never_imports_torch():
-    imports = "import sys, dpfix.verify.cli, dpfix.verify.render; sys.exit('torch' in sys.modules)"
+    imports = (
+        "import sys, dpfix.verify.cli, dpfix.verify.json_report; sys.exit('torch' in sys.modules)"
+    )
     assert subprocess.run([sys.executable, "-c", imports], cwd=CORPUS.parent).returncode == 0

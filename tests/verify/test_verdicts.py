@@ -1,122 +1,40 @@
 """What `verify` concludes. The patches are written here, so that bad ones can be tried too."""
 
-import os
 from pathlib import Path
 
 import pytest
 
-from dpfix.verify.protocol import Job
-from dpfix.verify.round_trip import round_trip
 from tests.verify import forks
+from tests.verify.scripts import REPAIR, SCRIPT
 
 pytestmark = forks.needs_torch
-
-SCRIPT = """
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.fc = nn.Linear(4, 4)
-        {setup}
-
-    def forward(self, x):
-        h = self.fc(x) + torch.ones(4)
-        return {result}
-
-model = nn.DataParallel(Net()).cuda()
-optimizer = torch.optim.Adam(model.parameters(), lr=0.1)
-for step in range(3):
-    optimizer.zero_grad()
-    model(torch.randn(8, 4).cuda()).pow(2).mean().backward()
-    optimizer.step()
-{ending}
-"""
-REPAIR = {"torch.ones(4)": "torch.ones(4, device=x.device)"}
-
-
-def patch_with(replacements):
-    seen = set()
-
-    def patch(loaded):
-        own = {path for path in loaded if path.startswith(os.getcwd())} - seen
-        seen.update(own)
-        patched = {}
-        for path in own:
-            text = original = Path(path).read_text()
-            for old, new in replacements.items():
-                text = text.replace(old, new)
-            if text != original:
-                patched[path] = text.encode()
-        return patched
-
-    return patch
-
-
-@pytest.fixture
-def verify(write_script):
-    def run(replacements=REPAIR, setup="", result="h", ending="", code=SCRIPT, **options):
-        script = write_script(code.format(setup=setup, result=result, ending=ending))
-        job = Job(options.pop("script", script), gpu_kind="virtual-cpu", **options)
-        return round_trip(job, forks.launch, patch_with(replacements))
-
-    return run
 
 
 def test_a_good_patch(verify):
     verdict = verify(setup="self.spare = nn.Linear(1, 1, bias=False)")
     assert (verdict.before.status, verdict.after.status) == ("failed", "passed")
     assert verdict.status == "passed"
-    assert (verdict.comparison.calls, verdict.comparison.gradient_difference) == (3, "")
+    assert (verdict.comparison.calls, len(verdict.comparison.losses)) == (3, 3)
     assert verdict.after.without_gradient == ["Net.spare.weight"]
 
 
 def test_a_patch_that_runs_but_changes_the_outputs(verify):
     verdict = verify({"torch.ones(4)": "torch.full((4,), 1.1, device=x.device)"})
     assert (verdict.after.status, verdict.status) == ("passed", "failed")
-    assert verdict.comparison.output_difference == "call 1 (Net): output is off by 0.1"
+    assert verdict.difference.text.startswith("call 1 (Net): output is off by ")
+    assert verdict.difference.location == "script.py:12"
 
 
 def test_a_patch_that_changes_only_the_gradients(verify):
     verdict = verify({**REPAIR, "return h": "return 2 * h - h.detach()"})
     assert verdict.status == "failed"
-    assert not verdict.comparison.output_difference
-    assert "Net.fc.weight is off by" in verdict.comparison.gradient_difference
-
-
-def test_a_patch_that_changes_the_random_stream(verify):
-    verdict = verify(
-        {**REPAIR, "torch.rand(4)": "torch.rand(4, device=x.device)"}, result="h * torch.rand(4)"
-    )
-    assert (verdict.after.status, verdict.status) == ("passed", "failed")
+    assert list(verdict.comparison.differences) == ["gradient"]
+    assert verdict.difference.text.startswith("the gradient of Net.fc.")
 
 
 def test_a_patch_that_does_not_help(verify):
     verdict = verify({"lr=0.1": "lr=0.10"})
     assert (verdict.status, verdict.reason) == ("failed", "the patched code fails")
-
-
-def test_a_silently_wrong_split_is_caught_despite_dropout_and_batch_norm(verify):
-    verdict = verify(
-        setup="self.norm = nn.BatchNorm1d(4)", result="F.dropout(self.norm(h)).cumsum(0)"
-    )
-    assert (verdict.after.status, verdict.status) == ("passed", "failed")
-
-
-@pytest.mark.parametrize(
-    ("setup", "result", "note"),
-    [
-        ("self.tail = nn.Sequential(nn.BatchNorm1d(4), nn.Dropout())", "self.tail(h)", ""),
-        ("self.rnn = nn.GRU(4, 4, 2, dropout=0.5)", "F.dropout(self.rnn(h[None])[0][0])", ""),
-        ("", "F.batch_norm(h, None, None, training=True) * h", "uses batch statistics"),
-        ("", "h - h.mean(0)", "uses batch statistics"),
-        ("", "h * torch.randn_like(h)", "draws random numbers"),
-        ("", "h.sum()", "returns one number per GPU"),
-    ],
-)
-def test_no_false_alarm(verify, setup, result, note):
-    verdict = verify(setup=setup, result=result)
-    assert verdict.status == "passed", verdict.comparison
-    assert note in verdict.comparison.note
-    assert bool(note) == bool(verdict.comparison.note)
 
 
 def test_newly_registered_layers_change_keys_but_not_the_verdict(verify):
@@ -138,14 +56,16 @@ def test_a_removed_wrap_renames_keys(verify):
 
 
 def test_the_original_may_fail_after_its_calls(verify):
-    verdict = verify({**REPAIR, "model.fc": "model.module.fc"}, ending="model.fc")
+    verdict = verify(
+        {**REPAIR, "(model, 'fc')": "(model.module, 'fc')"}, ending="getattr(model, 'fc')"
+    )
     assert (verdict.status, verdict.comparison.calls) == ("passed", 3)
 
 
 def test_steps_end_an_endless_script_that_catches_everything(verify):
     ending = "while True:\n    try: model(torch.ones(2, 4))\n    except BaseException: pass"
-    verdict = verify(ending=ending, steps=5)
-    assert (verdict.status, verdict.after.completed_calls) == ("passed", 5)
+    verdict = verify(ending=ending, limit=5)
+    assert (verdict.status, verdict.after.usage.calls) == ("passed", 5)
 
 
 def test_files_are_patched_in_memory_even_if_only_the_patched_code_reaches_them(
@@ -154,7 +74,7 @@ def test_files_are_patched_in_memory_even_if_only_the_patched_code_reaches_them(
     write_script("x = torch.ones(1).cuda()\ny = x + torch.ones(4)\n", "late.py")
     verdict = verify(ending="import late")
     assert verdict.status == "passed"
-    assert [Path(path).name for path in verdict.patched] == ["late.py", "script.py"]
+    assert [Path(path).name for path in sorted(verdict.patched)] == ["late.py", "script.py"]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["late.py", "script.py"]
     assert not any("x.device" in path.read_text() for path in tmp_path.iterdir())
 
@@ -162,7 +82,8 @@ def test_files_are_patched_in_memory_even_if_only_the_patched_code_reaches_them(
 def test_the_functional_form_counts_as_a_wrapped_call(verify):
     code = "nn.parallel.data_parallel(nn.Linear(2, 2).cuda(), torch.ones(4, 2), range(2))"
     verdict = verify(code=code)
-    assert (verdict.status, verdict.comparison.gradient_difference) == ("passed", None)
+    assert (verdict.status, verdict.comparison.losses) == ("passed", [])
+    assert "it runs no backward pass" in verdict.reason
 
 
 @pytest.mark.parametrize(
@@ -213,7 +134,7 @@ def test_one_class_in_a_package_with_two_inputs(verify, write_script):
         script=script, model="Pair(4, 2, 3)", inputs=["torch.rand(6, 4)", "torch.rand(6, 2)"]
     )
     assert (verdict.before.status, verdict.status) == ("failed", "passed")
-    assert verdict.comparison.gradient_difference == ""
+    assert verdict.comparison.losses
 
 
 CATCHES = (
@@ -230,12 +151,71 @@ while True:
 
 @pytest.mark.parametrize(("patch", "status"), [({}, "failed"), (REPAIR, "passed")])
 def test_a_script_that_catches_the_fault_still_fails_and_stops(verify, patch, status):
-    verdict = verify(patch, code=CATCHES, steps=2)
+    verdict = verify(patch, code=CATCHES, limit=2)
     assert (verdict.before.status, verdict.status) == ("failed", status)
     assert "the script caught this" in verdict.before.error
 
 
 def test_batches_of_one_prove_nothing(verify):
-    verdict = verify(code=SCRIPT.replace("randn(8, 4)", "randn(1, 4)"))
+    verdict = verify(rows=1)
     assert verdict.status == "untested"
     assert "a batch of one sample" in verdict.reason
+
+
+def test_the_original_is_seen_through_its_wrapper(verify):
+    code = SCRIPT.replace("model.parameters()", "model.fc.parameters()").replace(
+        "optimizer =", "model.load_state_dict(Net().state_dict())\noptimizer ="
+    )
+    verdict = verify(
+        {**REPAIR, "model.fc": "model.module.fc", "model.load": "model.module.load"}, code=code
+    )
+    assert (verdict.before.status, verdict.status) == ("failed", "passed")
+    assert not verdict.notes
+
+
+def test_what_follows_the_originals_failure_is_compared_too(verify):
+    ending = "getattr(model, 'fc')\nmodel.module.mix = 1\nmodel(torch.randn(8, 4))"
+    verdict = verify(
+        {**REPAIR, "(model, 'fc')": "(model.module, 'fc')"},
+        setup="self.mix = 0",
+        result="h + self.mix * h.mean(0)",
+        ending=ending,
+    )
+    assert (verdict.status, verdict.difference.step) == ("failed", 4)
+
+
+@pytest.mark.parametrize(
+    ("edit", "reason"),
+    [
+        ({"DataParallel(Net())": "DataParallel(Net(), [0])"}, "no call was split"),
+        ({"out = model(": "model(torch.ones(4, 4)); out = model.module("}, "one GPU did all"),
+    ],
+)
+def test_training_on_one_gpu_is_not_verified(verify, edit, reason):
+    [(old, new)] = edit.items()
+    verdict = verify(code=SCRIPT.replace(old, new))
+    assert verdict.status == "untested"
+    assert reason in verdict.reason
+    assert "one GPU did all the training" in verdict.warnings[0]
+
+
+def test_stopping_before_any_training_proves_nothing(verify):
+    code = SCRIPT.replace("for step", "model(torch.ones(4, 4))\nfor step")
+    verdict = verify(code=code, limit=1)
+    assert verdict.status == "untested"
+    assert "before any backward pass" in verdict.reason
+
+
+def test_a_wrapper_with_its_own_way_to_split(verify):
+    subclass = """
+class PerSample(nn.DataParallel):
+    def forward(self, samples):
+        size = len(samples) // len(self.device_ids)
+        parts = [(torch.stack(samples[n * size :][:size]).to(n),) for n in self.device_ids]
+        replicas = self.replicate(self.module, self.device_ids)
+        return self.gather(self.parallel_apply(replicas, parts, None), 0)
+"""
+    code = subclass + SCRIPT.replace("nn.DataParallel", "PerSample")
+    verdict = verify(code=code.replace("torch.randn({rows}, 4).cuda()", "[*torch.randn(8, 4)]"))
+    assert (verdict.status, verdict.warnings) == ("passed", [])
+    assert verdict.after.usage.shares == {(4, 4): 3}

@@ -1,6 +1,6 @@
 """The child's entry point, run by path in an environment that need not have dpfix.
 
-Usage: python boot.py JOB.json
+Usage: python boot.py FOLDER
 """
 
 import os

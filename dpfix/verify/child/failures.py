@@ -9,10 +9,11 @@ from dataclasses import dataclass
 
 import torch
 
-from dpfix.verify.virtual.placement import is_user_file
+from dpfix.verify.virtual.placement import is_user_file, user_frames
 
 _FRAME = re.compile(r'^  File "(?P<file>.+)", line (?P<line>\d+).*\n(?:    .*\n)*', re.MULTILINE)
 _TORCH = os.path.dirname(torch.__file__)
+_START = os.getcwd() + os.sep
 _PLUMBING = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     os.path.join(_TORCH, "nn", "modules", "module.py"),
@@ -56,7 +57,19 @@ def describe_failure(error: BaseException) -> Failure:
     places = [f"{frame['file']}:{frame['line']}" for frame in frames if is_user_file(frame["file"])]
     text = _FRAME.sub(lambda frame: "" if frame["file"].startswith(_PLUMBING) else frame[0], text)
     text = text.rstrip() + "\n"
+    if "attempted relative import with no known parent package" in message:
+        message += "; run it as a module, with -m"
     code = next((code for sign, code in _RULE_BY_ERROR.items() if re.search(sign, text)), None)
     if code:
         text += f"  likely cause: dpfix explain {code}\n"
-    return Failure(text, message, places[-1].removeprefix(os.getcwd() + os.sep) if places else "")
+    return Failure(text, message, _shortened(places[-1]) if places else "")
+
+
+def current_location() -> str:
+    """The innermost line of the user's code that this thread is running, as `file:line`."""
+    frame = next(user_frames(), None)
+    return _shortened(f"{frame.f_code.co_filename}:{frame.f_lineno}") if frame else ""
+
+
+def _shortened(path: str) -> str:
+    return path.removeprefix(_START)

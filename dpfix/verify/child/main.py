@@ -1,28 +1,44 @@
-"""Checks that torch is there, before anything that needs it is imported."""
+"""Starts a job. Nothing here imports torch before it is known to be there."""
 
 from __future__ import annotations
 
+import os
+import shutil
+import signal
 import sys
 from pathlib import Path
 
 from dpfix.verify.child.errors import SetupError
-from dpfix.verify.protocol import Job, Report
+from dpfix.verify.child.watchdog import when_orphaned
+from dpfix.verify.protocol import JOB_FILE, REPORT_FILE, Job, Report
 
 _OLDEST_TORCH = "2.4"
 
 
-def main(job_path: str) -> None:
-    job = Job.load(Path(job_path))
+def main(folder_name: str) -> None:
+    folder = Path(folder_name)
+    job = Job.load(folder / JOB_FILE)
+    when_orphaned(lambda: _abandon(job, folder))
     try:
         _require_torch()
         from dpfix.verify.child.execute import execute
 
-        execute(job)
+        execute(job, folder)
     except SetupError as error:
         if job.role == "run":
             print(f"dpfix: {error}", file=sys.stderr)
             sys.exit(2)
-        Report("untested", str(error)).save(Path(job.report_path))
+        Report("untested", str(error)).save(folder / REPORT_FILE)
+
+
+def _abandon(job: Job, folder: Path) -> None:
+    shutil.rmtree(job.workspace or folder, ignore_errors=True)
+    if job.role == "run":
+        os.kill(os.getpid(), signal.SIGTERM)
+    elif os.getpgrp() == os.getpid():
+        os.killpg(0, signal.SIGKILL)
+    else:
+        os._exit(1)
 
 
 def _require_torch() -> None:

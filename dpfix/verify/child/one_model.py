@@ -1,4 +1,4 @@
-"""`verify --model`: one forward and backward pass of a class that has no training script."""
+"""`verify --model`: forward and backward passes of a class that has no training script."""
 
 from __future__ import annotations
 
@@ -9,9 +9,14 @@ from torch import nn
 
 from dpfix.verify.child.errors import SetupError
 from dpfix.verify.child.failures import describe_failure
+from dpfix.verify.child.recording.sketches import sketch_output
 from dpfix.verify.child.sources import Sources
 from dpfix.verify.child.wrapped_calls import named_tensors
 from dpfix.verify.protocol import Job
+from dpfix.verify.records import Output
+
+_PASSES = 2
+"""The second shows what the first left behind."""
 
 
 def build(job: Job, sources: Sources) -> tuple[nn.Module, list[Any]]:
@@ -43,12 +48,32 @@ def build(job: Job, sources: Sources) -> tuple[nn.Module, list[Any]]:
     return model, inputs
 
 
-def train_one_step(model: nn.Module, inputs: list[Any]) -> None:
+def train(job: Job, model: nn.Module, inputs: list[Any]) -> None:
     wrapper = model if isinstance(model, nn.DataParallel) else nn.DataParallel(model)
-    outputs = [tensor for _, tensor in named_tensors(wrapper.cuda()(*inputs), "")]
-    losses = [_loss(tensor) for tensor in outputs if tensor.requires_grad]
-    if losses:
-        torch.autograd.backward(losses)
+    reference = job.recipe.reference if job.recipe else None
+    expected = reference.first_outputs if reference else {}
+    for _ in range(_PASSES):
+        wrapper.zero_grad()
+        outputs = named_tensors(wrapper.cuda()(*inputs), "output")
+        losses = [
+            _loss(_merged(tensor, expected.get(name), wrapper.dim))
+            for name, tensor in outputs
+            if tensor.requires_grad
+        ]
+        if losses:
+            # What forward keeps for its next call may still be part of this graph.
+            torch.autograd.backward(losses, retain_graph=True)
+
+
+def _merged(output: torch.Tensor, expected: Output | None, dim: int) -> torch.Tensor:
+    """Where each GPU returns its own value, takes their mean or their sum, as a caller would."""
+    parts = output.numel() // max(expected.whole.elements, 1) if expected else 1
+    if expected is None or parts < 2 or output.size(dim) % parts:
+        return output
+    merged = sketch_output(output, parts, dim).merged
+    total = torch.stack(output.chunk(parts, dim)).sum(0)
+    is_sum = merged["sum"].distance(expected.whole) < merged["mean"].distance(expected.whole)
+    return total if is_sum else total / parts
 
 
 def _loss(output: torch.Tensor) -> torch.Tensor:

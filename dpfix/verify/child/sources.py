@@ -5,14 +5,21 @@ from __future__ import annotations
 import importlib.util
 import linecache
 import os
+import runpy
 import sys
-from importlib.machinery import SourceFileLoader
+import traceback
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
 
+from dpfix.verify.child.errors import SetupError
+from dpfix.verify.protocol import Job
+from dpfix.verify.virtual.placement import is_user_file
+
 
 class Sources:
-    def __init__(self, patched: dict[str, str]) -> None:
+    def __init__(self, patched: dict[str, bytes]) -> None:
         self.patched = patched
         self.imported: list[str] = []
         """The real path of every source file that was loaded, in order."""
@@ -28,8 +35,29 @@ class Sources:
             return real_get_code(loader, name)
 
         SourceFileLoader.get_code = get_code  # type: ignore[assignment,method-assign]
+        missing = {path for path in self.patched if not os.path.exists(path)}
+        if missing:
+            sys.meta_path.insert(sys.meta_path.index(PathFinder), _MissingFiles(missing))
 
-    def run_script(self, script: str, args: list[str]) -> None:
+    def run(self, job: Job) -> None:
+        if job.as_module:
+            self._run_module(job.script, job.args)
+        else:
+            self._run_script(job.script, job.args)
+
+    def _run_module(self, name: str, args: list[str]) -> None:
+        """As `python -m name args` would."""
+        sys.argv[:] = ["-m", *args]
+        sys.path.insert(0, os.getcwd())
+        try:
+            runpy.run_module(name, run_name="__main__", alter_sys=True)
+        except ImportError as error:
+            files = (frame.filename for frame in traceback.extract_tb(error.__traceback__))
+            if any(map(is_user_file, files)):
+                raise
+            raise SetupError(f"-m {name}: {error}") from None
+
+    def _run_script(self, script: str, args: list[str]) -> None:
         """As `python script args` would."""
         path = os.path.abspath(script)
         sys.argv[:] = [script, *args]
@@ -60,8 +88,31 @@ class Sources:
         self.imported.append(real_path)
         if real_path not in self.patched:
             return compile(Path(path).read_bytes(), path, "exec", dont_inherit=True)
-        source = self.patched[real_path].encode("latin-1")
+        source = self.patched[real_path]
         # Tracebacks and TorchScript read this cache. With no time stamp, the entry never expires.
         lines = [f"{line}\n" for line in importlib.util.decode_source(source).split("\n")]
         linecache.cache[path] = (len(source), None, lines, path)
         return compile(source, path, "exec", dont_inherit=True)
+
+
+class _MissingFiles:
+    """Finds the modules of an earlier revision that have since been moved or deleted."""
+
+    def __init__(self, paths: set[str]) -> None:
+        self.paths = paths
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: object = None
+    ) -> ModuleSpec | None:
+        for folder in sys.path if path is None else path:
+            stem = os.path.join(os.path.realpath(folder), name.rpartition(".")[2])
+            for file in (os.path.join(stem, "__init__.py"), f"{stem}.py"):
+                if file in self.paths:
+                    return importlib.util.spec_from_file_location(name, file)
+            if PathFinder.find_spec(name, [folder]):
+                return None
+            if any(file.startswith(stem + os.sep) for file in self.paths):
+                package = ModuleSpec(name, None, is_package=True)
+                package.submodule_search_locations = [stem]
+                return package
+        return None

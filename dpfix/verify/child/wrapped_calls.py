@@ -1,58 +1,79 @@
-"""Watches each DataParallel call, and warns about those that cannot work."""
+"""Lets observers watch each DataParallel call, its replicas, and each backward pass."""
 
 from __future__ import annotations
 
+import dataclasses
 import sys
-from collections.abc import Callable, Iterator
-from functools import cache, partial, wraps
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial, wraps
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import Variable
 from torch.nn.parallel.scatter_gather import scatter_kwargs
 
 from dpfix.verify.virtual.calls import WrappedCall, active_calls, inside
 
-Observer = Callable[[WrappedCall, Callable[[], Any]], Any]
-"""Gets each outermost call and a function that performs it, and returns the result."""
+Perform = Callable[[], Any]
 
 
-def watch_wrapped_calls(observer: Observer | None = None, *, split: bool = True) -> None:
-    """With `split` off, every call runs whole on its first GPU."""
-    real_forward = nn.DataParallel.forward
-    real_function: Any = nn.parallel.data_parallel
+@dataclasses.dataclass(frozen=True)
+class Replica:
+    call: WrappedCall
+    index: int
+    module: nn.Module
+    rows: int
 
-    def handle(call: WrappedCall, module: nn.Module, real: Callable[[], Any]) -> Any:
-        perform = real if split else partial(_call_whole, call, module)
+
+@dataclasses.dataclass(frozen=True)
+class BackwardPass:
+    outputs: Sequence[Any]
+    output_gradients: Sequence[Tensor | None]
+    inputs: Sequence[Any] | None
+    """What `autograd.grad` was asked about. None for a pass that fills `.grad`."""
+
+
+class Observer:
+    """Each method that gets `perform` calls it once, and returns its result."""
+
+    def wrap(self, wrapper: nn.DataParallel[Any]) -> None:
+        pass
+
+    def call(self, call: WrappedCall, perform: Perform) -> Any:
+        """Only outermost calls."""
+        return perform()
+
+    def replica(self, replica: Replica, perform: Perform) -> Any:
+        """In the replica's thread. A call that stays on one GPU may have no replica."""
+        return perform()
+
+    def backward(self, backward: BackwardPass, perform: Perform) -> Any:
+        """Only outermost passes, outside any call."""
+        return perform()
+
+
+def watch_wrapped_calls(observers: Sequence[Observer] = (), *, split: bool = True) -> None:
+    """The first observer is outermost. With `split` off, each call runs whole on its first GPU."""
+
+    def observed(event: str, subject: object, perform: Perform) -> Any:
+        for observer in reversed(observers):
+            perform = partial(getattr(observer, event), subject, perform)
+        return perform()
+
+    def handle(call: WrappedCall, perform: Perform) -> Any:
         outer = active_calls()
+        if outer and outer[-1].model is call.model:
+            return perform()  # A subclass's forward has called its parent's.
         with inside((*outer, call)):
             if outer or getattr(call.model, "_is_replica", False):
                 return perform()
-            _warn_about(call, module)
-            return observer(call, perform) if observer else perform()
+            return observed("call", call, perform)
 
-    @wraps(real_forward)
-    def forward(wrapper: nn.DataParallel[Any], /, *args: Any, **kwargs: Any) -> Any:
-        call = WrappedCall(wrapper, wrapper.device_ids, getattr(wrapper, "dim", 0), args, kwargs)
-        return handle(call, wrapper.module, partial(real_forward, wrapper, *args, **kwargs))
-
-    @wraps(real_function)
-    def data_parallel(
-        module: nn.Module,
-        inputs: Any,
-        device_ids: Any = None,
-        output_device: Any = None,
-        dim: int = 0,
-        module_kwargs: Any = None,
-    ) -> Any:
-        devices = range(torch.cuda.device_count()) if device_ids is None else device_ids
-        gpus = [torch._utils._get_device_index(device, optional=True) for device in devices]
-        args = inputs if isinstance(inputs, tuple) else () if inputs is None else (inputs,)
-        real = partial(real_function, module, inputs, device_ids, output_device, dim, module_kwargs)
-        return handle(WrappedCall(module, gpus, dim, args, module_kwargs or {}), module, real)
-
-    nn.DataParallel.forward = forward  # type: ignore[assignment,method-assign]
-    nn.parallel.data_parallel = data_parallel
+    _watch_wrappers(observers, handle, split)
+    _watch_function(handle, split)
+    _watch_replicas(partial(observed, "replica"))
+    Variable._execution_engine = _Engine(Variable._execution_engine, partial(observed, "backward"))  # type: ignore[assignment]
 
 
 def named_tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
@@ -64,31 +85,140 @@ def named_tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
             yield from named_tensors(item, f"{name}[{key!r}]")
 
 
-def _call_whole(call: WrappedCall, module: nn.Module) -> Any:
-    args, kwargs = scatter_kwargs(call.args, call.kwargs, call.gpus[:1], call.dim)
-    with torch.cuda.device(call.gpus[0]):
+def rows_of(inputs: Any, dim: int) -> int:
+    """The size of the first tensor along the dim that is split, or 0 if there is none."""
+    tensors = (tensor for _, tensor in named_tensors(inputs, ""))
+    return next((tensor.size(dim) for tensor in tensors if -tensor.dim() <= dim < tensor.dim()), 0)
+
+
+def _watch_wrappers(observers: Sequence[Observer], handle: Callable[..., Any], split: bool) -> None:
+    stock_init, stock_forward = nn.DataParallel.__init__, nn.DataParallel.forward
+
+    @wraps(stock_init)
+    def initialise(wrapper: nn.DataParallel[Any], /, *args: Any, **kwargs: Any) -> None:
+        stock_init(wrapper, *args, **kwargs)
+        for observer in observers:
+            observer.wrap(wrapper)
+
+    def watch_forward(cls: Any) -> None:
+        real = vars(cls).get("forward")
+        if real is None:
+            return
+        whole = _stock_forward_on_one_gpu if real is stock_forward else _narrowed(real)
+
+        @wraps(real)
+        def forward(wrapper: nn.DataParallel[Any], /, *args: Any, **kwargs: Any) -> Any:
+            dim = getattr(wrapper, "dim", 0)
+            call = WrappedCall(wrapper, wrapper.device_ids, dim, args, kwargs)
+            return handle(call, partial(real if split else whole, wrapper, *args, **kwargs))
+
+        cls.forward = forward
+
+    watch_forward(nn.DataParallel)
+    wrapper_class: Any = nn.DataParallel
+    real_init_subclass = wrapper_class.__init_subclass__.__func__
+
+    def init_subclass(cls: type, /, **options: Any) -> None:
+        real_init_subclass(cls, **options)
+        watch_forward(cls)
+
+    wrapper_class.__init__ = initialise
+    wrapper_class.__init_subclass__ = classmethod(init_subclass)
+
+
+def _watch_function(handle: Callable[..., Any], split: bool) -> None:
+    real: Any = nn.parallel.data_parallel
+
+    @wraps(real)
+    def data_parallel(
+        module: nn.Module,
+        inputs: Any,
+        device_ids: Any = None,
+        output_device: Any = None,
+        dim: int = 0,
+        module_kwargs: Any = None,
+    ) -> Any:
+        devices = range(torch.cuda.device_count()) if device_ids is None else device_ids
+        gpus = [torch._utils._get_device_index(device, optional=True) for device in devices]
+        args = inputs if isinstance(inputs, tuple) else () if inputs is None else (inputs,)
+        call = WrappedCall(module, gpus, dim, args, module_kwargs or {})
+        if not split:
+            whole = scatter_kwargs(args, module_kwargs, gpus[:1], dim)
+            return handle(call, partial(_call_on, gpus[0], module, *whole))
+        perform = partial(real, module, inputs, device_ids, output_device, dim, module_kwargs)
+        return handle(call, perform)
+
+    _replace_in_parallel("data_parallel", data_parallel)
+
+
+def _watch_replicas(observe: Callable[[Replica, Perform], Any]) -> None:
+    real: Any = nn.parallel.parallel_apply
+
+    def run(call: WrappedCall, index: int, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        replica = Replica(call, index, module, rows_of([args, kwargs], call.dim))
+        return observe(replica, partial(module, *args, **kwargs))
+
+    @wraps(real)
+    def parallel_apply(modules: Sequence[nn.Module], *args: Any, **kwargs: Any) -> Any:
+        calls = active_calls()
+        if len(calls) != 1:
+            return real(modules, *args, **kwargs)
+        watched = [partial(run, calls[0], index, module) for index, module in enumerate(modules)]
+        return real(watched, *args, **kwargs)
+
+    _replace_in_parallel("parallel_apply", parallel_apply)
+
+
+def _replace_in_parallel(name: str, replacement: Any) -> None:
+    original = getattr(nn.parallel, name)
+    for module_name, module in list(sys.modules.items()):
+        if module_name.startswith("torch.nn.parallel") and vars(module).get(name) is original:
+            setattr(module, name, replacement)
+
+
+def _stock_forward_on_one_gpu(wrapper: nn.DataParallel[Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Unlike torch's, this does not mind where the model is."""
+    gpus = wrapper.device_ids[:1]
+    if not gpus:
+        return wrapper.module(*args, **kwargs)
+    return _call_on(gpus[0], wrapper.module, *wrapper.scatter(args, kwargs, gpus))
+
+
+def _narrowed(forward: Callable[..., Any]) -> Callable[..., Any]:
+    def on_one_gpu(wrapper: nn.DataParallel[Any], /, *args: Any, **kwargs: Any) -> Any:
+        gpus, wrapper.device_ids = wrapper.device_ids, wrapper.device_ids[:1]
+        try:
+            return forward(wrapper, *args, **kwargs)
+        finally:
+            wrapper.device_ids = gpus
+
+    return on_one_gpu
+
+
+def _call_on(gpu: int, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    with torch.cuda.device(gpu):
         return module(*(args[0] if args else ()), **(kwargs[0] if kwargs else {}))
 
 
-def _warn_about(call: WrappedCall, wrapped: nn.Module) -> None:
-    if len(call.gpus) < 2:
-        return
-    model = type(call.module).__name__
-    for name, inner in wrapped.named_modules():
-        if isinstance(inner, nn.DataParallel) and len(inner.device_ids) > 1:
-            _warn_once(
-                f"{model}{name and '.'}{name} is wrapped in DataParallel twice, so each GPU "
-                "tries to split its share over all GPUs again (dpfix explain DPF401)"
-            )
-    inputs = [*call.args, *call.kwargs.values()]
-    if inputs and not any(named_tensors(inputs, "")):
-        kinds = ", ".join(type(value).__name__ for value in inputs)
-        _warn_once(
-            f"the input of {model} ({kinds}) holds no tensor that can be split, "
-            "so every GPU gets the whole batch (dpfix explain DPF501)"
-        )
+class _Engine:
+    """Stands in for the autograd engine."""
 
+    def __init__(self, real: Any, observe: Callable[[BackwardPass, Perform], Any]) -> None:
+        self.real = real
+        self.observe = observe
+        self.running = False
 
-@cache
-def _warn_once(message: str) -> None:
-    print(f"dpfix: warning: {message}", file=sys.stderr)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.real, name)
+
+    def run_backward(self, outputs: Any, gradients: Any, *args: Any, **kwargs: Any) -> Any:
+        perform = partial(self.real.run_backward, outputs, gradients, *args, **kwargs)
+        if self.running or active_calls():
+            return perform()
+        inputs = args[2] if len(args) > 2 else kwargs.get("inputs")
+        backward = BackwardPass(outputs, gradients, None if kwargs["accumulate_grad"] else inputs)
+        self.running = True
+        try:
+            return self.observe(backward, perform)
+        finally:
+            self.running = False

@@ -1,0 +1,79 @@
+"""Freezes batch norm, for each call, at the statistics of the reference's whole batch.
+
+The running statistics would do for the comparison, but at the start of training they normalise
+nothing, and a deep network's numbers then vanish or overflow.
+"""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dpfix.verify.child.recording.layers import Visit
+from dpfix.verify.child.recording.store import Store
+from dpfix.verify.protocol import Recipe
+from dpfix.verify.virtual.machine import Perform
+from dpfix.verify.virtual.placement import placed, placement_of
+
+BATCH_NORM = F.batch_norm
+_SIGNATURE = inspect.signature(BATCH_NORM)
+
+
+class FrozenStatistics:
+    def __init__(self, recipe: Recipe) -> None:
+        self._store = Store(recipe.folder)
+        self._leads = recipe.reference is None
+        self._free = recipe.steadying.free_batch_norms
+        self._latest: dict[str, Tensor] = {}
+        """Kept after the call, because checkpointed blocks run again in the backward pass."""
+        self._of_this_call: dict[str, Tensor] = {}
+        self.used: set[str] = set()
+
+    def begin_call(self, call: str) -> None:
+        self.used = set()
+        self._of_this_call = {} if self._leads else self._store.get(f"norms-{call}") or {}
+        self._latest.update(self._of_this_call)
+
+    def end_call(self, call: str) -> None:
+        if self._leads and self._of_this_call:
+            self._store.put(f"norms-{call}", self._of_this_call)
+
+    def normalise(self, visit: Visit, in_call: bool, args: Any, kwargs: Any, run: Perform) -> Any:
+        bound = _SIGNATURE.bind(*args, **kwargs)
+        bound.apply_defaults()
+        arguments = bound.arguments
+        if not arguments["training"]:
+            return run(BATCH_NORM, args, kwargs)
+        visit.batch_norms += 1
+        key = visit.name + (f"#{visit.batch_norms}" if visit.batch_norms > 1 else "")
+        if key in self._free:
+            return run(BATCH_NORM, args, kwargs)
+        batch = arguments["input"]
+        # A batch of one is a loop over samples, or instance norm in disguise. No split changes it.
+        if self._leads and in_call and key not in self._of_this_call and len(batch) > 1:
+            self._latest[key] = self._of_this_call[key] = _statistics(batch)
+        statistics = (self._of_this_call if in_call else self._latest).get(key)
+        running = (arguments["running_mean"], arguments["running_var"])
+        arguments.update(running_mean=None, running_var=None)
+        if statistics is not None and statistics.size(1) == batch.size(1):
+            if in_call:
+                self.used.add(key)
+            like = next((t for t in (arguments["weight"], running[0]) if t is not None), batch)
+            mean, variance = (
+                placed(row.to(like.dtype, copy=True), placement_of(batch)) for row in statistics
+            )
+            arguments.update(running_mean=mean, running_var=variance, training=False)
+            for buffer, value in zip(running, statistics):  # noqa: B905 (Python 3.9)
+                if buffer is not None:
+                    buffer.data.copy_(value)
+        return run(BATCH_NORM, bound.args, bound.kwargs)
+
+
+def _statistics(batch: Tensor) -> Tensor:
+    values = batch.detach().to(torch.promote_types(batch.dtype, torch.float32))
+    variance, mean = torch.var_mean(values, [0, *range(2, batch.dim())], correction=0)
+    return torch.stack([mean, variance])

@@ -1,0 +1,39 @@
+"""Lets the reference get past faults that come only from its wrapper, to show its numbers."""
+
+from __future__ import annotations
+
+import dis
+import sys
+from typing import Any
+
+from torch import nn
+
+from dpfix.verify.protocol import without_wrappers
+
+
+def see_through_wrappers() -> None:
+    real_load = nn.Module.load_state_dict
+
+    def get_attribute(wrapper: nn.DataParallel[Any], name: str) -> Any:
+        try:
+            return nn.Module.__getattr__(wrapper, name)
+        except AttributeError:
+            # `hasattr` and `getattr` may be asking on purpose, and must get the true answer.
+            frame = sys._getframe(1)
+            operation = dis.opname[frame.f_code.co_code[frame.f_lasti]]
+            is_own = frame.f_locals.get("self") is wrapper or name.startswith("_")
+            if is_own or operation not in ("LOAD_ATTR", "LOAD_METHOD"):
+                raise
+            return getattr(wrapper.module, name)
+
+    def load_state_dict(module: nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return real_load(module, state_dict, *args, **kwargs)
+        except RuntimeError:
+            keys = {without_wrappers(key): key for key in module.state_dict()}
+            renamed = {keys.get(without_wrappers(k), k): value for k, value in state_dict.items()}
+            return real_load(module, renamed, *args, **kwargs)
+
+    wrapper_class: Any = nn.DataParallel
+    wrapper_class.__getattr__ = get_attribute
+    nn.Module.load_state_dict = load_state_dict  # type: ignore[assignment,method-assign]

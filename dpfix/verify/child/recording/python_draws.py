@@ -1,0 +1,91 @@
+"""Steady draws for `random` and NumPy."""
+
+from __future__ import annotations
+
+import math
+import random
+import sys
+from collections.abc import Callable, Iterable, Sized
+from contextlib import suppress
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+from dpfix.verify.child.recording.draws import Draws
+
+_NOT_DRAWS = {"seed", "getstate", "setstate", "get_state", "set_state"}
+_REORDERING = {"shuffle", "sample", "permutation"}
+
+
+def steady_python_draws(draws: Draws) -> None:
+    _replace_draws(random, random.Random, draws, partial(_python_draw, draws))
+    with suppress(ImportError):
+        import numpy
+
+        _replace_draws(numpy.random, numpy.random.RandomState, draws, partial(_numpy_draw, draws))
+
+
+def stream_restorer(held: Iterable[Any]) -> Callable[[], None]:
+    """Gives a way back to the present state of the global streams, and of those among `held`."""
+    numpy = sys.modules.get("numpy")
+    restorers: list[Callable[[], None]] = [partial(random.setstate, random.getstate())]
+    if numpy:
+        restorers.append(partial(numpy.random.set_state, numpy.random.get_state()))
+    for stream in held:
+        if type(stream) is random.Random:
+            restorers.append(partial(stream.setstate, stream.getstate()))
+        elif numpy and isinstance(stream, numpy.random.RandomState):
+            restorers.append(partial(stream.set_state, stream.get_state()))
+        elif numpy and isinstance(stream, numpy.random.Generator):
+            bits = stream.bit_generator
+            restorers.append(partial(setattr, bits, "state", bits.state))
+
+    def restore() -> None:
+        for restorer in restorers:
+            restorer()
+
+    return restore
+
+
+def _replace_draws(module: ModuleType, stream: type, draws: Draws, steady: Any) -> None:
+    def replace(name: str, real: Any) -> None:
+        def draw(*args: Any, **kwargs: Any) -> Any:
+            return steady(name, args, kwargs) if draws.scope else real(*args, **kwargs)
+
+        draw.__module__, draw.__name__, draw.__qualname__ = module.__name__, name, name
+        setattr(module, name, draw)
+
+    for name, value in list(vars(module).items()):
+        if isinstance(getattr(value, "__self__", None), stream) and name not in _NOT_DRAWS:
+            replace(name, value)
+
+
+def _python_draw(draws: Draws, name: str, args: Any, kwargs: Any) -> Any:
+    reorders = name in _REORDERING and bool(args) and isinstance(args[0], Sized)
+    draw = draws.next(f"random.{name}", [len(args[0])] if reorders else [], rigid=reorders)
+    return getattr(random.Random(draw.seed), name)(*args, **kwargs)
+
+
+def _numpy_draw(draws: Draws, name: str, args: Any, kwargs: Any) -> Any:
+    numpy = sys.modules["numpy"]
+
+    def run(seed: int) -> Any:
+        return getattr(numpy.random.RandomState(seed), name)(*args, **kwargs)
+
+    shape = (len(args[0]),) if name == "shuffle" else getattr(run(0), "shape", ())
+    rigid = bool(shape) and not _draws_elements_alike(name, args, kwargs)
+    draw = draws.next(f"numpy.{name}", shape, rigid=rigid)
+    result = run(draw.seed)
+    if draw.shape == shape:
+        return result
+    # The first values of a draw do not depend on how many follow.
+    first = result.ravel()[: math.prod(draw.shape)].reshape(draw.shape)
+    return numpy.broadcast_to(first, shape).copy()
+
+
+def _draws_elements_alike(name: str, args: Any, kwargs: Any) -> bool:
+    if name == "choice":
+        return bool(args[2] if len(args) > 2 else kwargs.get("replace", True))
+    if name in (*_REORDERING, "dirichlet", "multinomial", "multivariate_normal"):
+        return False
+    return not any(getattr(value, "ndim", 0) for value in (*args, *kwargs.values()))

@@ -1,0 +1,206 @@
+"""Fills a `Recording` as the script runs."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dpfix.verify.child.failures import current_location
+from dpfix.verify.child.recording import state
+from dpfix.verify.child.recording.batch_norm import BATCH_NORM, FrozenStatistics
+from dpfix.verify.child.recording.draws import Draws, Scope
+from dpfix.verify.child.recording.layers import Layers
+from dpfix.verify.child.recording.members import Members
+from dpfix.verify.child.recording.precision import use_full_precision
+from dpfix.verify.child.recording.python_draws import steady_python_draws, stream_restorer
+from dpfix.verify.child.recording.sketches import sketch_output
+from dpfix.verify.child.recording.torch_draws import SteadyKernels
+from dpfix.verify.child.recording.tracing import trace
+from dpfix.verify.child.recording.weights import Weights
+from dpfix.verify.child.trial import Trial
+from dpfix.verify.child.usage_counter import is_custom, when_trained
+from dpfix.verify.child.wrapped_calls import (
+    BackwardPass,
+    Observer,
+    Perform,
+    Replica,
+    named_tensors,
+    rows_of,
+)
+from dpfix.verify.protocol import Recipe
+from dpfix.verify.records import CallRecord, StepRecord
+from dpfix.verify.virtual.calls import WrappedCall, active_calls
+from dpfix.verify.virtual.machine import machine
+from dpfix.verify.virtual.placement import unobserved
+from dpfix.verify.virtual.randomness import RANDOM_FUNCTIONS
+
+_READERS = {Tensor.item, Tensor.__float__, Tensor.__format__}
+_MOST_READINGS = 8
+
+
+@dataclass
+class _OpenCall:
+    record: CallRecord
+    scope: Scope
+    before: state.Snapshot
+    restore_streams: Callable[[], None]
+    is_traced: bool
+    rows: dict[int, int]
+
+
+class Recorder(Observer):
+    def __init__(self, recipe: Recipe, trial: Trial) -> None:
+        self._recipe = recipe
+        self._trial = trial
+        self._recording = trial.report.recording
+        self._home = (os.getpid(), threading.get_ident())
+        self._calls_of: Counter[str] = Counter()
+        self._open: _OpenCall | None = None
+        self._last_scope: Scope | None = None
+        self._draws = Draws(recipe.steadying)
+        self._statistics = FrozenStatistics(recipe)
+        self._weights = Weights(recipe, self._recording)
+        self._layers = Layers(self._on_module_call)
+        self._readers = state.Readers(self._recording.state_uses, self._in_forward)
+        steady_python_draws(self._draws)
+        use_full_precision(self._recording, keep_autocast=recipe.steadying.autocast)
+        machine.interceptor = self._intercept
+
+    def call(self, call: WrappedCall, perform: Perform) -> Any:
+        if self._open:
+            return perform()
+        if len(self._recording.calls) == self._recipe.calls:
+            self._trial.stop()
+        opened = self._open = self._begin(call)
+        try:
+            with self._draws.within(opened.scope):
+                output = perform()
+        finally:
+            self._open = None
+        self._end(opened, call, output)
+        return output
+
+    def replica(self, replica: Replica, perform: Perform) -> Any:
+        opened = self._open
+        assert opened is not None
+        record = opened.record
+        opened.rows[replica.index] = replica.rows
+        self._layers.names.update(Members(replica.module, record.model).modules)
+        opened.restore_streams()
+        scope = replace(opened.scope, replica=replica.index, summaries={})
+        record.draws[replica.index] = scope.summaries
+        with self._draws.within(scope):
+            output = perform()
+        if replica.index == 0:
+            members = Members(replica.module, record.model)
+            record.changed_in_replica = state.changes(opened.before, members)
+        return output
+
+    def backward(self, backward: BackwardPass, perform: Perform) -> Any:
+        scope = self._last_scope and replace(self._last_scope, in_backward=True, summaries={})
+        with self._draws.within(scope):
+            result = perform()
+        with unobserved():
+            if backward.inputs is None:
+                pairs = [(weight, weight.grad) for _, weight in self._trial.parameters()]
+            else:
+                asked = enumerate(backward.inputs)
+                pairs = [(w, result[index]) for index, w in asked if self._weights.knows(w)]
+                if not pairs:
+                    return result  # A gradient of the input, say, which only feeds the loss.
+            gradients = self._weights.gradients(pairs)
+            self._recording.steps.append(StepRecord(_loss(backward), current_location(), gradients))
+        return result
+
+    def _begin(self, call: WrappedCall) -> _OpenCall:
+        name = self._trial.name_of(call)
+        self._calls_of[name] += 1
+        scope = self._last_scope = Scope(f"{name}-{self._calls_of[name]}", call.dim)
+        record = CallRecord(name, len(self._recording.steps) + 1, call.dim, custom=is_custom(call))
+        record.draws[0] = scope.summaries
+        members = Members(call.module, name)
+        self._layers.names.update(members.modules)
+        self._weights.name_all(members.leaves())
+        self._statistics.begin_call(scope.call)
+        return _OpenCall(
+            record,
+            scope,
+            state.snapshot(members),
+            stream_restorer(leaf for _, leaf in members.leaves()),
+            is_traced=len(self._recording.calls) == self._recipe.traced_call,
+            rows={},
+        )
+
+    def _end(self, opened: _OpenCall, call: WrappedCall, output: Any) -> None:
+        record = opened.record
+        by_gpu = tuple(rows for _, rows in sorted(opened.rows.items()))
+        record.rows = by_gpu or (rows_of([call.args, call.kwargs], call.dim),)
+        for path, tensor in named_tensors(output, "output"):
+            has_dim = -tensor.dim() <= call.dim < tensor.dim()
+            record.outputs[path] = sketch_output(tensor, len(by_gpu) if has_dim else 1, call.dim)
+            self._recording.half_precision |= tensor.dtype in (torch.float16, torch.bfloat16)
+        when_trained(output, lambda: setattr(record, "trained", True))
+        members = Members(call.module, record.model)
+        self._weights.name_all(members.leaves())
+        record.changed = state.changes(opened.before, members)
+        if self._recipe.reference is None:
+            self._readers.note(members, record.changed)
+        self._statistics.end_call(opened.scope.call)
+        record.batch_norms = set(self._statistics.used)
+        self._recording.calls.append(record)
+
+    def _on_module_call(self, module: nn.Module, args: Any, kwargs: Any, perform: Perform) -> Any:
+        """Records a model that one side of the comparison wraps, where it is called bare."""
+        dim = self._recipe.bare_models.get(type(module).__name__)
+        if dim is None or self._open or active_calls() or self._draws.scope:
+            return perform()
+        is_parent = any(isinstance(layer, nn.DataParallel) for layer in module.modules())
+        if is_parent or (os.getpid(), threading.get_ident()) != self._home:
+            return perform()
+        if not self._trial.report.usage.wrapped and len(self._recording.calls) == self._trial.limit:
+            self._trial.stop()
+        return self.call(WrappedCall(module, [0], dim, args, kwargs), perform)
+
+    def _in_forward(self) -> bool:
+        return self._layers.current is not None or self._draws.scope is not None
+
+    def _intercept(self, func: Any, args: Any, kwargs: Any, run: Any) -> Any:
+        scope, visit, opened = self._draws.scope, self._layers.current, self._open
+        if scope is None:
+            if func in _READERS:
+                self._note_reading(args[0])
+            return run(func, args, kwargs)
+        if func is BATCH_NORM and visit:
+            result = self._statistics.normalise(visit, not scope.in_backward, args, kwargs, run)
+        elif getattr(func, "__name__", "").strip("_") in RANDOM_FUNCTIONS:
+            with SteadyKernels(self._draws):
+                result = run(func, args, kwargs)
+        else:
+            result = run(func, args, kwargs)
+        if opened and opened.is_traced and visit and visit.name:
+            trace(opened.record.trace.setdefault(scope.replica, []), visit.name, func, result)
+        return result
+
+    def _note_reading(self, tensor: Tensor) -> None:
+        calls = self._recording.calls
+        if calls and len(calls[-1].readings) < _MOST_READINGS:
+            if tensor.numel() == 1 and tensor.is_floating_point():
+                calls[-1].readings.append(tensor.item())
+
+
+def _loss(backward: BackwardPass) -> float:
+    """The number whose gradient the pass computes, also for `losses.backward(weights)`."""
+    total = 0.0
+    for index, output in enumerate(backward.outputs):
+        gradient = backward.output_gradients[index]
+        if isinstance(output, Tensor):
+            weighted = output.detach() if gradient is None else output.detach() * gradient.detach()
+            total += float(weighted.real.double().sum())
+    return total

@@ -1,0 +1,70 @@
+"""Reduces a tensor to a `Sketch`."""
+
+from __future__ import annotations
+
+from array import array
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from dpfix.verify.records import Output, Sketch
+from dpfix.verify.virtual.placement import unobserved
+
+_WIDTH = 32
+
+
+def sketch(tensor: Tensor, *, compress: bool = False) -> Sketch:
+    """`compress` keeps huge values, such as masked logits, from drowning out the rest."""
+    with unobserved():
+        flat = real_numbers(tensor)
+        flat = flat.asinh() if compress else flat
+        values = _weighted_sums(flat)
+        non_finite = 0
+        if not values.isfinite().all():
+            non_finite = int((~flat.isfinite()).sum())
+            values = _weighted_sums(flat.double().nan_to_num(0, 0, 0))
+        return Sketch(tuple(tensor.shape), array("d", values.tolist()), non_finite)
+
+
+def sketch_output(tensor: Tensor, replicas: int, dim: int) -> Output:
+    merged = {}
+    with unobserved():
+        if replicas > 1 and tensor.layout == torch.strided and tensor.size(dim) % replicas == 0:
+            total = torch.stack(tensor.detach().chunk(replicas, dim)).sum(0)
+            merged["sum"] = sketch(total, compress=True)
+            merged["mean"] = sketch(total / replicas, compress=True)
+    return Output(sketch(tensor, compress=True), merged)
+
+
+def real_numbers(tensor: Tensor) -> Tensor:
+    """The elements in one row, in single or double precision. Call it unobserved."""
+    dense = tensor.detach()
+    if dense.is_nested:
+        dense = torch.cat([part.flatten() for part in dense.unbind()])
+    elif dense.is_meta:
+        dense = torch.zeros(0, device="cpu")
+    dense = dense.dequantize() if dense.is_quantized else dense.to_dense()
+    if dense.is_complex():
+        dense = torch.view_as_real(dense.resolve_conj())
+    return dense.flatten() if dense.dtype == torch.float32 else dense.flatten().double()
+
+
+def _weighted_sums(flat: Tensor) -> Tensor:
+    rows = len(flat) // _WIDTH
+    if not rows:
+        return flat
+    weights = _weights(rows.bit_length())[:rows].to(flat.dtype)
+    with torch.autocast("cpu", enabled=False):
+        sums = weights @ flat[: rows * _WIDTH].view(rows, _WIDTH)
+    rest = flat[rows * _WIDTH :]
+    sums[: len(rest)] += rest
+    return sums
+
+
+@cache
+def _weights(bits: int) -> Tensor:
+    """Random signs keep distances. Unequal sizes keep equal errors from cancelling."""
+    generator = torch._C.Generator().manual_seed(0)
+    uniform = torch.rand(2**bits, generator=generator, dtype=torch.float32, device="cpu") - 0.5
+    return uniform + 0.75 * uniform.sign()

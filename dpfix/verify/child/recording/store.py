@@ -1,0 +1,27 @@
+"""Tensors that the reference leaves for the runs that follow it."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from dpfix.verify.virtual.placement import unobserved
+
+
+class Store:
+    def __init__(self, folder: str) -> None:
+        self._folder = Path(folder)
+
+    def put(self, name: str, tensors: dict[str, Tensor]) -> None:
+        with unobserved(), (self._folder / name).open("wb") as file:
+            # A copy has no virtual device, and none of a larger storage around it.
+            torch.save({key: tensor.detach().clone() for key, tensor in tensors.items()}, file)
+
+    def get(self, name: str) -> dict[str, Tensor] | None:
+        if not (self._folder / name).exists():
+            return None
+        with unobserved(), (self._folder / name).open("rb") as file:
+            tensors: dict[str, Tensor] = torch.load(file, weights_only=True)
+        return tensors

@@ -1,0 +1,129 @@
+"""The numbers that a run leaves behind, to be compared with another run's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Union
+
+
+@dataclass(frozen=True)
+class Sketch:
+    """A tensor in a few numbers. Two sketches lie about as far apart as their tensors do."""
+
+    shape: tuple[int, ...]
+    values: Sequence[float]
+    """The elements of a small tensor, or weighted sums that cover all those of a larger one."""
+    non_finite: int = 0
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def size(self) -> float:
+        return math.hypot(*self.values)
+
+    def distance(self, other: Sketch) -> float:
+        if len(self.values) != len(other.values) or self.non_finite != other.non_finite:
+            return math.inf
+        return math.dist(self.values, other.values)
+
+
+@dataclass(frozen=True)
+class Output:
+    whole: Sketch
+    merged: dict[str, Sketch]
+    """The "mean" and the "sum" of the replicas' parts, if they all have one shape."""
+
+
+Contents = dict[str, Union[Sketch, str]]  # noqa: UP007 (the user's Python may be 3.9)
+"""What an attribute holds, by the path within it, which is "" for a tensor or a number."""
+StateUse = Literal["saved", "next call", "caller"]
+"""Who sees what forward left in an attribute: a checkpoint, forward itself, or other code."""
+
+
+@dataclass(frozen=True)
+class Change:
+    before: Contents
+    after: Contents
+
+
+@dataclass
+class DrawSummary:
+    """The random draws of one kind that one replica made in one call."""
+
+    count: int = 0
+    sizes: dict[int, set[int]] = field(default_factory=dict)
+    """The sizes that each dim had."""
+    rigid_at: str | None = None
+    """The line of a draw, such as a permutation, that cannot be the same for every row."""
+
+
+@dataclass(frozen=True)
+class Operation:
+    """One torch call in forward. Its sums add up over the GPUs, whichever dim is the batch."""
+
+    layer: str
+    name: str
+    location: str
+    elements: int
+    total: float
+    squares: float
+
+
+@dataclass
+class CallRecord:
+    model: str
+    step: int
+    """The step that the call belongs to: one more than the backward passes before it."""
+    dim: int
+    rows: tuple[int, ...] = ()
+    """What each GPU got, or 0 where there was no tensor to count."""
+    custom: bool = False
+    """The wrapper is a subclass, which may split and gather in its own way."""
+    trained: bool = False
+    """A backward pass went through it."""
+    outputs: dict[str, Output] = field(default_factory=dict)
+    changed: dict[str, Change] = field(default_factory=dict)
+    """The model's attributes that are not as they were before the call."""
+    changed_in_replica: dict[str, Change] = field(default_factory=dict)
+    draws: dict[int, dict[str, DrawSummary]] = field(default_factory=dict)
+    """By replica, and then by kind."""
+    batch_norms: set[str] = field(default_factory=set)
+    readings: list[float] = field(default_factory=list)
+    """The first numbers that the script then read from tensors, as with `item()`."""
+    trace: dict[int, list[Operation]] = field(default_factory=dict)
+    """By replica, for the one call that a job asks to trace."""
+
+
+@dataclass
+class UpdateRecord:
+    """An optimizer step, as what determines it. Its result would magnify rounding."""
+
+    settings: dict[str, str]
+    gradients: dict[str, Sketch | None]
+
+
+@dataclass
+class StepRecord:
+    """A backward pass, and the optimizer steps that followed it."""
+
+    loss: float
+    location: str
+    gradients: dict[str, Sketch | None]
+    updates: list[UpdateRecord] = field(default_factory=list)
+
+
+@dataclass
+class Recording:
+    calls: list[CallRecord] = field(default_factory=list)
+    steps: list[StepRecord] = field(default_factory=list)
+    state_uses: dict[str, StateUse] = field(default_factory=dict)
+    parameters: dict[str, Sketch] = field(default_factory=dict)
+    """The first values of those that are registered, or that an optimizer holds."""
+    held_back: list[str] = field(default_factory=list)
+    """Parameters that the reference does not train, and so neither did this run."""
+    half_precision: bool = False
+    asked_for_autocast: bool = False

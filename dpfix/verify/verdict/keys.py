@@ -1,0 +1,24 @@
+"""What a patch does to checkpoint keys."""
+
+from dataclasses import dataclass
+
+from dpfix.verify.protocol import without_wrappers
+
+
+@dataclass(frozen=True)
+class KeyChanges:
+    added: list[str]
+    removed: list[str]
+    renamed: dict[str, str]
+
+
+def changed_keys(before: dict[str, list[str]], after: dict[str, list[str]]) -> KeyChanges:
+    """For the models that both runs called. Each key gets its model's name in front."""
+    changes = KeyChanges([], [], {})
+    for model in (model for model in before if model in after):
+        old = {without_wrappers(key): f"{model}:{key}" for key in before[model]}
+        new = {without_wrappers(key): f"{model}:{key}" for key in after[model]}
+        changes.added.extend(key for bare, key in new.items() if bare not in old)
+        changes.removed.extend(key for bare, key in old.items() if bare not in new)
+        changes.renamed.update({k: new[bare] for bare, k in old.items() if new.get(bare, k) != k})
+    return changes

@@ -1,0 +1,83 @@
+"""Compares what one call returned, whole and split."""
+
+import math
+from dataclasses import dataclass
+
+from dpfix.verify.records import CallRecord, Output, Sketch
+from dpfix.verify.verdict.gaps import gap, off_by
+
+
+@dataclass(frozen=True)
+class OutputCheck:
+    difference: str = ""
+    in_form: bool = False
+    """The difference is in what is returned or in its shape, which an edit may have meant."""
+    unmerged: str = ""
+    """A value from each GPU, with nothing to show what the script makes of them."""
+
+
+def check_outputs(old: CallRecord, new: CallRecord, tolerance: float) -> OutputCheck:
+    if old.outputs.keys() != new.outputs.keys():
+        if new.custom:
+            return OutputCheck(unmerged="its output")
+        returned, expected = (", ".join(call.outputs) or "no tensor" for call in (new, old))
+        return OutputCheck(f"returns {returned} in place of {expected}", in_form=True)
+    per_gpu = per_gpu_outputs(old, new)
+    pairs = {name: (old.outputs[name].whole, new.outputs[name].whole) for name in old.outputs}
+    for name, (whole, split) in pairs.items():
+        # Gathering makes a vector of a scalar, even from one GPU.
+        if name not in per_gpu and split.shape not in (whole.shape, whole.shape or (1,)):
+            shapes = f"has shape {list(split.shape)}, not {list(whole.shape)}"
+            return OutputCheck(f"{name} {shapes}", in_form=True)
+    for name, (whole, split) in pairs.items():
+        if name not in per_gpu and (share := gap(whole, split)) > tolerance:
+            return OutputCheck(f"{name} {off_by(whole, split, share)}")
+    if not per_gpu or new.trained:
+        return OutputCheck()  # The loss shows what became of them.
+    if old.readings and len(old.readings) == len(new.readings):
+        return _check_readings(per_gpu[0], old.readings, new.readings, tolerance)
+    unmerged = (
+        name for name in per_gpu if not merging(old.outputs[name], new.outputs[name], tolerance)
+    )
+    return OutputCheck(unmerged=next(unmerged, ""))
+
+
+def per_gpu_outputs(old: CallRecord, new: CallRecord) -> list[str]:
+    """The outputs of which each GPU returned a whole one, as it does of a loss."""
+    return [
+        name
+        for name, output in old.outputs.items()
+        if name in new.outputs and _is_per_gpu(output.whole, new.outputs[name].whole, new)
+    ]
+
+
+def merging(whole: Output, split: Output, tolerance: float) -> str | None:
+    """Whether the "mean" or the "sum" of the GPUs' values gives the whole batch's."""
+    fitting = (how for how, merged in split.merged.items() if gap(whole.whole, merged) <= tolerance)
+    return next(fitting, None)
+
+
+def _is_per_gpu(whole: Sketch, split: Sketch, call: CallRecord) -> bool:
+    gpus = len(call.rows)
+    if gpus < 2 or not (any(call.rows) or call.custom):
+        return False
+    if not whole.shape:
+        return split.shape == (gpus,)
+    if call.dim >= len(whole.shape):
+        return False
+    if whole.shape[call.dim] == sum(call.rows) and not call.trained:
+        return False  # Each GPU answered for the whole batch.
+    repeated = list(whole.shape)
+    repeated[call.dim] *= gpus
+    return list(split.shape) == repeated
+
+
+def _check_readings(name: str, old: list[float], new: list[float], tolerance: float) -> OutputCheck:
+    for expected, actual in zip(old, new, strict=True):
+        both_nan = math.isnan(expected) and math.isnan(actual)
+        if not both_nan and not math.isclose(expected, actual, rel_tol=tolerance, abs_tol=1e-6):
+            return OutputCheck(
+                f"{name} comes back once from each GPU, "
+                f"and the script then reads {actual:.5g}, not {expected:.5g}"
+            )
+    return OutputCheck()

@@ -1,0 +1,68 @@
+"""Finds the first operation of a traced call whose result changes with the split."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Literal
+
+from dpfix.verify.records import CallRecord, Operation
+
+_TOLERANCE = 2e-5
+
+_Agreement = Literal["same", "one number for each GPU", "different"]
+_Key = tuple[str, str]
+
+
+def first_parting(whole: CallRecord, split: CallRecord) -> Operation | None:
+    """A loss or a metric rightly differs between GPUs, so it is named only if nothing else is."""
+    fallback = None
+    for operation, agreement in _agreements(whole, split):
+        if agreement == "different":
+            return operation
+        if agreement != "same":
+            fallback = fallback or operation
+    return fallback
+
+
+def _agreements(whole: CallRecord, split: CallRecord) -> Iterator[tuple[Operation, _Agreement]]:
+    expected = _by_key(whole.trace.get(0, []))
+    replicas = [_by_key(trace) for trace in split.trace.values()]
+    seen: Counter[_Key] = Counter()
+    for operation in split.trace.get(0, []):
+        key = (operation.layer, operation.name)
+        number = seen[key]
+        seen[key] += 1
+        counts = [len(replica[key]) for replica in replicas]
+        if all(count == len(expected[key]) for count in counts):
+            parts = [replica[key][number] for replica in replicas]
+            yield operation, _agreement(expected[key][number], parts)
+        elif sum(counts) == len(expected[key]) and not number:  # A loop over the rows.
+            parts = [part for replica in replicas for part in replica[key]]
+            yield operation, "same" if _add_up(expected[key], parts) else "different"
+
+
+def _by_key(operations: list[Operation]) -> dict[_Key, list[Operation]]:
+    found = defaultdict(list)
+    for operation in operations:
+        found[operation.layer, operation.name].append(operation)
+    return found
+
+
+def _agreement(whole: Operation, parts: list[Operation]) -> _Agreement:
+    if _add_up([whole], parts) or all(_add_up([whole], [part]) for part in parts):
+        return "same"
+    total = sum(part.total for part in parts)
+    merges = any(math.isclose(whole.total, total / n, rel_tol=_TOLERANCE) for n in (1, len(parts)))
+    return "one number for each GPU" if merges and whole.elements == 1 else "different"
+
+
+def _add_up(whole: list[Operation], parts: list[Operation]) -> bool:
+    squares = sum(operation.squares for operation in whole)
+    elements = sum(operation.elements for operation in whole)
+    return math.isclose(
+        squares, sum(part.squares for part in parts), rel_tol=_TOLERANCE, abs_tol=1e-12 * elements
+    ) and math.isclose(
+        sum(operation.total for operation in whole),
+        sum(part.total for part in parts),
+        abs_tol=_TOLERANCE * math.sqrt(squares * elements) + 1e-7 * elements,
+    )

@@ -1,0 +1,239 @@
+"""Runs code before and after its patch, and decides whether the patch is proved."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from tempfile import TemporaryDirectory
+from typing import Literal
+
+from dpfix.verify.patching import UnreadableError
+from dpfix.verify.protocol import Job, Report
+from dpfix.verify.usage import count, some
+from dpfix.verify.verdict.compare import Comparison, compare
+from dpfix.verify.verdict.gaps import percent
+from dpfix.verify.verdict.keys import changed_keys
+from dpfix.verify.verdict.pairs import Launch, Pair
+from dpfix.verify.verdict.result import Verdict
+from dpfix.verify.verdict.steadying import rigid_draw
+
+_CALLS_AFTER_HARDWARE = 10
+"""The numbers are computed on the CPU, where a run that suits real GPUs would take too long."""
+
+Patch = Callable[[Iterable[str]], dict[str, bytes]]
+
+
+class _StopError(Exception):
+    def __init__(self, status: Literal["failed", "untested"], reason: str) -> None:
+        self.status = status
+        self.reason = reason
+
+
+def round_trip(
+    job: Job, launch: Launch, patch: Patch, revision: dict[str, bytes] | None = None
+) -> Verdict:
+    """`revision` holds the files in which the reference differs from the working tree."""
+    with TemporaryDirectory(prefix="dpfix-", ignore_cleanup_errors=True) as workspace:
+        trip = _RoundTrip(replace(job, role="trial", workspace=workspace), launch, patch, revision)
+        verdict = trip.verdict
+        try:
+            trip.run()
+        except _StopError as stop:
+            verdict.status, verdict.reason = stop.status, stop.reason
+        except UnreadableError as error:
+            verdict.reason = str(error)
+        else:
+            verdict.status, verdict.reason = "passed", _passing_reason(trip.subject, verdict)
+    return verdict
+
+
+class _RoundTrip:
+    def __init__(
+        self, job: Job, launch: Launch, patch: Patch, revision: dict[str, bytes] | None
+    ) -> None:
+        self.unpatched = self.patched = job
+        self.launch = launch
+        self.patch = patch
+        self.revision = revision or {}
+        self.verdict = Verdict()
+
+    @property
+    def subject(self) -> str:
+        if self.patched.patched:
+            return "the patched code"
+        return "the edited code" if self.revision else "the unchanged code"
+
+    def run(self) -> None:
+        after = self._try()
+        limit = self.patched.steps
+        if after.gpu_kind != "virtual-cpu":
+            limit = min(after.usage.calls, max(_CALLS_AFTER_HARDWARE, after.usage.last_new_call))
+        subject = replace(self.patched, steps=limit)
+        bare_models = after.usage.wrapped if self.revision else {}
+        pair = Pair(self.launch, replace(subject, patched=self.revision), subject, bare_models)
+        if not pair.whole.recording.calls:
+            cause = pair.whole.error or f"it calls no {some(list(after.usage.wrapped))}"
+            raise _StopError("untested", f"the original gave no numbers to compare: {cause}")
+        self.verdict.keys = changed_keys(pair.whole.state_keys, after.state_keys)
+        comparison = self.verdict.comparison = pair.comparison
+
+        is_edited = bool(self.revision or subject.patched)
+        if is_edited and (comparison.changed_form or _ends_early(pair.whole, pair.split)):
+            # What the original cannot vouch for is held to the new code on one device.
+            own = Pair(self.launch, subject, subject, bare_models)
+            self.verdict.comparison = own.comparison
+            self._judge(own, own.comparison)
+            self._require_complete(own, after, limit)
+            comparison = compare(pair.whole.recording, pair.split.recording, allow_new_form=True)
+            self.verdict.comparison = comparison
+            self._judge(pair, comparison)
+            self.verdict.notes.append(
+                "where the original stops or returns something else, "
+                f"{self.subject} was compared with itself on one device"
+            )
+        else:
+            self._judge(pair, comparison)
+            self._require_complete(pair, after, limit)
+        self._require_evidence(comparison, after)
+        self._require_split(after)
+        self._describe(pair, after, limit)
+
+    def _try(self) -> Report:
+        """Runs the code as it is, and then patched, and returns the report of the latter."""
+        self._extend_patch([])
+        before = self.verdict.before = self.launch(replace(self.unpatched, title="as it is"))
+        _require_tested(before)
+        self._extend_patch(before.imported)
+        after = self.verdict.after = self._run_patched() if self.patched.patched else before
+        self.verdict.warnings = list(dict.fromkeys(after.warnings))
+        _require_tested(after)
+        self.verdict.keys = changed_keys(before.state_keys, after.state_keys)
+        if after.status == "failed":
+            self._rule_out_bad_input(after)
+            raise _StopError("failed", f"{self.subject} fails")
+        self.verdict.warnings += after.usage.warnings(ran_to_its_end=not after.stopped)
+        if not after.usage.calls:
+            raise _StopError("untested", "the script never calls a DataParallel model; try --model")
+        return after
+
+    def _extend_patch(self, loaded: list[str]) -> bool:
+        more = self.patch(loaded)
+        self.patched = replace(self.patched, patched={**self.patched.patched, **more})
+        self.verdict.patched = self.patched.patched
+        return bool(more)
+
+    def _run_patched(self) -> Report:
+        while True:
+            report = self.launch(replace(self.patched, title="patched"))
+            # Patched code gets further than the original, and may import files that need a patch.
+            if not self._extend_patch(report.imported):
+                return report
+
+    def _rule_out_bad_input(self, after: Report) -> None:
+        if self.unpatched.model is not None:
+            job = replace(self.unpatched, role="record-whole", gpu_kind="virtual-cpu")
+            whole = self.launch(replace(job, title="on one GPU"))
+            if not whole.usage.calls and whole.error.split(":")[0] == after.error.split(":")[0]:
+                advice = "the original fails on one device too, so check --input"
+                raise _StopError("untested", f"{advice}: {whole.error}")
+
+    def _judge(self, pair: Pair, comparison: Comparison) -> None:
+        if comparison.first is None:
+            return
+        located = pair.locate(comparison.first)
+        if located is None:
+            self.verdict.comparison = None
+            raise _StopError("untested", "the original's numbers change from run to run; seed it")
+        if not comparison.changed_form and (
+            draw := rigid_draw(pair.whole.recording, pair.split.recording)
+        ):
+            self.verdict.comparison = None
+            raise _StopError("untested", f"each GPU draws over its own part of the batch: {draw}")
+        self.verdict.difference = located
+        differs = f"its numbers differ from step {located.step}"
+        raise _StopError("failed", f"{self.subject} runs, but {differs}")
+
+    def _require_complete(self, pair: Pair, after: Report, limit: int | None) -> None:
+        """A recording may fail at the script's end, where a test of its accuracy often is."""
+        whole, split = pair.whole, pair.split
+        calls = min(after.usage.calls, limit or after.usage.calls)
+        passes = after.usage.backward_passes if calls == after.usage.calls else 0
+        if split.status != "passed":
+            if split.usage.calls < calls or split.usage.backward_passes < passes:
+                raise _StopError("untested", f"{self.subject} {_ending(split)}")
+        if _ends_early(whole, split):
+            raise _StopError("untested", f"on one GPU, the code {_ending(whole)}")
+        steps = [len(report.recording.steps) for report in (split, whole)]
+        if steps[0] != steps[1] and not (whole.stopped or split.stopped):
+            differs = f"takes {count(steps[0], 'step')} where the original takes {steps[1]}"
+            raise _StopError("failed", f"{self.subject} runs, but {differs}")
+
+    def _require_evidence(self, comparison: Comparison, after: Report) -> None:
+        if comparison.losses:
+            if not math.isfinite(last := comparison.losses[-1].whole):
+                raise _StopError("untested", f"the loss is {last} on one GPU too")
+        elif after.stopped:
+            raise _StopError("untested", "it was stopped before any backward pass; raise --steps")
+        elif comparison.unmerged:
+            cause = "and no backward pass shows how they are combined"
+            raise _StopError("untested", f"{comparison.unmerged}, {cause}")
+        elif not comparison.has_finite_output:
+            raise _StopError("untested", "there is no loss, and no finite output to compare")
+
+    def _require_split(self, after: Report) -> None:
+        usage = after.usage
+        if self.patched.gpus == 1:
+            return
+        if set(usage.shares) == {(1,)}:
+            raise _StopError("untested", "a batch of one sample reaches one GPU; use a larger one")
+        if not usage.split_calls:
+            raise _StopError("untested", "no call was split over the GPUs")
+        if usage.trained and not usage.trained_split:
+            raise _StopError("untested", "one GPU did all the training")
+
+    def _describe(self, pair: Pair, after: Report, limit: int | None) -> None:
+        verdict, split = self.verdict, pair.split.recording
+        assert verdict.comparison is not None
+        verdict.batch_norm = pair.batch_norm_gap()
+        verdict.draws_random_numbers = any(any(call.draws.values()) for call in split.calls)
+        if split.held_back:
+            held = some(split.held_back, 2)
+            verdict.notes.append(f"the original does not train {held}, so they were held still")
+        if verdict.comparison.unmerged:
+            verdict.notes.append(f"{verdict.comparison.unmerged}, which was not compared")
+        if self.patched.model is not None:
+            for name, how in verdict.comparison.mergings.items():
+                verdict.notes.append(f"{name} comes from each GPU: its caller must take the {how}")
+        if after.stopped or (limit or math.inf) < after.usage.calls:
+            verdict.notes.append(
+                f"calls after the first {limit} were not compared, "
+                "and an epoch's last batch may split unevenly"
+            )
+
+
+def _ends_early(whole: Report, split: Report) -> bool:
+    old, new = whole.recording, split.recording
+    is_shorter = len(old.calls) < len(new.calls) or len(old.steps) < len(new.steps)
+    return whole.status != "passed" and is_shorter
+
+
+def _ending(report: Report) -> str:
+    after = f" after {count(len(report.recording.calls), 'call')}" if report.gpu_kind else ""
+    return f"stopped{after} while its numbers were recorded: {report.error}"
+
+
+def _passing_reason(subject: str, verdict: Verdict) -> str:
+    exceptions = []
+    if gap := verdict.batch_norm:
+        size = f" (which moves the {gap.of} by {percent(gap.share)})" if gap.share >= 0 else ""
+        exceptions.append(f"batch norm takes its statistics on each GPU{size}")
+    if verdict.draws_random_numbers:
+        exceptions.append("each GPU draws its own random numbers")
+    reason = f"{subject} runs and matches"
+    if verdict.comparison and not verdict.comparison.losses:
+        reason += " (forward only: it runs no backward pass)"
+    return f"{reason}, except that {' and '.join(exceptions)}" if exceptions else reason
+
+
+def _require_tested(report: Report) -> None:
+    if report.status == "untested":
+        raise _StopError("untested", report.error)

@@ -1,0 +1,56 @@
+"""Learns from one pair of recordings how the next should steady its draws and its batch norm.
+
+A run cannot tell which dim of a draw is the batch. Two runs can: it is the one whose size differs.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from dpfix.verify.protocol import Steadying
+from dpfix.verify.records import DrawSummary, Recording
+
+
+def learn(steadying: Steadying, whole: Recording, split: Recording) -> Steadying:
+    dims: dict[str, frozenset[int]] = {}
+    per_sample = set(steadying.drawn_per_sample)
+    for kind, old, new in _paired_draws(whole, split):
+        if old.count != new.count:
+            per_sample.add(kind)
+        if old.rigid_at is None and (differing := _differing_dims(old, new)):
+            dims[kind] = dims.get(kind, steadying.batch_dims.get(kind, frozenset())) | differing
+    guessed = {call.dim for call in split.calls}
+    dims = {kind: found for kind, found in dims.items() if found != guessed}
+    # Synchronized batch norm, for one, calls torch's only when it is on a single GPU.
+    unused = batch_norms(whole) - batch_norms(split) if split.calls else set()
+    return replace(
+        steadying,
+        batch_dims={**steadying.batch_dims, **dims},
+        drawn_per_sample=frozenset(per_sample),
+        free_batch_norms=steadying.free_batch_norms | unused,
+    )
+
+
+def rigid_draw(whole: Recording, split: Recording) -> str | None:
+    """The line of a draw over the batch that cannot be made independent of the split."""
+    for kind, old, new in _paired_draws(whole, split):
+        if new.rigid_at is not None and _differing_dims(old, new):
+            return f"{kind.partition('/')[0]}{new.rigid_at and ' at '}{new.rigid_at}"
+    return None
+
+
+def batch_norms(recording: Recording) -> set[str]:
+    return {layer for call in recording.calls for layer in call.batch_norms}
+
+
+def _differing_dims(old: DrawSummary, new: DrawSummary) -> frozenset[int]:
+    return frozenset(dim for dim, sizes in old.sizes.items() if sizes != new.sizes[dim])
+
+
+def _paired_draws(
+    whole: Recording, split: Recording
+) -> Iterator[tuple[str, DrawSummary, DrawSummary]]:
+    for old, new in zip(whole.calls, split.calls, strict=False):
+        for summaries in new.draws.values():
+            for kind, summary in summaries.items():
+                if kind in old.draws[0]:
+                    yield kind, old.draws[0][kind], summary
