@@ -1,0 +1,36 @@
+"""Carries the view into the workers that `multiprocessing` spawns. Forked ones inherit it."""
+
+from __future__ import annotations
+
+import multiprocessing.spawn
+import os
+from typing import Any
+
+from dpfix.verify.scratch.store import Store
+
+# The worker's Python need not have dpfix installed.
+_JOIN = """
+import sys, types
+if "dpfix" not in sys.modules:
+    sys.modules["dpfix"] = types.ModuleType("dpfix")
+    sys.modules["dpfix"].__path__ = [package]
+from dpfix.verify.scratch.redirect import install_view
+from dpfix.verify.scratch.store import Store
+install_view(Store(*place))
+"""
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+
+
+def share_with_spawned_workers(store: Store) -> None:
+    real_preparation = multiprocessing.spawn.get_preparation_data
+    place = (store.folder, store.untouched, store.temporary_folder)
+
+    class JoinsWhenUnpickled:
+        def __reduce__(self) -> tuple[Any, ...]:
+            return exec, (_JOIN, {"package": _PACKAGE, "place": place})
+
+    def get_preparation_data(name: str) -> dict[str, Any]:
+        # A worker unpickles this before it imports any of the user's code.
+        return {**real_preparation(name), "dpfix_view": JoinsWhenUnpickled()}
+
+    multiprocessing.spawn.get_preparation_data = get_preparation_data
