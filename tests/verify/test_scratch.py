@@ -96,7 +96,7 @@ def test_every_run_starts_from_the_same_files(project):
 def test_a_kill_leaves_the_files_as_they_were(project):
     files = snapshot(project.root)
     child = project.start("""
-        tempfile.mkdtemp()
+        Path(tempfile.gettempdir(), "own").mkdir()
         while True:
             Path("new.pt").write_text("untrained")
             os.replace("new.pt", "best.pt")
@@ -109,9 +109,10 @@ def test_a_kill_leaves_the_files_as_they_were(project):
     child.communicate()
     assert child.returncode == -signal.SIGKILL
     assert snapshot(project.root) == files
-    assert len(os.listdir(project.temporary)) == 1
+    assert (project.temporary / "own").is_dir()
     remove_temporary_files(str(project.scratch))
     assert os.listdir(project.temporary) == []
+    assert not (project.scratch / "files").exists() and snapshot(project.root) == files
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
@@ -167,7 +168,7 @@ def test_the_replacements_pass_for_the_originals(project):
             assert isinstance(file.raw, io.FileIO) and file.name == "best.pt"
         assert pickle.loads(pickle.dumps([open, os.stat])) == [open, os.stat]
         assert "dir_fd" in inspect.signature(os.mkdir).parameters
-        assert os.stat in os.supports_dir_fd
+        assert os.stat in os.supports_dir_fd and isinstance(next(os.scandir()), os.DirEntry)
         """)
 
 
@@ -176,6 +177,9 @@ def test_a_reference_taken_earlier_is_redirected_or_refused(project):
         """
         remove("best.pt")
         assert not os.path.exists("best.pt")
+        table["open"]("logs/log.txt", "w").close()
+        Holder.make("a"), Holder.static("b"), default("c")
+        assert sorted(os.listdir()) == ["a", "b", "c", "logs"]
         for function, args in zip(hidden, [("best.pt", "w"), ("best.pt",), ("logs", "x")]):
             try:
                 function(*args)
@@ -183,7 +187,11 @@ def test_a_reference_taken_earlier_is_redirected_or_refused(project):
                 continue
             sys.exit(f"{function} was allowed")
         """,
-        before="from os import remove; hidden = [open, os.remove, os.rename]",
+        before="from os import remove\n"
+        "table = {'open': open}\n"
+        "class Holder: make, static = os.mkdir, staticmethod(os.mkdir)\n"
+        "def default(path, make=os.mkdir): make(path)\n"
+        "hidden = [open, os.remove, os.rename]",
     )
 
 
@@ -198,7 +206,24 @@ def test_devices_and_pipes_are_real(project):
     assert child.communicate()[0] == "out\n[]\n"
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="extended attributes")
+def test_numpy_text_files_when_numpy_was_imported_first(project):
+    pytest.importorskip("numpy")
+    code = "numpy.savetxt('best.pt', [1, 2]); assert numpy.loadtxt('best.pt').sum() == 3"
+    project.run(code, before="import numpy; numpy.loadtxt(['1']); numpy.savetxt(os.devnull, [1])")
+
+
+def test_a_socket_in_the_temporary_folder_is_removed(project):
+    project.run("""
+        import socket
+        os.chdir(tempfile.gettempdir())
+        with socket.socket(socket.AF_UNIX) as server, socket.socket(socket.AF_UNIX) as client:
+            server.bind("s"), server.listen(), client.connect("s")
+        """)
+    assert (project.temporary / "s").is_socket()
+    remove_temporary_files(str(project.scratch))
+    assert os.listdir(project.temporary) == []
+
+
 def test_status_changes_through_a_reading_descriptor_stay_in_the_view(project):
     project.run("""
         with open("best.pt") as file:
@@ -432,3 +457,9 @@ def test_libraries_read_back_what_they_write(project, library):
             assert read(path) == 2
         """
     assert project.run(functions + textwrap.dedent(code)) == []
+    if library in ("h5py", "lmdb"):
+        opens = (
+            "h5py.File(name, 'r+').attrs['n']" if library == "h5py" else "lmdb.open(name).stat()"
+        )
+        escapes = project.run(f"{functions}assert {opens}", before=NO_BUDGET)
+        assert "too large to copy" in str(escapes) or reflinks_work(project)

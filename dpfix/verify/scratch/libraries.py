@@ -63,8 +63,9 @@ def _translating(lookup: Lookup, native: Native, original: Any) -> Callable[...,
         if not isinstance(given, (str, bytes, os.PathLike)) or _is_remote(arguments):
             return original(*args, **kwargs)
         path = os.fsdecode(given)
-        if "://" in path or path == getattr(_thread, "location", None):
-            return original(*args, **kwargs)  # The second is a library that calls another.
+        is_translated = path == getattr(_thread, "location", None)  # One library calls another.
+        if is_translated or not path or "://" in path or "\0" in path:
+            return original(*args, **kwargs)
         access = native.by_mode.get(arguments.get("?"), native.access)
         if access is Access.UPDATE and native.read_only_mode is not None:
             if is_too_large(lookup, path):

@@ -75,5 +75,9 @@ LIBRARIES: dict[str, list[Native]] = {
         Native("read_table", "*source", READ),
     ],
     "_gdbm": [Native("open", "*filename ?flags", READ, _modes("n nf", "c cf w wf"), "r")],
+    "socket": [
+        Native("socket.bind", "self *address", UPDATE),
+        Native("socket.connect", "self *address", READ),
+    ],
     "ctypes": [Native("CDLL.__init__", "self *name", READ)],
 }

@@ -45,6 +45,10 @@ class DirEntry:
         self.name, self.path, self._dir_fd, self._on_disk = name, path, dir_fd, on_disk
         self._statuses: dict[bool, os.stat_result] = {}
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return os.DirEntry  # For isinstance.
+
     def __fspath__(self) -> Any:
         return self.path
 

@@ -34,7 +34,8 @@ def translated(lookup: Lookup, path: str, access: Access) -> Iterator[str]:
         location = _for_writing(lookup, path, entry, access) if entry and not is_real else None
     if entry and is_real:
         with changes.on_disk(store, entry) as location:
-            yield location
+            # As given, if that means the same: a socket's path must be short.
+            yield path if _is_same_place(path, location) else location
     else:
         yield location or _nowhere(lookup, path)
 
@@ -49,7 +50,7 @@ def _for_reading(lookup: Lookup, path: str) -> str:
         location = entry.path
     else:
         location = copies.content_of(lookup.store, entry)
-    return path if leads_to(path, location) else location
+    return path if _leads_to(path, location) else location
 
 
 def _for_writing(lookup: Lookup, path: str, entry: Entry, access: Access) -> str:
@@ -67,7 +68,14 @@ def _for_writing(lookup: Lookup, path: str, entry: Entry, access: Access) -> str
     return copies.bring_in(lookup.store, entry)
 
 
-def leads_to(path: str, location: str) -> bool:
+def _is_same_place(path: str, location: str) -> bool:
+    folder, name = os.path.split(path)
+    if real.status(location):
+        return _leads_to(path, location)
+    return location.endswith(f"/{name}") and _leads_to(folder or ".", os.path.dirname(location))
+
+
+def _leads_to(path: str, location: str) -> bool:
     """Whether the kernel, too, finds `location` at `path`."""
     try:
         return os.path.samestat(real.stat(path), real.stat(location))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import multiprocessing.util
 import sys
 import tempfile
 
@@ -25,6 +26,9 @@ def redirect_writes(folder: str, untouched: list[str]) -> None:
     """
     if sys.platform != "win32":
         install_view(Store(folder, untouched, tempfile.gettempdir()))
+        # Chosen now, for the workers' sockets. If the script moved `tempfile.tempdir` into the
+        # view, their paths would be too long.
+        multiprocessing.util.get_temp_dir()
 
 
 def install_view(store: Store) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import os
 import sys
 from abc import ABCMeta
@@ -10,8 +11,7 @@ from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
 
-# These keep functions of `os` in their classes and in default arguments.
-_MODULES_THAT_HOARD = ("pathlib", "glob", "tempfile")
+from dpfix.verify.scratch import real
 
 
 class Replacement:
@@ -61,16 +61,25 @@ class StandsFor(ABCMeta):
 
 
 def replace_everywhere(replacements: list[tuple[Any, Any]]) -> None:
+    """Modules imported earlier keep these in globals, tables, classes and default arguments."""
     by_id = {id(original): new for original, new in replacements}
-    for name, module in list(sys.modules.items()):
-        if not issubclass(type(module), ModuleType) or name.startswith(f"{__package__}."):
-            continue
-        names = object.__getattribute__(module, "__dict__")  # Does not wake a lazy module.
-        for key, value in list(names.items()):
-            if id(value) in by_id:
-                names[key] = by_id[id(value)]
-            elif name.partition(".")[0] in _MODULES_THAT_HOARD and isinstance(value, type):
-                _replace_in_class(value, by_id)
+    own = {id(vars(real)), *(id(vars(new)) for _, new in replacements)}
+    modules = [m for m in sys.modules.values() if issubclass(type(m), ModuleType)]
+    # Modules are listed too, because gc.freeze() hides them from the search.
+    holders = [object.__getattribute__(module, "__dict__") for module in modules]
+    found = gc.get_referrers(*(original for original, _ in replacements))
+    for owner in gc.get_referrers(*found):
+        if issubclass(type(owner), type):  # Through setattr, since classes cache their attributes.
+            for key, value in list(vars(owner).items()):
+                if id(value) in by_id:
+                    setattr(owner, key, by_id[id(value)])
+        elif type(owner) is FunctionType and owner.__defaults__:
+            owner.__defaults__ = tuple(by_id.get(id(value), value) for value in owner.__defaults__)
+    for holder in holders + found:
+        if type(holder) is dict and id(holder) not in own:
+            holder.update({k: by_id[id(v)] for k, v in list(holder.items()) if id(v) in by_id})
+        elif type(holder) is staticmethod:
+            staticmethod.__init__(holder, by_id.get(id(holder.__func__), holder.__func__))
     for supported in (
         os.supports_dir_fd,
         os.supports_effective_ids,
@@ -78,12 +87,3 @@ def replace_everywhere(replacements: list[tuple[Any, Any]]) -> None:
         os.supports_follow_symlinks,
     ):
         supported.update([by_id[id(function)] for function in supported if id(function) in by_id])
-
-
-def _replace_in_class(owner: type, by_id: dict[int, Any]) -> None:
-    for key, value in list(vars(owner).items()):
-        function = value.__func__ if isinstance(value, staticmethod) else value
-        if id(function) in by_id:
-            setattr(owner, key, by_id[id(function)])
-        elif isinstance(function, FunctionType) and function.__defaults__:
-            function.__defaults__ = tuple(by_id.get(id(v), v) for v in function.__defaults__)

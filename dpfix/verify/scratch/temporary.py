@@ -52,12 +52,16 @@ def _write_note(store: Store, path: str, inode: int | None) -> None:
 
 
 def remove_temporary_files(folder: str) -> None:
-    """Deletes what the run that used `folder` left in the temporary folder."""
+    """Deletes what the run that used `folder` left in the temporary folder, and its files."""
     notes = os.path.join(folder, "temporary")
     with suppress(FileNotFoundError):
         for name in real.listdir(notes):
             with suppress(OSError):
                 _remove_noted(os.path.join(notes, name))
+    # Not left to TemporaryDirectory: in a read-only folder, older ones chmod a link's real target.
+    files = os.path.join(folder, "files")
+    with suppress(OSError):
+        _remove_tree(files, real.lstat(files).st_dev)
 
 
 def _remove_noted(note: str) -> None:
