@@ -235,6 +235,25 @@ def test_status_changes_through_a_reading_descriptor_stay_in_the_view(project):
         """)
 
 
+def test_permissions_hold_for_an_ordinary_user(project):
+    # Root drops its power to ignore permissions: capset with empty sets.
+    ordinary = "import ctypes; ctypes.CDLL(None).capset((ctypes.c_int * 2)(0x20080522), bytes(24))"
+    project.run(
+        """
+        os.chmod("logs", 0o555)
+        open("logs/log.txt", "a").close()
+        os.chmod("best.pt", 0o444)
+        for path in ("best.pt", "logs/new"):
+            try:
+                open(path, "w")
+                sys.exit(f"{path} was opened")
+            except PermissionError as error:
+                assert error.filename == path
+        """,
+        before=ordinary if os.geteuid() == 0 else "",
+    )
+
+
 def test_only_the_scripts_own_temporary_files_are_real_and_removed(project):
     (project.temporary / "theirs").write_text("theirs")
     (project.temporary / "folder").mkdir()

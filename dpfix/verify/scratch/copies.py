@@ -41,7 +41,9 @@ def bring_in(store: Store, entry: Entry) -> str:
         _make_counterpart(store, entry.origin, staged)
         folder = os.path.dirname(scratch)
         before = real.lstat(folder)
+        real.chmod(folder, before.st_mode | stat.S_IWUSR)  # The script may have made it read-only.
         real.rename(staged, scratch)
+        real.chmod(folder, before.st_mode)
         real.utime(folder, ns=(before.st_atime_ns, before.st_mtime_ns))
     entry.scratch = scratch
     if not entry.is_folder:
