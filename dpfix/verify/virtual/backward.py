@@ -56,10 +56,10 @@ class _Engine:
 
 
 def _remember_placements_in_forward() -> None:
-    real_apply = Function.__dict__["apply"].__func__
+    real_apply = Function.__dict__["apply"]  # A class method, written in Python or in C.
 
     def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
-        result = real_apply(cls, *args, **kwargs)
+        result = real_apply.__get__(None, cls)(*args, **kwargs)
         outputs = result if isinstance(result, tuple) else (result,)
         with unobserved():
             nodes = (output.grad_fn for output in outputs if isinstance(output, Tensor))

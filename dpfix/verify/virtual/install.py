@@ -13,6 +13,7 @@ from dpfix.verify.virtual import (
     copies,
     cuda_api,
     legacy_types,
+    self_check,
     threads,
     torchscript,
 )
@@ -28,7 +29,6 @@ def install(count: int, *, on_gpu: bool = False, allow_mixing: bool = False) -> 
         torch.cuda.init()  # type: ignore[no-untyped-call]
         machine.backing = torch.device("cuda", 0)
     machine.count = count
-    machine.allow_mixing = allow_mixing
     os.environ["TORCHDYNAMO_DISABLE"] = "1"  # torch.compile would trace the simulation itself.
 
     streams = Streams()
@@ -42,6 +42,12 @@ def install(count: int, *, on_gpu: bool = False, allow_mixing: bool = False) -> 
     torchscript.install(mode)
     _note_attribute_origins()
     mode.__enter__()  # type: ignore[no-untyped-call]
+    self_check.run()
+
+    machine.allow_mixing = allow_mixing
+    machine.started = False  # What counts is the script's first use of a GPU.
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=machine.note_fork)
 
 
 def _note_attribute_origins() -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -27,16 +28,21 @@ class Machine:
         """Treats all devices as one, so that code which no real machine runs has a result."""
         self.gpu_by_default = False
         """Set by `torch.set_default_tensor_type("torch.cuda.FloatTensor")`."""
+        self.started = False
+        """Whether the script has used a GPU, which is when real CUDA starts."""
+        self.in_bad_fork = False
+        """True in a process that was forked after that."""
         self.interceptor: Interceptor | None = None
         self.thread = _Thread()
 
     def gpu_of(self, device: Any) -> int | None:
         """The GPU that a device argument names, or None if it names another kind of device."""
-        if not isinstance(device, int):
+        if not isinstance(device, Integral):
             device = torch.device(device)
             if device.type != "cuda":
                 return None
             device = self.thread.gpu if device.index is None else device.index
+        self.start()
         if device < 0:
             raise RuntimeError("Device index must not be negative")
         if device >= self.count:
@@ -46,12 +52,29 @@ class Machine:
             )
         return int(device)
 
+    def gpu_named(self, device: Any = None) -> int:
+        """The GPU that an argument of a `torch.cuda` function names. None is the current one."""
+        gpu = self.gpu_of("cuda" if device is None else device)
+        if gpu is None:
+            raise ValueError(f"Expected a cuda device, but got: {device}")
+        return gpu
+
+    def start(self) -> None:
+        if self.in_bad_fork and not self.allow_mixing:
+            raise RuntimeError(
+                "Cannot re-initialize CUDA in forked subprocess: a forked worker cannot use a GPU "
+                "once its parent has. Keep its tensors on the CPU, or start it with 'spawn'"
+            )
+        self.started = True
+
+    def note_fork(self) -> None:
+        self.in_bad_fork = self.started
+
     def switch_to(self, gpu: int) -> int:
         """Makes `gpu` this thread's current device, and returns the previous one."""
         previous = self.thread.gpu
         if gpu >= 0:
-            self.gpu_of(gpu)
-            self.thread.gpu = gpu
+            self.thread.gpu = self.gpu_named(gpu)
         return previous
 
 

@@ -1,0 +1,52 @@
+"""Turns a missing, old or unfamiliar torch into one clear line."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from dpfix.verify.child.errors import SetupError
+
+_OLDEST = "2.4"
+_NEWEST_TESTED = "2.14.1"
+
+
+@contextmanager
+def supported_torch() -> Iterator[None]:
+    """For the imports and set-up that reach into torch's internals. Not for the user's code."""
+    version = _torch_version()
+    try:
+        yield
+    except SetupError:
+        raise
+    except OSError as error:  # A full disk, say, which is no fault of torch's.
+        raise SetupError(f"cannot set up the run ({_one_line(error)})") from None
+    except Exception as error:
+        raise SetupError(
+            f"dpfix does not work with torch {version} ({_one_line(error)}); upgrade dpfix, "
+            f"or use --python to name a Python with torch {_OLDEST} to {_NEWEST_TESTED}"
+        ) from None
+
+
+def _torch_version() -> str:
+    try:
+        import torch
+
+        version = torch.__version__
+    except Exception as error:  # A broken install raises all sorts.
+        raise SetupError(
+            f"{sys.executable} cannot import torch ({_one_line(error)}); "
+            "install it, or name another Python with --python"
+        ) from None
+    if version < _OLDEST:  # torch compares versions as versions.
+        raise SetupError(f"torch {_OLDEST} or newer is needed, not {version}")
+    return version
+
+
+def _one_line(error: Exception) -> str:
+    # An error in a replica starts with "Caught ..." and quotes a traceback, which ends in its cause.
+    lines = str(error).strip().splitlines() or [""]
+    if lines[0].startswith("Caught "):
+        return next(line for line in reversed(lines) if line and not line.startswith(" "))
+    return f"{type(error).__name__}: {lines[0]}".rstrip(": ")
