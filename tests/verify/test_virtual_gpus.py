@@ -1,5 +1,7 @@
 """Programs that must pass alike on virtual and on real GPUs. Each asserts what it expects."""
 
+from importlib.metadata import version
+
 import pytest
 
 from tests.verify import forks
@@ -167,11 +169,19 @@ PROGRAMS = {
         traced = torch.jit.trace(nn.Linear(2, 3).cuda(), torch.ones(1, 2).cuda())
         assert traced(torch.ones(4, 2).cuda()).is_cuda
     """,
+    "TorchScript under autocast": """
+        model = torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)).cuda())
+        for _ in range(4):  # The later calls run an optimized graph.
+            with torch.autocast("cuda"):
+                out = model(torch.ones(2, 2, 4, device=0, requires_grad=True))
+            out.sum().backward()
+            assert out.dtype == torch.half
+    """,
     "function transforms": """
         assert torch.vmap(lambda row: row * row.new_ones(2))(torch.ones(3, 2).cuda(1)).is_cuda
     """,
     "queries and streams": """
-        assert torch.cuda.device_count() == torch.accelerator.device_count() == 2
+        assert torch.cuda.device_count() == 2
         assert torch.cuda.get_device_name(1) and torch.cuda.max_memory_allocated() >= 0
         side = torch.cuda.Stream(1)
         with torch.cuda.stream(side):
@@ -180,6 +190,73 @@ PROGRAMS = {
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
         assert x.get_device() == 1 and torch.cuda.current_device() == 0
+    """,
+    "the current stream and events": """
+        side, default = torch.cuda.Stream(), torch.cuda.default_stream()
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        with torch.cuda.stream(side):
+            assert torch.cuda.current_stream() == side != default
+            torch.ones(1).cuda().record_stream(default)
+        assert torch.cuda.current_stream() == default
+        default.wait_event(side.record_event())
+        end.record()
+        end.synchronize()
+        assert start.elapsed_time(end) >= 0 and isinstance(side, torch.Stream)
+        torch.Event("cuda:0").record()
+    """,
+    "memory calls": """
+        torch.ones(1).cuda(1)
+        torch.cuda.reset_peak_memory_stats(1)
+        torch.cuda.set_per_process_memory_fraction(0.5, 1)
+        assert "device ID 1" in torch.cuda.memory_summary(1)
+        stats = torch.cuda.memory_stats("cuda:1")
+        assert stats["num_ooms"] == 0 and stats["reserved_bytes.all.peak"] >= 0
+        free, total = torch.cuda.mem_get_info(1)
+        assert 0 < free <= total and isinstance(torch.cuda.memory_snapshot(), list)
+        assert torch.cuda.memory_allocated(1) <= torch.cuda.memory_reserved(1)
+    """,
+    "profiling calls": """
+        with torch.cuda.profiler.profile(), torch.cuda.nvtx.range("step"):
+            torch.cuda.nvtx.range_push("forward")
+            torch.cuda.nvtx.mark("here")
+            torch.cuda.nvtx.range_pop()
+            torch.cuda.nvtx.range_end(torch.cuda.nvtx.range_start("any thread"))
+        with torch.autograd.profiler.emit_nvtx():
+            x = torch.ones(2, 2).cuda()
+        kinds = torch.profiler.ProfilerActivity
+        with torch.profiler.profile(activities=[kinds.CPU, kinds.CUDA]) as profile:
+            x @ x
+        assert "aten::mm" in profile.key_averages().table(sort_by="cuda_time_total")
+        torch.cuda.set_sync_debug_mode("warn")
+        assert torch.cuda.get_sync_debug_mode() == 1
+    """,
+    "torch.accelerator": """
+        from torch import accelerator
+        assert accelerator.device_count() == 2 and accelerator.current_accelerator().type == "cuda"
+        with torch.Stream("cuda:1") as side:
+            assert accelerator.current_stream() == side and accelerator.current_device_index() == 1
+            side.record_event(torch.Event()).synchronize()
+        assert torch.ones(1).to(accelerator.current_accelerator()).get_device() == 0
+        accelerator.synchronize()
+        accelerator.empty_cache()
+        accelerator.reset_peak_memory_stats()
+        assert accelerator.max_memory_allocated() >= 0 and accelerator.get_memory_info()[1] > 0
+    """,
+    "a fork that comes first may use a GPU": """
+        from torch.utils.data import DataLoader
+        move = lambda rows: torch.tensor(rows).cuda().cpu()
+        assert list(DataLoader([3], num_workers=1, collate_fn=move)) == [3]
+    """,
+    "gradients under autocast": """
+        net = nn.Sequential(nn.Conv1d(2, 2, 1), nn.LayerNorm(3), nn.LSTM(3, 3, batch_first=True))
+        model, x, grads = nn.DataParallel(net).cuda(), torch.randn(4, 2, 3), []
+        for enabled in (False, True):
+            with torch.autocast("cuda", enabled=enabled):
+                loss = model(x)[0].pow(2).sum()
+            grads.append(torch.autograd.grad(loss, net[1].weight)[0])
+        assert grads[1].dtype == torch.float32 and not torch.equal(*grads)
+        assert torch.allclose(*grads, atol=0.02)
     """,
 }
 
@@ -225,6 +302,8 @@ on_every_kind = pytest.mark.parametrize("kind", ["virtual-cpu", "virtual-gpu", "
 @on_every_kind
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_runs(trial, kind, name):
+    if name == "torch.accelerator" and tuple(map(int, version("torch").split(".")[:2])) < (2, 10):
+        pytest.skip("this torch lacks torch.accelerator, or its memory calls")
     report = trial(PROGRAMS[name], kind)
     assert report.status == "passed", report.traceback
 

@@ -45,7 +45,7 @@ def _torch_version() -> str:
 
 
 def _one_line(error: Exception) -> str:
-    # An error in a replica starts with "Caught ..." and quotes a traceback, which ends in its cause.
+    # An error in a replica quotes a traceback, which ends in its cause.
     lines = str(error).strip().splitlines() or [""]
     if lines[0].startswith("Caught "):
         return next(line for line in reversed(lines) if line and not line.startswith(" "))

@@ -34,6 +34,7 @@ def install(streams: Streams) -> None:
     )
     replace_native(
         _cuda_setDevice=machine.switch_to,
+        _get_accelerator=lambda *args, **kwargs: torch.device("cuda"),
         _accelerator_getAccelerator=lambda: torch.device("cuda"),
         _accelerator_deviceCount=lambda: machine.count,
         _accelerator_getDeviceIndex=lambda: machine.thread.gpu,

@@ -12,8 +12,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from dpfix.verify.virtual.calls import active_calls
+from dpfix.verify.virtual.kernel_rules import ConflictError
 from dpfix.verify.virtual.machine import machine
-from dpfix.verify.virtual.mixing import ConflictError
 from dpfix.verify.virtual.placement import (
     Placement,
     gpu_of,

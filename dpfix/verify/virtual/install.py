@@ -12,6 +12,7 @@ from dpfix.verify.virtual import (
     checkpoints,
     copies,
     cuda_api,
+    entry_points,
     legacy_types,
     self_check,
     threads,
@@ -35,6 +36,7 @@ def install(count: int, *, on_gpu: bool = False, allow_mixing: bool = False) -> 
     mode = VirtualGpuMode(streams)
     cuda_api.install(streams)
     legacy_types.install()
+    entry_points.install()
     copies.install()
     checkpoints.install()
     backward.install(mode)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dpfix.verify.virtual.machine import machine
 from dpfix.verify.virtual.placement import unobserved
-from dpfix.verify.virtual.tensor_methods import move, require_type
+from dpfix.verify.virtual.tensor_methods import move, require_device_type, require_type
 
 _ELEMENTS = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
 
@@ -25,12 +25,14 @@ class _TensorType(type):
         return f"{cls.__module__}.{cls.__name__}"
 
     def __call__(cls, *args: Any, device: Any = None, **kwargs: Any) -> Any:
+        require_device_type(cls.is_cuda, device)
         if len(args) == 1 and isinstance(args[0], Tensor):
             require_type(cls.full_name, args[0].type())
             return args[0][...] if args[0].dtype == cls.real.dtype else cls.real(args[0])
         with unobserved():
             tensor = cls.real(*args, **kwargs)
-            return move(tensor, ("cuda" if device is None else device) if cls.is_cuda else "cpu")
+            default = "cuda" if cls.is_cuda else "cpu"
+            return move(tensor, default if device is None else device)
 
     def __instancecheck__(cls, instance: Any) -> bool:
         return isinstance(instance, Tensor) and instance.type() == cls.full_name

@@ -11,9 +11,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device
 
+from dpfix.verify.virtual.autocast import run_as_on_cuda
 from dpfix.verify.virtual.explain import mismatch_error
+from dpfix.verify.virtual.kernel_rules import ConflictError, leading_placement
 from dpfix.verify.virtual.machine import machine
-from dpfix.verify.virtual.mixing import ConflictError, leading_placement, run_checked
+from dpfix.verify.virtual.mixing import run_checked
 from dpfix.verify.virtual.placement import Placement, place, placed, placement_of, tensors_in
 from dpfix.verify.virtual.randomness import RANDOM_FUNCTIONS, Streams
 from dpfix.verify.virtual.tensor_methods import HANDLERS
@@ -49,6 +51,8 @@ class VirtualGpuMode(TorchFunctionMode):
         return self._perform(func, args, kwargs)
 
     def _perform(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if kwargs.get("pin_memory"):  # Pinning needs a driver.
+            kwargs = {**kwargs, "pin_memory": False}
         if func in HANDLERS:
             return HANDLERS[func](func, *args, **kwargs)
         if kwargs.get("device") is not None:
@@ -61,7 +65,6 @@ class VirtualGpuMode(TorchFunctionMode):
     def _create(self, func: Any, args: Any, kwargs: Any, device: Any) -> Any:
         gpu = machine.gpu_of(device)
         kwargs = {**kwargs, "device": device if gpu is None else machine.backing}
-        kwargs.pop("pin_memory", None)
         result = self._run(partial(func, *args, **kwargs), func, kwargs, gpu)
         if not isinstance(result, Tensor):
             return result
@@ -83,15 +86,14 @@ class VirtualGpuMode(TorchFunctionMode):
             result = self._run(run, func, kwargs, lead.gpu)
         except ConflictError as conflict:
             raise mismatch_error(_name(func), operands, conflict) from None
-        if isinstance(result, (list, tuple)) and _name(func).startswith("foreach"):
-            for item, source in zip(result, placements, strict=False):
-                place(item, source)
         place(result, lead)
         return result
 
     def _run(self, run: Callable[[], Any], func: Any, kwargs: Any, gpu: int | None) -> Any:
-        if gpu is not None and machine.backing.type == "cpu" and torch.is_autocast_enabled():
-            run = torch.autocast("cpu", torch.get_autocast_dtype("cuda"))(run)
+        if gpu is not None:
+            machine.start()
+            if machine.backing.type == "cpu":
+                run = partial(run_as_on_cuda, run)
         if _name(func) in RANDOM_FUNCTIONS:
             return self.streams.draw(gpu, run, kwargs.get("generator"))
         return run()

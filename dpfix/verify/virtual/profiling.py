@@ -1,4 +1,4 @@
-"""The calls that mark, profile and monitor a GPU. They work, and measure nothing."""
+"""The calls that mark, profile and monitor a GPU. They work, and measure no GPU."""
 
 from __future__ import annotations
 
@@ -56,6 +56,23 @@ def install() -> None:
         _cuda_set_sync_debug_mode=lambda mode: debug.update(mode=mode),
         _cuda_get_sync_debug_mode=lambda: debug["mode"],
     )
+    profiler: Any = torch.autograd.profiler
+    profiler.emit_nvtx.__enter__ = lambda self: self
+    profiler.emit_nvtx.__exit__ = do_nothing
+    if machine.backing.type == "cpu":
+        _profile_only_the_cpu(profiler)
+
+
+def _profile_only_the_cpu(profiler: Any) -> None:
+    """Otherwise torch prints a native stack trace for each operator that it cannot time."""
+    real_init = profiler.profile.__init__
+
+    def init(profile: Any, *args: Any, **kwargs: Any) -> None:
+        real_init(profile, *args, **kwargs)
+        profile.profiler_kind = profiler.ProfilerState.KINETO
+        profile.kineto_activities = {profiler.ProfilerActivity.CPU}
+
+    profiler.profile.__init__ = init
 
 
 def _read_gauge(device: Any = None) -> int:

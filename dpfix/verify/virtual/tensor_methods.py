@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -10,7 +11,14 @@ from torch import Tensor
 
 from dpfix.verify.virtual.explain import describe
 from dpfix.verify.virtual.machine import machine
-from dpfix.verify.virtual.placement import Placement, gpu_of, place, placed, placement_of
+from dpfix.verify.virtual.placement import (
+    Placement,
+    gpu_of,
+    place,
+    placed,
+    placement_of,
+    tensors_in,
+)
 
 Handler = Callable[..., Any]
 HANDLERS: dict[Any, Handler] = {}
@@ -51,8 +59,8 @@ def _get_device(real: Any, tensor: Tensor) -> int:
 
 @_handles(torch.device)
 def _new_device(real: Any, *args: Any, **kwargs: Any) -> Any:
-    if len(args) == 1 and isinstance(args[0], int):
-        return real("cuda", args[0])
+    if len(args) == 1 and isinstance(args[0], Integral):
+        return real("cuda", int(args[0]))
     return real(*args, **kwargs)
 
 
@@ -65,8 +73,8 @@ def _spell_out(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]
             args = (kwargs.pop(name), *args)
     if args and isinstance(args[0], Tensor):
         return (_device(_Tensor.device.__get__, args[0]), args[0].dtype, *args[1:])
-    if args and isinstance(args[0], int):
-        return (torch.device("cuda", args[0]), *args[1:])
+    if args and isinstance(args[0], Integral):
+        return (torch.device("cuda", int(args[0])), *args[1:])
     return args
 
 
@@ -132,6 +140,7 @@ def _type(real: Any, tensor: Tensor, dtype: Any = None, *args: Any, **kwargs: An
 
 @_handles(Tensor.new)
 def _new(real: Any, tensor: Tensor, *args: Any, device: Any = None, **kwargs: Any) -> Tensor:
+    require_device_type(gpu_of(tensor) is not None, device)
     if len(args) == 1 and isinstance(args[0], Tensor):
         require_type(_type(Tensor.type, tensor), _type(Tensor.type, args[0]))
     result: Tensor = real(tensor, *args, **kwargs)
@@ -153,6 +162,14 @@ def require_type(expected: str, found: str) -> None:
     """Given a tensor, the legacy constructors make an alias. They convert and move nothing."""
     if (".cuda." in expected) != (".cuda." in found) and not machine.allow_mixing:
         raise TypeError(f"expected {expected} (got {found})")
+
+
+def require_device_type(is_cuda: bool, device: Any) -> None:
+    """A legacy constructor's `device` can only choose among the devices of its own type."""
+    if device is not None and (machine.gpu_of(device) is not None) != is_cuda:
+        if not machine.allow_mixing:
+            expected = "cuda" if is_cuda else "cpu"
+            raise RuntimeError(f"legacy constructor expects device type {expected}, not {device}")
 
 
 @_handles(Tensor.numpy, Tensor.__array__)
@@ -190,10 +207,23 @@ def _pack(real: Any, padded: Tensor, lengths: Tensor, batch_first: bool) -> Any:
 
 
 @_handles(torch._pad_packed_sequence)
-def _unpack(real: Any, data: Tensor, *args: Any) -> Any:
-    padded, lengths = real(data, *args)
+def _unpack(real: Any, data: Tensor, batch_sizes: Tensor, *args: Any) -> Any:
+    _require_cpu("batch_sizes", batch_sizes)
+    padded, lengths = real(data, batch_sizes, *args)
     place(padded, placement_of(data))
     return padded, lengths
+
+
+@_handles(torch.tensor_split, Tensor.tensor_split)
+def _tensor_split(real: Any, *args: Any, **kwargs: Any) -> Any:
+    for indices in tensors_in((*args[1:], kwargs.get("tensor_indices_or_sections"))):
+        _require_cpu("tensor_indices_or_sections", indices)
+    return real(*args, **kwargs)
+
+
+def _require_cpu(name: str, tensor: Tensor) -> None:
+    if gpu_of(tensor) is not None and not machine.allow_mixing:
+        raise RuntimeError(f"'{name}' should be a CPU tensor, but got {describe(tensor)}")
 
 
 @_handles(_Tensor.grad.__get__)

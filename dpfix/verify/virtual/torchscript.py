@@ -19,7 +19,8 @@ def _observe_calls(compiled: Any, mode: VirtualGpuMode) -> None:
     real_call = compiled.__call__
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        with unobserved():
+        # An optimized graph has a backward pass of its own, which would miss autocast's casts.
+        with unobserved(), torch.jit.optimized_execution(False):
             return mode.operate(real_call, args, kwargs, opaque=True)
 
     compiled.__call__ = call
