@@ -18,9 +18,11 @@ from dpfix.verify.protocol import (
     PROGRESS_FILE,
     QUESTION_FILE,
     REPORT_FILE,
+    SCRATCH_FOLDER,
     Job,
     Report,
 )
+from dpfix.verify.scratch.temporary import remove_temporary_files
 
 _BOOT = Path(__file__).parent / "child" / "boot.py"
 _POLL_SECONDS = 0.2
@@ -91,6 +93,7 @@ class Launcher:
             return self._wait_for(child, folder)
         finally:
             _kill_with_workers(child)
+            remove_temporary_files(str(folder / SCRATCH_FOLDER))
             with suppress(OSError):  # The terminal may be gone.
                 self.progress.clear()
 

@@ -10,7 +10,8 @@ from tempfile import TemporaryDirectory
 
 import pytest
 
-from dpfix.verify.protocol import JOB_FILE, REPORT_FILE, Report
+from dpfix.verify.protocol import JOB_FILE, REPORT_FILE, SCRATCH_FOLDER, Report
+from dpfix.verify.scratch.temporary import remove_temporary_files
 
 needs_torch = pytest.mark.skipif(find_spec("torch") is None, reason="torch is not installed")
 
@@ -37,6 +38,7 @@ def launch(job):
         child.start()
         child.join(300)
         child.kill()
+        remove_temporary_files(os.path.join(folder, SCRATCH_FOLDER))
         return Report.load(Path(folder, REPORT_FILE))
 
 

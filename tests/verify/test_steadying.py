@@ -25,7 +25,8 @@ DRAWS = {
     ),
     "from each row's distribution": (
         "",
-        "h * torch.multinomial(h.softmax(1), 1) + torch.bernoulli(h.sigmoid()) + torch.normal(h, 1.0)"
+        "h * torch.multinomial(h.softmax(1), 1) + torch.bernoulli(h.sigmoid())"
+        " + torch.normal(h, 1.0)"
         " + torch.distributions.Beta(h.exp(), 1).rsample() + F.gumbel_softmax(h)",
     ),
     "negative samples": ("", "h * torch.multinomial(torch.ones(9), len(h), True).cuda()[:, None]"),

@@ -16,10 +16,11 @@ from dpfix.verify.child import one_model
 from dpfix.verify.child.answers import replay_answers
 from dpfix.verify.child.errors import SetupError
 from dpfix.verify.child.failures import describe_failure
-from dpfix.verify.child.gpus import provide_gpus
+from dpfix.verify.child.gpus import gpu_warnings, provide_gpus
 from dpfix.verify.child.recording.one_gpu import see_through_wrappers
 from dpfix.verify.child.recording.recorder import Recorder
 from dpfix.verify.child.sources import Sources
+from dpfix.verify.child.torch_version import supported_torch
 from dpfix.verify.child.trial import Trial
 from dpfix.verify.child.usage_counter import UsageCounter
 from dpfix.verify.child.wrapped_calls import Observer, watch_wrapped_calls
@@ -27,11 +28,13 @@ from dpfix.verify.protocol import (
     PROGRESS_FILE,
     QUESTION_FILE,
     REPORT_FILE,
+    SCRATCH_FOLDER,
     GpuKind,
     Job,
     Report,
     describe_gpus,
 )
+from dpfix.verify.scratch.redirect import escapes, redirect_writes
 from dpfix.verify.usage import Usage
 
 _NOT_ABOUT_GPUS = (ImportError, SyntaxError, OSError, EOFError)
@@ -55,7 +58,10 @@ def _run(job: Job, kind: GpuKind) -> None:
         print(text, file=terminal)
 
     say(f"dpfix: running on {describe_gpus(job.gpus, kind)}")
-    watch_wrapped_calls([UsageCounter(usage, lambda warning: say(f"dpfix: warning: {warning}"))])
+    with supported_torch():
+        watch_wrapped_calls(
+            [UsageCounter(usage, lambda warning: say(f"dpfix: warning: {warning}"))]
+        )
     try:
         Sources({}).run(job)
         failed = False
@@ -74,7 +80,7 @@ def _run(job: Job, kind: GpuKind) -> None:
         if os.getpid() == process:
             if usage.calls:
                 say(f"dpfix: {usage.summary()}")
-            for warning in [] if failed else usage.warnings():
+            for warning in gpu_warnings() + ([] if failed else usage.warnings()):
                 say(f"dpfix: warning: {warning}")
 
 
@@ -89,6 +95,7 @@ def _run_and_report(job: Job, kind: GpuKind, folder: Path) -> NoReturn:
             report.error = f"{trial.fault.message} (the script caught this)"
             report.traceback = trial.fault.traceback
         report.stopped = stopped
+        report.warnings += gpu_warnings() + escapes()
         if os.getpid() == process:
             report.save(folder / REPORT_FILE)
         _flush_output()
@@ -96,18 +103,21 @@ def _run_and_report(job: Job, kind: GpuKind, folder: Path) -> NoReturn:
 
     trial = Trial(report, job.steps, folder / PROGRESS_FILE, stop=finish)
     observers: list[Observer] = [trial, UsageCounter(report.usage, report.warnings.append)]
-    if job.recipe:
-        observers.append(Recorder(job.recipe, trial))
-    if job.role == "record-whole":
-        see_through_wrappers()
     # With --model, the calls that the file makes as it is imported do not count.
     watching = observers if job.model is None else []
-    watch_wrapped_calls(watching, split=job.role != "record-whole")
+    with supported_torch():
+        if job.recipe:
+            observers.append(Recorder(job.recipe, trial))
+        if job.role == "record-whole":
+            see_through_wrappers()
+        watch_wrapped_calls(watching, split=job.role != "record-whole")
     _seed_everything()
     sys.dont_write_bytecode = True
     sources.intercept_imports()
     if job.workspace:
         replay_answers(Path(job.workspace, "answers"), folder / QUESTION_FILE)
+        (folder / SCRATCH_FOLDER).mkdir()
+        redirect_writes(str(folder / SCRATCH_FOLDER), untouched=[job.workspace])
     try:
         if job.model is None:
             sources.run(job)

@@ -33,6 +33,10 @@ _RULE_BY_ERROR = {
     r"Gather function not implemented for CPU tensors": "DPF505",
     r"in gather_map\n(    .*\n)*TypeError": "DPF505",
 }
+_HINTS = {
+    "attempted relative import with no known parent package": "run it as a module, with -m",
+    "EOF when reading a line": "the script asks for input, so type or pipe in its answers",
+}
 
 
 @dataclass(frozen=True)
@@ -57,8 +61,7 @@ def describe_failure(error: BaseException) -> Failure:
     places = [f"{frame['file']}:{frame['line']}" for frame in frames if is_user_file(frame["file"])]
     text = _FRAME.sub(lambda frame: "" if frame["file"].startswith(_PLUMBING) else frame[0], text)
     text = text.rstrip() + "\n"
-    if "attempted relative import with no known parent package" in message:
-        message += "; run it as a module, with -m"
+    message += next((f"; {hint}" for sign, hint in _HINTS.items() if sign in message), "")
     code = next((code for sign, code in _RULE_BY_ERROR.items() if re.search(sign, text)), None)
     if code:
         text += f"  likely cause: dpfix explain {code}\n"

@@ -1,22 +1,46 @@
-"""Ends the child when dpfix is gone, however it went."""
+"""Ends the child and tidies up when dpfix is gone, however it went."""
 
 from __future__ import annotations
 
 import _thread
 import os
+import shutil
+import signal
 import time
-from collections.abc import Callable
+from pathlib import Path
+
+from dpfix.verify.protocol import SCRATCH_FOLDER, Job
+from dpfix.verify.scratch.temporary import remove_temporary_files
 
 _INTERVAL_SECONDS = 0.5
 
 
-def when_orphaned(action: Callable[[], object]) -> None:
+def end_with_dpfix(job: Job, folder: Path) -> None:
     parent, sleep = os.getppid(), time.sleep
 
     def watch() -> None:
         while os.getppid() == parent:
             sleep(_INTERVAL_SECONDS)
-        action()
+        if job.role == "run":
+            shutil.rmtree(folder, ignore_errors=True)
+            os.kill(os.getpid(), signal.SIGTERM)
+        else:
+            _kill_and_tidy(job, folder)
 
     # Not a `threading.Thread`, which the script could see and wait for.
     _thread.start_new_thread(watch, ())
+
+
+def _kill_and_tidy(job: Job, folder: Path) -> None:
+    """From a fork, so that the script has stopped before its scratch files go."""
+    child = os.getpid()
+    leads_its_group = os.getpgrp() == child
+    if os.fork():
+        return
+    try:
+        os.setsid()
+        (os.killpg if leads_its_group else os.kill)(child, signal.SIGKILL)
+        remove_temporary_files(str(folder / SCRATCH_FOLDER))
+        shutil.rmtree(job.workspace or folder, ignore_errors=True)
+    finally:
+        os._exit(0)

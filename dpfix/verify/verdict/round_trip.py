@@ -104,7 +104,7 @@ class _RoundTrip:
         _require_tested(before)
         self._extend_patch(before.imported)
         after = self.verdict.after = self._run_patched() if self.patched.patched else before
-        self.verdict.warnings = list(dict.fromkeys(after.warnings))
+        self.verdict.warnings = list(after.warnings)
         _require_tested(after)
         self.verdict.keys = changed_keys(before.state_keys, after.state_keys)
         if after.status == "failed":

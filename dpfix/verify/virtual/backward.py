@@ -56,10 +56,10 @@ class _Engine:
 
 
 def _remember_placements_in_forward() -> None:
-    real_apply = Function.__dict__["apply"].__func__
+    real_apply = Function.__dict__["apply"]  # A class method, written in Python or in C.
 
     def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
-        result = real_apply(cls, *args, **kwargs)
+        result = real_apply.__get__(None, cls)(*args, **kwargs)
         outputs = result if isinstance(result, tuple) else (result,)
         with unobserved():
             nodes = (output.grad_fn for output in outputs if isinstance(output, Tensor))
@@ -111,7 +111,7 @@ def _placements(values: Sequence[Any]) -> list[Placement | None]:
 def _place_each(grads: Sequence[Any], placements: Sequence[Placement | None]) -> tuple[Any, ...]:
     return tuple(
         placed(grad, placement) if placement and isinstance(grad, Tensor) else grad
-        for grad, placement in zip(grads, placements, strict=True)
+        for grad, placement in zip(grads, placements)  # noqa: B905
     )
 
 
@@ -120,7 +120,7 @@ def _check_gradients(
 ) -> None:
     if machine.allow_mixing:
         return
-    for index, (grad, expected) in enumerate(zip(grads, placements, strict=False)):
+    for index, (grad, expected) in enumerate(zip(grads, placements)):  # noqa: B905
         # The engine moves a 0-dim gradient by itself.
         found = known_placement(grad) if isinstance(grad, Tensor) and grad.dim() else None
         if found and expected and found.gpu != expected.gpu:

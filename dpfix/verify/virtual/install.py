@@ -12,7 +12,9 @@ from dpfix.verify.virtual import (
     checkpoints,
     copies,
     cuda_api,
+    entry_points,
     legacy_types,
+    self_check,
     threads,
     torchscript,
 )
@@ -28,13 +30,13 @@ def install(count: int, *, on_gpu: bool = False, allow_mixing: bool = False) -> 
         torch.cuda.init()  # type: ignore[no-untyped-call]
         machine.backing = torch.device("cuda", 0)
     machine.count = count
-    machine.allow_mixing = allow_mixing
     os.environ["TORCHDYNAMO_DISABLE"] = "1"  # torch.compile would trace the simulation itself.
 
     streams = Streams()
     mode = VirtualGpuMode(streams)
     cuda_api.install(streams)
     legacy_types.install()
+    entry_points.install()
     copies.install()
     checkpoints.install()
     backward.install(mode)
@@ -42,6 +44,12 @@ def install(count: int, *, on_gpu: bool = False, allow_mixing: bool = False) -> 
     torchscript.install(mode)
     _note_attribute_origins()
     mode.__enter__()  # type: ignore[no-untyped-call]
+    self_check.run()
+
+    machine.allow_mixing = allow_mixing
+    machine.started = False  # What counts is the script's first use of a GPU.
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=machine.note_fork)
 
 
 def _note_attribute_origins() -> None:
