@@ -53,6 +53,16 @@ class Reference:
 
 
 @dataclass(frozen=True)
+class BareModels:
+    """For a reference that may have no wrapper: the models whose calls count all the same."""
+
+    batch_dims: dict[str, int] = field(default_factory=dict)
+    """By class."""
+    steps: int = 0
+    """Bare calls include evaluation, so a job's limit on calls waits for this many steps."""
+
+
+@dataclass(frozen=True)
 class Recipe:
     """How to record a run."""
 
@@ -61,8 +71,7 @@ class Recipe:
     steadying: Steadying = field(default_factory=Steadying)
     reference: Reference | None = None
     """None in the reference itself."""
-    bare_models: dict[str, int] = field(default_factory=dict)
-    """Classes whose calls count even with no wrapper, each with its batch dim."""
+    bare: BareModels = field(default_factory=BareModels)
     calls: int | None = None
     """Stops after this many recorded calls."""
     traced_call: int | None = None

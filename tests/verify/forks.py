@@ -38,7 +38,7 @@ def launch(job):
         child.start()
         child.join(300)
         child.kill()
-        remove_temporary_files(os.path.join(folder, SCRATCH_FOLDER))
+        remove_temporary_files(f"{folder}/{SCRATCH_FOLDER}")
         return Report.load(Path(folder, REPORT_FILE))
 
 

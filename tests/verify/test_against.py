@@ -28,6 +28,8 @@ while True:
     optimizer.zero_grad()
     model(torch.randn(7, 4).cuda(), torch.randint(3, [7]).cuda()).backward()
     optimizer.step()
+    with torch.no_grad():
+        getattr(model, "module", model)(torch.randn(2, 4).cuda(), torch.randint(3, [2]).cuda())
 """
 WRAP = {"= Net().cuda()": "= nn.DataParallel(Net().cuda())", ".backward()": ".mean().backward()"}
 PER_SAMPLE = {", y)\n": ", y, reduction='none')\n"}

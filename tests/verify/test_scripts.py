@@ -18,7 +18,7 @@ MODEL = """
 import os, sys
 model = nn.DataParallel(nn.Linear(4, 4)).cuda()
 def step(rows=8):
-    model(torch.randn(rows, 4)).sum().backward()
+    model(torch.randn(rows, 4).cuda()).sum().backward()
 """
 DPFIX = [sys.executable, "-m", "dpfix"]
 
@@ -117,7 +117,8 @@ def test_the_script_and_its_files_go_with_dpfix(write_script, tmp_path, number):
         (
             MODEL + "step(); step(); step(3); step(1)",
             [
-                "3 of 4 calls were split; rows on each GPU: 4 + 4 (2 calls), 2 + 1 (1 call), 1 (1 call)"
+                "3 of 4 calls were split; "
+                "rows on each GPU: 4 + 4 (2 calls), 2 + 1 (1 call), 1 (1 call)"
             ],
         ),
         ("", ["warning: nothing is wrapped in DataParallel"]),

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from tempfile import mkdtemp
 
-from dpfix.verify.protocol import Job, Recipe, Reference, Report, Role, Steadying
+from dpfix.verify.protocol import BareModels, Job, Recipe, Reference, Report, Role, Steadying
 from dpfix.verify.records import Recording
 from dpfix.verify.verdict.compare import Comparison, Difference, compare
 from dpfix.verify.verdict.gaps import gap
@@ -30,11 +30,11 @@ class Pair:
     """`whole` is the reference's run and `split` the subject's."""
 
     def __init__(
-        self, launch: Launch, reference: Job, subject: Job, bare_models: dict[str, int]
+        self, launch: Launch, reference: Job, subject: Job, bare: BareModels
     ) -> None:
         self._launch = launch
         self._reference_job, self._subject_job = reference, subject
-        self._bare_models = bare_models
+        self._bare = bare
         steadying = Steadying()
         for _ in range(_MOST_ROUNDS):
             self._record(steadying)
@@ -86,7 +86,7 @@ class Pair:
         return BatchNormGap(layers, "output", max(shares, default=float("nan")))
 
     def _record(self, steadying: Steadying) -> None:
-        self._recipe = Recipe(self._new_folder(), steadying, bare_models=self._bare_models)
+        self._recipe = Recipe(self._new_folder(), steadying, bare=self._bare)
         self.whole = self._run(self._reference_job, "record-whole", self._recipe, "on one GPU")
         if self.whole.status == "failed" and self._may_need_autocast(self.whole):
             self._record(replace(steadying, autocast=True))

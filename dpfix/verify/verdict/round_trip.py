@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 from typing import Literal
 
 from dpfix.verify.patching import UnreadableError
-from dpfix.verify.protocol import Job, Report
+from dpfix.verify.protocol import BareModels, Job, Report
 from dpfix.verify.usage import count, some
 from dpfix.verify.verdict.compare import Comparison, compare
 from dpfix.verify.verdict.gaps import percent
@@ -68,8 +68,9 @@ class _RoundTrip:
         if after.gpu_kind != "virtual-cpu":
             limit = min(after.usage.calls, max(_CALLS_AFTER_HARDWARE, after.usage.last_new_call))
         subject = replace(self.patched, steps=limit)
-        bare_models = after.usage.wrapped if self.revision else {}
-        pair = Pair(self.launch, replace(subject, patched=self.revision), subject, bare_models)
+        steps = min(after.usage.backward_passes, limit or after.usage.calls)
+        bare = BareModels(after.usage.wrapped, steps) if self.revision else BareModels()
+        pair = Pair(self.launch, replace(subject, patched=self.revision), subject, bare)
         if not pair.whole.recording.calls:
             cause = pair.whole.error or f"it calls no {some(list(after.usage.wrapped))}"
             raise _StopError("untested", f"the original gave no numbers to compare: {cause}")
@@ -79,7 +80,7 @@ class _RoundTrip:
         is_edited = bool(self.revision or subject.patched)
         if is_edited and (comparison.changed_form or _ends_early(pair.whole, pair.split)):
             # What the original cannot vouch for is held to the new code on one device.
-            own = Pair(self.launch, subject, subject, bare_models)
+            own = Pair(self.launch, subject, subject, bare)
             self.verdict.comparison = own.comparison
             self._judge(own, own.comparison)
             self._require_complete(own, after, limit)

@@ -158,14 +158,16 @@ class Recorder(Observer):
 
     def _on_module_call(self, module: nn.Module, args: Any, kwargs: Any, perform: Perform) -> Any:
         """Records a model that one side of the comparison wraps, where it is called bare."""
-        dim = self._recipe.bare_models.get(type(module).__name__)
+        dim = self._recipe.bare.batch_dims.get(type(module).__name__)
         if dim is None or self._open or active_calls() or self._draws.scope:
             return perform()
         is_parent = any(isinstance(layer, nn.DataParallel) for layer in module.modules())
         if is_parent or (os.getpid(), threading.get_ident()) != self._home:
             return perform()
-        if not self._trial.report.usage.wrapped and len(self._recording.calls) == self._trial.limit:
-            self._trial.stop()
+        limit, has_trained = self._trial.limit, len(self._recording.steps) >= self._recipe.bare.steps
+        if limit and len(self._recording.calls) >= limit and has_trained:
+            if not self._trial.report.usage.wrapped:
+                self._trial.stop()
         return self.call(WrappedCall(module, [0], dim, args, kwargs), perform)
 
     def _in_forward(self) -> bool:
