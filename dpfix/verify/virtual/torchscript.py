@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch.jit._fuser import optimized_execution
 
 from dpfix.verify.virtual.mode import VirtualGpuMode
 from dpfix.verify.virtual.placement import unobserved
@@ -20,7 +21,7 @@ def _observe_calls(compiled: Any, mode: VirtualGpuMode) -> None:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         # An optimized graph has a backward pass of its own, which would miss autocast's casts.
-        with unobserved(), torch.jit.optimized_execution(False):
+        with unobserved(), optimized_execution(False):
             return mode.operate(real_call, args, kwargs, opaque=True)
 
     compiled.__call__ = call
