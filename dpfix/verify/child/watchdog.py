@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import _thread
 import os
-import shutil
 import signal
 import time
 from pathlib import Path
 
 from dpfix.verify.protocol import SCRATCH_FOLDER, Job
-from dpfix.verify.scratch.temporary import remove_temporary_files
+from dpfix.verify.scratch.temporary import remove_folder, remove_temporary_files
 
 _INTERVAL_SECONDS = 0.5
 
@@ -22,7 +21,7 @@ def end_with_dpfix(job: Job, folder: Path) -> None:
         while os.getppid() == parent:
             sleep(_INTERVAL_SECONDS)
         if job.role == "run":
-            shutil.rmtree(folder, ignore_errors=True)
+            remove_folder(str(folder))
             os.kill(os.getpid(), signal.SIGTERM)
         else:
             _kill_and_tidy(job, folder)
@@ -41,6 +40,6 @@ def _kill_and_tidy(job: Job, folder: Path) -> None:
         os.setsid()
         (os.killpg if leads_its_group else os.kill)(child, signal.SIGKILL)
         remove_temporary_files(str(folder / SCRATCH_FOLDER))
-        shutil.rmtree(job.workspace or folder, ignore_errors=True)
+        remove_folder(job.workspace or str(folder))
     finally:
         os._exit(0)

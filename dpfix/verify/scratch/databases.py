@@ -1,8 +1,5 @@
 """SQLite and LMDB, which write beside the file that they are given, even to read it."""
 
-# Python 3.9 has no zip(strict=...).
-# ruff: noqa: B905
-
 from __future__ import annotations
 
 import os

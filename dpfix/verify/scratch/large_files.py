@@ -1,8 +1,5 @@
 """A large file that is opened with "r+" is read in place, and copied only if it is written to."""
 
-# Python 3.9 has no zip(strict=...).
-# ruff: noqa: B905
-
 from __future__ import annotations
 
 import io

@@ -1,8 +1,5 @@
 """The functions of `os` that take a path, for the view."""
 
-# Python 3.9 has no zip(strict=...).
-# ruff: noqa: B905
-
 from __future__ import annotations
 
 import os

@@ -59,9 +59,13 @@ def remove_temporary_files(folder: str) -> None:
             with suppress(OSError):
                 _remove_noted(os.path.join(notes, name))
     # Not left to TemporaryDirectory: in a read-only folder, older ones chmod a link's real target.
-    files = os.path.join(folder, "files")
+    remove_folder(os.path.join(folder, "files"))
+
+
+def remove_folder(path: str) -> None:
+    """Deletes the real folder, even in a process that sees the files through the view."""
     with suppress(OSError):
-        _remove_tree(files, real.lstat(files).st_dev)
+        _remove_tree(path, real.lstat(path).st_dev)
 
 
 def _remove_noted(note: str) -> None:

@@ -29,9 +29,7 @@ class BatchNormGap:
 class Pair:
     """`whole` is the reference's run and `split` the subject's."""
 
-    def __init__(
-        self, launch: Launch, reference: Job, subject: Job, bare: BareModels
-    ) -> None:
+    def __init__(self, launch: Launch, reference: Job, subject: Job, bare: BareModels) -> None:
         self._launch = launch
         self._reference_job, self._subject_job = reference, subject
         self._bare = bare

@@ -111,7 +111,7 @@ def _kernel(policy: Policy, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _in_float32(operator: Any, args: Any, kwargs: Any) -> Any:
     values = _cast(list(kwargs.values()), torch.float32)
-    return operator(*_cast(args, torch.float32), **dict(zip(kwargs, values)))  # noqa: B905
+    return operator(*_cast(args, torch.float32), **dict(zip(kwargs, values)))
 
 
 def _in_low_precision(

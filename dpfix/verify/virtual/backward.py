@@ -111,7 +111,7 @@ def _placements(values: Sequence[Any]) -> list[Placement | None]:
 def _place_each(grads: Sequence[Any], placements: Sequence[Placement | None]) -> tuple[Any, ...]:
     return tuple(
         placed(grad, placement) if placement and isinstance(grad, Tensor) else grad
-        for grad, placement in zip(grads, placements)  # noqa: B905
+        for grad, placement in zip(grads, placements)
     )
 
 
@@ -120,7 +120,7 @@ def _check_gradients(
 ) -> None:
     if machine.allow_mixing:
         return
-    for index, (grad, expected) in enumerate(zip(grads, placements)):  # noqa: B905
+    for index, (grad, expected) in enumerate(zip(grads, placements)):
         # The engine moves a 0-dim gradient by itself.
         found = known_placement(grad) if isinstance(grad, Tensor) and grad.dim() else None
         if found and expected and found.gpu != expected.gpu:

@@ -35,7 +35,7 @@ def _scatter(
     tensor: Tensor, gpus: Sequence[int], sizes: Sequence[int] | None, dim: int, streams: Any
 ) -> list[Tensor]:
     chunks = tensor.chunk(len(gpus), dim) if sizes is None else tensor.split_with_sizes(sizes, dim)
-    return [chunk.to("cpu" if gpu < 0 else gpu) for chunk, gpu in zip(chunks, gpus)]  # noqa: B905
+    return [chunk.to("cpu" if gpu < 0 else gpu) for chunk, gpu in zip(chunks, gpus)]
 
 
 def _gather(tensors: Sequence[Tensor], dim: int, destination: int | None) -> Tensor:

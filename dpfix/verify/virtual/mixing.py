@@ -69,7 +69,7 @@ class _KernelWatcher(TorchDispatchMode):  # type: ignore[no-untyped-call]
                 raise self.conflict
         result = func(*args, **kwargs)
         if works_on_lists(func) and isinstance(result, list):
-            for item, row in zip(result, rows(args)):  # noqa: B905
+            for item, row in zip(result, rows(args)):
                 _place_result(func, item, row)
         else:
             _place_result(func, result, [*args, *kwargs.values()])

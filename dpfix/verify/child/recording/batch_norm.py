@@ -67,7 +67,7 @@ class FrozenStatistics:
                 placed(row.to(like.dtype, copy=True), placement_of(batch)) for row in statistics
             )
             arguments.update(running_mean=mean, running_var=variance, training=False)
-            for buffer, value in zip(running, statistics):  # noqa: B905 (Python 3.9)
+            for buffer, value in zip(running, statistics):
                 if buffer is not None:
                     buffer.data.copy_(value)
         return run(BATCH_NORM, bound.args, bound.kwargs)

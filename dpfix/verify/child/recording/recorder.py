@@ -164,7 +164,10 @@ class Recorder(Observer):
         is_parent = any(isinstance(layer, nn.DataParallel) for layer in module.modules())
         if is_parent or (os.getpid(), threading.get_ident()) != self._home:
             return perform()
-        limit, has_trained = self._trial.limit, len(self._recording.steps) >= self._recipe.bare.steps
+        limit, has_trained = (
+            self._trial.limit,
+            len(self._recording.steps) >= self._recipe.bare.steps,
+        )
         if limit and len(self._recording.calls) >= limit and has_trained:
             if not self._trial.report.usage.wrapped:
                 self._trial.stop()

@@ -116,7 +116,7 @@ class SteadyKernels(TorchDispatchMode):  # type: ignore[no-untyped-call]
         draw = self.draws.next(name, shape)
         rows = [
             [slice(None)] if drawn == size else [slice(row, row + 1) for row in range(size)]
-            for drawn, size in zip(draw.shape, shape)  # noqa: B905 (Python 3.9)
+            for drawn, size in zip(draw.shape, shape)
         ]
         result = None
         for index in itertools.product(*rows):
