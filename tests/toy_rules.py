@@ -3,7 +3,8 @@
 import ast
 
 from dpfix.source.edits import Edit
-from dpfix.transforms.rule import Diagnostic, Fix, Note, Rule
+from dpfix.transforms.diagnostic import Diagnostic, Fix, Note
+from dpfix.transforms.rule import Rule
 
 IMPORT = "from lib import moved\n"
 

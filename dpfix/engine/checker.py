@@ -20,7 +20,7 @@ from dpfix.source.errors import SourceError
 from dpfix.source.files import SourceFile
 from dpfix.source.limits import TOO_DEEP
 from dpfix.source.storage import document_from
-from dpfix.transforms.rule import Diagnostic
+from dpfix.transforms.diagnostic import Diagnostic
 from dpfix.transforms.target import Target
 
 MEMORY_BUDGET = 8_000_000

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from dpfix.transforms.rule import Safety, Severity
+from dpfix.transforms.diagnostic import Safety, Severity
 
 
 @dataclass(frozen=True)

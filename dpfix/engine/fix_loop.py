@@ -9,7 +9,7 @@ from dpfix.source.edits import Edit, compose, moved_range
 from dpfix.source.errors import SourceError
 from dpfix.source.files import SourceFile
 from dpfix.source.parsing import compiles
-from dpfix.transforms.rule import Diagnostic, Fix
+from dpfix.transforms.diagnostic import Diagnostic, Fix
 
 MAX_PASSES = 10
 

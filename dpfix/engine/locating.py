@@ -9,7 +9,7 @@ from dpfix.engine.findings import Excerpt, Finding, ProposedFix, Related, TextEd
 from dpfix.engine.paths import display_path
 from dpfix.source.documents import Document
 from dpfix.source.files import SourceFile
-from dpfix.transforms.rule import Diagnostic, Fix, Note
+from dpfix.transforms.diagnostic import Diagnostic, Fix, Note
 
 
 def fingerprints(diagnostics: Iterable[Diagnostic], text: str, name: str) -> Iterator[str]:

@@ -9,7 +9,8 @@ from typing import Any
 
 from dpfix import transforms
 from dpfix.engine.patterns import Patterns
-from dpfix.transforms.rule import Options, Rule
+from dpfix.transforms.diagnostic import Options
+from dpfix.transforms.rule import Rule
 
 VERSION = 1
 

@@ -5,7 +5,7 @@ from bisect import bisect_right
 
 from dpfix.source.files import SourceFile
 from dpfix.source.lexing import comments
-from dpfix.transforms.rule import Diagnostic
+from dpfix.transforms.diagnostic import Diagnostic
 
 _HINT = re.compile(r"(?i)#\s*(?:dpfix:|noqa\s*:.*DPF)")
 _EVERYTHING = re.compile(r"(?i)#\s*dpfix:\s*ignore\b(?![-:]|\s*(?:[\[(]|DPF))")

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
+from dpfix.transforms.diagnostic import Diagnostic
 from dpfix.transforms.fixes.devices import stale_moves
-from dpfix.transforms.rule import Diagnostic, Rule
+from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target
 
 CODE = "DPF102"

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from dpfix.analysis.callers import constructing_scripts
 from dpfix.analysis.runs import Summary
 from dpfix.analysis.values import Site
+from dpfix.transforms.diagnostic import Diagnostic
 from dpfix.transforms.fixes import strays
 from dpfix.transforms.fixes.strays import Stray
-from dpfix.transforms.rule import Diagnostic, Rule
+from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target, quoted
 
 CODE = "DPF103"

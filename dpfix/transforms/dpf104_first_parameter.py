@@ -12,8 +12,9 @@ from dpfix.analysis.values import (
     Site,
 )
 from dpfix.analysis.weights import weight_anchor
+from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.fixes import rewrite
-from dpfix.transforms.rule import Diagnostic, Fix, Rule
+from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target, call_chain, once_per_node, quoted
 
 CODE = "DPF104"

@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from dpfix.analysis import naming, syntax
 from dpfix.analysis.anchors import is_sure_tensor
 from dpfix.analysis.values import Site
+from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.fixes import rewrite
-from dpfix.transforms.rule import Diagnostic, Fix, Rule
+from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target, call_chain, once_per_node, quoted
 
 CODE = "DPF105"

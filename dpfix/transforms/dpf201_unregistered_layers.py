@@ -4,9 +4,10 @@ from collections.abc import Iterable
 
 from dpfix.analysis import holders
 from dpfix.analysis.holders import Holder
+from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.fixes import registration
 from dpfix.transforms.fixes.hiding import reason_to_stay_hidden
-from dpfix.transforms.rule import Diagnostic, Fix, Rule
+from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target, once_per_node
 
 CODE = "DPF201"

@@ -11,8 +11,9 @@ from dpfix.analysis.uses import are_related
 from dpfix.analysis.values import (
     Site,
 )
+from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.fixes import aliases, moves
-from dpfix.transforms.rule import Diagnostic, Fix, Rule
+from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target
 
 CODE = "DPF202"

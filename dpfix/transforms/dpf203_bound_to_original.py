@@ -19,8 +19,9 @@ from dpfix.analysis.values import (
 )
 from dpfix.analysis.wrapping import contents
 from dpfix.source.edits import Edit
+from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.fixes import rewrite
-from dpfix.transforms.rule import Diagnostic, Fix, Rule
+from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Related, Target, once_per_node
 
 CODE = "DPF203"

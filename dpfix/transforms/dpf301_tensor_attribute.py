@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from dpfix.analysis import holders
 from dpfix.analysis.values import Attribute
+from dpfix.transforms.diagnostic import Diagnostic
 from dpfix.transforms.fixes import buffers, strays
 from dpfix.transforms.fixes.strays import Stray
-from dpfix.transforms.rule import Diagnostic, Rule
+from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Related, Target
 
 CODE = "DPF301"

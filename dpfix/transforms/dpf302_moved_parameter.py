@@ -13,8 +13,9 @@ from dpfix.analysis.values import (
     tensors_in,
 )
 from dpfix.source.edits import Edit
+from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.fixes import rewrite, spelling
-from dpfix.transforms.rule import Diagnostic, Fix, Rule
+from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target, once_per_node, quoted
 
 CODE = "DPF302"

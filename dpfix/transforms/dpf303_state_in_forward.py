@@ -9,7 +9,8 @@ from dpfix.analysis.runs import Summary
 from dpfix.analysis.scopes import Class
 from dpfix.analysis.uses import attribute_uses
 from dpfix.analysis.values import Module, Site, Tensor, leaves, tensors_in
-from dpfix.transforms.rule import Diagnostic, Rule
+from dpfix.transforms.diagnostic import Diagnostic
+from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Related, Target, call_chain, once_per_node, quoted
 
 CODE = "DPF303"

@@ -15,7 +15,8 @@ from dpfix.analysis.values import (
     options,
 )
 from dpfix.analysis.wrapping import wrapping
-from dpfix.transforms.rule import Diagnostic, Rule
+from dpfix.transforms.diagnostic import Diagnostic
+from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target, once_per_node
 
 CODE = "DPF404"

@@ -19,7 +19,8 @@ from dpfix.analysis.values import (
     tensors_in,
 )
 from dpfix.analysis.wrapping import called_paths, named_arguments, split_dim, uses_one_gpu
-from dpfix.transforms.rule import Diagnostic, Rule
+from dpfix.transforms.diagnostic import Diagnostic
+from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Related, Target, once_per_node, quoted
 
 CODE = "DPF501"

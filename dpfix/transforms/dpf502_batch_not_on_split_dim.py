@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 from dpfix.analysis.evidence import Subject
 from dpfix.analysis.runs import Summary
 from dpfix.analysis.values import NOT_BATCH, Site, Value, tensors_in
-from dpfix.transforms.rule import Diagnostic, Rule
+from dpfix.transforms.diagnostic import Diagnostic
+from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Related, Target, once_per_node
 
 CODE = "DPF502"

@@ -14,7 +14,8 @@ from dpfix.analysis.values import (
     tensors_in,
 )
 from dpfix.analysis.wrapping import called_paths, named_arguments, uses_one_gpu
-from dpfix.transforms.rule import Diagnostic, Rule
+from dpfix.transforms.diagnostic import Diagnostic
+from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target, call_chain, once_per_node, quoted
 
 CODE = "DPF503"

@@ -12,7 +12,8 @@ from dpfix.analysis.values import (
     Value,
     leaves,
 )
-from dpfix.transforms.rule import Diagnostic, Rule
+from dpfix.transforms.diagnostic import Diagnostic
+from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target, once_per_node
 
 CODE = "DPF505"

@@ -1,66 +1,10 @@
-"""What a rule is, and what it reports."""
+"""What a rule is."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
 
-from dpfix.source.edits import Edit
-from dpfix.source.files import SourceFile
-
-if TYPE_CHECKING:
-    from dpfix.transforms.target import Target
-
-Severity = Literal["error", "portability"]
-Safety = Literal["safe", "unsafe"]
-
-
-@dataclass(frozen=True)
-class Options:
-    """The settings that change what rules find or write."""
-
-    assume_wrapped: bool = False
-    torch_version: tuple[int, int] | None = None
-    """The oldest torch that patched code must run on. None means a current one."""
-
-    def supports(self, major: int, minor: int) -> bool:
-        return self.torch_version is None or self.torch_version >= (major, minor)
-
-
-@dataclass(frozen=True)
-class Fix:
-    """Edits to the diagnostic's own file, applied all or none.
-
-    Two fixes may hold an equal edit, such as an import. It is applied once.
-    """
-
-    safety: Safety
-    note: str
-    edits: tuple[Edit, ...]
-
-
-@dataclass(frozen=True)
-class Note:
-    """A place that explains a diagnostic, in any file."""
-
-    source: SourceFile
-    offset: int
-    message: str
-
-
-@dataclass(frozen=True)
-class Diagnostic:
-    """A fault at `text[start:end]` of the target file."""
-
-    code: str
-    start: int
-    end: int
-    message: str
-    scope: str
-    """The qualified name of the enclosing function or class; "" at the top level."""
-    related: tuple[Note, ...] = ()
-    fix: Fix | None = None
-    advice: str = ""
-    """Why there is no safe fix, and what to change by hand."""
+from dpfix.transforms.diagnostic import Diagnostic, Severity
+from dpfix.transforms.target import Target
 
 
 @dataclass(frozen=True)
@@ -74,5 +18,5 @@ class Rule:
     fix_safety: str
     before: str
     after: str
-    check: Callable[["Target"], Iterable[Diagnostic]]
+    check: Callable[[Target], Iterable[Diagnostic]]
     severity: Severity = "error"

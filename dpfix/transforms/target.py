@@ -10,7 +10,7 @@ from dpfix.analysis.runs import Summary
 from dpfix.analysis.values import Site, Wrapper
 from dpfix.analysis.wrapping import Wrapping, split_dim, uses_one_gpu, wrapping
 from dpfix.source.files import SourceFile
-from dpfix.transforms.rule import Diagnostic, Fix, Note, Options
+from dpfix.transforms.diagnostic import Diagnostic, Fix, Note, Options
 
 Related = tuple[Site | None, str]
 _MAX_NOTES = 12

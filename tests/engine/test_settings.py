@@ -1,7 +1,7 @@
 import pytest
 
 import dpfix
-from dpfix.transforms.rule import Options
+from dpfix.transforms.diagnostic import Options
 from tests.toy_rules import make_rule
 
 EVERYTHING = "pin(1)\ndrop()\nrisky()\nmanual()\n"

@@ -13,8 +13,8 @@ from dpfix.analysis.syntax import Mention
 from dpfix.analysis.uses import attribute_uses, is_reflected, may_be_reassigned
 from dpfix.analysis.values import Assignment, Attribute, Place, Tensor
 from dpfix.source.edits import Edit
+from dpfix.transforms.diagnostic import Options
 from dpfix.transforms.fixes import spelling
-from dpfix.transforms.rule import Options
 
 _PROJECT_HAZARDS = [
     (re.compile(r"jit\.script\b|ScriptModule"), "TorchScript would save it in checkpoints"),

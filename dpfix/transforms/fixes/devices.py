@@ -14,8 +14,8 @@ from dpfix.analysis.scopes import Function
 from dpfix.analysis.uses import attribute_uses, is_shared_helper
 from dpfix.analysis.values import Place, Site, Tensor
 from dpfix.source.edits import Edit
+from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.fixes import rewrite
-from dpfix.transforms.rule import Diagnostic, Fix
 from dpfix.transforms.target import Target, call_chain, once_per_node, quoted
 
 Sighting = tuple[Summary, Move]

@@ -11,9 +11,9 @@ from dpfix.analysis.program import Program
 from dpfix.analysis.runs import Summary
 from dpfix.analysis.scopes import File
 from dpfix.analysis.values import Site
+from dpfix.transforms.diagnostic import Fix, Safety
 from dpfix.transforms.fixes import buffers, moves
 from dpfix.transforms.fixes.moves import Plan
-from dpfix.transforms.rule import Fix, Safety
 from dpfix.transforms.target import Related, Target, call_chain
 
 

@@ -1,0 +1,67 @@
+"""What a rule reports."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from dpfix.source.edits import Edit
+from dpfix.source.files import SourceFile
+
+Severity = Literal["error", "portability", "warning"]
+"""A warning says that dpfix could not check something."""
+Safety = Literal["safe", "unsafe"]
+
+
+@dataclass(frozen=True)
+class Options:
+    """The settings that change what rules find or write."""
+
+    assume_wrapped: bool = False
+    torch_version: tuple[int, int] | None = None
+    """The oldest torch that patched code must run on. None means a current one."""
+
+    def supports(self, major: int, minor: int) -> bool:
+        return self.torch_version is None or self.torch_version >= (major, minor)
+
+
+@dataclass(frozen=True)
+class FileEdits:
+    source: SourceFile
+    edits: tuple[Edit, ...]
+
+
+@dataclass(frozen=True)
+class Fix:
+    """Edits to the diagnostic's own file, and maybe to others, applied all or none.
+
+    Two fixes may hold an equal edit, such as an import. It is applied once.
+    """
+
+    safety: Safety
+    note: str
+    edits: tuple[Edit, ...]
+    elsewhere: tuple[FileEdits, ...] = ()
+
+
+@dataclass(frozen=True)
+class Note:
+    """A place that explains a diagnostic, in any file."""
+
+    source: SourceFile
+    offset: int
+    message: str
+
+
+@dataclass(frozen=True)
+class Diagnostic:
+    """A fault at `text[start:end]` of the target file."""
+
+    code: str
+    start: int
+    end: int
+    message: str
+    scope: str
+    """The qualified name of the enclosing function or class; "" at the top level."""
+    related: tuple[Note, ...] = ()
+    fix: Fix | None = None
+    advice: str = ""
+    """Why there is no safe fix, and what to change by hand."""
