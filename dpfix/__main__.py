@@ -1,6 +1,6 @@
 """`python -m dpfix`."""
 
-from dpfix.commands import main
+from dpfix.cli import main
 
 if __name__ == "__main__":
     main()

@@ -1,14 +1,20 @@
-"""The arguments of `dpfix` and `dpfix explain`."""
+"""The one door to the command line. A command is imported only when it is the one asked for."""
 
+import gc
+import io
+import os
 import sys
-from enum import StrEnum
-from pathlib import Path
-from typing import Annotated
+from collections.abc import Sequence
+from importlib import import_module
 
-import typer
-
-from dpfix import __version__
-from dpfix.commands import COMMANDS
+# A command's module, its typer app there, and its line in `dpfix --help`.
+COMMANDS = {
+    "explain": ("dpfix.explain_command", "app", "Describe a rule, or list them all."),
+    "run": ("dpfix.verify.cli", "run_app", "Run a script on several GPUs, real or virtual."),
+    "verify": ("dpfix.verify.cli", "verify_app", "Run code before and after its patch."),
+    "batch": ("dpfix.batch.cli", "app", "Write a patch for each of many repositories."),
+    "bot": ("dpfix.bot.cli", "app", "Review a pull request on GitHub."),
+}
 
 _EPILOG = "\n".join(
     [
@@ -18,145 +24,48 @@ _EPILOG = "\n".join(
         "2, a usage error, or a file could not be analysed.",
     ]
 )
+_INTERRUPTED = 130
 
 
-class OutputFormat(StrEnum):
-    FULL = "full"
-    CONCISE = "concise"
-    JSON = "json"
-    GITHUB = "github"
-    GITLAB = "gitlab"
-    SARIF = "sarif"
+def dispatch(arguments: Sequence[str]) -> None:
+    """Runs a command line, and ends by raising `SystemExit`."""
+    options = {argument for argument in arguments if argument.startswith("-")}
+    if arguments and arguments[0] in COMMANDS:
+        module, app, _ = COMMANDS[arguments[0]]
+        getattr(import_module(module), app)(arguments[1:], prog_name=f"dpfix {arguments[0]}")
+    elif options <= {"--diff", "--fix"}:
+        # Starting typer takes longer than checking a file, and here it would have nothing to do.
+        from dpfix.check_command import Request, run
+
+        paths = [argument for argument in arguments if argument not in options]
+        sys.exit(run(Request(paths, diff="--diff" in options, fix="--fix" in options)))
+    else:
+        from dpfix.check_options import build_app
+
+        build_app(_EPILOG)(arguments, prog_name="dpfix")
 
 
-def _new_app() -> typer.Typer:
-    return typer.Typer(
-        add_completion=False,
-        pretty_exceptions_enable=False,
-        rich_markup_mode=None,
-        context_settings={"help_option_names": ["-h", "--help"]},
-    )
+def _discard_output() -> None:
+    """Python would try to flush it, and complain again, as it exits."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-check_app = _new_app()
-explain_app = _new_app()
-
-
-def _flag(*names: str, help: str) -> object:
-    return typer.Option(*names, help=help, show_default=False)
-
-
-def _value(*names: str, metavar: str, help: str) -> object:
-    return typer.Option(*names, metavar=metavar, help=help, show_default=False)
-
-
-@check_app.command(epilog=_EPILOG)
-def check(
-    paths: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="PATH", help="Files and folders (default .); - is stdin."),
-    ] = None,
-    diff: Annotated[bool, _flag("--diff", help="Print the patch, and change nothing.")] = False,
-    fix: Annotated[bool, _flag("--fix", help="Write the patch to the files.")] = False,
-    unsafe_fixes: Annotated[
-        bool | None,
-        _flag("--unsafe-fixes/--no-unsafe-fixes", help="Include fixes that may change behaviour."),
-    ] = None,
-    select: Annotated[
-        list[str] | None, _value(metavar="CODES", help="Only these rules, such as DPF101,DPF2.")
-    ] = None,
-    ignore: Annotated[list[str] | None, _value(metavar="CODES", help="Not these rules.")] = None,
-    exclude: Annotated[
-        list[str] | None, _value(metavar="PATTERNS", help="Leave out these files and folders.")
-    ] = None,
-    force_exclude: Annotated[
-        bool, _flag("--force-exclude", help="Leave out excluded files even if they are named.")
-    ] = False,
-    assume_wrapped: Annotated[
-        bool, _flag("--assume-wrapped", help="Treat models as if DataParallel wrapped them.")
-    ] = False,
-    torch_version: Annotated[
-        str | None, _value(metavar="X.Y", help="The oldest torch that fixes must run on.")
-    ] = None,
-    baseline: Annotated[
-        Path | None, _value(metavar="FILE", help="Pass over the findings recorded in this file.")
-    ] = None,
-    write_baseline: Annotated[
-        Path | None, _value(metavar="FILE", help="Record the findings in this file.")
-    ] = None,
-    output_format: Annotated[
-        OutputFormat, typer.Option(help="How to print findings.")
-    ] = OutputFormat.FULL,
-    statistics: Annotated[bool, _flag("--statistics", help="Count findings by rule.")] = False,
-    exit_zero: Annotated[bool, _flag("--exit-zero", help="Exit 0 despite findings.")] = False,
-    config: Annotated[
-        Path | None, _value(metavar="FILE", help="Read settings from this TOML file.")
-    ] = None,
-    isolated: Annotated[bool, _flag("--isolated", help="Read no settings file.")] = False,
-    stdin_filename: Annotated[
-        str | None, _value(metavar="PATH", help="Where the code on stdin belongs.")
-    ] = None,
-    jobs: Annotated[
-        int | None,
-        typer.Option("-j", "--jobs", min=1, metavar="N", help="Processes (default: all cores)."),
-    ] = None,
-    quiet: Annotated[bool, _flag("-q", "--quiet", help="Print findings and errors only.")] = False,
-    version: Annotated[bool, _flag("--version", help="Print the version.")] = False,
-) -> None:
-    """Find and repair PyTorch code that runs on one GPU and breaks under DataParallel."""
-    if version:
-        print(f"dpfix {__version__}")
-        return
-
-    from dpfix.check_command import Request, run
-    from dpfix.engine.overrides import Overrides
-
-    overrides = Overrides(
-        config=config,
-        isolated=isolated,
-        select=select,
-        ignore=ignore,
-        exclude=exclude,
-        force_exclude=force_exclude,
-        unsafe_fixes=unsafe_fixes,
-        assume_wrapped=assume_wrapped,
-        torch_version=torch_version,
-        baseline=baseline,
-    )
-    request = Request(
-        paths=paths or [],
-        overrides=overrides,
-        diff=diff,
-        fix=fix,
-        write_baseline=write_baseline,
-        output_format=output_format.value,
-        statistics=statistics,
-        exit_zero=exit_zero,
-        stdin_filename=stdin_filename,
-        jobs=jobs,
-        quiet=quiet,
-    )
-    raise typer.Exit(run(request))
-
-
-@explain_app.command()
-def explain(
-    code: Annotated[
-        str | None, typer.Argument(metavar="CODE", help="A rule's code or name.")
-    ] = None,
-) -> None:
-    """Describe a rule: what it finds, why that breaks, and how safe its fix is."""
-    from dpfix.report.explain import render_index, render_rule
-    from dpfix.report.style import Style
-    from dpfix.transforms import all_rules
-
-    rules = all_rules().values()
-    style = Style.of(sys.stdout)
-    if code is None:
-        sys.stdout.write(render_index(rules, style))
-        return
-    rule = next((r for r in rules if code.lower() in (r.code.lower(), r.name.lower())), None)
-    if rule is None:
-        print(f"dpfix: unknown rule {code!r}; `dpfix explain` lists them", file=sys.stderr)
-        raise typer.Exit(2)
-    sys.stdout.write(render_rule(rule, style))
+def main() -> None:
+    arguments = sys.argv[1:]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # users' text may not fit the terminal
+    if not arguments or arguments[0] not in COMMANDS:
+        gc.disable()  # the engine collects when that is worth it
+    try:
+        dispatch(arguments)
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)
+    except BrokenPipeError:  # as in `dpfix | head`
+        _discard_output()
+        sys.exit(1)
+    except OSError as error:  # such as a full disk behind standard output
+        _discard_output()
+        print(f"dpfix: {error}", file=sys.stderr)
+        sys.exit(2)
+    finally:
+        gc.freeze()  # spares the collector's last sweep, over memory that is about to be returned

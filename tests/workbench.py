@@ -10,7 +10,7 @@ from unittest import mock
 
 import pytest
 
-from dpfix.commands import dispatch
+from dpfix.cli import dispatch
 
 PATCH_TOOLS = [("git", "apply", "--whitespace=nowarn"), ("patch", "-p1", "--silent")]
 

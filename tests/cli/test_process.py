@@ -24,6 +24,12 @@ def test_version():
     assert python("-m", "dpfix", "--version").stdout == f"dpfix {dpfix.__version__}\n"
 
 
+@pytest.mark.parametrize("module", ["dpfix.cli", "dpfix.commands"])
+def test_the_entry_point_of_each_release_starts_the_program(module):
+    run = python("-c", f"from {module} import main; main()", "--version")
+    assert (run.returncode, run.stdout) == (0, f"dpfix {dpfix.__version__}\n")
+
+
 @pytest.mark.parametrize("command", ["explain", "run", "verify", "batch", "bot"])
 def test_each_command_is_listed_and_has_help(workbench, command):
     assert f"dpfix {command} " in workbench.dpfix("--help").out

@@ -3,7 +3,7 @@ import textwrap
 
 import pytest
 
-from dpfix.commands import dispatch
+from dpfix.cli import dispatch
 from dpfix.verify import cli
 from dpfix.verify.protocol import Job
 from dpfix.verify.verdict.round_trip import round_trip

@@ -1,0 +1,31 @@
+"""`dpfix explain`."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from dpfix.report.explain import render_index, render_rule
+from dpfix.report.style import Style
+from dpfix.transforms import all_rules
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+@app.command(context_settings={"help_option_names": ["-h", "--help"]})
+def explain(
+    code: Annotated[
+        str | None, typer.Argument(metavar="CODE", help="A rule's code or name.")
+    ] = None,
+) -> None:
+    """Describe a rule: what it finds, why that breaks, and how safe its fix is."""
+    rules = all_rules().values()
+    style = Style.of(sys.stdout)
+    if code is None:
+        sys.stdout.write(render_index(rules, style))
+        return
+    rule = next((r for r in rules if code.lower() in (r.code.lower(), r.name.lower())), None)
+    if rule is None:
+        print(f"dpfix: unknown rule {code!r}; `dpfix explain` lists them", file=sys.stderr)
+        raise typer.Exit(2)
+    sys.stdout.write(render_rule(rule, style))
