@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
+from dpfix import transforms
 from dpfix.report.explain import render_index, render_rule
 from dpfix.report.style import Style
-from dpfix.transforms import all_rules
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -19,7 +19,7 @@ def explain(
     ] = None,
 ) -> None:
     """Describe a rule: what it finds, why that breaks, and how safe its fix is."""
-    rules = all_rules().values()
+    rules = transforms.all_rules().values()
     style = Style.of(sys.stdout)
     if code is None:
         sys.stdout.write(render_index(rules, style))

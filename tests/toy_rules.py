@@ -1,9 +1,10 @@
 """Small rules that exercise the engine, whatever the real rules find."""
 
 import ast
+from dataclasses import replace
 
 from dpfix.source.edits import Edit
-from dpfix.transforms.diagnostic import Diagnostic, Fix, Note
+from dpfix.transforms.diagnostic import Diagnostic, FileEdits, Fix, Note
 from dpfix.transforms.rule import Rule
 
 IMPORT = "from lib import moved\n"
@@ -61,6 +62,42 @@ def manual(target):
         related = (Note(source, source.span(call)[0], "called here"),)
         yield diagnostic("DPF912", source, call, related=related, advice="Do it by hand.")
 
+
+def as_the_program_sees(target, name):
+    """The source of a file, named from the target's folder."""
+    return target.program.file((target.source.path.parent / name).resolve()).source
+
+
+def renaming_old(source, new_name):
+    nodes = (node for node in ast.walk(source.tree) if getattr(node, "id", None) == "old")
+    return FileEdits(source, tuple(Edit(*source.span(node), new_name) for node in nodes))
+
+
+def spanning(target):
+    """`share("b.py", ...)` becomes `shared(...)`, and `old` in those files becomes `new`.
+
+    `watch(...)` stays as it is, and is a fault only while one of its files has an `old`.
+    Both take `to=`, for other code than `new`, and `safety=`.
+    """
+    source = target.source
+    for call in [*calls(source, "share"), *calls(source, "watch")]:
+        options = {"to": "new", "safety": "safe"} | {k.arg: k.value.value for k in call.keywords}
+        others = (as_the_program_sees(target, name.value) for name in call.args)
+        elsewhere = tuple(renaming_old(other, options["to"]) for other in others)
+        own = (Edit(*source.span(call.func), "shared"),) if call.func.id == "share" else ()
+        if own or any(other.edits for other in elsewhere):
+            found = diagnostic("DPF921", source, call)
+            yield replace(found, fix=Fix(options["safety"], "Rename `old`.", own, elsewhere))
+
+
+def too_deep(target):
+    """`deep()` cannot be checked."""
+    for call in calls(target.source, "deep"):
+        yield diagnostic("DPF922", target.source, call)
+
+
+SPANNING = make_rule("DPF921", spanning)
+WARNING = make_rule("DPF922", too_deep, severity="warning")
 
 TOY_RULES = [
     make_rule("DPF901", pinned),

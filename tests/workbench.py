@@ -82,6 +82,29 @@ class Workbench:
             assert self.read(name) == fixed, tool
         return fixed
 
+    def fixed_together(self, files, *arguments):
+        """As `fixed`, for several files: their contents after `--fix`, by name."""
+
+        def restore():
+            for name, content in files.items():
+                self.write(name, content)
+
+        def contents():
+            return {name: self.read(name) for name in files}
+
+        restore()
+        patch = self.dpfix("--diff", *arguments)
+        assert patch.status != 2, patch.err
+        self.dpfix("--fix", *arguments)
+        fixed = contents()
+        assert self.dpfix("--diff", *arguments).raw == b""
+        for tool in PATCH_TOOLS:
+            restore()
+            if patch.raw:
+                subprocess.run(tool, input=patch.raw, cwd=self.root, check=True)
+            assert contents() == fixed, tool
+        return fixed
+
 
 def notebook(*cells, indent=1, ensure_ascii=False, **metadata):
     """Notebook JSON as Jupyter writes it. A cell is its code, or its whole dictionary."""

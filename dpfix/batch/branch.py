@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
+from dpfix import transforms
 from dpfix.batch.repositories import BatchError
 from dpfix.engine.api import Result
 from dpfix.engine.git import Git
 from dpfix.engine.snapshot import copy_commit, empty_snapshot
-from dpfix.transforms import all_rules
 
 _FALLBACK_IDENTITY = {
     f"GIT_{role}_{field}": value
@@ -70,5 +70,6 @@ def _patched_tree(folder: Path, head: str, result: Result, index: Path) -> str:
 
 def _message(result: Result) -> str:
     counts = Counter(finding.code for finding in result.fixed)
-    lines = [f"- {code} ({n}): {all_rules()[code].summary}\n" for code, n in sorted(counts.items())]
+    rules = transforms.all_rules()
+    lines = [f"- {code} ({n}): {rules[code].summary}\n" for code, n in sorted(counts.items())]
     return "Make the models run on several GPUs\n\nFixed by dpfix:\n\n" + "".join(lines)

@@ -30,6 +30,15 @@ class Outcome:
     error: str | None = None
 
     @property
+    def faults(self) -> list[Finding]:
+        """What remains, less the warnings."""
+        return [finding for finding in self.remaining if not finding.is_warning]
+
+    @property
+    def warnings(self) -> list[Finding]:
+        return [finding for finding in self.remaining if finding.is_warning]
+
+    @property
     def patch(self) -> str | None:
         """The patch's file name. There is none for an empty patch, which `git apply` rejects."""
         return patch_name(self.name) if self.diffs else None

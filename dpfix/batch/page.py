@@ -8,9 +8,8 @@ from urllib.parse import quote
 
 import jinja2
 
-from dpfix import __version__
+from dpfix import __version__, transforms
 from dpfix.batch.outcome import Diff, Outcome, Status
-from dpfix.transforms import all_rules
 
 _STATUSES: dict[Status, str] = {
     "clean": "Clean",
@@ -35,7 +34,7 @@ def render_page(outcomes: Sequence[Outcome]) -> str:
         dpfix_version=__version__,
         outcomes=outcomes,
         statuses=_STATUSES,
-        rules=[rule for code, rule in all_rules().items() if code in codes],
+        rules=[rule for code, rule in transforms.all_rules().items() if code in codes],
     )
 
 

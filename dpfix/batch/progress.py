@@ -46,7 +46,8 @@ class Progress:
 def _describe(outcome: Outcome) -> str:
     counts = {
         "fixed by the patch": len(outcome.fixed),
-        "left for a person": len(outcome.remaining),
+        "left for a person": len(outcome.faults),
+        "not checked in full": len(outcome.warnings),
         f"of {outcome.files} files not read": len(outcome.skipped),
     }
     parts = [f"{count} {label}" for label, count in counts.items() if count]

@@ -1,12 +1,13 @@
 """The Markdown of the review, its inline comments and the summary."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from urllib.parse import quote
 
 from dpfix.bot.markdown import block, code, prose
 from dpfix.bot.review import Remark, Review
-from dpfix.engine.findings import Finding, Related
+from dpfix.engine.findings import Finding, ProposedFix, Related
+from dpfix.report.summary import ABOUT_WARNINGS, tally
 
 MAX_BODY = 60_000
 """GitHub refuses a body of more than 65,536 characters."""
@@ -14,6 +15,7 @@ SUMMARY_MARKER = "<!-- dpfix:summary -->"
 SUPERSEDED = "dpfix no longer reports this here."
 
 _REMARK_MARKER = re.compile(r"<!-- dpfix:([0-9a-f]{16}) -->")
+_FILE_HEADER = re.compile(r"^--- .*\n\+\+\+ .*\n@@ ", re.MULTILINE)
 _MAX_MESSAGE = 2_000
 _MAX_RELATED = 5
 
@@ -25,14 +27,15 @@ def remark_key(body: str) -> str | None:
 
 
 def review_body(remarks: Sequence[Remark]) -> str:
-    count = _count(sum(len(remark.findings) for remark in remarks), "finding")
+    count = tally([finding for remark in remarks for finding in remark.findings])
     return f"dpfix has {count} about running this change on several GPUs."
 
 
 class Writer:
     """Writes about one review, with links to the lines of its head."""
 
-    def __init__(self, review: Review, pull_url: str) -> None:
+    def __init__(self, review: Review, pull_url: str, changed_paths: Container[str]) -> None:
+        self._changed_paths = changed_paths
         self._review = review
         self._repository_url = pull_url.rpartition("/pull/")[0]
 
@@ -56,10 +59,12 @@ class Writer:
         if findings:
             fixable = sum(f.fix is not None and f.fix.safety == "safe" for f in findings)
             parts += [
-                f"{_count(len(findings), 'finding')} about running this change on several GPUs, "
+                f"{tally(findings)} about running this change on several GPUs, "
                 f"at {commit}. {fixable} with a safe fix.",
                 _bullets([self._listing(finding) for finding in findings], MAX_BODY // 3),
             ]
+            if any(finding.is_warning for finding in findings):
+                parts.append(ABOUT_WARNINGS)
         elif review.is_clean:
             parts.append(f"No findings in this change, at {commit}.")
         else:
@@ -84,16 +89,29 @@ class Writer:
         if finding.fix:
             label = "Fix" if finding.fix.safety == "safe" else "Unsafe fix"
             parts.append(f"{label}: {_text(finding.fix.note)}")
+            if finding.fix.cross_file_edits:
+                parts.append(
+                    f"This changes {self._files(finding.fix)}, which one suggestion here cannot "
+                    "do. Apply the whole fix, or none of it."
+                )
         if finding.advice:
             parts.append(_text(finding.advice))
         return parts
 
+    def _files(self, fix: ProposedFix) -> str:
+        return " and ".join(
+            code(path) + ("" if path in self._changed_paths else " (not in this pull request)")
+            for path in fix.cross_file_paths
+        )
+
     def _listing(self, finding: Finding) -> str:
         listing = f"{self._link(finding)} {_heading(finding)} {_text(finding.message)}"
+        if finding.fix and finding.fix.cross_file_edits:
+            listing += f"\n  Its fix changes {self._files(finding.fix)}."
         return f"{listing}\n  {_text(finding.advice)}" if finding.advice else listing
 
     def _patch(self, room: int) -> list[str]:
-        """As many whole files of the patch as there is room for, so that it still applies."""
+        """As many whole patches as there is room for, so that what is shown still applies."""
         patches = self._review.patches
         shown = _fit(filter(None, patches), room)
         while shown and len(block("".join(shown), "diff")) > room:
@@ -103,7 +121,7 @@ class Writer:
             opening = "<details><summary>The patch, for <code>git apply</code></summary>"
             parts += [opening, block("".join(shown), "diff"), "</details>"]
         if len(shown) < len(patches):
-            missing = _count(len(patches) - len(shown), "file")
+            missing = _count(_files_in(patches) - _files_in(shown), "file")
             parts.append(f"The patch for {missing} cannot be shown. `dpfix --diff` prints it.")
         return parts
 
@@ -118,7 +136,11 @@ class Writer:
 
 
 def _heading(finding: Finding) -> str:
-    return f"**{finding.code}**" + (" (portability)" if finding.severity == "portability" else "")
+    return f"**{finding.code}**" + ("" if finding.severity == "error" else f" ({finding.severity})")
+
+
+def _files_in(patches: Iterable[str | None]) -> int:
+    return sum(len(_FILE_HEADER.findall(patch or "")) or 1 for patch in patches)
 
 
 def _text(message: str) -> str:

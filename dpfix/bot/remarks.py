@@ -1,13 +1,13 @@
 """Decides where each finding is said, and whether its fix is a suggestion or a diff."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from dpfix.bot.changes import ChangedFile
 from dpfix.bot.review import Anchor, Remark
 from dpfix.engine.conflicts import Batch
-from dpfix.engine.findings import Finding
+from dpfix.engine.findings import Finding, TextEdit
 from dpfix.engine.results import FileResult
 from dpfix.source.diffs import unified_diff
 from dpfix.source.documents import BOM, Document
@@ -29,19 +29,30 @@ class _Proposal:
     new: str
 
 
-def remarks_on(file: FileResult, changes: Mapping[str, ChangedFile]) -> list[Remark]:
-    if not file.findings:
-        return []
-    document = document_from(file.absolute_path, file.original)
+def remarks_on(group: Sequence[FileResult], changes: Mapping[str, ChangedFile]) -> list[Remark]:
+    """The remarks on one file, or on several that fixes link."""
+    documents = {
+        file.path: document_from(file.absolute_path, file.original)
+        for file in group
+        if file.findings or file.linked
+    }
+    return [
+        remark for file in group if file.findings for remark in _remarks(file, documents, changes)
+    ]
+
+
+def _remarks(
+    file: FileResult, documents: Mapping[str, Document], changes: Mapping[str, ChangedFile]
+) -> list[Remark]:
     change = changes.get(file.path)
-    proposals = _suggestions(file, document, change) if change else []
+    proposals = _suggestions(file, documents[file.path], change) if change else []
     remarks = [
         Remark(p.findings, Anchor(file.path, p.first, p.last), p.new.replace("\r\n", "\n"))
         for p in proposals
     ]
     suggested = {finding for proposal in proposals for finding in proposal.findings}
     remarks += [
-        Remark((finding,), next(_anchors(finding, changes), None), diff=_diff(finding, document))
+        Remark((finding,), next(_anchors(finding, changes), None), diff=_diff(finding, documents))
         for finding in file.findings
         if finding not in suggested
     ]
@@ -57,7 +68,7 @@ def _number_twins(remarks: list[Remark]) -> list[Remark]:
 
 
 def _suggestions(file: FileResult, document: Document, change: ChangedFile) -> list[_Proposal]:
-    """Suggestions are accepted one at a time, so each is complete and no two share a line."""
+    """Suggestions are accepted one at a time, so each is a whole fix and no two share a line."""
 
     def fits(proposal: _Proposal) -> bool:
         # GitHub stores a suggestion as UTF-8 text, which would damage other encodings and a BOM.
@@ -69,7 +80,7 @@ def _suggestions(file: FileResult, document: Document, change: ChangedFile) -> l
     singles = (
         _propose([finding], document)
         for finding in file.findings
-        if finding.fix and finding not in left_out
+        if finding.fix and not finding.fix.cross_file_edits and finding not in left_out
     )
     accepted: list[_Proposal] = []
     for proposal in singles:
@@ -87,7 +98,7 @@ def _suggestions(file: FileResult, document: Document, change: ChangedFile) -> l
 def _propose(findings: Sequence[Finding], document: Document) -> _Proposal | None:
     """None if the fixes collide."""
     batch = Batch()
-    if not all(batch.add(_edits(finding, document)) for finding in findings):
+    if not all(f.fix and batch.add(_edits(f.fix.edits, document)) for f in findings):
         return None
     old, new = split_lines(document.stored), split_lines(apply_edits(document.stored, batch.edits))
     head = _common_length(old, new)
@@ -112,21 +123,23 @@ def _common_length(old: list[str], new: list[str]) -> int:
     return next((index for index in range(shortest) if old[index] != new[index]), shortest)
 
 
-def _edits(finding: Finding, document: Document) -> list[Edit]:
+def _edits(edits: Iterable[TextEdit], document: Document) -> list[Edit]:
     def offset(line: int, column: int) -> int:
         return bisect_left(range(len(document.stored)), (line, column), key=document.position)
 
     return [
         Edit(offset(edit.line, edit.column), offset(edit.end_line, edit.end_column), edit.content)
-        for edit in (finding.fix.edits if finding.fix else ())
+        for edit in edits
     ]
 
 
-def _diff(finding: Finding, document: Document) -> str:
-    if finding.fix is None:
-        return ""
-    edits = join_touching(_edits(finding, document))
-    return unified_diff(finding.path, Document(document.stored), edits).decode(errors="replace")
+def _diff(finding: Finding, documents: Mapping[str, Document]) -> str:
+    def diff_of(path: str, edits: list[TextEdit]) -> bytes:
+        document = documents[path]
+        return unified_diff(path, Document(document.stored), join_touching(_edits(edits, document)))
+
+    by_path = finding.fix.edits_by_path(finding.path) if finding.fix else {}
+    return b"".join(diff_of(*each) for each in by_path.items()).decode(errors="replace")
 
 
 def _anchors(finding: Finding, changes: Mapping[str, ChangedFile]) -> Iterator[Anchor]:

@@ -8,10 +8,10 @@ from typing import Literal
 
 from pydantic import TypeAdapter, ValidationError
 
+from dpfix import transforms
 from dpfix.bot.errors import BotError, first_problem
 from dpfix.engine.findings import Finding, Skipped
 from dpfix.engine.git import is_inside_repository
-from dpfix.transforms import all_rules
 
 MAX_SAVED_BYTES = 10_000_000
 
@@ -58,7 +58,10 @@ class Review:
     head_sha: str
     remarks: tuple[Remark, ...]
     patches: tuple[str | None, ...]
-    """One for each file. None where it is not UTF-8, and would not apply as a comment's text."""
+    """One for each file, or for files that fixes link.
+
+    None stands for a file whose patch is not UTF-8, and would not apply as a comment's text.
+    """
     skipped: tuple[Skipped, ...]
     unlisted_files: int
     """How many changed files GitHub left out of its list."""
@@ -102,8 +105,10 @@ def _inconsistency(review: Review) -> str | None:
     if not all(remark.findings for remark in review.remarks):
         return "a remark has no finding"
     for finding in review.findings:
-        if finding.code not in all_rules():
+        if finding.code not in transforms.all_rules():
             return "it names a rule that this version of dpfix does not have"
-        if not all(map(is_inside_repository, [finding.path, *(r.path for r in finding.related)])):
+        paths = [finding.path, *(related.path for related in finding.related)]
+        paths += finding.fix.cross_file_paths if finding.fix else []
+        if not all(map(is_inside_repository, paths)):
             return "it names a path outside the repository"
     return None

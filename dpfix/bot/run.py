@@ -15,6 +15,7 @@ from dpfix.bot.remarks import remarks_on
 from dpfix.bot.review import Review, load_review, save_review
 from dpfix.bot.survey import SettingsFor, survey
 from dpfix.bot.trees import Trees
+from dpfix.engine.results import FileResult
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Reviewed:
 
     @property
     def writer(self) -> Writer:
-        return Writer(self.review, self.details.html_url)
+        return Writer(self.review, self.details.html_url, {c.filename for c in self.changes})
 
 
 def analyse(pull: PullRequest, expected_head: str | None, settings_for: SettingsFor) -> Reviewed:
@@ -42,8 +43,8 @@ def analyse(pull: PullRequest, expected_head: str | None, settings_for: Settings
         version=1,
         number=pull.number,
         head_sha=details.head.sha,
-        remarks=tuple(remark for file in result.files for remark in remarks_on(file, by_path)),
-        patches=tuple(_as_text(file.patch) for file in result.files if file.patch),
+        remarks=tuple(remark for group in result.groups for remark in remarks_on(group, by_path)),
+        patches=tuple(patch for group in result.groups for patch in _as_text(group)),
         skipped=result.skipped,
         unlisted_files=max(details.changed_files - len(changes), 0),
     )
@@ -104,8 +105,10 @@ def post(reviewed: Reviewed) -> None:
     )
 
 
-def _as_text(patch: bytes) -> str | None:
+def _as_text(group: list[FileResult]) -> list[str | None]:
+    """Linked files share one patch, so that a summary short of room shows all of them or none."""
+    patches = [file.patch for file in group if file.patch]
     try:
-        return patch.decode()
+        return [b"".join(patches).decode()] if patches else []
     except UnicodeDecodeError:
-        return None
+        return [None] * len(patches)

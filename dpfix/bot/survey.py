@@ -7,7 +7,7 @@ from pathlib import Path
 from dpfix.bot.changes import ChangedFile
 from dpfix.bot.errors import BotError
 from dpfix.bot.trees import Trees
-from dpfix.engine.api import Result, Settings, SettingsError, check
+from dpfix.engine.api import Result, Settings, SettingsError, check, check_with_needed
 from dpfix.engine.baseline import read_fingerprints, write_baseline
 from dpfix.engine.findings import Finding
 
@@ -15,7 +15,7 @@ SettingsFor = Callable[[Path], Settings]
 
 
 def survey(trees: Trees, changes: Sequence[ChangedFile], settings_for: SettingsFor) -> Result:
-    """The files with findings that are this change's to answer for, and no older findings."""
+    """The findings that are this change's to answer for, and the files that their fixes need."""
     with trees.head() as head:
         try:
             return _survey(trees, head, {c.filename: c for c in changes}, settings_for)
@@ -42,8 +42,12 @@ def _survey(
     baseline = head / ".git" / "baseline.json"
     files = [replace(f, findings=tuple(old.intersection(f.findings))) for f in everything.files]
     write_baseline(baseline, Result(tuple(files), ()))
-    targets = {finding.path for finding in everything.findings if finding not in old}
-    new = check(targets, with_baseline(baseline), cwd=head, jobs=None)
+    targets = {head / finding.path for finding in everything.findings if finding not in old}
+    # A fix may need a file that the pull request leaves alone.
+    checked = {file.absolute_path for file in everything.files}
+    new = check_with_needed(
+        targets, with_baseline(baseline), checked.__contains__, cwd=head, jobs=None
+    )
     unread = [file for file in everything.skipped if file.path in changes]
     return replace(new, skipped=(*unread, *new.skipped))
 

@@ -7,16 +7,15 @@ from functools import cache
 from pathlib import Path
 
 from dpfix.engine.baseline import read_fingerprints
-from dpfix.engine.checker import Job
 from dpfix.engine.discovery import find_targets
 from dpfix.engine.findings import Skipped
+from dpfix.engine.linking import check_jobs
 from dpfix.engine.paths import display_path, real_path
-from dpfix.engine.pool import run_jobs
 from dpfix.engine.results import FileResult, Result
 from dpfix.engine.roots import RootFinder
 from dpfix.engine.settings import Settings, SettingsError, load_settings
-from dpfix.source.errors import SourceError
-from dpfix.source.storage import write_atomically
+from dpfix.engine.tasks import Job
+from dpfix.source.rewriting import Rewrite, rewrite_together
 
 __all__ = [
     "FileResult",
@@ -25,6 +24,7 @@ __all__ = [
     "SettingsError",
     "check",
     "check_source",
+    "check_with_needed",
     "load_settings",
     "write_fixes",
 ]
@@ -54,9 +54,27 @@ def check(
     settings_for = _per_folder(settings)
     targets, unreadable = find_targets(named, settings_for)
     plan = _planner(settings_for, RootFinder(cwd, named), patch)
-    outcomes = run_jobs([plan(path, display_path(path, cwd)) for path in targets], jobs)
+    outcomes = check_jobs([plan(path, display_path(path, cwd)) for path in targets], jobs)
     outcomes += [Skipped(display_path(path, cwd), reason) for path, reason in unreadable]
     return _collect(outcomes)
+
+
+def check_with_needed(
+    paths: Iterable[Path],
+    settings: SettingsSource,
+    may_add: Callable[[Path], bool],
+    *,
+    cwd: Path | None = None,
+    jobs: int | None = 1,
+) -> Result:
+    """Checks files, given by real path, and those that their fixes need and `may_add` allows."""
+    targets = set(paths)
+    while True:
+        result = check(targets, settings, cwd=cwd, jobs=jobs)
+        needed = {path for file in result.files for path in file.needs} - targets
+        if not (added := set(filter(may_add, needed))):
+            return result
+        targets |= added
 
 
 def check_source(
@@ -75,22 +93,28 @@ def check_source(
         return _collect([])
     plan = _planner(settings_for, RootFinder(cwd, [path]), patch)
     job = plan(path, display_path(path, cwd) if filename else "-")
-    return _collect(run_jobs([replace(job, data=data)], 1))
+    return _collect(check_jobs([replace(job, data=data)], 1))
 
 
 def write_fixes(result: Result) -> Result:
-    """Stores each patched file. One that cannot be written is also listed as skipped, unfixed."""
+    """Stores each patched file, and of linked files all or none.
+
+    One that is not written is also listed as skipped, and the findings of its group as unfixed.
+    """
     outcomes: list[FileResult | Skipped] = [*result.skipped]
-    for file in result.files:
-        try:
-            if file.patch:
-                write_atomically(file.absolute_path, file.patched, replacing=file.original)
-        except SourceError as error:
-            outcomes.append(Skipped(file.path, str(error)))
-            file = replace(
-                file, fixed=(), remaining=file.findings, patched=file.original, patch=b""
-            )
-        outcomes.append(file)
+    for group in result.groups:
+        patched = {file.absolute_path: file for file in group if file.patch}
+        problems = rewrite_together([Rewrite(p, f.original, f.patched) for p, f in patched.items()])
+        if not problems:
+            outcomes += group
+            continue
+        cause = patched[next(iter(problems))].path
+        blocked = f"not written: a fix links it with {cause}, which was not written"
+        outcomes += [Skipped(f.path, problems.get(p, blocked)) for p, f in patched.items()]
+        outcomes += [
+            replace(file, fixed=(), remaining=file.findings, patched=file.original, patch=b"")
+            for file in group
+        ]
     return _collect(outcomes)
 
 

@@ -1,54 +1,32 @@
-"""Checks one file after another, in one process."""
+"""Does one task after another, in one process."""
 
 import gc
 import os
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from dpfix.analysis.program import Program
+from dpfix.engine.diagnosing import diagnose, other_files, with_allowed_fix
 from dpfix.engine.findings import Finding, Skipped
-from dpfix.engine.fix_loop import Diagnostics, Repair, by_hand, repair
-from dpfix.engine.locating import fingerprints, locate
-from dpfix.engine.paths import display_path
+from dpfix.engine.fix_loop import Diagnoses, Diagnostics, Repair, Sources, repair
+from dpfix.engine.locating import locate
 from dpfix.engine.project import Project
 from dpfix.engine.results import FileResult
-from dpfix.engine.settings import Settings
-from dpfix.engine.suppression import unsuppressed
-from dpfix.source.comments import keeping_comments
+from dpfix.engine.tasks import Job, Links, Outcome, Task
 from dpfix.source.errors import SourceError
 from dpfix.source.files import SourceFile
 from dpfix.source.limits import TOO_DEEP
 from dpfix.source.storage import document_from
-from dpfix.transforms.diagnostic import Diagnostic
-from dpfix.transforms.target import Target
 
 MEMORY_BUDGET = 8_000_000
 """Characters of parsed code that a run holds at once. Analysed, each takes about 80 bytes."""
 _MAX_BUDGET_SHARES = 4
 
 
-@dataclass(frozen=True)
-class Job:
-    """All that is needed to check one file."""
-
-    path: Path
-    name: str
-    """How reports spell `path`."""
-    cwd: Path
-    root: Path
-    settings: Settings
-    accepted: frozenset[str]
-    """The fingerprints in the baseline."""
-    patch: bool
-    data: bytes | None = None
-    """The content, if it is not to be read from `path`."""
-
-    @property
-    def size(self) -> int:
-        """About how many characters of code the file has. Most of a notebook is outputs."""
-        size = os.path.getsize(self.path) if os.path.isfile(self.path) else 0
-        return size // 16 if self.path.suffix == ".ipynb" else size
+class _LinksFound(Exception):
+    def __init__(self, paths: set[Path]) -> None:
+        self.links = Links(frozenset(paths))
 
 
 class Checker:
@@ -63,105 +41,136 @@ class Checker:
         self._discarded = 0
         """Characters of code that is no longer needed, but may be held by reference cycles."""
 
-    def check(self, job: Job) -> FileResult | Skipped:
+    def check(self, task: Task) -> Outcome:
         try:
-            return self._check(job, *self._open(job))
+            return self._check(task, *self._open(task))
+        except _LinksFound as found:
+            return found.links
         except SourceError as error:
-            return Skipped(job.name, str(error))
+            return Skipped(task.first.name, str(error))
         except Exception as error:
             if self._program:  # a half-finished analysis must not reach the next file
                 self._program = Program(self._program.workspace, self._program.imports)
-            return Skipped(job.name, _describe(error))
+            return Skipped(task.first.name, _describe(error))
         finally:
             if self._project and not self._context_size:
                 self._context_size = self._project.parsed_size
 
-    def prepare(self, job: Job) -> None:
-        """Scans the job's project for imports, so that forked workers need not each do it."""
+    def prepare(self, task: Task) -> None:
+        """Scans the task's project for imports, so that forked workers need not each do it."""
         with suppress(Exception):  # `check` will meet the same error, and report it
-            self._open(job)[1].imports.dependents(job.path)
+            self._open(task)[1].imports.dependents(task.first.path)
 
-    def is_too_full_for(self, job: Job) -> bool:
+    def is_too_full_for(self, task: Task) -> bool:
         held = self._discarded + (self._project.parsed_size if self._project else 0)
-        needed = 2 * job.size
+        needed = 2 * task.size
         # Where one target's context fills the budget, dropping it would only repeat work.
         return held > max(self._budget - needed, self._context_size * 3 // 2)
 
-    def _open(self, job: Job) -> tuple[Project, Program]:
-        if self._project is None or self._project.root != job.root:
+    def _open(self, task: Task) -> tuple[Project, Program]:
+        if self._project is None or self._project.root != task.first.root:
             self._discarded += self._project.parsed_size if self._project else 0
-            self._project, self._program = Project(job.root), None
+            self._project, self._program = Project(task.first.root), None
         self._program = self._program or Program(self._project)
-        if self.is_too_full_for(job):
+        if self.is_too_full_for(task):
             self._project.drop_trees()
             self._program = Program(self._project, self._program.imports)
             self._context_size = self._discarded = 0
             gc.collect()
         return self._project, self._program
 
-    def _check(self, job: Job, project: Project, program: Program) -> FileResult:
-        def diagnose_version(version: SourceFile) -> Diagnostics:
-            self._discarded += len(version.text) // 2  # it shares most of its tree
-            return _diagnose(job, program.with_source(version, after_fixes=True), version)
+    def _check(self, task: Task, project: Project, program: Program) -> list[FileResult]:
+        # Linked files may belong to nested projects, and each is seen within its own.
+        programs = {project.root: program}
+        projects = {project.root: project}
+        for root in {job.root for job in task.jobs} - {project.root}:
+            projects[root] = Project(root)
+            programs[root] = Program(projects[root])
+            self._discarded += task.size
+        originals = {job.path: _read(job, projects[job.root]) for job in task.jobs}
+        if task.first.data is not None:
+            programs = _with_sources(programs, originals)
+        needs: dict[Path, set[Path]] = {path: set() for path in originals}
 
-        if job.data is None:
-            source = project.require(job.path)
+        def diagnose_patched(sources: Sources) -> Diagnoses:
+            patched = {p: source for p, source in sources.items() if source is not originals[p]}
+            for source in patched.values():
+                self._discarded += len(source.text) // 2  # it shares most of its tree
+            seen = _with_sources(programs, patched, after_fixes=len(sources) == 1)
+            return _diagnose_all(task, seen, sources, needs)
+
+        found = _diagnose_all(task, programs, originals, needs)
+        if task.first.patch and any(found.values()):
+            unsafe = {job.path for job in task.jobs if job.settings.unsafe_fixes}
+            repairs = repair(originals, found, diagnose_patched, unsafe)
         else:
-            source = SourceFile(job.path, document_from(job.path, job.data))
-            program = program.with_source(source)
-        found = _diagnose(job, program, source)
-        if not found:
-            return FileResult(job.name, job.path)
-
-        repaired = Repair(found, source, [], set(), found)
-        if job.patch:
-            repaired = repair(source, found, diagnose_version, job.settings.unsafe_fixes)
-        return _result(job, source, repaired)
+            repairs = {p: Repair(found[p], originals[p], [], set(), found[p]) for p in originals}
+        linked = task.paths if len(task.jobs) > 1 else ()
+        return [
+            _result(job, originals[job.path], repairs[job.path], linked, needs[job.path])
+            for job in task.jobs
+        ]
 
 
-def _result(job: Job, source: SourceFile, repaired: Repair) -> FileResult:
+def _read(job: Job, project: Project) -> SourceFile:
+    if job.data is None:
+        return project.require(job.path)
+    return SourceFile(job.path, document_from(job.path, job.data))
+
+
+def _with_sources(
+    programs: dict[Path, Program], sources: Sources, after_fixes: bool = False
+) -> dict[Path, Program]:
+    for source in sources.values():
+        programs = {
+            root: program.with_source(source, after_fixes=after_fixes)
+            for root, program in programs.items()
+        }
+    return programs
+
+
+def _diagnose_all(
+    task: Task, programs: dict[Path, Program], sources: Sources, needs: dict[Path, set[Path]]
+) -> Diagnoses:
+    """Adds to `needs` the other files that each file's fixes would change, if they were allowed."""
+    diagnoses: Diagnoses = {}
+    linked: set[Path] = set()
+    for job in task.jobs:
+        found = diagnoses[job.path] = diagnose(job, programs[job.root], sources[job.path])
+        for key, diagnostic in found.items():
+            needs[job.path].update(other_files(diagnostic))
+            found[key] = with_allowed_fix(diagnostic, job, task.editable)
+            linked.update(other_files(found[key]))
+    # An unsafe fix that is only listed links too: its edits must fit the other file as patched.
+    if task.first.patch and (missing := linked - sources.keys()):
+        raise _LinksFound(missing)
+    return diagnoses
+
+
+def _result(
+    job: Job, source: SourceFile, repaired: Repair, linked: tuple[Path, ...], needs: set[Path]
+) -> FileResult:
+    result = FileResult(job.name, job.path, linked=linked, needs=frozenset(needs))
+    if not (repaired.found or linked):
+        return result
     findings = _findings(job, repaired.found, source)
     original = source.document.encode()
-    unchanged = FileResult(job.name, job.path, findings, (), findings, original, original)
-    if not repaired.stored_edits:
-        return unchanged
+    result = replace(
+        result, findings=findings, remaining=findings, original=original, patched=original
+    )
+    if not (repaired.stored_edits or linked):
+        return result
 
     from dpfix.source.diffs import unified_diff
 
+    edits = repaired.stored_edits
     return replace(
-        unchanged,
+        result,
         fixed=tuple(finding for finding in findings if finding.fingerprint in repaired.fixed),
         remaining=_findings(job, repaired.remaining, repaired.source),
         patched=repaired.source.document.encode(),
-        patch=unified_diff(job.name, source.document, repaired.stored_edits),
+        patch=unified_diff(job.name, source.document, edits) if edits else b"",
     )
-
-
-def _diagnose(job: Job, program: Program, source: SourceFile) -> Diagnostics:
-    target = Target(program, source, job.settings.options)
-    found = [diagnostic for rule in job.settings.rules for diagnostic in rule.check(target)]
-    found = unsuppressed(found, source)
-    if not found:
-        return {}
-    found.sort(key=lambda d: (d.start, d.end, d.code, d.message))
-    keys = fingerprints(found, source.text, display_path(job.path, job.root))
-    return {
-        key: _with_usable_fix(diagnostic, source)
-        for key, diagnostic in zip(keys, found, strict=True)
-        if key not in job.accepted
-    }
-
-
-def _with_usable_fix(diagnostic: Diagnostic, source: SourceFile) -> Diagnostic:
-    """Sees to what every fix owes its file: comments are kept, and the edits can be stored."""
-    if diagnostic.fix is None:
-        return diagnostic
-    fix = replace(diagnostic.fix, edits=keeping_comments(source, diagnostic.fix.edits))
-    try:
-        source.document.stored_edits(fix.edits)
-    except SourceError as error:
-        return by_hand(diagnostic, fix, str(error))
-    return replace(diagnostic, fix=fix)
 
 
 def _findings(job: Job, diagnostics: Diagnostics, source: SourceFile) -> tuple[Finding, ...]:

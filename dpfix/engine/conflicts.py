@@ -1,7 +1,7 @@
 """Chooses the fixes that can be applied together. The others wait for the next pass."""
 
 from bisect import bisect_left, insort
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from dpfix.source.edits import Edit
 from dpfix.source.lexing import bracket_step
@@ -14,18 +14,22 @@ class Batch:
         self.edits: list[Edit] = []
         self._known: set[Edit] = set()
 
-    def add(self, edits: Iterable[Edit]) -> bool:
+    def add(self, edits: Sequence[Edit]) -> bool:
         """Takes all of one fix's edits or none, and tells which. An equal edit is made once."""
-        wanted = list(edits)
-        if self._known.issuperset(wanted):
-            return True
-        new = [edit for edit in wanted if not (edit in self._known and _stands_alone(edit))]
-        if any(map(self._collides, new)):
+        if not self.has_room_for(edits):
             return False
-        for edit in new:
+        for edit in self._new(edits):
             insort(self.edits, edit, key=_range)
-        self._known.update(new)
+        self._known.update(edits)
         return True
+
+    def has_room_for(self, edits: Sequence[Edit]) -> bool:
+        return not any(map(self._collides, self._new(edits)))
+
+    def _new(self, edits: Sequence[Edit]) -> list[Edit]:
+        if self._known.issuperset(edits):
+            return []
+        return [edit for edit in edits if not (edit in self._known and _stands_alone(edit))]
 
     def _collides(self, edit: Edit) -> bool:
         index = bisect_left(self.edits, _range(edit), key=_range)

@@ -22,6 +22,8 @@ class TextEdit:
     end_line: int
     end_column: int
     content: str
+    path: str | None = None
+    """Given in a fix that changes other files than the finding's."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,28 @@ class ProposedFix:
     safety: Safety
     note: str
     edits: tuple[TextEdit, ...]
+    """Of the finding's own file. Empty if the fix changes any other."""
+    cross_file_edits: tuple[TextEdit, ...] = ()
+    """All the edits of a fix that changes another file, each with its path.
+
+    They are apart from `edits`, so that a reader who knows only that field applies no half fix.
+    """
+
+    @property
+    def cross_file_paths(self) -> list[str]:
+        return list(dict.fromkeys(edit.path for edit in self.cross_file_edits if edit.path))
+
+    @property
+    def full_note(self) -> str:
+        """The note, and the files that change if they are not just the finding's."""
+        names = " and ".join(f"`{path}`" for path in self.cross_file_paths)
+        return f"{self.note} This changes {names}." if names else self.note
+
+    def edits_by_path(self, own_path: str) -> dict[str, list[TextEdit]]:
+        by_path: dict[str, list[TextEdit]] = {}
+        for edit in self.cross_file_edits or self.edits:
+            by_path.setdefault(edit.path or own_path, []).append(edit)
+        return by_path
 
 
 @dataclass(frozen=True)
@@ -59,6 +83,11 @@ class Finding:
     excerpt: Excerpt | None = None
     scope: str = ""
     """The qualified name of the enclosing function or class."""
+
+    @property
+    def is_warning(self) -> bool:
+        """A warning is no fault: it marks code that dpfix could not check."""
+        return self.severity == "warning"
 
     @property
     def full_message(self) -> str:

@@ -1,8 +1,9 @@
-"""Applies a file's fixes, pass after pass, until nothing is left to fix."""
+"""Applies the fixes of a file, or of linked files, pass after pass until none is left."""
 
 import ast
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from dpfix.engine.conflicts import Batch
 from dpfix.source.edits import Edit, compose, moved_range
@@ -12,16 +13,33 @@ from dpfix.source.parsing import compiles
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 
 MAX_PASSES = 10
+"""For one file. Each linked file adds one, as its fixes may wait for those of the others."""
 
 Diagnostics = dict[str, Diagnostic]
 """By fingerprint, in the order of the text."""
+Diagnoses = dict[Path, Diagnostics]
+Sources = dict[Path, SourceFile]
+_Problems = dict[tuple[Path, str, str], str]
+"""What is wrong with the fixes of a rule, by file, rule and function."""
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    """A fix that the settings allow."""
+
+    path: Path
+    key: str
+    diagnostic: Diagnostic
+    edits: dict[Path, tuple[Edit, ...]]
 
 
 class _BadFixes(Exception):
     """The fixes of some rules have gone wrong. That is a bug in those rules."""
 
-    def __init__(self, diagnostics: Iterable[Diagnostic], problem: str) -> None:
-        self.problems = {(d.code, d.scope): problem for d in diagnostics}
+    def __init__(self, fixes: Iterable[_Candidate], problem: str) -> None:
+        self.problems: _Problems = {
+            (fix.path, fix.diagnostic.code, fix.diagnostic.scope): problem for fix in fixes
+        }
 
 
 @dataclass(frozen=True)
@@ -36,63 +54,92 @@ class Repair:
 
 
 def repair(
-    original: SourceFile,
-    found: Diagnostics,
-    diagnose: Callable[[SourceFile], Diagnostics],
-    unsafe_fixes: bool,
-) -> Repair:
-    """Where a rule's fixes for a function go wrong, starts again without them, and says so."""
-    problems: dict[tuple[str, str], str] = {}
+    originals: Sources,
+    found: Diagnoses,
+    diagnose: Callable[[Sources], Diagnoses],
+    unsafe_in: Container[Path],
+) -> dict[Path, Repair]:
+    """Where a rule's fixes for a function go wrong, starts again without them, and says so.
+
+    `originals` holds every file that a fix changes. Those in `unsafe_in` get their unsafe fixes.
+    """
+    problems: _Problems = {}
     while True:
         try:
             return _run_passes(
-                original,
+                originals,
                 _withdraw(found, problems),
-                lambda source: _withdraw(diagnose(source), problems),
-                unsafe_fixes,
+                lambda sources: _withdraw(diagnose(sources), problems),
+                unsafe_in,
             )
         except _BadFixes as bad:
             problems.update(bad.problems)
 
 
 def _run_passes(
-    original: SourceFile,
-    found: Diagnostics,
-    diagnose: Callable[[SourceFile], Diagnostics],
-    unsafe_fixes: bool,
-) -> Repair:
-    source, current = original, found
-    total: list[Edit] = []
-    first_applied: Diagnostics = {}
-    for _ in range(MAX_PASSES):
-        edits, applied = _plan(current, unsafe_fixes)
-        stored_edits = source.document.stored_edits(edits)
+    originals: Sources,
+    found: Diagnoses,
+    diagnose: Callable[[Sources], Diagnoses],
+    unsafe_in: Container[Path],
+) -> dict[Path, Repair]:
+    sources, current = originals, found
+    totals: dict[Path, list[Edit]] = {path: [] for path in originals}
+    first_applied: list[_Candidate] = []
+    for _ in range(MAX_PASSES + len(originals) - 1):
+        stored_edits, applied = _plan(sources, _candidates(sources, current, unsafe_in))
         if not stored_edits:
             break
-        patched = _patched(source, stored_edits)
-        if patched is None:
-            raise _BadFixes(_culprits(source, applied), "would not compile")
+        sources = dict(sources)
+        for path, edits in stored_edits.items():
+            patched = _patched(sources[path], edits)
+            if patched is None:
+                raise _BadFixes(_culprits(sources[path], applied), "would not compile")
+            sources[path] = patched
+            totals[path] = compose(totals[path], edits, patched.document.stored)
         first_applied = first_applied or applied
-        total = compose(total, stored_edits, patched.document.stored)
-        source = patched
         # A fix can uncover a fault: a tensor that it moves meets one that it did not.
-        current = diagnose(source)
+        current = diagnose(sources)
     else:
-        raise _BadFixes(applied.values(), "would be needed again after each pass")
+        raise _BadFixes(applied, "would be needed again after each pass")
 
-    vanished = _vanished(original, found, source, current, total) if total else set()
-    return Repair(found, source, total, vanished | first_applied.keys(), current)
+    def repair_of(path: Path) -> Repair:
+        fixed = {fix.key for fix in first_applied if fix.path == path}
+        if first_applied:
+            fixed |= _vanished(
+                originals[path], found[path], sources[path], current[path], totals[path]
+            )
+        return Repair(found[path], sources[path], totals[path], fixed, current[path])
+
+    return {path: repair_of(path) for path in originals}
 
 
-def _plan(diagnostics: Diagnostics, unsafe_fixes: bool) -> tuple[list[Edit], Diagnostics]:
-    """A fix that overlaps an earlier one waits for the next pass."""
-    batch = Batch()
-    applied: Diagnostics = {}
-    for key, diagnostic in diagnostics.items():
-        fix = diagnostic.fix
-        if fix and (unsafe_fixes or fix.safety == "safe") and batch.add(fix.edits):
-            applied[key] = diagnostic
-    return batch.edits, applied
+def _candidates(
+    sources: Sources, diagnoses: Diagnoses, unsafe_in: Container[Path]
+) -> Iterable[_Candidate]:
+    for path, diagnostics in diagnoses.items():
+        for key, diagnostic in diagnostics.items():
+            fix = diagnostic.fix
+            if fix and (fix.safety == "safe" or path in unsafe_in):
+                others = {other.source.path: other.edits for other in fix.elsewhere}
+                candidate = _Candidate(path, key, diagnostic, {path: fix.edits, **others})
+                if any(o.source.text != sources[o.source.path].text for o in fix.elsewhere):
+                    raise _BadFixes([candidate], "would edit an outdated version of another file")
+                yield candidate
+
+
+def _plan(
+    sources: Sources, candidates: Iterable[_Candidate]
+) -> tuple[dict[Path, list[Edit]], list[_Candidate]]:
+    """The stored edits of one pass. A fix that overlaps an earlier one, in any file, waits."""
+    batches = {path: Batch() for path in sources}
+    applied = []
+    for fix in candidates:
+        if all(batches[path].has_room_for(edits) for path, edits in fix.edits.items()):
+            applied.append(fix)
+            for path, edits in fix.edits.items():
+                batches[path].add(edits)
+    stored = {path: sources[path].document.stored_edits(batches[path].edits) for path in sources}
+    return {path: edits for path, edits in stored.items() if edits}, applied
 
 
 def _patched(source: SourceFile, stored_edits: list[Edit]) -> SourceFile | None:
@@ -118,24 +165,26 @@ def _changed(source: SourceFile, other: SourceFile) -> list[ast.stmt]:
     ]
 
 
-def _culprits(source: SourceFile, applied: Diagnostics) -> list[Diagnostic]:
-    """The diagnostics whose fix breaks the file by itself. If none does, all are to blame."""
+def _culprits(source: SourceFile, applied: list[_Candidate]) -> list[_Candidate]:
+    """The fixes that break the file by themselves. If none does, all that edit it are to blame."""
     stored_edits = source.document.stored_edits
-    alone = [
-        d for d in applied.values() if d.fix and not _patched(source, stored_edits(d.fix.edits))
-    ]
-    return alone or list(applied.values())
+    editing = [fix for fix in applied if fix.edits.get(source.path)]
+    alone = [fix for fix in editing if not _patched(source, stored_edits(fix.edits[source.path]))]
+    return alone or editing
 
 
-def _withdraw(diagnostics: Diagnostics, problems: dict[tuple[str, str], str]) -> Diagnostics:
-    def checked(diagnostic: Diagnostic) -> Diagnostic:
-        problem = problems.get((diagnostic.code, diagnostic.scope))
+def _withdraw(diagnoses: Diagnoses, problems: _Problems) -> Diagnoses:
+    def checked(path: Path, diagnostic: Diagnostic) -> Diagnostic:
+        problem = problems.get((path, diagnostic.code, diagnostic.scope))
         if diagnostic.fix is None or problem is None:
             return diagnostic
         why = f"a bug in dpfix: this rule's fix {problem}"
         return by_hand(diagnostic, diagnostic.fix, why)
 
-    return {key: checked(diagnostic) for key, diagnostic in diagnostics.items()}
+    return {
+        path: {key: checked(path, diagnostic) for key, diagnostic in diagnostics.items()}
+        for path, diagnostics in diagnoses.items()
+    }
 
 
 def by_hand(diagnostic: Diagnostic, fix: Fix, why: str) -> Diagnostic:

@@ -7,7 +7,7 @@ from pathlib import Path
 from dpfix import transforms
 from dpfix.engine.findings import Excerpt, Finding, ProposedFix, Related, TextEdit
 from dpfix.engine.paths import display_path
-from dpfix.source.documents import Document
+from dpfix.source.edits import Edit
 from dpfix.source.files import SourceFile
 from dpfix.transforms.diagnostic import Diagnostic, Fix, Note
 
@@ -48,7 +48,7 @@ def locate(
         end_line=end_line,
         end_column=end_column,
         related=tuple(map(related, diagnostic.related)),
-        fix=_proposed(diagnostic.fix, document) if diagnostic.fix else None,
+        fix=_proposed(diagnostic.fix, source, name, cwd) if diagnostic.fix else None,
         advice=diagnostic.advice,
         fingerprint=fingerprint,
         cell=document.cell(diagnostic.start),
@@ -57,12 +57,23 @@ def locate(
     )
 
 
-def _proposed(fix: Fix, document: Document) -> ProposedFix:
-    edits = tuple(
-        TextEdit(*document.position(edit.start), *document.position(edit.end), edit.text)
-        for edit in document.stored_edits(fix.edits)
+def _proposed(fix: Fix, source: SourceFile, name: str, cwd: Path) -> ProposedFix:
+    if not fix.elsewhere:
+        return ProposedFix(fix.safety, fix.note, _text_edits(source, fix.edits, None))
+    edits = _text_edits(source, fix.edits, name)
+    for other in fix.elsewhere:
+        edits += _text_edits(other.source, other.edits, display_path(other.source.path, cwd))
+    return ProposedFix(fix.safety, fix.note, (), edits)
+
+
+def _text_edits(
+    source: SourceFile, edits: Iterable[Edit], path: str | None
+) -> tuple[TextEdit, ...]:
+    document = source.document
+    return tuple(
+        TextEdit(*document.position(edit.start), *document.position(edit.end), edit.text, path)
+        for edit in document.stored_edits(edits)
     )
-    return ProposedFix(fix.safety, fix.note, edits)
 
 
 def _excerpt(text: str, start: int, end: int) -> Excerpt:

@@ -5,32 +5,29 @@ import sys
 import threading
 from collections.abc import Sequence
 
-from dpfix.engine.checker import MEMORY_BUDGET, Checker, Job
-from dpfix.engine.findings import Skipped
+from dpfix.engine.checker import MEMORY_BUDGET, Checker
 from dpfix.engine.interpreter import tuned_for_analysis
-from dpfix.engine.results import FileResult
+from dpfix.engine.tasks import Outcome, Task
 
 _CHARACTERS_PER_PROCESS = 200_000
 """For less code than this, starting a process costs more than it saves."""
 
 
-def run_jobs(jobs: Sequence[Job], processes: int | None) -> list[FileResult | Skipped]:
-    """One outcome for each job, in no fixed order."""
-    # A checker holds one project at a time, and neighbouring files share their context.
-    jobs = sorted(jobs, key=lambda job: (job.root, job.path))
-    size = sum(job.size for job in jobs)
-    count = min(processes or min(_cores(), size // _CHARACTERS_PER_PROCESS) or 1, len(jobs))
+def run_tasks(tasks: Sequence[Task], processes: int | None) -> list[Outcome]:
+    """One outcome for each task, in order."""
+    size = sum(task.size for task in tasks)
+    count = min(processes or min(_cores(), size // _CHARACTERS_PER_PROCESS) or 1, len(tasks))
     # Forking skips the imports, but is safe only on Linux and with a single thread.
     fork = sys.platform == "linux" and threading.active_count() == 1
-    done: dict[int, FileResult | Skipped] = {}
+    done: dict[int, Outcome] = {}
     # Even one worker pays where memory must be freed along the way: it does that by ending.
     if count > 1 or (fork and size > MEMORY_BUDGET):
         from dpfix.engine.workers import run_in_workers
 
-        done = run_in_workers(jobs, count, fork)
+        done = run_in_workers(tasks, count, fork)
     checker = Checker()
     with tuned_for_analysis():
-        return [done.get(index) or checker.check(job) for index, job in enumerate(jobs)]
+        return [done.get(index) or checker.check(task) for index, task in enumerate(tasks)]
 
 
 def _cores() -> int:

@@ -21,9 +21,13 @@ class FileResult:
     """What is wrong after the patch, at its place in the patched file."""
     original: bytes = b""
     patched: bytes = b""
-    """`original` and `patched` are kept only for a file with findings."""
+    """`original` and `patched` are kept only for a file with findings, or a linked one."""
     patch: bytes = b""
     """A unified diff from `original` to `patched`, in the file's own encoding. May be empty."""
+    linked: tuple[Path, ...] = ()
+    """The files, this one among them, whose patches hold only together. Empty if it has none."""
+    needs: frozenset[Path] = frozenset()
+    """The other files that its fixes change, or would change if they might."""
 
     @property
     def unfixed(self) -> tuple[Finding, ...]:
@@ -54,6 +58,14 @@ class Result:
     @property
     def remaining(self) -> list[Finding]:
         return [finding for file in self.files for finding in file.remaining]
+
+    @property
+    def groups(self) -> list[list[FileResult]]:
+        """The files, with linked ones together. Each group's patch is applied whole or not."""
+        groups: dict[tuple[Path, ...], list[FileResult]] = {}
+        for file in self.files:
+            groups.setdefault(file.linked or (file.absolute_path,), []).append(file)
+        return list(groups.values())
 
     @property
     def patch(self) -> bytes:

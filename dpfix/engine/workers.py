@@ -1,4 +1,4 @@
-"""Worker processes. One that dies costs the file that it was on, and is replaced.
+"""Worker processes. One that dies costs the task that it was on, and is replaced.
 
 `concurrent.futures` gives up on all pending work when a worker dies, and cannot say which task
 killed it.
@@ -14,19 +14,19 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from dpfix.engine.checker import Checker, Job
+from dpfix.engine.checker import Checker
 from dpfix.engine.findings import Skipped
 from dpfix.engine.interpreter import tuned_for_analysis
-from dpfix.engine.results import FileResult
+from dpfix.engine.tasks import Outcome, Task
 
 _FULL = "full"
 """A forked worker's last message. A new fork is far cheaper than freeing millions of objects."""
 
 
-def run_in_workers(jobs: Sequence[Job], count: int, fork: bool) -> dict[int, FileResult | Skipped]:
-    """Outcomes by index. Jobs for which no process could be started are left to the caller."""
-    done: dict[int, FileResult | Skipped] = {}
-    pending = deque(range(len(jobs)))
+def run_in_workers(tasks: Sequence[Task], count: int, fork: bool) -> dict[int, Outcome]:
+    """Outcomes by index. Tasks for which no process could be started are left to the caller."""
+    done: dict[int, Outcome] = {}
+    pending = deque(range(len(tasks)))
     workers: list[_Worker] = []
     checker = Checker(count)  # each worker starts with a copy of it
 
@@ -34,16 +34,16 @@ def run_in_workers(jobs: Sequence[Job], count: int, fork: bool) -> dict[int, Fil
         # A sandbox may allow no more processes, and a daemon may have no children.
         if pending and not multiprocessing.current_process().daemon:
             if fork:
-                checker.prepare(jobs[pending[0]])
+                checker.prepare(tasks[pending[0]])
             with suppress(OSError):
-                workers.append(_Worker(jobs, checker, fork, workers))
+                workers.append(_Worker(tasks, checker, fork, workers))
 
     def receive(worker: _Worker) -> None:
         try:
             outcome = worker.connection.recv()
         except (EOFError, OSError):
             index = worker.share.popleft()
-            done[index] = Skipped(jobs[index].name, worker.cause_of_death())
+            done[index] = Skipped(tasks[index].first.name, worker.cause_of_death())
         else:
             if outcome != _FULL:
                 done[worker.share.popleft()] = outcome
@@ -73,15 +73,15 @@ def run_in_workers(jobs: Sequence[Job], count: int, fork: bool) -> dict[int, Fil
 
 class _Worker:
     def __init__(
-        self, jobs: Sequence[Job], checker: Checker, fork: bool, others: list["_Worker"]
+        self, tasks: Sequence[Task], checker: Checker, fork: bool, others: list["_Worker"]
     ) -> None:
         self.share: deque[int] = deque()
-        """The jobs that it has been sent and has not answered, in order."""
+        """The tasks that it has been sent and has not answered, in order."""
         self.connection, theirs = multiprocessing.Pipe()
         inherited = [worker.connection for worker in (self, *others)] if fork else []
         context: Any = multiprocessing.get_context("fork" if fork else "spawn")
         self._process: BaseProcess = context.Process(
-            target=_serve, args=(jobs, checker, fork, theirs, inherited), daemon=True
+            target=_serve, args=(tasks, checker, fork, theirs, inherited), daemon=True
         )
         with theirs:
             self._process.start()
@@ -104,7 +104,7 @@ class _Worker:
 
 
 def _serve(
-    jobs: Sequence[Job],
+    tasks: Sequence[Task],
     checker: Checker,
     forked: bool,
     connection: Connection,
@@ -116,7 +116,7 @@ def _serve(
     with tuned_for_analysis(), suppress(EOFError, OSError):
         while True:
             for index in connection.recv():
-                if forked and checker.is_too_full_for(jobs[index]):
+                if forked and checker.is_too_full_for(tasks[index]):
                     connection.send(_FULL)
                     os._exit(0)
-                connection.send(checker.check(jobs[index]))
+                connection.send(checker.check(tasks[index]))

@@ -16,6 +16,7 @@ _PAGE_INTRODUCTION = """\
 All rules are on by default. `dpfix explain CODE` prints the same text as this page. An `error`
 breaks a model on several GPUs. A `portability` finding works under DataParallel, but ties the model
 to the current CUDA device."""
+_ABOUT_WARNINGS = " A `warning` marks code that dpfix could not check."
 
 
 def render_index(rules: Collection[Rule], style: Style) -> str:
@@ -44,7 +45,9 @@ def render_page(rules: Collection[Rule]) -> str:
             if code.strip():
                 sections += [f"{title}:", f"```python\n{_code(code)}\n```"]
         sections.append(_prose(f"**Fix safety.** {cleandoc(rule.fix_safety)}"))
-    return "\n\n".join([_PAGE_INTRODUCTION, "\n".join(table), *sections]) + "\n"
+    has_warnings = any(rule.severity == "warning" for rule in rules)
+    introduction = _PAGE_INTRODUCTION + (_ABOUT_WARNINGS if has_warnings else "")
+    return "\n\n".join([introduction, "\n".join(table), *sections]) + "\n"
 
 
 def _one_line(text: str) -> str:

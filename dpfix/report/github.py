@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from dpfix.engine.findings import Finding, Skipped
 
-_LEVELS = {"error": "error", "portability": "warning"}
+_LEVELS = {"error": "error", "portability": "warning", "warning": "warning"}
 _MESSAGE_ESCAPES = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})
 _PROPERTY_ESCAPES = _MESSAGE_ESCAPES | str.maketrans({":": "%3A", ",": "%2C"})
 
@@ -24,7 +24,7 @@ def _annotate_finding(finding: Finding) -> str:
         *(f"{note.path}:{note.line}: {note.message}" for note in finding.related),
     ]
     if finding.fix:
-        lines.append(f"{finding.fix.safety.capitalize()} fix: {finding.fix.note}")
+        lines.append(f"{finding.fix.safety.capitalize()} fix: {finding.fix.full_note}")
     if finding.advice:
         lines.append(finding.advice)
     return _command(

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 
-from dpfix.engine.findings import Finding, ProposedFix, Related, Skipped
+from dpfix.engine.findings import Finding, ProposedFix, Related, Skipped, TextEdit
 
 VERSION = 1
 
@@ -41,14 +41,18 @@ def _cell(place: Finding | Related) -> dict[str, int]:
 
 
 def _fix_fields(fix: ProposedFix) -> dict[str, object]:
-    edits = [
-        {
-            "line": edit.line,
-            "column": edit.column,
-            "end_line": edit.end_line,
-            "end_column": edit.end_column,
-            "content": edit.content,
-        }
-        for edit in fix.edits
-    ]
-    return {"safety": fix.safety, "note": fix.note, "edits": edits}
+    edits = {"edits": [_edit_fields(edit) for edit in fix.edits]}
+    if fix.cross_file_edits:
+        edits["cross_file_edits"] = [_edit_fields(edit) for edit in fix.cross_file_edits]
+    return {"safety": fix.safety, "note": fix.note, **edits}
+
+
+def _edit_fields(edit: TextEdit) -> dict[str, object]:
+    return {
+        **({} if edit.path is None else {"path": edit.path}),
+        "line": edit.line,
+        "column": edit.column,
+        "end_line": edit.end_line,
+        "end_column": edit.end_column,
+        "content": edit.content,
+    }

@@ -5,22 +5,21 @@ import os
 from collections.abc import Sequence
 from urllib.parse import quote
 
-from dpfix import __version__
+from dpfix import __version__, transforms
 from dpfix.engine.findings import Finding, ProposedFix, Related, Skipped, TextEdit
-from dpfix.transforms import all_rules
 from dpfix.transforms.rule import Rule
 
 _SCHEMA = (
     "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 )
-_LEVELS = {"error": "error", "portability": "warning"}
+_LEVELS = {"error": "error", "portability": "warning", "warning": "warning"}
 _MAX_DESCRIPTION = 1024
 
 _Json = dict[str, object]
 
 
 def render(findings: Sequence[Finding], skipped: Sequence[Skipped]) -> str:
-    rules = [_rule(rule) for rule in all_rules().values()]
+    rules = [_rule(rule) for rule in transforms.all_rules().values()]
     run = {
         "tool": {"driver": {"name": "dpfix", "version": __version__, "rules": rules}},
         "invocations": [
@@ -37,19 +36,17 @@ def render(findings: Sequence[Finding], skipped: Sequence[Skipped]) -> str:
 
 def _rule(rule: Rule) -> _Json:
     explanation = f"{rule.why}\n\n{rule.fix_safety}"
-    before, after = rule.before.strip(), rule.after.strip()
+    examples = "".join(
+        f"\n\n{title}:\n\n```python\n{code.strip()}\n```"
+        for title, code in (("Before", rule.before), ("After", rule.after))
+        if code.strip()
+    )
     return {
         "id": rule.code,
         "name": rule.name,
         "shortDescription": {"text": rule.summary[:_MAX_DESCRIPTION]},
         "fullDescription": {"text": rule.why[:_MAX_DESCRIPTION]},
-        "help": {
-            "text": explanation,
-            "markdown": (
-                f"{explanation}\n\nBefore:\n\n```python\n{before}\n```"
-                f"\n\nAfter:\n\n```python\n{after}\n```"
-            ),
-        },
+        "help": {"text": explanation, "markdown": explanation + examples},
         "defaultConfiguration": {"level": _LEVELS[rule.severity]},
     }
 
@@ -74,15 +71,16 @@ def _related(number: int, related: Related) -> _Json:
     return {"id": number, "message": _message(related.message), **location}
 
 
-def _fix(path: str, fix: ProposedFix) -> _Json:
-    replacements = [
-        {"deletedRegion": _region(edit), "insertedContent": {"text": edit.content}}
-        for edit in fix.edits
+def _fix(own_path: str, fix: ProposedFix) -> _Json:
+    changes = [
+        {"artifactLocation": _artifact(path), "replacements": [*map(_replacement, edits)]}
+        for path, edits in fix.edits_by_path(own_path).items()
     ]
-    return {
-        "description": _message(fix.note),
-        "artifactChanges": [{"artifactLocation": _artifact(path), "replacements": replacements}],
-    }
+    return {"description": _message(fix.note), "artifactChanges": changes}
+
+
+def _replacement(edit: TextEdit) -> _Json:
+    return {"deletedRegion": _region(edit), "insertedContent": {"text": edit.content}}
 
 
 def _notification(skipped: Skipped) -> _Json:

@@ -7,9 +7,20 @@ from dpfix import transforms
 from dpfix.engine.findings import Finding
 from dpfix.engine.results import Result
 
+ABOUT_WARNINGS = "A warning marks code that dpfix could not check."
+
 
 def count(things: Sized, noun: str) -> str:
     return f"{len(things)} {noun}{'' if len(things) == 1 else 's'}"
+
+
+def tally(findings: Sequence[Finding]) -> str:
+    """Such as "2 findings and 1 warning"."""
+    kinds = {
+        "finding": [finding for finding in findings if not finding.is_warning],
+        "warning": [finding for finding in findings if finding.is_warning],
+    }
+    return " and ".join(count(found, noun) for noun, found in kinds.items() if found)
 
 
 def render(result: Result, *, diff: bool, fix: bool) -> str:
@@ -31,7 +42,7 @@ def _sentences(result: Result, diff: bool, fix: bool) -> Iterator[str]:
     findings = result.findings
     if findings:
         affected = [file for file in result.files if file.findings]
-        yield f"{count(findings, 'finding')} in {count(affected, 'file')}."
+        yield f"{tally(findings)} in {count(affected, 'file')}."
         yield from _next_steps(result, diff, fix)
     elif result.files:
         yield f"No findings in {count(result.files, 'file')}."
@@ -51,6 +62,8 @@ def _next_steps(result: Result, diff: bool, fix: bool) -> Iterator[str]:
         yield f"{len(safe)} marked [*] can be fixed: see --diff, then --fix."
     if unsafe := _with_fix(left, "unsafe"):
         yield f"{len(unsafe)} can be fixed only with --unsafe-fixes."
+    if any(finding.is_warning for finding in left):
+        yield ABOUT_WARNINGS
     if left:
         yield f"`dpfix explain {left[0].code}` tells more."
 

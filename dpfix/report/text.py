@@ -28,7 +28,7 @@ def render_fixed(findings: Sequence[Finding], style: Style) -> str:
     """What each fix does. This is where a change to checkpoints is told."""
     return "".join(
         f"{style(_place(finding), DIM)} {style(finding.code, GREEN)} fix: "
-        f"{printable(finding.fix.note)}\n"
+        f"{printable(finding.fix.full_note)}\n"
         for finding in findings
         if finding.fix
     )
@@ -76,7 +76,7 @@ def _full(finding: Finding, style: Style) -> Iterator[str]:
         yield f"{margin} {style('=', BLUE)} {place} {printable(related.message)}"
     if finding.fix:
         label = "fix:" if finding.fix.safety == "safe" else "unsafe fix:"
-        yield _paragraph(label, finding.fix.note, margin, style)
+        yield _paragraph(label, finding.fix.full_note, margin, style)
     if finding.advice:
         yield _paragraph("help:", finding.advice, margin, style)
 

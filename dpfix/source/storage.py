@@ -1,8 +1,10 @@
 """Reading and writing files."""
 
 import contextlib
+import errno
 import os
 import stat
+from collections.abc import Iterator
 from pathlib import Path
 
 from dpfix.source.documents import Document
@@ -36,28 +38,31 @@ def document_from(path: Path, data: bytes) -> Document:
     return notebook
 
 
-def write_atomically(path: Path, data: bytes, *, replacing: bytes | None = None) -> None:
-    """Writes all or nothing, keeping the file's mode and, where allowed, its owner.
-
-    With `replacing`, the file must still hold those bytes, so that no other edit is lost.
-    """
+def write_atomically(path: Path, data: bytes) -> None:
+    """Writes all or nothing, keeping the file's mode and, where allowed, its owner."""
     path = Path(os.path.realpath(path))
-    draft = path.with_name(f".dpfix-{os.urandom(8).hex()}.tmp")
     try:
-        if replacing is not None and path.read_bytes() != replacing:
-            raise SourceError("not written: it changed while dpfix ran")
-        status = path.stat() if path.exists() else None
-        if status and not os.access(path, os.W_OK):
-            raise SourceError("not written: it is read-only")
+        with drafted(path, data) as draft:
+            draft.replace(path)
+    except OSError as error:
+        raise SourceError(f"not written: {error.strerror}") from None
+
+
+@contextlib.contextmanager
+def drafted(path: Path, data: bytes) -> Iterator[Path]:
+    """A temporary file beside `path` that holds `data`, and is ready to take its place."""
+    draft = path.with_name(f".dpfix-{os.urandom(8).hex()}.tmp")
+    status = path.stat() if path.exists() else None
+    if status and not os.access(path, os.W_OK):
+        raise PermissionError(errno.EACCES, "it is read-only")
+    try:
         with draft.open("xb") as file:
             if status:
                 _copy_access(status, draft)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
-    except OSError as error:
-        raise SourceError(f"not written: {error.strerror}") from None
+        yield draft
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()

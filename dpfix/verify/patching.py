@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from dpfix.engine.api import Settings, check
+from dpfix.engine.api import Result, Settings, check_with_needed
 from dpfix.engine.findings import Finding
 from dpfix.engine.paths import real_path
 from dpfix.engine.roots import RootFinder
@@ -24,22 +24,46 @@ class Patcher:
         self._root = RootFinder(real_path(Path()), [self._script]).root_of(folder)
         self._settings_for = settings_for
         self._seen: set[Path] = {self._script} if script.is_dir() else set()
-        self.remaining: list[Finding] = []
+        self._patched: dict[str, bytes] = {}
+        self._remaining: dict[Path, list[Finding]] = {}
+
+    @property
+    def remaining(self) -> list[Finding]:
         """What is still wrong in the files that it has patched, or left alone."""
+        return [finding for findings in self._remaining.values() for finding in findings]
 
     def __call__(self, loaded: Iterable[str]) -> dict[str, bytes]:
-        """The patched bytes of those files that are new to it and have a fix, by real path."""
+        """The patched bytes that are new or have changed since the last call, by real path."""
         new = {self._script, *filter(self._is_own, map(Path, loaded))} - self._seen
-        self._seen |= new
         if not new:
             return {}
-        result = check(sorted(new), self._settings_for)
+        result = self._check(new)
+        if any(file.absolute_path in self._remaining for file in result.files):
+            # A fix links a new file with an earlier one, whose patch may have links of its own.
+            result = self._check(new | self._remaining.keys())
+        self._seen |= new | {file.absolute_path for file in result.files}
+
+        changed = {}
+        for file in result.files:
+            # The patch is not written, so a finding's place in the stored file is the one to give.
+            stored = {finding.fingerprint: finding for finding in file.findings}
+            path = file.absolute_path
+            self._remaining[path] = [stored.get(left.fingerprint, left) for left in file.remaining]
+            if file.patch or str(path) in self._patched:
+                content = file.patched if file.patch else path.read_bytes()
+                if content != self._patched.get(str(path)):
+                    changed[str(path)] = content
+        self._patched |= changed
+        return changed
+
+    def _check(self, paths: set[Path]) -> Result:
+        # A run may crash before it loads a file that the fix for that crash needs.
+        result = check_with_needed(
+            paths, self._settings_for, lambda path: path == self._script or self._is_own(path)
+        )
         if result.skipped:
             raise UnreadableError(f"{result.skipped[0].path}: {result.skipped[0].reason}")
-        # The patch is not written, so a finding's place in the stored file is the one to give.
-        stored = {finding.fingerprint: finding for finding in result.findings}
-        self.remaining += [stored.get(left.fingerprint, left) for left in result.remaining]
-        return {str(file.absolute_path): file.patched for file in result.files if file.patch}
+        return result
 
     def _is_own(self, path: Path) -> bool:
         return (

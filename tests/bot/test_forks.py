@@ -1,6 +1,7 @@
 """A read-only token, and the two steps that get round it."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -61,11 +62,23 @@ def test_the_second_step_posts_what_the_first_found(github, workflow, saved):
         lambda review: review["remarks"][0].update(findings=[]),
         lambda review: first_finding(review).update(code="**@everyone**"),
         lambda review: first_finding(review).update(path="../../../other/repo"),
+        lambda review: (fix := first_finding(review)["fix"]).update(
+            cross_file_edits=[fix["edits"][0] | {"path": "../other.py"}]
+        ),
     ],
 )
 def test_a_file_that_was_tampered_with_is_refused(github, workflow, saved, tamper):
     result = post(workflow, saved, tamper)
     assert (result.exit_code, result.stderr.count("\n"), github.writes) == (2, 1, [])
+
+
+def test_a_review_saved_by_the_first_release_is_posted_whole(github, workflow, saved):
+    stored = json.loads((Path(__file__).parents[1] / "engine/stored/review-1.json").read_text())
+    stored["head_sha"] = github.details()["head"]["sha"]
+    saved.write_text(json.dumps(stored))
+    assert post(workflow, saved).exit_code == 1
+    assert "x.device" in fenced(github.inline[0]["body"], "suggestion")[0]
+    assert "x.device" in fenced(github.summary, "diff")[0]
 
 
 def test_a_run_cannot_post_on_another_repositorys_pull_request(github, workflow, saved):

@@ -36,7 +36,7 @@ def remarks(*findings, hunks=((1, 99),), content=TEXT, fixed=True):
     )
     data = content if isinstance(content, bytes) else content.encode()
     file = FileResult("f.py", Path("f.py"), findings, findings if fixed else (), original=data)
-    return remarks_on(file, {"f.py": ChangedFile("f.py", "modified", patch=patch)})
+    return remarks_on([file], {"f.py": ChangedFile("f.py", "modified", patch=patch)})
 
 
 @pytest.mark.parametrize(
@@ -102,6 +102,6 @@ def test_no_suggestion_damages_an_encoding(content, suggestion):
 
 def test_a_suggestion_that_is_too_long_is_left_out_whole():
     (remark,) = remarks(finding(3, prefix(3, "m" * MAX_BODY + ".")))
-    body = Writer(Review(1, 7, "0" * 40, (remark,), (), (), 0), "").inline(remark)
+    body = Writer(Review(1, 7, "0" * 40, (remark,), (), (), 0), "", ()).inline(remark)
     assert "too long" in body
     assert not fenced(body, "suggestion")

@@ -1,8 +1,13 @@
 """Files that users stored with a release keep their meaning."""
 
+import json
 from pathlib import Path
 
 import pytest
+
+from dpfix.batch.page import render_page
+from dpfix.batch.resume import Journal
+from dpfix.batch.summary import render_summary
 
 STORED = Path(__file__).parent / "stored"
 CARD = Path(__file__).parents[2] / "corpus/fix/card.py"
@@ -23,6 +28,15 @@ def test_version_1_settings_still_apply(project):
     project.write("third_party/card.py", CARD.read_bytes())
     project.write("dpfix.toml", (STORED / "settings-1.toml").read_bytes())
     assert project.codes("--config", "dpfix.toml") == ["DPF301", "DPF101", "DPF101"]
+
+
+def test_version_1_batch_state_gives_the_summary_that_it_gave_then(workbench):
+    state = (STORED / "batch-state-1.json").read_bytes()
+    workbench.write(".state/lab.json", state)
+    workbench.write("lab.patch", (STORED / "batch-1.patch").read_bytes())
+    outcome = Journal(workbench.root).recall("lab", json.loads(state)["inputs"])
+    assert render_summary([outcome]) == (STORED / "summary-1.json").read_text()
+    assert "Needs a person (1)" in render_page([outcome])
 
 
 def test_settings_from_a_later_release_are_refused_by_their_version(project):

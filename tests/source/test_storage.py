@@ -5,6 +5,7 @@ import pytest
 
 from dpfix.source.errors import SourceError
 from dpfix.source.limits import MAX_CODE_SIZE, MAX_NESTING
+from dpfix.source.rewriting import Rewrite, rewrite_together
 from dpfix.source.storage import write_atomically
 
 
@@ -57,8 +58,8 @@ def test_a_full_disk_loses_nothing(workbench, monkeypatch):
 
 def test_an_edit_made_meanwhile_is_not_overwritten(workbench):
     path = workbench.write("a.py", "edited")
-    with pytest.raises(SourceError, match="changed while dpfix ran"):
-        write_atomically(path, b"new", replacing=b"old")
+    problems = rewrite_together([Rewrite(path, b"old", b"new")])
+    assert problems == {path: "not written: it changed while dpfix ran"}
     assert path.read_text() == "edited"
 
 

@@ -1,0 +1,80 @@
+"""Runs the rules on one version of one file, and keeps only the fixes that can be made."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from dpfix.analysis.program import Program
+from dpfix.engine.editable import Editable
+from dpfix.engine.fix_loop import Diagnostics, by_hand
+from dpfix.engine.locating import fingerprints
+from dpfix.engine.paths import display_path
+from dpfix.engine.suppression import unsuppressed
+from dpfix.engine.tasks import Job
+from dpfix.source.comments import keeping_comments
+from dpfix.source.edits import Edit
+from dpfix.source.errors import SourceError
+from dpfix.source.files import SourceFile
+from dpfix.transforms.diagnostic import Diagnostic, FileEdits, Fix
+from dpfix.transforms.target import Target
+
+
+def diagnose(job: Job, program: Program, source: SourceFile) -> Diagnostics:
+    """A fix's `elsewhere` then names only other files that it changes, once each and in order."""
+    target = Target(program, source, job.settings.options)
+    found = [diagnostic for rule in job.settings.rules for diagnostic in rule.check(target)]
+    found = unsuppressed(found, source)
+    if not found:
+        return {}
+    found.sort(key=lambda d: (d.start, d.end, d.code, d.message))
+    keys = fingerprints(found, source.text, display_path(job.path, job.root))
+    return {
+        key: _with_storable_fix(diagnostic, source, job.cwd)
+        for key, diagnostic in zip(keys, found, strict=True)
+        if key not in job.accepted
+    }
+
+
+def with_allowed_fix(diagnostic: Diagnostic, job: Job, editable: Editable) -> Diagnostic:
+    """Turns a fix into advice if it needs a file that it may not change."""
+    fix = diagnostic.fix
+    if fix is None:
+        return diagnostic
+    objections = [
+        f"`{display_path(path, job.cwd)}`, {objection}"
+        for path in other_files(diagnostic)
+        if (objection := editable.objection(job.path, path, diagnostic.code, fix.safety))
+    ]
+    if objections:
+        return by_hand(diagnostic, fix, f"it changes {', and '.join(objections)}")
+    return diagnostic
+
+
+def other_files(diagnostic: Diagnostic) -> list[Path]:
+    """The files that a diagnostic's fix changes, besides its own."""
+    return [other.source.path for other in diagnostic.fix.elsewhere] if diagnostic.fix else []
+
+
+def _with_storable_fix(diagnostic: Diagnostic, source: SourceFile, cwd: Path) -> Diagnostic:
+    """Sees to what every fix owes its files: comments are kept, and the edits can be stored."""
+    fix = diagnostic.fix
+    if fix is None:
+        return diagnostic
+    parts = []
+    for file, edits in _by_file(fix, source):
+        parts.append(FileEdits(file, keeping_comments(file, edits)))
+        try:
+            file.document.stored_edits(parts[-1].edits)
+        except SourceError as error:
+            where = "" if file is source else f" of `{display_path(file.path, cwd)}`"
+            return by_hand(diagnostic, fix, f"{error}{where}")
+    own, *others = parts
+    elsewhere = sorted((part for part in others if part.edits), key=lambda part: part.source.path)
+    return replace(diagnostic, fix=replace(fix, edits=own.edits, elsewhere=tuple(elsewhere)))
+
+
+def _by_file(fix: Fix, own: SourceFile) -> list[tuple[SourceFile, list[Edit]]]:
+    """The diagnostic's own file first. A rule may name a file twice, or its own as another."""
+    files = {own.path: (own, list(fix.edits))}
+    for other in fix.elsewhere:
+        files.setdefault(other.source.path, (other.source, []))[1].extend(other.edits)
+    return list(files.values())

@@ -1,0 +1,76 @@
+"""Rewrites source files, all or none, and loses no edit that someone made meanwhile."""
+
+import errno
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from dpfix.source.storage import drafted
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    path: Path
+    """Free of links."""
+    old: bytes
+    new: bytes
+
+
+def rewrite_together(files: Sequence[Rewrite]) -> dict[Path, str]:
+    """Returns nothing, or what went wrong: first the cause, then any file not put back.
+
+    Every new and old content is on disk before the first file is replaced, so that a full disk
+    cannot stop the work halfway, or its undoing.
+    """
+    drafts: dict[Path, Path] = {}
+    backups: dict[Path, Path] = {}
+    begun: list[Rewrite] = []
+    with ExitStack() as temporary:
+        try:
+            for file in files:
+                _require_unchanged(file)
+                drafts[file.path] = temporary.enter_context(drafted(file.path, file.new))
+                if len(files) > 1:
+                    backups[file.path] = temporary.enter_context(drafted(file.path, file.old))
+            for file in files:
+                _require_unchanged(file)
+                begun.append(file)
+                drafts[file.path].replace(file.path)
+        except OSError as error:
+            replaced = [other for other in begun if other is not file]
+            return {file.path: f"not written: {error.strerror}"} | _undo(replaced, backups)
+        except BaseException:  # such as Ctrl-C
+            _undo(begun, backups)
+            raise
+    return {}
+
+
+def _require_unchanged(file: Rewrite) -> None:
+    if file.path.read_bytes() != file.old:
+        raise OSError(errno.ESTALE, "it changed while dpfix ran")
+
+
+def _undo(files: Sequence[Rewrite], backups: dict[Path, Path]) -> dict[Path, str]:
+    return {
+        file.path: problem
+        for file in files
+        if file.path in backups and (problem := _put_back(file, backups[file.path]))
+    }
+
+
+def _put_back(file: Rewrite, backup: Path) -> str | None:
+    try:
+        content = file.path.read_bytes()
+        if content == file.new:
+            backup.replace(file.path)
+        if content in (file.old, file.new):
+            return None
+        why = "it has changed since"
+    except OSError as error:
+        why = str(error.strerror)
+    problem = f"holds part of a fix, and was not put back: {why}"
+    with suppress(OSError):
+        kept = backup.rename(backup.with_suffix(".orig"))
+        return f"{problem}; its old content is beside it, in {kept.name}"
+    return problem
