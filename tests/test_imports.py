@@ -74,7 +74,6 @@ def find_cycle(modules):
 
 def test_dpfix_has_no_import_cycle():
     modules = modules_of(Path(dpfix.__file__).parent)
-    modules = {m: p for m, p in modules.items() if "dpfix.analysis" not in m}  # TODO: delete
     assert "dpfix.cli" in modules
     assert " imports ".join(find_cycle(modules)) == ""
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from dpfix.analysis.program import Program
+from dpfix.analysis import Program
 from dpfix.engine.diagnosing import diagnose, other_files, with_allowed_fix
 from dpfix.engine.findings import Finding, Skipped
 from dpfix.engine.fix_loop import Diagnoses, Diagnostics, Repair, Sources, repair

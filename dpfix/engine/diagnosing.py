@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from dpfix.analysis.program import Program
+from dpfix.analysis import Program
 from dpfix.engine.editable import Editable
 from dpfix.engine.fix_loop import Diagnostics, by_hand
 from dpfix.engine.locating import fingerprints

@@ -1,11 +1,8 @@
 """DPF103: a tensor made on the CPU on the forward path."""
 
-import re
 from collections.abc import Iterator
 
-from dpfix.analysis.callers import constructing_scripts
-from dpfix.analysis.runs import Summary
-from dpfix.analysis.values import Site
+from dpfix.analysis import Happening, Site, Summary, Tensor, constructing_scripts
 from dpfix.transforms.diagnostic import Diagnostic
 from dpfix.transforms.fixes import strays
 from dpfix.transforms.fixes.strays import Stray
@@ -13,7 +10,6 @@ from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target, quoted
 
 CODE = "DPF103"
-_TAKES_AN_IMAGE = re.compile(r"\bImage\.Image\b|\bto_tensor\(|is_pil_image\(")
 
 
 def check(target: Target) -> Iterator[Diagnostic]:
@@ -54,14 +50,17 @@ def _reaches_gather(target: Target, stray: Stray) -> bool:
         for path in stray.paths
         if any(o.meetings and o in path.facts.origins for o in stray.origins)
     ]
-    children = {child.cls for path in stray.paths for child in path.facts.children}
+    children = {child for path in stray.paths for child in path.children}
     return any(path.cls not in children and not _is_a_converter(target, path) for path in returning)
 
 
 def _is_a_converter(target: Target, path: Summary) -> bool:
     """A module with no weights that turns host data, such as an image, into a tensor."""
     arguments = path.facts.arguments.values()
-    takes_host_data = bool(_TAKES_AN_IMAGE.search(path.entry.text)) or all(
+    takes_an_image = bool(
+        path.entry.mentions("Image", "to_tensor", "is_pil_image", "_is_pil_image")
+    )
+    takes_host_data = takes_an_image or all(
         argument.stays_behind and not argument.is_tensor_somewhere() for argument in arguments
     )
     return takes_host_data and not (path.uses_weights or target.wrapper_of(path))
@@ -71,8 +70,9 @@ def _caller_that_needs_the_cpu(target: Target, stray: Stray) -> Site | None:
     for path in stray.paths:
         for facts in constructing_scripts(target.program, path.cls):
             # A script that moves no model stays on the CPU, patched or not.
-            for site, tensor in facts.conversions if facts.placements else ():
-                if any(origin in stray.origins for origin in tensor.left):
+            uses = facts.receivers(Tensor, Happening.HOST_USE)
+            for site, tensor in uses if facts.has(Happening.MOVE_MODULE) else ():
+                if any(origin in stray.origins for origin in tensor.freed_from):
                     return site
     return None
 

@@ -1,17 +1,20 @@
 """DPF104: `next(self.parameters())` on the forward path."""
 
 import ast
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from dpfix.analysis import syntax
-from dpfix.analysis.values import (
+from dpfix.analysis import (
+    Happening,
     Lazy,
     Module,
     Site,
+    Weight,
+    casts_a_model,
+    syntax,
+    torch_api,
+    weight_anchor,
 )
-from dpfix.analysis.weights import weight_anchor
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.fixes import rewrite
 from dpfix.transforms.rule import Rule
@@ -20,12 +23,8 @@ from dpfix.transforms.target import Target, call_chain, once_per_node, quoted
 CODE = "DPF104"
 
 
-_CASTS = re.compile(
-    r"\.(?:double|half|bfloat16|long)\(\)|\.(?:float64|float16|double|long|int64)\b"
-)
-_HALVES = re.compile(r"\.(?:half|bfloat16)\(\)|\.to\([^()]*(?:float16|half)")
-_OWNER = re.compile(r"([\w.\[\]]+)\.parameters\(\)")
-_PLACEMENT = re.compile(r"device|dtype|is_cuda|get_device|new(?:_\w+)?")
+_OTHER_TYPES = ("double", "half", "bfloat16", "long", "float64", "float16", "int64")
+_PLACEMENT = torch_api.NEW | {"device", "dtype", "is_cuda", "get_device"}
 
 
 def check(target: Target) -> Iterator[Diagnostic]:
@@ -35,7 +34,7 @@ def check(target: Target) -> Iterator[Diagnostic]:
 
 def _loops(target: Target) -> Iterator[Diagnostic]:
     for summary in target.replicated_paths:
-        for site in filter(target.holds, summary.facts.parameter_loops):
+        for site in target.sites(summary.facts, Happening.PARAMETER_LOOP):
             yield target.report(
                 CODE,
                 site,
@@ -48,7 +47,7 @@ def _loops(target: Target) -> Iterator[Diagnostic]:
 def _first_parameters(target: Target) -> Iterator[Diagnostic]:
     groups: dict[ast.AST, list[tuple[Site, Module]]] = defaultdict(list)
     for summary in target.forward_paths:
-        for site, module in summary.facts.first_parameters:
+        for site, module in summary.facts.receivers(Module, Happening.FIRST_PARAMETER):
             if target.holds(site):
                 groups[site.node].append((site, module))
     for group in groups.values():
@@ -73,35 +72,30 @@ def _fix(
     target: Target, group: list[tuple[Site, Module]], parents: tuple[ast.AST, ...]
 ) -> Fix | None:
     site, module = group[0]
-    code = ast.unparse(site.node)
-    owner = _OWNER.search(code)
-    if owner is None or "," in code:
+    calls = syntax.calls_in(site.node, "parameters")
+    if (
+        len(calls) != 1
+        or not isinstance(calls[0].func, ast.Attribute)
+        or calls[0].args
+        or calls[0].keywords
+    ):
         return None
-    buffers = {
-        f"{owner[1]}.{name}"
-        for name, attribute in (module.attributes or {}).items()
-        if attribute.registered and getattr(attribute.value, "tag", "") != "parameter"
-    }
+    owner = ast.unparse(calls[0].func.value)
 
-    def is_a_parameter(weight: str) -> bool:
-        depth = weight.removeprefix(owner[1]).count(".")
-        is_named_so = (depth == 1 and weight not in buffers) or re.search(
-            r"\.(?:weight|bias)\w*$", weight
-        )
-        return weight.startswith((f"{owner[1]}.", f"{owner[1]}[")) and bool(is_named_so)
+    def is_a_parameter(code: str, weight: Weight) -> bool:
+        return weight.is_parameter and code.startswith((f"{owner}.", f"{owner}["))
 
     sites = [site for site, _ in group]
     anchor = weight_anchor(target.program, sites, is_a_parameter)
     mixes_types = False
-    if getattr(parents[-1], "attr", "") != "device":
-        if _may_mix_types(target, module):
-            first = re.compile(rf"{re.escape(owner[1])}\.{_first_child(target, module)}\b")
-            exact = weight_anchor(
-                target.program,
-                sites,
-                lambda weight: bool(first.match(weight)) and is_a_parameter(weight),
-            )
-            anchor, mixes_types = exact or anchor, exact is None
+    if getattr(parents[-1], "attr", "") != "device" and _may_mix_types(target, module):
+        first = f"{owner}.{_first_child(target, module)}"
+
+        def is_the_first(code: str, weight: Weight) -> bool:
+            return weight.is_parameter and f"{code}.".startswith((f"{first}.", f"{first}["))
+
+        exact = weight_anchor(target.program, sites, is_the_first)
+        anchor, mixes_types = exact or anchor, exact is None
     if anchor is None:
         return None
     assert isinstance(site.node, ast.expr)
@@ -114,8 +108,11 @@ def _fix(
 
 def _may_mix_types(target: Target, module: Module) -> bool:
     lineage = target.program.lineage(module.cls).classes if module.cls else ()
-    constructors = (cls.methods["__init__"].text for cls in lineage if "__init__" in cls.methods)
-    return any(map(_CASTS.search, constructors)) or target.program.shows(target.file, _HALVES)
+    constructors = (cls.methods["__init__"] for cls in lineage if "__init__" in cls.methods)
+    casts = any(
+        use.receiver for function in constructors for use in function.mentions(*_OTHER_TYPES)
+    )
+    return casts or casts_a_model(target.program, target.file, to_half=True)
 
 
 def _first_child(target: Target, module: Module) -> str:
@@ -126,7 +123,7 @@ def _first_child(target: Target, module: Module) -> str:
         a
         for a in attributes
         if (type(a.value) is Module and target.program.has_state(a.value))
-        or (type(a.value) is Lazy and module.cls and f"self.{a.name}(" in module.cls.text)
+        or (type(a.value) is Lazy and module.cls and module.cls.calls_own(a.name))
     )
     return next((attribute.name for attribute in (*own, *children)), "")
 
@@ -139,7 +136,7 @@ def _only_asks_for_placement(target: Target, use: syntax.Mention, is_alias: bool
     if isinstance(parent, ast.Attribute):
         call = use.outward().call
         asks_type = parent.attr == "type" and call is not None and not call.args
-        return asks_type or bool(_PLACEMENT.fullmatch(parent.attr))
+        return asks_type or parent.attr in _PLACEMENT
     if isinstance(parent, ast.Call):
         return syntax.last_name(parent.func) in ("to", "type_as")
     alias = parent.targets[0] if isinstance(parent, ast.Assign) and not is_alias else None

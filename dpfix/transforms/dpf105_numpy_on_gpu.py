@@ -1,40 +1,46 @@
 """DPF105: a GPU tensor converted to NumPy on the forward path."""
 
 import ast
-import re
 from collections.abc import Iterable
 
-from dpfix.analysis import naming, syntax
-from dpfix.analysis.anchors import is_sure_tensor
-from dpfix.analysis.values import Site
+from dpfix.analysis import (
+    Facts,
+    Happening,
+    Site,
+    Tensor,
+    asks_for_cuda,
+    is_sure_tensor,
+    known_outcome,
+    simple_tests,
+    syntax,
+)
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.fixes import rewrite
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target, call_chain, once_per_node, quoted
 
 CODE = "DPF105"
-_ASKS_KIND = re.compile(r"isinstance|is_tensor|type\(")
+_ASKS_KIND = ("isinstance", "is_tensor", "type")
 
 
 def check(target: Target) -> Iterable[Diagnostic]:
     return once_per_node(
         _report(target, site)
         for summary in target.forward_paths
-        for site, tensor in summary.facts.conversions
+        for site, tensor in summary.facts.receivers(Tensor, Happening.HOST_USE)
         if target.holds(site)
         and is_sure_tensor(tensor, site)
-        and not _has_a_gpu_sibling(target, site)
+        and not _has_a_gpu_sibling(target, summary.facts, site)
     )
 
 
-def _has_a_gpu_sibling(target: Target, site: Site) -> bool:
+def _has_a_gpu_sibling(target: Target, facts: Facts, site: Site) -> bool:
     """The code already asks where the tensor is, or whether it is one."""
     asks_kind = not _is_a_receiver(target, site)
     return any(
-        naming.CUDA_SWITCH.search(test)
-        or naming.CPU_SWITCH.search(test)
-        or (asks_kind and _ASKS_KIND.search(test))
-        for test in site.guards()
+        (asks_for_cuda(facts, test) and known_outcome(facts, test) != result)
+        or (asks_kind and syntax.calls_in(test, *_ASKS_KIND))
+        for test, result in simple_tests(site.branch)
     )
 
 

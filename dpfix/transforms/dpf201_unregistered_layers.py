@@ -2,11 +2,9 @@
 
 from collections.abc import Iterable
 
-from dpfix.analysis import holders
-from dpfix.analysis.holders import Holder
-from dpfix.transforms.diagnostic import Diagnostic, Fix
+from dpfix.analysis import Holder, find_holders, held_layers, reason_to_stay_hidden, registration_of
+from dpfix.transforms.diagnostic import Diagnostic
 from dpfix.transforms.fixes import registration
-from dpfix.transforms.fixes.hiding import reason_to_stay_hidden
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target, once_per_node
 
@@ -16,7 +14,7 @@ CODE = "DPF201"
 def check(target: Target) -> Iterable[Diagnostic]:
     found = [
         diagnostic
-        for holder in holders.holders(target.program, target.program.forward_paths(target.file))
+        for holder in find_holders(target.program, target.program.forward_paths(target.file))
         if holder.is_container
         and target.holds(holder.home)
         and (diagnostic := _report(target, holder))
@@ -33,7 +31,7 @@ def _report(target: Target, holder: Holder) -> Diagnostic | None:
     program, attribute, home = target.program, holder.attribute, holder.home
     cls = attribute.owner
     assert cls and home
-    ways = [holders.registration(program, cls, m) for m in holders.members(program, attribute)]
+    ways = [registration_of(program, cls, m) for m in held_layers(program, attribute)]
     if "" not in ways or not program.lineage(cls).is_module:
         return None
     fix, advice = None, ""
@@ -44,7 +42,7 @@ def _report(target: Target, holder: Holder) -> Diagnostic | None:
         risk = conversion.risk or reason_to_stay_hidden(program, cls, holder)
         keys = f"Checkpoints gain the keys `{attribute.name}.*`."
         note = f"Make it an `nn.{conversion.levels[0]}`. {keys} {risk}".strip()
-        fix = Fix("unsafe" if risk else "safe", note, tuple(dict.fromkeys(conversion.edits)))
+        fix = target.fix("unsafe" if risk else "safe", note, conversion.edits)
     except registration.NotConvertibleError as reason:
         advice = (
             f"There is no fix, because {reason}. "

@@ -4,12 +4,14 @@ import ast
 from collections.abc import Iterable
 from dataclasses import replace
 
-from dpfix.analysis import holders
-from dpfix.analysis.holders import Holder
-from dpfix.analysis.scopes import Class
-from dpfix.analysis.uses import are_related
-from dpfix.analysis.values import (
+from dpfix.analysis import (
+    Class,
+    Holder,
     Site,
+    are_related,
+    find_holders,
+    held_layers,
+    registration_of,
 )
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.fixes import aliases, moves
@@ -26,7 +28,7 @@ def check(target: Target) -> Iterable[Diagnostic]:
     program = target.program
     found = [
         h
-        for h in holders.holders(program, program.forward_paths(target.file))
+        for h in find_holders(program, program.forward_paths(target.file))
         if h.is_container and _ways(target, h) - {""}
     ]
     # A holder that this file assigns goes first, as it is the better place to report.
@@ -60,8 +62,8 @@ def _ways(target: Target, holder: Holder) -> set[str]:
     if not target.program.lineage(cls).is_module:
         return set()
     return {
-        holders.registration(target.program, cls, m)
-        for m in holders.members(target.program, holder.attribute)
+        registration_of(target.program, cls, m)
+        for m in held_layers(target.program, holder.attribute)
     }
 
 

@@ -1,23 +1,28 @@
 """DPF203: a method, lambda, hook or proxy that holds the original module."""
 
 import ast
-import re
 from collections.abc import Iterable, Iterator
 
-from dpfix.analysis import holders, syntax
-from dpfix.analysis.holders import Holder
-from dpfix.analysis.scopes import Class, Function
-from dpfix.analysis.uses import attribute_uses
-from dpfix.analysis.values import (
+from dpfix.analysis import (
     Attribute,
+    Class,
+    Function,
+    Happening,
+    Holder,
+    Module,
     Object,
     Partial,
     Routine,
     Site,
     Value,
+    attribute_uses,
+    contents,
+    find_holders,
     forced_leaves,
+    stores_outside_itself,
+    syntax,
+    wraps_in,
 )
-from dpfix.analysis.wrapping import contents
 from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.fixes import rewrite
@@ -30,13 +35,8 @@ _CHOSEN = "_chosen_forward"
 _REPLICATION_CALLBACK = "__data_parallel_replicate__"
 
 
-_STORES = re.compile(
-    r"[\w\]]\s*\[[^\]]*\]\s*=[^=]|self\.\w+\s*=[^=]|\.append\(|\b(?:global|nonlocal)\b"
-)
-
-
 def check(target: Target) -> Iterable[Diagnostic]:
-    found = holders.holders(target.program, target.program.forward_paths(target.file))
+    found = find_holders(target.program, target.program.forward_paths(target.file))
     stored = [d for holder in found if not holder.is_container for d in _stored(target, holder)]
     bound_in_lists = [
         d for holder in found if holder.is_container for d in _routines_in(target, holder)
@@ -157,13 +157,17 @@ def _dispatching_forward(target: Target, cls: Class) -> list[Edit]:
 
 def _hooks(target: Target) -> Iterator[Diagnostic]:
     """A hook that stores what it sees keeps one replica's share, or mixes devices."""
-    if "register_forward" not in target.source.text:
+    if not any(map(target.file.mentions, ("register_forward_hook", "register_forward_pre_hook"))):
         return
     blueprints = [target.program.blueprint(path.cls).facts for path in target.replicated_paths]
     forwards = [path.facts for path in target.replicated_paths]
-    for facts in [*blueprints, *forwards, *(script for script in target.scripts if script.wraps)]:
-        for site, hook in facts.hooks:
-            if target.holds(site) and _STORES.search(hook.function.text):
+    for facts in [
+        *blueprints,
+        *forwards,
+        *(script for script in target.scripts if wraps_in(script)),
+    ]:
+        for site, hook in facts.receivers(Routine, Happening.HOOK):
+            if target.holds(site) and stores_outside_itself(hook.function):
                 yield target.report(
                     CODE,
                     site,
@@ -175,11 +179,14 @@ def _hooks(target: Target) -> Iterator[Diagnostic]:
 
 def _patches(target: Target) -> Iterator[Diagnostic]:
     for facts in target.scripts:
-        for site, module in facts.patches:
+        for patch in facts.of(Happening.REPLACE_FORWARD):
+            site, module = patch.site, patch.receiver
             wrapped = (
-                m for wrapper in facts.wraps for m in contents(target.program, wrapper.inner)
+                m for wrapper in wraps_in(facts) for m in contents(target.program, wrapper.inner)
             )
-            if target.holds(site) and (module in wrapped if module else facts.wraps):
+            if target.holds(site) and (
+                module in wrapped if type(module) is Module else wraps_in(facts)
+            ):
                 yield target.report(
                     CODE,
                     site,

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from dpfix.analysis import holders
-from dpfix.analysis.values import Attribute
+from dpfix.analysis import Attribute, holds_parameters, is_container
 from dpfix.transforms.diagnostic import Diagnostic
 from dpfix.transforms.fixes import buffers, strays
 from dpfix.transforms.fixes.strays import Stray
@@ -17,7 +16,7 @@ def check(target: Target) -> Iterator[Diagnostic]:
     for stray in strays.failing(target, held=True):
         attribute = stray.origins[0].attribute
         assert attribute
-        if holders.holds_parameters(attribute):
+        if holds_parameters(attribute):
             continue
         plan = strays.plan_for(target, stray)
         risk = ""
@@ -27,7 +26,7 @@ def check(target: Target) -> Iterator[Diagnostic]:
             site, fix = located
             name = f"self.{attribute.name}" if attribute.owner else attribute.name
             is_distribution = getattr(attribute.value, "tag", "") == "distribution"
-            verb = "holds" if is_distribution or holders.is_container(attribute) else "is"
+            verb = "holds" if is_distribution or is_container(attribute) else "is"
             assignments: list[Related] = [(a.site, "assigned here") for a in attribute.assignments]
             yield target.report(
                 CODE,

@@ -1,16 +1,18 @@
 """DPF302: a Parameter that is moved after it is made."""
 
 import ast
-import re
 from collections.abc import Iterable
 
-from dpfix.analysis import syntax
-from dpfix.analysis.scopes import Class
-from dpfix.analysis.uses import attribute_uses
-from dpfix.analysis.values import (
+from dpfix.analysis import (
+    Class,
+    Function,
+    Happening,
     Site,
     Tensor,
+    parameter_risk,
+    syntax,
     tensors_in,
+    would_be_overwritten,
 )
 from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Diagnostic, Fix
@@ -19,21 +21,16 @@ from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target, once_per_node, quoted
 
 CODE = "DPF302"
-_STARTS_BLANK = re.compile(r"rand|empty|zeros|ones|normal|uniform|Tensor\([\w., ]*\)")
-_INIT_LOOP = re.compile(r"parameters\(\):(?s:.{0,200}?)(?:init\.|\.(?:normal|uniform)_\()")
 
 
 def check(target: Target) -> Iterable[Diagnostic]:
-    if "Parameter" not in target.source.text or not re.search(
-        r"\.(?:to|cuda)\(", target.source.text
-    ):
-        return []
+    program = target.program
     return once_per_node(
         diagnostic
         for cls in target.file.classes
-        if "Parameter" in cls.text and target.program.lineage(cls).is_module
-        for site, parameter, _ in target.program.blueprint(cls).facts.moved_parameters
-        if target.holds(site) and (diagnostic := _report(target, cls, site, parameter))
+        if cls.mentions("Parameter") and program.lineage(cls).is_module
+        for site, moved in program.blueprint(cls).facts.receivers(Tensor, Happening.MOVE_PARAMETER)
+        if target.holds(site) and (diagnostic := _report(target, cls, site, moved))
     )
 
 
@@ -50,11 +47,11 @@ def _report(target: Target, cls: Class, site: Site, parameter: Tensor) -> Diagno
         for t in tensors_in(step.value)
         if t.made is parameter.made
     ]
-    if not holding and "self." not in source.segment(statement):
+    if not holding and "self" not in syntax.identifiers(statement):
         return None
     is_assigned = isinstance(statement, ast.Assign) and statement.value is call
     stored = statement.targets[0] if isinstance(statement, ast.Assign) and is_assigned else None
-    if stored is not None and ast.unparse(stored) == ast.unparse(receiver):
+    if stored is not None and syntax.same_code(stored, receiver):
         edits = rewrite.append(source, stored, ".data") + rewrite.append(source, receiver, ".data")
         return target.report(
             CODE,
@@ -87,13 +84,9 @@ def _move_inside(target: Target, cls: Class, move: ast.Call, name: str, site: Si
         and parameter.func.attr == "float"
     ):
         parameter = parameter.func.value
-    risk = _risk(target, cls, name) if name else ""
+    risk = parameter_risk(target.program, cls, name) if name else ""
     keys = f" Checkpoints gain the key `{name}`." if name else ""
-    if (
-        isinstance(parameter, ast.Name)
-        and site.function
-        and "requires_grad" not in site.function.text
-    ):
+    if isinstance(parameter, ast.Name) and site.function and not _sets_gradients(site.function):
         constructor, imports = spelling.spell(site, "torch.nn.Parameter")
         edits = imports + rewrite.pass_to(source, move, constructor)
         return Fix(
@@ -110,42 +103,17 @@ def _move_inside(target: Target, cls: Class, move: ast.Call, name: str, site: Si
     edits = [*rewrite.append(source, data, source.text[start:end]), Edit(start, end, "")]
     if syntax.literal(syntax.argument(parameter, 1, "requires_grad"), True) is False:
         risk = "It is frozen, so existing checkpoints may be right without it."
-    elif not _STARTS_BLANK.search(ast.unparse(data)) and target.program.shows(cls.file, _INIT_LOOP):
+    elif would_be_overwritten(target.program, cls.file, data):
         risk = "Its values are preset, and a loop over the parameters would now overwrite them."
     note = f"Move the data inside the Parameter.{keys} {risk}".strip()
     return Fix("unsafe" if risk else "safe", note, tuple(edits))
 
 
-def _risk(target: Target, cls: Class, name: str) -> str:
-    """What other code does with the attribute that only a plain tensor allows."""
-    attribute = target.program.attributes(cls).get(name)
-    if attribute and not all(assignment.initialised for assignment in attribute.assignments):
-        return "It is assigned before `super().__init__()`, which a Parameter does not allow."
-    made = (
-        {
-            a.site.node
-            for a in attribute.assignments
-            if getattr(a.value, "tag", "") == "parameter" and not a.late
-        }
-        if attribute
-        else set()
+def _sets_gradients(function: Function) -> bool:
+    """A new Parameter would want a gradient, whatever the old one was told."""
+    return bool(function.mentions("requires_grad", "requires_grad_")) or any(
+        syntax.argument(call, 1, "requires_grad") for call in function.calls("Parameter")
     )
-    for _, mention in attribute_uses(target.program, cls, name):
-        parent = mention.parent
-        if (
-            mention.is_store
-            and parent not in made
-            and not re.match(
-                r"None$|[\w.]*Parameter\(", ast.unparse(getattr(parent, "value", parent))
-            )
-        ):
-            return "Other code assigns a plain tensor to it, which would now raise."
-        is_method = isinstance(parent, ast.Attribute) and parent.attr.endswith("_")
-        is_item = isinstance(parent, ast.Subscript) and mention.outward().is_store
-        blocks = (ast.unparse(p.items[0]) for p in mention.parents if isinstance(p, ast.With))
-        if (is_method or is_item) and not any("no_grad" in block for block in blocks):
-            return "Other code changes it in place, which a Parameter does not allow."
-    return ""
 
 
 RULE = Rule(

@@ -1,20 +1,28 @@
 """DPF303: state, a layer or a Parameter made in forward and needed later."""
 
 import ast
-import re
 from collections.abc import Iterable, Iterator
 
-from dpfix.analysis.facts import Write
-from dpfix.analysis.runs import Summary
-from dpfix.analysis.scopes import Class
-from dpfix.analysis.uses import attribute_uses
-from dpfix.analysis.values import Module, Site, Tensor, leaves, tensors_in
+from dpfix.analysis import (
+    Class,
+    Happening,
+    Module,
+    Site,
+    Summary,
+    Tensor,
+    Write,
+    attribute_uses,
+    constant_of,
+    leaves,
+    simple_tests,
+    syntax,
+    tensors_in,
+)
 from dpfix.transforms.diagnostic import Diagnostic
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Related, Target, call_chain, once_per_node, quoted
 
 CODE = "DPF303"
-_SETS_WEIGHTS = re.compile(r"\.data\.\w+_\(|\.copy_\(|\.data [-+*]?=")
 
 
 def check(target: Target) -> Iterable[Diagnostic]:
@@ -24,8 +32,8 @@ def check(target: Target) -> Iterable[Diagnostic]:
 
 
 def _reports(target: Target, summary: Summary) -> Iterator[Diagnostic]:
-    for layer in summary.facts.layers_made:
-        if layer.site and target.holds(layer.site) and _is_trainable(layer, summary):
+    for _, layer in summary.facts.receivers(Module, Happening.BUILD):
+        if layer.site and target.holds(layer.site) and _is_trainable(layer):
             yield target.report(
                 CODE,
                 layer.site,
@@ -35,26 +43,23 @@ def _reports(target: Target, summary: Summary) -> Iterator[Diagnostic]:
                 advice="Build it in `__init__`. A lazy layer such as `nn.LazyLinear` can "
                 "infer its input size.",
             )
-    for site in summary.facts.buffer_stores:
-        if target.holds(site):
-            yield target.report(
-                CODE,
-                site,
-                f"each replica stores into its own copy in {quoted(site)}, "
-                "and at most the first is kept",
-                related=call_chain(site),
-                advice="Return the new values from forward, and store them outside the wrapper.",
-            )
-    for site in summary.facts.shared_appends:
-        if target.holds(site):
-            yield target.report(
-                CODE,
-                site,
-                f"all replicas append to the same list {quoted(site)}, in no fixed order",
-                related=call_chain(site),
-                advice="Collect the values in a local list, and return those that are needed "
-                "later.",
-            )
+    for site in target.sites(summary.facts, Happening.STORE_IN_WEIGHT):
+        yield target.report(
+            CODE,
+            site,
+            f"each replica stores into its own copy in {quoted(site)}, "
+            "and at most the first is kept",
+            related=call_chain(site),
+            advice="Return the new values from forward, and store them outside the wrapper.",
+        )
+    for site in target.sites(summary.facts, Happening.SHARED_APPEND):
+        yield target.report(
+            CODE,
+            site,
+            f"all replicas append to the same list {quoted(site)}, in no fixed order",
+            related=call_chain(site),
+            advice="Collect the values in a local list, and return those that are needed later.",
+        )
     for write in summary.facts.writes:
         if target.holds(write.site) and (reason := _later_use(target, summary, write)):
             yield target.report(
@@ -68,10 +73,21 @@ def _reports(target: Target, summary: Summary) -> Iterator[Diagnostic]:
             )
 
 
-def _is_trainable(layer: Module, summary: Summary) -> bool:
+def _is_trainable(layer: Module) -> bool:
     """A layer whose weights forward sets itself is only a way to call a function."""
     assert layer.site and layer.site.function
-    return not re.search(r"\.weight(?:\.data)?\s*=|\.weight\.data\.", layer.site.function.text)
+    weights = layer.site.function.mentions("weight")
+    return not any(
+        use.receiver and (use.is_store or _is_changed_through_data(use)) for use in weights
+    )
+
+
+def _is_changed_through_data(weight: syntax.Mention) -> bool:
+    return syntax.last_name(weight.parent) == "data" and _is_changed(weight.outward())
+
+
+def _is_changed(data: syntax.Mention) -> bool:
+    return data.is_store or syntax.last_name(data.parent).endswith("_")
 
 
 def _later_use(target: Target, summary: Summary, write: Write) -> Related | None:
@@ -98,11 +114,14 @@ def _later_use(target: Target, summary: Summary, write: Write) -> Related | None
 def _marks_an_initialisation(summary: Summary, write: Write) -> bool:
     """`if not self.ready:` would set the weights again on every call."""
     return (
-        type(getattr(write.value, "constant", None)) in (bool, int)
+        type(constant_of(write.value)) in (bool, int)
         and any(
-            re.search(rf"\bself\.{re.escape(write.name)}\b", test) for test in write.site.guards()
+            write.name in syntax.identifiers(test) for test, _ in simple_tests(write.site.branch)
         )
-        and any(_SETS_WEIGHTS.search(function.text) for function in summary.facts.entered)
+        and any(
+            function.calls("copy_") or any(map(_is_changed, function.mentions("data")))
+            for function in summary.facts.entered
+        )
     )
 
 

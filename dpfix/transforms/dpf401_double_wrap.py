@@ -1,19 +1,23 @@
 """DPF401: DataParallel applied twice, or nested."""
 
 import ast
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from dpfix.analysis import syntax
-from dpfix.analysis.semantics import conditions
-from dpfix.analysis.uses import has_unseen_callers
-from dpfix.analysis.values import (
+from dpfix.analysis import (
+    LOAD,
+    Happening,
     Site,
     Wrapper,
+    contents,
+    exclude_each_other,
+    has_unseen_callers,
     options,
+    syntax,
+    uses_one_gpu,
+    wrappers_in,
+    wraps_in,
 )
-from dpfix.analysis.wrapping import contents, uses_one_gpu
 from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.fixes import rewrite
@@ -23,12 +27,9 @@ from dpfix.transforms.target import Target, once_per_node
 CODE = "DPF401"
 
 
-_TWO_LEVELS = re.compile(r"\bmodule\.module\b")
-
-
 def check(target: Target) -> Iterable[Diagnostic]:
     by_node: dict[ast.AST, list[Wrapper]] = defaultdict(list)
-    for wrapper in (wrapper for facts in target.scripts for wrapper in facts.wraps):
+    for wrapper in (wrapper for facts in target.scripts for wrapper in wraps_in(facts)):
         by_node[wrapper.site.node].append(wrapper)
     twice = [
         d
@@ -39,23 +40,16 @@ def check(target: Target) -> Iterable[Diagnostic]:
     return once_per_node([*twice, *nested])
 
 
-def _earlier_wraps(wrapper: Wrapper) -> list[Wrapper]:
-    assert isinstance(wrapper.site.node, ast.Call)
-    argument = syntax.argument(wrapper.site.node, 0, "module")
-    inner = conditions.narrowed(wrapper.inner, syntax.last_name(argument), wrapper.site.branch)
-    return [option for option in options(inner) if type(option) is Wrapper]
-
-
 def _twice(target: Target, group: list[Wrapper]) -> Diagnostic | None:
     site = group[0].site
-    earlier = [inner for wrapper in group for inner in _earlier_wraps(wrapper)]
+    earlier = [inner for wrapper in group for inner in wrappers_in(wrapper.inner)]
     # On one GPU the outer wrapper only passes the call on.
     if not earlier or all(uses_one_gpu(wrapper) for wrapper in group):
         return None
     always = all(type(wrapper.inner) is Wrapper for wrapper in group) and not _has_other_callers(
         target, group
     )
-    edits = _remove(target, site) if always else _guard(target, site)
+    edits = (_remove(target, site) if always else None) or _guard(target, site)
     risk = _risk(target, group, earlier)
     note = "Remove the second wrap." if always else "Wrap only a model that is not wrapped yet."
     note += " Checkpoint keys lose one `module.` prefix."
@@ -100,11 +94,14 @@ def _options_of(wrapper: Wrapper) -> list[str]:
 def _risk(target: Target, group: list[Wrapper], earlier: list[Wrapper]) -> str:
     if any(_options_of(wrapper) != _options_of(group[0]) for wrapper in earlier):
         return "The two wraps have different arguments."
-    if any(target.program.shows(wrapper.site.file, _TWO_LEVELS) for wrapper in (*group, *earlier)):
+    files = dict.fromkeys(wrapper.site.file for wrapper in (*group, *earlier))
+    unwraps = (use for file in files for _, use in target.program.references(file, "module"))
+    reaches_through = any(syntax.last_name(use.receiver) == "module" for use in unwraps)
+    if reaches_through or any(facts.has(Happening.DOUBLE_UNWRAP) for facts in target.scripts):
         return "Other code reaches through both wrappers."
-    if any(facts.double_unwraps for facts in target.scripts):
-        return "Other code reaches through both wrappers."
-    loaded = (v for facts in target.scripts for _, value, _ in facts.loads for v in options(value))
+    loaded = (
+        v for facts in target.scripts for load in facts.of(LOAD) for v in options(load.receiver)
+    )
     if any(value in group for value in loaded):
         return "A checkpoint is loaded into the outer wrapper, and its keys would no longer match."
     return ""
@@ -138,7 +135,7 @@ def _remove(target: Target, site: Site) -> list[Edit] | None:
             return rewrite.remove_statement(source, statement)
         if isinstance(parent, ast.If) and not parent.orelse and _is_removable(target, parent):
             return rewrite.remove_statement(source, parent)
-        return _guard(target, site)
+        return None
     return _unwrap(target, site)
 
 
@@ -199,9 +196,7 @@ def _nested(target: Target, outer: Wrapper) -> Iterator[Diagnostic]:
     direct = options(outer.inner)
     for inner in contents(target.program, outer.inner):
         if type(inner) is Wrapper and inner not in direct and target.holds(inner.site):
-            if conditions.contradict(
-                conditions.atoms(inner.site.branch), conditions.atoms(outer.site.branch)
-            ):
+            if exclude_each_other(inner.site.branch, outer.site.branch):
                 continue
             edits = _remove(target, inner.site)
             note = (
@@ -213,9 +208,7 @@ def _nested(target: Target, outer: Wrapper) -> Iterator[Diagnostic]:
                 inner.site,
                 "this wrapper ends up inside another DataParallel",
                 related=[(outer.site, "the outer wrap")],
-                fix=Fix("unsafe", note, tuple(edits))
-                if edits and "isinstance" not in "".join(e.text for e in edits)
-                else None,
+                fix=Fix("unsafe", note, tuple(edits)) if edits else None,
                 advice="Wrap only the outermost module.",
             )
 

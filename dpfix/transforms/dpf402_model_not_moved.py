@@ -1,23 +1,28 @@
 """DPF402: a wrapped model that is not on the first of its GPUs."""
 
 import ast
-import re
 from collections.abc import Iterable
 
-from dpfix.analysis import naming, syntax
-from dpfix.analysis.facts import Facts, WrappedCall
-from dpfix.analysis.semantics import conditions
-from dpfix.analysis.values import (
+from dpfix.analysis import (
     Device,
+    Event,
+    Facts,
     Items,
     Module,
     Place,
     Site,
     Wrapper,
+    defaults_to_gpu,
+    device_ids,
+    exclude_each_other,
     force,
+    hints,
+    may_place_itself,
     options,
+    setting,
+    syntax,
+    wrapped_calls,
 )
-from dpfix.analysis.wrapping import contents, uses_one_gpu
 from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.fixes import rewrite
@@ -26,34 +31,29 @@ from dpfix.transforms.target import Target, once_per_node
 
 CODE = "DPF402"
 _NEEDS_A_GPU = "Move it to the first GPU. The script then needs one."
-_SETS_DEVICE = re.compile(r"set_device\(|cuda\.device\(")
 
 
 def check(target: Target) -> Iterable[Diagnostic]:
     return once_per_node(
         diagnostic
         for facts in target.scripts
-        for call in facts.wrapped_calls
-        if target.holds(call.wrapper.site) and (diagnostic := _report(target, facts, call))
+        for call, wrapper in wrapped_calls([facts])
+        if target.holds(wrapper.site) and (diagnostic := _report(target, facts, call, wrapper))
     )
 
 
-def _report(target: Target, facts: Facts, call: WrappedCall) -> Diagnostic | None:
-    wrapper, program = call.wrapper, target.program
-    model = wrapper.inner
+def _report(target: Target, facts: Facts, call: Event, wrapper: Wrapper) -> Diagnostic | None:
+    program, model = target.program, wrapper.inner
     if type(model) is not Module or model.made_by is None or model.made_by.facts is not facts:
         return None
-    if model.escaped or not program.has_state(model) or uses_one_gpu(wrapper):
+    if model.escaped or not program.has_state(model):
         return None
     ids = _device_ids(target, wrapper)
     first = getattr(ids.members[0], "constant", None) if ids and ids.exact and ids.members else None
-    first = first if wrapper.device_ids else 0
+    first = first if device_ids(wrapper) else 0
     to_first = _move_to_first_gpu(target, wrapper, ids is not None, first)
-    known = conditions.atoms(wrapper.site.branch)
     moves = [
-        (s, d)
-        for s, d in model.placed
-        if not conditions.contradict(known, conditions.atoms(s.branch))
+        (s, d) for s, d in model.placed if not exclude_each_other(wrapper.site.branch, s.branch)
     ]
     if model.added_after_move and target.holds(model.added_after_move):
         layer = getattr(model.added_after_move.node, "value", None)
@@ -71,7 +71,7 @@ def _report(target: Target, facts: Facts, call: WrappedCall) -> Diagnostic | Non
         )
     if moves:
         return _on_another_gpu(target, wrapper, moves, first, to_first)
-    if _may_place_itself(target, model):
+    if defaults_to_gpu(program, target.file) or may_place_itself(program, model):
         return None
     assert isinstance(wrapper.site.node, ast.Call)
     edits = rewrite.append(target.source, wrapper.site.node, to_first)
@@ -88,9 +88,7 @@ def _on_another_gpu(
     target: Target, wrapper: Wrapper, moves: list[tuple[Site, Device]], first: object, to_first: str
 ) -> Diagnostic | None:
     site, device = moves[-1]
-    is_default = device.place is Place.CURRENT and not target.program.shows(
-        target.file, _SETS_DEVICE
-    )
+    is_default = device.place is Place.CURRENT and not _sets_the_current_gpu(target)
     index = 0 if is_default else device.index
     if type(first) is not int or index in (None, first) or len({d.index for _, d in moves}) > 1:
         return None
@@ -122,34 +120,27 @@ def _move_last(target: Target, wrapper: Wrapper, move: Site, to_first: str) -> l
 
 
 def _device_ids(target: Target, wrapper: Wrapper) -> Items | None:
-    if wrapper.device_ids is None:
+    if (given := device_ids(wrapper)) is None:
         return None
-    node, value = wrapper.device_ids
-    if isinstance(node, ast.Attribute) and naming.SETTINGS.match(syntax.last_name(node.value)):
-        value = target.program.setting(wrapper.site.file, node.attr)
+    node, value = given
+    if isinstance(node, ast.Attribute) and hints.looks_like_settings(syntax.last_name(node.value)):
+        value = setting(target.program, wrapper.site.file, node.attr)
     lists = [option for option in options(force(value)) if type(option) is Items]
     return lists[0] if len(lists) == 1 else None
 
 
 def _move_to_first_gpu(target: Target, wrapper: Wrapper, is_list: bool, first: object) -> str:
-    if wrapper.device_ids and is_list and syntax.is_pure(wrapper.device_ids[0]):
-        return f".cuda({target.source.segment(wrapper.device_ids[0])}[0])"
+    if (given := device_ids(wrapper)) and is_list and syntax.is_pure(given[0]):
+        return f".cuda({target.source.segment(given[0])}[0])"
     return f".cuda({first or ''})"
 
 
-def _may_place_itself(target: Target, model: Module) -> bool:
-    program = target.program
-    if program.defaults_to_gpu(target.file):
-        return True
-    for module in contents(program, model):
-        if type(module) is Module:
-            texts = [cls.text for cls in program.lineage(module.cls).classes] if module.cls else []
-            texts += [module.site.file.source.segment(module.site.node)] if module.site else []
-            if (module is not model and module.placed) or any(
-                re.search(r"\.(?:cuda|to)\(|device=", text) for text in texts
-            ):
-                return True
-    return False
+def _sets_the_current_gpu(target: Target) -> bool:
+    calls = target.program.calls(target.file, "set_device", "device")
+    return any(
+        syntax.last_name(call.func) == "set_device" or file.dotted(call.func) == "torch.cuda.device"
+        for file, call in calls
+    )
 
 
 RULE = Rule(

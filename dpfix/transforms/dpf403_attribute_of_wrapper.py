@@ -4,14 +4,21 @@ import ast
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from dpfix.analysis import syntax
-from dpfix.analysis.semantics import conditions
-from dpfix.analysis.values import (
+from dpfix.analysis import (
+    UNKNOWN,
+    Facts,
+    Happening,
     Module,
     Site,
     Value,
     Wrapper,
+    constant_of,
+    force,
+    hints,
     options,
+    simple_tests,
+    syntax,
+    wrappers_in,
 )
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.fixes import rewrite, spelling
@@ -24,23 +31,39 @@ CODE = "DPF403"
 def check(target: Target) -> Iterable[Diagnostic]:
     groups: dict[ast.AST, list[tuple[Site, Value]]] = defaultdict(list)
     for facts in target.scripts:
-        for site, value in facts.wrapper_reads:
-            if target.holds(site) and _receiver(site.node):
+        for site, value in _accesses(target, facts):
+            if not _is_for_training(target, facts, value):
                 groups[site.node].append((site, value))
-        for site, value, name in facts.wrapper_writes:
-            stored = next(iter(getattr(site.node, "targets", ())), None)
-            if (
-                target.holds(site)
-                and isinstance(stored, ast.Attribute)
-                and _belongs_to_model(target, value, name)
-            ):
-                groups[stored].append((site.at(stored), value))
     reads = [
-        _report(target, group)
-        for group in groups.values()
-        if not (_is_guarded(target, group[0][0]) or _is_for_training(target, group))
+        _report(target, group) for group in groups.values() if not _is_guarded(target, group[0][0])
     ]
     return once_per_node([*reads, *_unwrapped_calls(target)])
+
+
+def _accesses(target: Target, facts: Facts) -> Iterator[tuple[Site, Value]]:
+    for read in facts.of(Happening.WRAPPER_READ):
+        if target.holds(read.site) and _receiver(read.site.node):
+            yield read.site, read.receiver
+    for write in facts.of(Happening.WRAPPER_WRITE):
+        statement, name = write.site.node, str(constant_of(write.result))
+        if target.holds(write.site) and isinstance(statement, ast.Assign):
+            stored = statement.targets[0]
+            if isinstance(stored, ast.Attribute) and not _is_a_copy(statement.value, name):
+                if _belongs_to_model(target, write.receiver, name):
+                    yield write.site.at(stored), write.receiver
+
+
+def _is_a_copy(value: ast.expr, name: str) -> bool:
+    """`wrapper.names = model.names` is meant for the wrapper."""
+    if isinstance(value, ast.Call) and syntax.last_name(value.func) == "getattr":
+        return name in map(syntax.literal, value.args[1:2])
+    owner = syntax.last_name(value.value) if isinstance(value, ast.Attribute) else ""
+    return (
+        bool(owner)
+        and syntax.last_name(value) == name
+        and owner != "self"
+        and not hints.looks_like_settings(owner)
+    )
 
 
 def _belongs_to_model(target: Target, value: Value, name: str) -> bool:
@@ -58,26 +81,40 @@ def _belongs_to_model(target: Target, value: Value, name: str) -> bool:
 def _is_guarded(target: Target, site: Site) -> bool:
     """The code has another branch for a wrapped model."""
     for parent in syntax.parents_of(target.source, site.node):
-        if isinstance(parent, ast.If | ast.IfExp | ast.Try):
-            reach = (
-                f".module.{site.node.attr}" if isinstance(site.node, ast.Attribute) else ".module["
-            )
-            text = target.source.segment(parent)
-            if reach in text or (isinstance(parent, ast.Try) and "AttributeError" in text):
+        if isinstance(parent, ast.Try):
+            if any(
+                h.type and "AttributeError" in syntax.identifiers(h.type) for h in parent.handlers
+            ):
                 return True
-            if not isinstance(parent, ast.Try) and "hasattr" in target.source.segment(parent.test):
-                return True
+        elif not isinstance(parent, ast.If | ast.IfExp):
+            continue
+        elif syntax.calls_in(parent.test, "hasattr"):
+            return True
+        unwrapped = (use.parent for use in target.file.mentions("module", parent) if use.receiver)
+        if any(
+            type(use) is type(site.node) and syntax.last_name(use) == syntax.last_name(site.node)
+            for use in unwrapped
+        ):
+            return True
     return False
 
 
-def _is_for_training(target: Target, group: list[tuple[Site, Value]]) -> bool:
+def _is_for_training(target: Target, facts: Facts, value: Value) -> bool:
     """A factory that wraps only in training mode, called by a script that does not train."""
-    wrappers = [
-        option for _, value in group for option in options(value) if type(option) is Wrapper
-    ]
-    return "backward" not in target.source.text and all(
-        any(result and "train" in text.lower() for text, result in conditions.atoms(w.site.branch))
-        for w in wrappers
+    return not target.file.mentions("backward") and all(
+        any(
+            result and _asks_for_training(facts, test)
+            for test, result in simple_tests(wrapper.site.branch)
+        )
+        for wrapper in wrappers_in(value)
+    )
+
+
+def _asks_for_training(facts: Facts, test: ast.expr) -> bool:
+    modes = [str(syntax.literal(node)) for node in getattr(test, "comparators", ())]
+    is_unknown = UNKNOWN in options(force(facts.tests.get(test, UNKNOWN)))
+    return any(
+        map(hints.looks_like_training, [*modes, *(syntax.identifiers(test) if is_unknown else ())])
     )
 
 
@@ -92,14 +129,12 @@ def _report(target: Target, group: list[tuple[Site, Value]]) -> Diagnostic:
     site = group[0][0]
     receiver = _receiver(site.node)
     assert receiver
-    wrappers = [
-        option for _, value in group for option in options(value) if type(option) is Wrapper
-    ]
+    wrappers = [wrapper for _, value in group for wrapper in wrappers_in(value)]
     if all(type(value) is Wrapper for _, value in group) and site.caller is None:
         edits = rewrite.append(target.source, receiver, ".module")
     else:
         model = target.source.segment(receiver)
-        fallback = f", {spelling.string(target.file, 'module')}, {model})"
+        fallback = f", {spelling.string(site, 'module')}, {model})"
         edits = (
             rewrite.surround(target.source, receiver, "getattr(", fallback)
             if syntax.is_pure(receiver)
@@ -119,16 +154,16 @@ def _report(target: Target, group: list[tuple[Site, Value]]) -> Diagnostic:
 def _unwrapped_calls(target: Target) -> Iterator[Diagnostic]:
     """`model = model.module` before training, which quietly leaves all GPUs but one idle."""
     for facts in target.scripts:
-        for site, wrapper in facts.unwraps:
+        for site, wrapper in facts.receivers(Wrapper, Happening.UNWRAP):
             if (
                 not target.holds(site)
                 or site.function is None
-                or ".backward(" not in site.function.text
+                or not site.function.calls("backward")
             ):
                 continue
             calls = (
                 s
-                for s, module in facts.bare_calls
+                for s, module in facts.receivers(Module, Happening.MODULE_CALL)
                 if s.function is site.function and module in options(wrapper.inner)
             )
             if call := next((s for s in calls if s.node.lineno > site.node.lineno), None):

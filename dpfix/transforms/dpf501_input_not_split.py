@@ -1,24 +1,32 @@
 """DPF501: an input that is not split, or is split wrongly."""
 
-import re
+import ast
 from collections.abc import Iterable, Iterator
 
-from dpfix.analysis import naming
-from dpfix.analysis.evidence import Subject
-from dpfix.analysis.facts import WrappedCall
-from dpfix.analysis.runs import Summary
-from dpfix.analysis.values import (
+from dpfix.analysis import (
+    PACK,
+    Event,
+    Happening,
     Items,
     Object,
     Plain,
+    Subject,
+    Summary,
     Tensor,
     Value,
+    Wrapper,
+    batch_rows,
+    called_paths,
     force,
+    hints,
     leaves,
+    named_arguments,
     options,
+    split_dim,
+    syntax,
     tensors_in,
+    wrapped_calls,
 )
-from dpfix.analysis.wrapping import called_paths, named_arguments, split_dim, uses_one_gpu
 from dpfix.transforms.diagnostic import Diagnostic
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Related, Target, once_per_node, quoted
@@ -51,26 +59,26 @@ _UNBATCHED = (
 
 def check(target: Target) -> Iterable[Diagnostic]:
     found: list[Diagnostic] = []
-    for facts in target.scripts:
-        for call in facts.wrapped_calls:
-            if target.holds(call.site) and not uses_one_gpu(call.wrapper):
-                for summary in called_paths(target.program, call):
-                    found += _at_call(target, call, summary)
-                    found += _stored_inputs(target, call, summary)
+    for call, wrapper in wrapped_calls(target.scripts):
+        for summary in called_paths(target.program, wrapper) if target.holds(call.site) else ():
+            found += _at_call(target, call, wrapper, summary)
+            found += _stored_inputs(target, call, summary)
     if target.options.assume_wrapped:
         found += (d for summary, _ in target.outermost_paths for d in _in_forward(target, summary))
     return once_per_node(found)
 
 
-def _at_call(target: Target, call: WrappedCall, summary: Summary) -> Iterator[Diagnostic]:
-    for name, node, value in named_arguments(call, summary):
+def _at_call(
+    target: Target, call: Event, wrapper: Wrapper, summary: Summary
+) -> Iterator[Diagnostic]:
+    for name, node, value in named_arguments(call, summary.entry):
         subject = summary.facts.arguments.get(name)
         given = [v for v in options(force(value)) if getattr(v, "kind", "") != "none"]
         problems = [_problem(target, call, summary, subject, v) for v in given] if subject else []
         if subject and problems and all(problems) and (problem := problems[0]):
             site = call.site.at(node)
             related: list[Related] = [
-                (call.wrapper.site, "wrapped here"),
+                (wrapper.site, "wrapped here"),
                 (subject.iterated, "forward iterates over it"),
                 *(
                     (read, f"forward reads `{field}`")
@@ -83,7 +91,7 @@ def _at_call(target: Target, call: WrappedCall, summary: Summary) -> Iterator[Di
 
 
 def _problem(
-    target: Target, call: WrappedCall, summary: Summary, subject: Subject, value: Value
+    target: Target, call: Event, summary: Summary, subject: Subject, value: Value
 ) -> Problem | None:
     if type(value) is Object and not _is_a_collection(target, value):
         held = [name for name, field in value.attributes.items() if type(field.value) is Tensor]
@@ -107,38 +115,30 @@ def _problem(
         if members and all(type(member) is Plain for member in members):
             return _PYTHON_DATA if is_per_sample else None
         return _SAMPLES if _is_a_batch_of_samples(subject) else None
-    return (
-        _UNBATCHED
-        if split_dim(call.wrapper) == 0 and _has_no_batch_dim(call, summary, subject, value)
-        else None
-    )
+    return _UNBATCHED if _has_no_batch_dim(call, summary, subject, value) else None
 
 
-def _has_no_batch_dim(call: WrappedCall, summary: Summary, subject: Subject, value: Value) -> bool:
-    if any(r.state and subject in _roots(r.state) for r in summary.facts.recurrences):
+def _has_no_batch_dim(call: Event, summary: Summary, subject: Subject, value: Value) -> bool:
+    if (
+        type(value) is not Tensor
+        or type(call.receiver) is not Wrapper
+        or split_dim(call.receiver) != 0
+    ):
         return False
-    if type(value) is Tensor and value.rank in (None, 2):
-        if any(getattr(mask, "subject", None) is subject for mask in summary.facts.unbatched):
-            return True
-    size = _batch_size(call)
-    return (
-        type(value) is Tensor and type(value.leading) is int and size not in (None, value.leading)
-    )
+    if any(subject in _roots(state.receiver) for state in summary.facts.of(Happening.HIDDEN_STATE)):
+        return False
+    is_a_mask = subject.is_unbatched and value.rank in (None, 2)
+    return is_a_mask or (value.rows is not None and batch_rows(call) not in (None, value.rows))
 
 
-def _batch_size(call: WrappedCall) -> int | None:
-    tensors = (force(value) for _, _, value in call.arguments)
-    return next((t.leading for t in tensors if type(t) is Tensor and type(t.leading) is int), None)
-
-
-def _stored_inputs(target: Target, call: WrappedCall, summary: Summary) -> Iterator[Diagnostic]:
+def _stored_inputs(target: Target, call: Event, summary: Summary) -> Iterator[Diagnostic]:
     """A batch that reaches forward through a setter, and not as an argument."""
     read = (origin.attribute for origin in summary.facts.origins)
     for attribute in dict.fromkeys(filter(None, read)):
         for step in attribute.assignments:
             value = force(step.value) if step.late and step.site.function else None
-            if type(value) is Tensor and (value.rank or 0) > 1 and value.leading:
-                if value.leading == _batch_size(call):
+            if type(value) is Tensor and (value.rank or 0) > 1 and value.rows:
+                if value.rows == batch_rows(call):
                     yield target.report(
                         CODE,
                         step.site if target.holds(step.site) else call.site,
@@ -154,11 +154,11 @@ def _roots(value: Value) -> list[Subject]:
 
 def _is_a_collection(target: Target, value: Object) -> bool:
     bases = target.program.lineage(value.cls).external
-    return any(re.search(r"(?i)tuple|dict|list", base) for base in bases)
+    return any(base.lower().endswith(("tuple", "dict", "list")) for base in bases)
 
 
 def _tensor_fields(subject: Subject) -> list[str]:
-    if naming.SETTINGS.match(subject.name):
+    if hints.looks_like_settings(subject.name):
         return []
     return [
         name
@@ -170,17 +170,22 @@ def _tensor_fields(subject: Subject) -> list[str]:
 def _is_a_batch_of_samples(subject: Subject) -> bool:
     """Forward adds a batch dim to each member, or joins the results along dim 0."""
     function = subject.iterated.function if subject.iterated else None
-    return bool(
-        function
-        and re.search(
-            r"\[None\]|unsqueeze\(0\)|(?:cat|stack)\((?:\w+|\[.* for .*\])(?:, (?:dim=)?0)?\)",
-            function.text,
-        )
-    )
+    return function is not None and any(map(_builds_dim_0, ast.walk(function.node)))
+
+
+def _builds_dim_0(node: ast.AST) -> bool:
+    if isinstance(node, ast.Subscript):
+        return syntax.literal(node.slice) is None
+    if not (isinstance(node, ast.Call) and node.args):
+        return False
+    if syntax.last_name(node.func) in ("cat", "stack"):
+        is_of_all = isinstance(node.args[0], ast.Name | ast.ListComp)
+        return is_of_all and syntax.literal(syntax.argument(node, 1, "dim"), 0) == 0
+    return syntax.last_name(node.func) == "unsqueeze" and syntax.literal(node.args[-1]) == 0
 
 
 def _is_lengths(summary: Summary, subject: Subject) -> bool:
-    return any(p.lengths and subject in _roots(p.lengths[1]) for p in summary.facts.packings)
+    return any(subject in _roots(packing["lengths"]) for packing in summary.facts.of(PACK))
 
 
 def _in_forward(target: Target, summary: Summary) -> Iterator[Diagnostic]:

@@ -2,9 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from dpfix.analysis.evidence import Subject
-from dpfix.analysis.runs import Summary
-from dpfix.analysis.values import NOT_BATCH, Site, Value, tensors_in
+from dpfix.analysis import Happening, Site, Summary, Value, constant_of, tensors_in
 from dpfix.transforms.diagnostic import Diagnostic
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Related, Target, once_per_node
@@ -27,24 +25,29 @@ def _wrap_of(target: Target, summary: Summary) -> list[Related]:
 
 
 def _faults(summary: Summary, dim: object) -> Iterator[tuple[Site, str, str]]:
-    for recurrence in summary.facts.recurrences:
-        sequence = _argument(recurrence.sequence)
-        if sequence and recurrence.batch_first is (dim == 1) and dim in (0, 1):
+    for event in summary.facts.of(Happening.SEQUENCE):
+        batch_first = constant_of(event.result)
+        # The axis follows dim 0, which holds the time steps under `dim=1`.
+        wrong_dim = (
+            0 if batch_first is (dim == 1) else 1 if dim == 0 and batch_first is True else None
+        )
+        if dim in (0, 1) and (sequence := _argument_at(event.receiver, wrong_dim)):
             yield (
-                recurrence.site,
+                event.site,
                 f"`{sequence}` is split along its time steps, "
                 "so each replica sees a part of every sequence",
                 "Use `batch_first=True` with the batch in dim 0, "
                 "or wrap a time-major model with `dim=1`.",
             )
-        elif dim == 0 and recurrence.state and (state := _argument(recurrence.state)):
+    for event in summary.facts.of(Happening.HIDDEN_STATE) if dim == 0 else ():
+        if state := _argument_at(event.receiver, 0):
             yield (
-                recurrence.site,
+                event.site,
                 f"the hidden state `{state}` has its batch in dim 1, but is split on dim 0",
                 "Pass and return the state with the batch first, and transpose it inside forward.",
             )
     for site, value in summary.facts.returns if dim == 0 else ():
-        if any(tensor.leading == NOT_BATCH for tensor in tensors_in(value)):
+        if any(tensor.axis and tensor.axis.dim != 0 for tensor in tensors_in(value)):
             yield (
                 site,
                 "the result does not have its batch in dim 0, but is gathered on dim 0",
@@ -58,12 +61,12 @@ def _faults(summary: Summary, dim: object) -> Iterator[tuple[Site, str, str]]:
             )
 
 
-def _argument(value: Value) -> str:
-    """The argument of forward whose first dims a value still has."""
-    for tensor in tensors_in(value):
-        if isinstance(tensor.leading, Subject):
-            return tensor.leading.name
-    return ""
+def _argument_at(value: Value, dim: int | None) -> str:
+    """The argument of forward whose dim 0 is this dim of a value."""
+    axes = (tensor.axis for tensor in tensors_in(value))
+    return next(
+        (axis.argument.name for axis in axes if axis and axis.argument and axis.dim == dim), ""
+    )
 
 
 RULE = Rule(

@@ -1,19 +1,25 @@
 """DPF503: the whole batch's size, or a shard's longest length, in forward."""
 
 import ast
-import re
 from collections.abc import Iterable, Iterator
 
-from dpfix.analysis.evidence import Subject
-from dpfix.analysis.facts import WrappedCall
-from dpfix.analysis.runs import Summary
-from dpfix.analysis.values import (
+from dpfix.analysis import (
+    Event,
+    Happening,
     Plain,
-    Site,
+    Summary,
     Value,
+    Wrapper,
+    batch_rows,
+    called_paths,
+    force,
+    is_longest,
+    named_arguments,
+    stored_constant,
+    syntax,
     tensors_in,
+    wrapped_calls,
 )
-from dpfix.analysis.wrapping import called_paths, named_arguments, uses_one_gpu
 from dpfix.transforms.diagnostic import Diagnostic
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target, call_chain, once_per_node, quoted
@@ -21,7 +27,6 @@ from dpfix.transforms.target import Target, call_chain, once_per_node, quoted
 CODE = "DPF503"
 
 
-_FIRST_DIM = re.compile(r"\.size\(0\)$|\.(?:shape|size\(\))\[0\]$|^len\(\w+\)$")
 _WHOLE_BATCH = "uses the size of the whole batch, but a replica gets only a part of it"
 _LONGEST = (
     "uses the longest length in this replica's part of the batch, which differs between replicas"
@@ -31,16 +36,14 @@ _LONGEST = (
 def check(target: Target) -> Iterable[Diagnostic]:
     inside = [d for summary in target.replicated_paths for d in _reports(target, summary)]
     inside += (d for summary, _ in target.outermost_paths for d in _padded(target, summary))
-    calls = (
-        call for facts in target.scripts for call in facts.wrapped_calls if target.holds(call.site)
-    )
-    return once_per_node([*inside, *(d for call in calls for d in _passed_in(target, call))])
+    calls = wrapped_calls(target.scripts)
+    return once_per_node([*inside, *(d for call in calls for d in _passed_in(target, *call))])
 
 
 def _padded(target: Target, summary: Summary) -> Iterator[Diagnostic]:
     for returned, value in summary.facts.returns:
         for tensor in tensors_in(value):
-            site = tensor.leading.padded_at if isinstance(tensor.leading, Subject) else None
+            site = tensor.axis and tensor.axis.argument and tensor.axis.argument.padded_at
             if site and target.holds(site):
                 yield target.report(
                     CODE,
@@ -51,14 +54,15 @@ def _padded(target: Target, summary: Summary) -> Iterator[Diagnostic]:
                 )
 
 
-def _passed_in(target: Target, call: WrappedCall) -> Iterator[Diagnostic]:
-    for summary in () if uses_one_gpu(call.wrapper) else called_paths(target.program, call):
-        for name, node, value in named_arguments(call, summary):
+def _passed_in(target: Target, call: Event, wrapper: Wrapper) -> Iterator[Diagnostic]:
+    for summary in called_paths(target.program, wrapper) if target.holds(call.site) else ():
+        for name, node, value in named_arguments(call, summary.entry):
             subject = summary.facts.arguments.get(name)
-            is_the_size = getattr(value, "role", "") == "batch size" or _FIRST_DIM.search(
-                ast.unparse(node)
-            )
-            if subject and subject.is_number and is_the_size:
+            if (
+                subject
+                and subject.is_number
+                and (syntax.size_query(node)[1] == 0 or _is_whole_batch(value, set()))
+            ):
                 site = call.site.at(node)
                 message = f"{quoted(site)} is the size of the whole batch, and is not split"
                 yield target.report(
@@ -67,9 +71,13 @@ def _passed_in(target: Target, call: WrappedCall) -> Iterator[Diagnostic]:
 
 
 def _reports(target: Target, summary: Summary) -> Iterator[Diagnostic]:
-    for site, size in [*summary.facts.sizes, *_baked_in(target, summary)]:
-        if target.holds(site):
-            is_whole = getattr(size, "role", "") == "batch size"
+    wrapper = target.wrapper_of(summary)
+    calls = (call for call, called in wrapped_calls(target.scripts) if called is wrapper)
+    batches = {batch_rows(call) for call in calls}
+    for event in [*summary.facts.of(Happening.SIZE), *_baked_in(target, summary)]:
+        site, size = event.site, event.receiver
+        is_whole = not is_longest(size)
+        if target.holds(site) and (not is_whole or _is_whole_batch(size, batches)):
             yield target.report(
                 CODE,
                 site,
@@ -82,13 +90,20 @@ def _reports(target: Target, summary: Summary) -> Iterator[Diagnostic]:
             )
 
 
-def _baked_in(target: Target, summary: Summary) -> Iterator[tuple[Site, Value]]:
+def _is_whole_batch(size: Value, batches: set[int | None]) -> bool:
+    """Its value decides where both it and the batches' sizes are known, and otherwise its name."""
+    if batches and None not in batches and type(constant := stored_constant(size)) is int:
+        return constant in batches
+    return getattr(force(size), "role", "") == "batch size"
+
+
+def _baked_in(target: Target, summary: Summary) -> Iterator[Event]:
     """Tensors that the constructor sizes for the whole batch and that forward reads."""
     read = {origin.attribute for origin in summary.facts.origins if origin.attribute}
     assignments = [assignment.site for attribute in read for assignment in attribute.assignments]
-    for site, size in target.program.blueprint(summary.cls).facts.sizes:
-        if any(site.node in ast.walk(assignment.node) for assignment in assignments):
-            yield site, size
+    for event in target.program.blueprint(summary.cls).facts.of(Happening.SIZE):
+        if any(event.site.node in ast.walk(assignment.node) for assignment in assignments):
+            yield event
 
 
 RULE = Rule(

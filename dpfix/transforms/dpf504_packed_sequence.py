@@ -4,16 +4,20 @@ import ast
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from dpfix.analysis import syntax
-from dpfix.analysis.anchors import is_sure_tensor
-from dpfix.analysis.facts import Packing
-from dpfix.analysis.runs import Summary
-from dpfix.analysis.semantics import conditions
-from dpfix.analysis.values import (
+from dpfix.analysis import (
+    PACK,
+    UNPACK_SEQUENCE,
+    Event,
     Place,
     Site,
+    Summary,
     Tensor,
+    implies,
+    is_sure_tensor,
+    named_arguments,
     options,
+    syntax,
+    wrapped_calls,
 )
 from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Diagnostic, Fix
@@ -22,22 +26,23 @@ from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target, call_chain, once_per_node, quoted
 
 CODE = "DPF504"
+_ASK_ONLY = ("size", "shape", "device", "dtype", "new_zeros")
 
 
 def check(target: Target) -> Iterable[Diagnostic]:
-    packings: dict[ast.AST, list[Packing]] = defaultdict(list)
+    packings: dict[ast.AST, list[Event]] = defaultdict(list)
     for summary in target.forward_paths:
-        for packing in summary.facts.packings:
-            if target.holds(packing.site) and packing.lengths:
+        for packing in summary.facts.of(PACK):
+            if target.holds(packing.site) and packing.operand("lengths"):
                 packings[packing.site.node].append(packing)
     lengths = [d for group in packings.values() if (d := _lengths(target, group))]
     unpackings = [d for summary in target.forward_paths for d in _unpackings(target, summary)]
     return once_per_node([*lengths, *unpackings])
 
 
-def _lengths(target: Target, group: list[Packing]) -> Diagnostic | None:
+def _lengths(target: Target, group: list[Event]) -> Diagnostic | None:
     """A parent module that passes CPU lengths speaks for the child's own unknown argument."""
-    values = [(packing.lengths[1], packing.site) for packing in group if packing.lengths]
+    values = [(packing["lengths"], packing.site) for packing in group]
     from_a_parent = [
         (v, site)
         for v, site in values
@@ -52,8 +57,7 @@ def _lengths(target: Target, group: list[Packing]) -> Diagnostic | None:
     if not on_gpu:
         return None
     packing, source = group[0], target.source
-    assert packing.lengths
-    node = packing.lengths[0]
+    node, _ = packing.operand("lengths") or (packing.node, None)
     if all(is_sure_tensor(v, s) for v, s in values) or _callers_pass_a_tensor(target, packing):
         edits, doubt = rewrite.append(source, node, ".cpu()"), ""
     else:
@@ -70,33 +74,57 @@ def _lengths(target: Target, group: list[Packing]) -> Diagnostic | None:
     )
 
 
-def _callers_pass_a_tensor(target: Target, packing: Packing) -> bool:
+def _callers_pass_a_tensor(target: Target, packing: Event) -> bool:
     function = packing.site.function
-    assert packing.lengths and function
-    subject = getattr(packing.lengths[1], "subject", None)
-    if subject is None or subject.position is None or function.name != "forward":
+    subject = getattr(packing["lengths"], "subject", None)
+    if (
+        function is None
+        or subject is None
+        or subject.position is None
+        or function.name != "forward"
+    ):
         return False
     passed = [
         value
-        for facts in target.scripts
-        for call in facts.wrapped_calls
-        if any(
-            getattr(module, "cls", None) is function.owner for module in options(call.wrapper.inner)
-        )
-        for key, _, value in call.arguments
-        if key in (subject.position, subject.name)
+        for call, wrapper in wrapped_calls(target.scripts)
+        if any(getattr(module, "cls", None) is function.owner for module in options(wrapper.inner))
+        for name, _, value in named_arguments(call, function)
+        if name == subject.name
     ]
     return bool(passed) and all(type(value) is Tensor and not value.otherwise for value in passed)
 
 
+def _is_padded_by_hand(target: Target, site: Site) -> bool:
+    """Whether the result's first use, sizes apart, is `pad(result)` or `canvas[:n] = result`."""
+    parents = syntax.parents_of(target.source, site.node)
+    statement = next(parent for parent in reversed(parents) if isinstance(parent, ast.stmt))
+    result = next(syntax.stores(statement), None)
+    if not (site.function and isinstance(result, ast.Name)):
+        return False
+    later = (
+        use
+        for use in site.function.mentions(result.id)
+        if use.node.lineno > (statement.end_lineno or 0)
+    )
+    use = next(
+        (
+            use
+            for use in later
+            if not use.is_store and syntax.last_name(use.parent) not in _ASK_ONLY
+        ),
+        None,
+    )
+    if use is None or isinstance(use.parent, ast.Call):
+        return use is not None and syntax.last_name(getattr(use.parent, "func", None)) == "pad"
+    canvases = [store for store in syntax.stores(use.parent) if isinstance(store, ast.Subscript)]
+    bounds = (part for canvas in canvases for part in ast.walk(canvas.slice))
+    return any(isinstance(part, ast.Slice) and part.upper for part in bounds)
+
+
 def _unpackings(target: Target, summary: Summary) -> Iterator[Diagnostic]:
-    for site in summary.facts.unpackings:
-        call = site.node
-        assert isinstance(call, ast.Call)
-        has_length = syntax.argument(call, 3, "total_length") or any(
-            k.arg is None for k in call.keywords
-        )
-        if has_length or not target.holds(site):
+    for call in summary.facts.of(UNPACK_SEQUENCE):
+        site, has_length = call.site, call.operand("total_length") or call.arguments.open_ended
+        if has_length or not target.holds(site) or _is_padded_by_hand(target, site):
             continue
         note = "Unpack to the input's length. Results get longer where the input has spare padding."
         edits = _with_total_length(target, summary, site)
@@ -118,19 +146,20 @@ def _with_total_length(target: Target, summary: Summary, site: Site) -> list[Edi
     assert isinstance(site.node, ast.Call) and function
     earlier = [
         p
-        for p in summary.facts.packings
+        for p in summary.facts.of(PACK)
         if p.site.function is function and p.site.node.lineno < site.node.lineno
     ]
-    if not earlier or not earlier[-1].padded or earlier[-1].batch_first is ...:
+    if not earlier or not (padded := earlier[-1].operand("input")):
         return None
-    packing, (node, value) = earlier[-1], earlier[-1].padded
-    if not syntax.is_pure(node):
+    packing, (node, value) = earlier[-1], padded
+    batch_first = packing.constant("batch_first", False)
+    if batch_first is ... or not syntax.is_pure(node):
         return None
-    length = f"{source.segment(node)}.size({1 if packing.batch_first else 0})"
+    length = f"{source.segment(node)}.size({1 if batch_first else 0})"
     if isinstance(node, ast.Name) and site.names.get(node.id) is value:
         return rewrite.add_argument(source, site.node, f"total_length={length}")
     statement = syntax.parents_of(source, packing.site.node)[-1]
-    always_packed = conditions.atoms(packing.site.branch) <= conditions.atoms(site.branch)
+    always_packed = implies(site.branch, packing.site.branch)
     if not isinstance(statement, ast.Assign) or not rewrite.stands_alone(source, statement):
         return None
     if not always_packed or "total_length" in function.local_names:

@@ -3,15 +3,7 @@
 import ast
 from collections.abc import Iterable, Iterator
 
-from dpfix.analysis.runs import Summary
-from dpfix.analysis.values import (
-    Object,
-    Plain,
-    Site,
-    Tensor,
-    Value,
-    leaves,
-)
+from dpfix.analysis import Object, Plain, Site, Summary, Tensor, Value, forced_leaves
 from dpfix.transforms.diagnostic import Diagnostic
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target, once_per_node
@@ -22,7 +14,7 @@ CODE = "DPF505"
 def check(target: Target) -> Iterable[Diagnostic]:
     found = [d for summary, _ in target.outermost_paths for d in _returned(target, summary)]
     for facts in target.scripts:
-        for site, loss in facts.backwards:
+        for site, loss in facts.receivers(Tensor, "torch.Tensor.backward"):
             assert isinstance(site.node, ast.Call)
             if (
                 target.holds(site)
@@ -45,7 +37,7 @@ def check(target: Target) -> Iterable[Diagnostic]:
 
 def _returned(target: Target, summary: Summary) -> Iterator[Diagnostic]:
     for returned, value in summary.facts.returns:
-        for leaf in leaves(value):
+        for leaf in forced_leaves(value):
             if described := _describe(target, leaf):
                 what, made = described
                 site = (

@@ -16,7 +16,7 @@ class Rule:
     summary: str
     why: str
     fix_safety: str
-    before: str
-    after: str
     check: Callable[[Target], Iterable[Diagnostic]]
+    before: str = ""
+    after: str = ""
     severity: Severity = "error"

@@ -1,16 +1,28 @@
 """The file under check, as rules see it."""
 
+import ast
+from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
 
-from dpfix.analysis import placement, syntax
-from dpfix.analysis.facts import Facts
-from dpfix.analysis.program import Program
-from dpfix.analysis.runs import Summary
-from dpfix.analysis.values import Site, Wrapper
-from dpfix.analysis.wrapping import Wrapping, split_dim, uses_one_gpu, wrapping
+from dpfix.analysis import (
+    Facts,
+    File,
+    Happening,
+    Program,
+    Site,
+    Summary,
+    Wrapper,
+    Wrapping,
+    spans_devices,
+    split_dim,
+    syntax,
+    uses_one_gpu,
+    wrapping,
+)
+from dpfix.source.edits import Edit
 from dpfix.source.files import SourceFile
-from dpfix.transforms.diagnostic import Diagnostic, Fix, Note, Options
+from dpfix.transforms.diagnostic import Diagnostic, FileEdits, Fix, Note, Options, Safety
 
 Related = tuple[Site | None, str]
 _MAX_NOTES = 12
@@ -32,8 +44,8 @@ class Target:
         return [
             summary
             for summary in paths
-            if not (summary.facts.moves or summary.facts.first_parameters)
-            or not placement.spans_devices(self.program, summary)
+            if not (summary.facts.moves or summary.facts.has(Happening.FIRST_PARAMETER))
+            or not spans_devices(self.program, summary)
         ]
 
     @cached_property
@@ -63,7 +75,7 @@ class Target:
     def outermost_paths(self) -> list[tuple[Summary, object]]:
         """The forward paths whose arguments are split and results gathered, with the dim."""
         found: list[tuple[Summary, object]] = []
-        inner = {child.cls for summary in self.replicated_paths for child in summary.facts.children}
+        inner = {child for summary in self.replicated_paths for child in summary.children}
         for summary in self.replicated_paths:
             if wrappers := self.wrapping.outermost.get(summary.cls):
                 found.append((summary, split_dim(wrappers[0])))
@@ -73,6 +85,19 @@ class Target:
 
     def holds(self, site: Site | None) -> bool:
         return site is not None and site.file is self.file
+
+    def sites(self, facts: Facts, *names: str) -> list[Site]:
+        """Where the events with these names happen in this file."""
+        return [event.site for event in facts.of(*names) if self.holds(event.site)]
+
+    def fix(self, safety: Safety, note: str, steps: Iterable[tuple[File, Iterable[Edit]]]) -> Fix:
+        """A fix whose edits may be in several files."""
+        by_file: dict[File, dict[Edit, None]] = defaultdict(dict)
+        for file, edits in steps:
+            by_file[file].update(dict.fromkeys(edits))
+        own = tuple(by_file.pop(self.file, ()))
+        others = (FileEdits(file.source, tuple(edits)) for file, edits in by_file.items() if edits)
+        return Fix(safety, note, own, tuple(others))
 
     def report(
         self,
@@ -84,6 +109,14 @@ class Target:
         fix: Fix | None = None,
         advice: str = "",
     ) -> Diagnostic:
+        string = syntax.f_string_around(self.source, site.node)
+        if (
+            string
+            and isinstance(site.node, ast.expr)
+            and not syntax.is_in_place(self.source, site.node)
+        ):
+            site, fix = site.at(string), None
+            advice = advice or "Take the expression out of the f-string, and run dpfix again."
         start, end = self.source.span(site.node)
         notes = dict.fromkeys(
             Note(other.file.source, other.file.source.span(other.node)[0], text)

@@ -6,7 +6,9 @@ from dpfix.transforms import all_rules
 
 IMPORTS = "import torch\nfrom torch import nn\n\n\n"
 
-pytestmark = pytest.mark.parametrize("rule", all_rules().values(), ids=all_rules())
+WITH_EXAMPLES = {code: rule for code, rule in all_rules().items() if rule.severity != "warning"}
+
+pytestmark = pytest.mark.parametrize("rule", WITH_EXAMPLES.values(), ids=WITH_EXAMPLES)
 
 
 def test_before_has_this_fault_and_no_other(workbench, rule):

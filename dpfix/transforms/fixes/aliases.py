@@ -2,15 +2,22 @@
 
 import ast
 
-from dpfix.analysis import holders, syntax
-from dpfix.analysis.container_uses import only_reads
-from dpfix.analysis.holders import Holder
-from dpfix.analysis.program import Program
-from dpfix.analysis.scopes import Class, Function
-from dpfix.analysis.semantics.call_sites import OWN_LAYER
-from dpfix.analysis.uses import attribute_uses
-from dpfix.analysis.values import Assignment, Attribute, Site
-from dpfix.analysis.weights import is_replaced
+from dpfix.analysis import (
+    OWN_LAYER,
+    Assignment,
+    Attribute,
+    Class,
+    Function,
+    Holder,
+    Program,
+    Site,
+    attribute_uses,
+    held_layers,
+    is_replaced,
+    only_reads,
+    registration_of,
+    syntax,
+)
 from dpfix.source.edits import Edit
 from dpfix.transforms.fixes import rewrite, spelling
 from dpfix.transforms.target import Target
@@ -60,7 +67,7 @@ def as_property(target: Target, cls: Class, attribute: Attribute) -> list[Edit] 
 
 def outlives_a_layer(program: Program, cls: Class, attribute: Attribute) -> bool:
     """Whether other code replaces a registered layer, of which the container keeps the old one."""
-    members = holders.members(program, attribute)
+    members = held_layers(program, attribute)
     attributes = program.attributes(cls).values()
     return any(
         other.value in members and is_replaced(program, cls, other.name) for other in attributes
@@ -78,7 +85,7 @@ def is_recorded(program: Program, cls: Class, attribute: Attribute) -> bool:
 
 def _last_step(program: Program, cls: Class, attribute: Attribute) -> Assignment:
     """The last assignment of the container, or of a layer in it."""
-    members = holders.members(program, attribute)
+    members = held_layers(program, attribute)
     others = program.attributes(cls).values()
     steps = [a for other in others for a in other.assignments if a.value in members and not a.late]
     return max([*steps, *attribute.assignments], key=lambda assignment: assignment.order)
@@ -132,8 +139,8 @@ def by_name(target: Target, holder: Holder, siblings: list[Holder]) -> list[Edit
 def _needs_paths(program: Program, holder: Holder) -> bool:
     cls = holder.attribute.owner
     assert cls
-    used = [*holders.members(program, holder.attribute), *(use.value for use in holder.uses)]
-    return any(holders.registration(program, cls, value) == "nested" for value in used)
+    used = [*held_layers(program, holder.attribute), *(use.value for use in holder.uses)]
+    return any(registration_of(program, cls, value) == "nested" for value in used)
 
 
 def _outermost(site: Site) -> Function | None:
@@ -162,7 +169,7 @@ def _lookup_method(target: Target, cls: Class, nested: bool) -> list[Edit]:
     lookup = "self.get_submodule(name)" if nested else "getattr(self, name, layer)"
     body = [
         "# In a DataParallel replica, a plain container still holds the original's layers.",
-        f"name = getattr(self, {spelling.string(target.file, NAMES)}, {{}}).get(layer)",
+        f"name = getattr(self, {spelling.string(Site(cls.file, cls.node), NAMES)}, {{}}).get(layer)",
         f"return layer if name is None else {lookup}",
     ]
     return rewrite.add_method(target.source, cls.node, f"{OWN_LAYER}(self, layer)", body)

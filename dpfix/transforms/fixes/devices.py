@@ -4,15 +4,23 @@ import ast
 from collections import defaultdict
 from collections.abc import Iterator
 
-from dpfix.analysis import syntax
-from dpfix.analysis.anchors import Context, anchor_for, is_sure_tensor
-from dpfix.analysis.callers import call_without_moving
-from dpfix.analysis.facts import Move
-from dpfix.analysis.program import Program
-from dpfix.analysis.runs import Summary
-from dpfix.analysis.scopes import Function
-from dpfix.analysis.uses import attribute_uses, is_shared_helper
-from dpfix.analysis.values import Place, Site, Tensor
+from dpfix.analysis import (
+    Context,
+    Function,
+    Happening,
+    Move,
+    Place,
+    Program,
+    Site,
+    Summary,
+    Tensor,
+    anchor_for,
+    attribute_uses,
+    call_without_moving,
+    is_shared_helper,
+    is_sure_tensor,
+    syntax,
+)
 from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.fixes import rewrite
@@ -47,7 +55,7 @@ def stale_moves(target: Target, code: str, *, fixed: bool, problem: str) -> Iter
 def _by_node(paths: list[Summary]) -> dict[ast.AST, list[Sighting]]:
     groups: dict[ast.AST, list[Sighting]] = defaultdict(list)
     for summary in paths:
-        for move in () if summary.facts.calls_a_wrapper else summary.facts.moves:
+        for move in () if summary.facts.has(Happening.WRAPPED_CALL) else summary.facts.moves:
             if move.used_in or not move.superseded:
                 groups[move.site.node].append((summary, move))
     return groups
@@ -185,7 +193,7 @@ def _feeds_an_attribute(program: Program, summary: Summary, move: Move) -> bool:
         not mention.is_store and mention.function not in running
         for cls in callers
         for name, attribute in program.attributes(cls).items()
-        if any(f"{function.name}(" in ast.unparse(a.site.node) for a in attribute.assignments)
+        if any(syntax.calls_in(a.site.node, function.name) for a in attribute.assignments)
         for _, mention in attribute_uses(program, cls, name)
     )
 

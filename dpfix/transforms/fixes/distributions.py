@@ -2,8 +2,7 @@
 
 import ast
 
-from dpfix.analysis import syntax, torch_api
-from dpfix.analysis.values import Site, Tensor
+from dpfix.analysis import Site, Tensor, syntax, torch_api
 from dpfix.source.edits import Edit
 from dpfix.transforms.fixes import rewrite
 

@@ -1,16 +1,28 @@
 """The places where a stray tensor can be sent to the replica's device."""
 
 import ast
-import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from dpfix.analysis import syntax, torch_api
-from dpfix.analysis.anchors import Context, anchor_for, context_of, is_sure_tensor
-from dpfix.analysis.facts import Meeting, Origin
-from dpfix.analysis.program import Program
-from dpfix.analysis.uses import is_shared_helper, may_be_reassigned
-from dpfix.analysis.values import Items, Place, Site, Tensor, Value, tensors_in
+from dpfix.analysis import (
+    Context,
+    Items,
+    Meeting,
+    Origin,
+    Place,
+    Program,
+    Site,
+    Tensor,
+    Value,
+    anchor_for,
+    context_of,
+    is_shared_helper,
+    is_sure_tensor,
+    may_be_reassigned,
+    syntax,
+    tensors_in,
+    torch_api,
+)
 from dpfix.source.edits import Edit
 from dpfix.transforms.fixes import distributions, rewrite, spelling
 
@@ -23,6 +35,8 @@ class Plan:
 
     note: str
     steps: list[tuple[Site, list[Edit]]] = field(default_factory=list)
+    is_atomic: bool = False
+    """Each step needs the others. Otherwise each file's share is harmless alone."""
 
 
 def _device(program: Program, contexts: list[Context], weights_first: bool = False) -> str | None:
@@ -35,7 +49,7 @@ def _presumed_device(contexts: list[Context]) -> str | None:
     site = contexts[0].site
     for parameter in site.function.parameters if site.function else ():
         if all(_may_guide(context, context.site.names.get(parameter.arg)) for context in contexts):
-            return f"getattr({parameter.arg}, {spelling.string(site.file, 'device')}, None)"
+            return f"getattr({parameter.arg}, {spelling.string(site, 'device')}, None)"
     return None
 
 
@@ -254,7 +268,7 @@ def _partner_device(meetings: list[Meeting], *, sure: bool) -> str | None:
                 is_sure_tensor(t, site) and t.place is not Place.UNKNOWN for t, site in partners
             ):
                 return f"{file.source.segment(node)}.device"
-            return f"getattr({file.source.segment(node)}, {spelling.string(file, 'device')}, None)"
+            return f"getattr({file.source.segment(node)}, {spelling.string(meetings[0].operand, 'device')}, None)"
     return None
 
 
@@ -321,7 +335,8 @@ def _move_each(
         or not isinstance(node, ast.Name | ast.Attribute | ast.Call)
     ):
         return None
-    name = next(name for name in ("t", "part", "part_") if not re.search(rf"\b{name}\b", device))
+    taken = syntax.identifiers(ast.parse(device))
+    name = next(name for name in ("t", "part", "part_") if name not in taken)
     opening, closing = ("tuple(", ")") if kinds == {"tuple"} else ("[", "]")
     return rewrite.surround(
         site.file.source, node, f"{opening}{name}.to({device}) for {name} in ", closing

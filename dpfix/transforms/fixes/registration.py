@@ -1,37 +1,37 @@
 """Turns a plain container of layers into a module container, if its uses allow that."""
 
 import ast
-import re
 from dataclasses import dataclass, field
 
-from dpfix.analysis import syntax, torch_api
-from dpfix.analysis.container_uses import (
+from dpfix.analysis import (
     ITERATORS,
-    followed,
-    is_truth_test,
-    is_unpacked,
-    only_reads,
-)
-from dpfix.analysis.program import Program
-from dpfix.analysis.scopes import Class, File
-from dpfix.analysis.syntax import Mention
-from dpfix.analysis.uses import attribute_uses, is_reflected
-from dpfix.analysis.values import (
     Attribute,
+    Class,
+    File,
     Items,
     Module,
     Plain,
+    Program,
     Site,
     Tensor,
     Value,
+    attribute_uses,
+    followed,
     force,
     forced_leaves,
+    is_changed_after,
+    is_reflected,
+    is_truth_test,
+    is_unpacked,
+    only_reads,
     options,
+    syntax,
+    torch_api,
+    walks_own_children,
 )
 from dpfix.source.edits import Edit
 from dpfix.transforms.fixes import rewrite, spelling
 
-_WALKS_CHILDREN = re.compile(r"self\.(?:(?:named_)?children\b|_modules\b(?!\[))")
 _LIST_ONLY_READS = {"index", "count", "copy"}
 _WORK_ON_ANY = (ast.For, ast.comprehension, ast.Subscript, ast.Starred)
 _METHODS = {
@@ -47,21 +47,18 @@ class NotConvertibleError(Exception):
 @dataclass(slots=True)
 class Conversion:
     program: Program
-    file: File
     constructors: set[ast.AST]
     """The functions whose additions to the container the analysis has seen."""
     levels: list[str]
     """The container class for each depth of nesting, from the outside in."""
-    edits: list[Edit] = field(default_factory=list)
+    edits: list[tuple[File, list[Edit]]] = field(default_factory=list)
     risk: str = ""
 
 
 def convert(program: Program, cls: Class, attribute: Attribute) -> Conversion:
     """Raises `NotConvertibleError` where the result would not run."""
     lineage = program.lineage(cls)
-    if lineage.torch_layer == "Sequential" or any(
-        _WALKS_CHILDREN.search(c.text) for c in lineage.classes
-    ):
+    if lineage.torch_layer == "Sequential" or any(map(walks_own_children, lineage.classes)):
         raise NotConvertibleError("the module walks its children, and would find the container too")
     if lineage.declares(attribute.name):
         raise NotConvertibleError("the class has another member of that name")
@@ -71,9 +68,7 @@ def convert(program: Program, cls: Class, attribute: Attribute) -> Conversion:
     constructors: set[ast.AST] = {
         function.node for function in program.blueprint(cls).facts.entered
     }
-    conversion = Conversion(
-        program, filled[0].site.file, constructors, _levels([a.value for a in filled])
-    )
+    conversion = Conversion(program, constructors, _levels([a.value for a in filled]))
     for assignment in filled:
         if not assignment.initialised:
             raise NotConvertibleError("it is assigned before `super().__init__()`")
@@ -142,25 +137,19 @@ def _wrap(conversion: Conversion, site: Site, node: ast.expr, depth: int) -> Non
     """Wraps the expression that gives the container at `depth`, and those nested in it."""
     if depth == len(conversion.levels) or syntax.literal(node) is None:
         return
-    if site.file is not conversion.file:
-        raise NotConvertibleError(f"{site.file.path.name} fills it too")
     if isinstance(node, ast.Call) and syntax.last_name(node.func) in ("defaultdict", "deque"):
         raise NotConvertibleError("a module container cannot stand in for this one")
     source, name = site.file.source, conversion.levels[depth]
     constructor, imports = spelling.spell(site, f"torch.nn.{name}")
-    conversion.edits += imports
+    conversion.edits.append((site.file, imports))
     if _is_empty(node):
-        conversion.edits += rewrite.replace(source, node, f"{constructor}()")
+        conversion.edits.append((site.file, rewrite.replace(source, node, f"{constructor}()")))
         return
-    if isinstance(node, ast.Name) and site.function:
-        changes = rf"\b{node.id}(?:\.(?:append|extend|insert|update)\(| \+=|\[[^\]]*\] =)"
-        if re.search(
-            changes, source.text[source.span(node)[1] : source.span(site.function.node)[1]]
-        ):
-            raise NotConvertibleError(
-                f"`{node.id}` is changed later, and the container would be a copy"
-            )
-    conversion.edits += rewrite.pass_to(source, node, constructor)
+    if isinstance(node, ast.Name) and site.function and is_changed_after(site.function, node):
+        raise NotConvertibleError(
+            f"`{node.id}` is changed later, and the container would be a copy"
+        )
+    conversion.edits.append((site.file, rewrite.pass_to(source, node, constructor)))
     if depth + 1 < len(conversion.levels):
         for inner in _members(node):
             _wrap(conversion, site, inner, depth + 1)
@@ -188,7 +177,9 @@ def _members(node: ast.expr) -> list[ast.expr]:
     raise NotConvertibleError("its inner lists are built elsewhere")
 
 
-def _adapt_use(conversion: Conversion, file: File, mention: Mention, depth: int, hops: int) -> None:
+def _adapt_use(
+    conversion: Conversion, file: File, mention: syntax.Mention, depth: int, hops: int
+) -> None:
     """Checks one use of the container at `depth`, and edits it if it needs a real list."""
     if depth == len(conversion.levels) or is_truth_test(mention):
         return
@@ -228,7 +219,9 @@ def _adapt_use(conversion: Conversion, file: File, mention: Mention, depth: int,
         raise _needs_plain(file, mention)
 
 
-def _adapt_item(conversion: Conversion, file: File, item: Mention, depth: int, hops: int) -> None:
+def _adapt_item(
+    conversion: Conversion, file: File, item: syntax.Mention, depth: int, hops: int
+) -> None:
     assert isinstance(item.node, ast.Subscript)
     if isinstance(item.node.slice, ast.Slice):
         if item.is_store or conversion.levels[depth] != "ModuleList":
@@ -240,7 +233,7 @@ def _adapt_item(conversion: Conversion, file: File, item: Mention, depth: int, h
         _adapt_addition(conversion, file, item, item.parent.value, depth)
 
 
-def _adapt_method(conversion: Conversion, file: File, method: Mention, depth: int) -> None:
+def _adapt_method(conversion: Conversion, file: File, method: syntax.Mention, depth: int) -> None:
     name, call = syntax.last_name(method.node), method.call
     if name not in _METHODS["dict" if conversion.levels[depth].endswith("Dict") else "list"]:
         raise _needs_plain(file, method)
@@ -258,16 +251,16 @@ def _adapt_method(conversion: Conversion, file: File, method: Mention, depth: in
 
 
 def _adapt_addition(
-    conversion: Conversion, file: File, at: Mention, added: ast.expr, depth: int
+    conversion: Conversion, file: File, at: syntax.Mention, added: ast.expr, depth: int
 ) -> None:
     if at.function not in conversion.constructors and not isinstance(added, ast.Call | ast.List):
         conversion.risk = "Other code adds to it, and that raises for anything but a module."
     _wrap(conversion, Site(file, at.node, file.enclosing(at.parents)), added, depth + 1)
 
 
-def _copy_to_list(conversion: Conversion, file: File, mention: Mention, depth: int) -> None:
+def _copy_to_list(conversion: Conversion, file: File, mention: syntax.Mention, depth: int) -> None:
     """Gives code that only reads the container a plain copy."""
-    if file is not conversion.file or conversion.levels[depth:] not in (
+    if conversion.levels[depth:] not in (
         ["ModuleList"],
         ["ParameterList"],
     ):
@@ -277,12 +270,11 @@ def _copy_to_list(conversion: Conversion, file: File, mention: Mention, depth: i
         type(parent.left),
         type(parent.right),
     )
-    conversion.edits += rewrite.pass_to(
-        file.source, mention.node, "tuple" if beside_a_tuple else "list"
-    )
+    copy = rewrite.pass_to(file.source, mention.node, "tuple" if beside_a_tuple else "list")
+    conversion.edits.append((file, copy))
 
 
-def _needs_plain(file: File, mention: Mention) -> NotConvertibleError:
+def _needs_plain(file: File, mention: syntax.Mention) -> NotConvertibleError:
     return NotConvertibleError(
         f"line {mention.node.lineno} of {file.path.name} needs a plain container"
     )

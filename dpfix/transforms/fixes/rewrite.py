@@ -8,7 +8,7 @@ from collections.abc import Callable
 from os.path import commonprefix
 from typing import TYPE_CHECKING
 
-from dpfix.analysis.syntax import Located
+from dpfix.analysis import Located
 from dpfix.source.edits import Edit
 from dpfix.source.files import SourceFile
 

@@ -2,9 +2,7 @@
 
 import ast
 
-from dpfix.analysis import torch_api
-from dpfix.analysis.scopes import File
-from dpfix.analysis.values import Site
+from dpfix.analysis import File, Site, canonical, syntax
 from dpfix.source.edits import Edit
 from dpfix.transforms.fixes import rewrite
 
@@ -44,7 +42,7 @@ def _imported(file: File, site: Site) -> dict[str, str]:
                 )
         is_early = site.function or bindings[0].statement.lineno < site.node.lineno
         if len(targets) == 1 and is_early and (target := targets.pop()).startswith("torch"):
-            found[name] = torch_api.canonical(target)
+            found[name] = canonical(target)
     return found
 
 
@@ -64,6 +62,9 @@ def _add_import(file: File, line: str) -> list[Edit]:
     return [Edit(start, start, f"{line}\n")]
 
 
-def string(file: File, text: str) -> str:
-    """A string literal in the file's commoner quotes."""
-    return f"{file.quote}{text}{file.quote}"
+def string(site: Site, text: str) -> str:
+    """A string literal in the file's commoner quotes, or in an f-string, in the other ones."""
+    source, quote = site.file.source, site.file.quote
+    if around := syntax.f_string_around(source, site.node):
+        quote = "'" if source.segment(around).endswith('"') else '"'
+    return f"{quote}{text}{quote}"

@@ -1,16 +1,10 @@
 """Tensors that do not follow the replica, and the ladder of ways to make them."""
 
 import ast
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from dpfix.analysis import placement
-from dpfix.analysis.facts import Origin
-from dpfix.analysis.program import Program
-from dpfix.analysis.runs import Summary
-from dpfix.analysis.scopes import File
-from dpfix.analysis.values import Site
+from dpfix.analysis import File, Origin, Program, Site, Summary, spans_devices
 from dpfix.transforms.diagnostic import Fix, Safety
 from dpfix.transforms.fixes import buffers, moves
 from dpfix.transforms.fixes.moves import Plan
@@ -62,7 +56,7 @@ def _index(program: Program, file: File) -> dict[ast.AST, Stray]:
     def build() -> dict[ast.AST, Stray]:
         strays: dict[ast.AST, Stray] = {}
         for summary in program.forward_paths(file):
-            if summary.facts.origins and not placement.spans_devices(program, summary):
+            if summary.facts.origins and not spans_devices(program, summary):
                 for origin in summary.facts.origins:
                     home = home_of(origin)
                     stray = strays.setdefault(home.node, Stray(home, [], []))
@@ -110,13 +104,14 @@ def _companions(target: Target, stray: Stray) -> list[Stray]:
     return queue
 
 
-def _together(plans: list[Plan | None]) -> Plan | None:
-    """All of the plans as one, which has to stay within a file to be atomic."""
+def _together(plans: list[Plan | None], *, across_files: bool = False) -> Plan | None:
+    """All of the plans as one."""
     steps = [step for plan in plans if plan for step in plan.steps]
-    if not all(plans) or len({site.file for site, _ in steps}) != 1:
+    files = len({site.file for site, _ in steps})
+    if not all(plans) or not (files == 1 or (files and across_files)):
         return None
     assert plans[0]
-    return Plan(plans[0].note, steps)
+    return Plan(plans[0].note, steps, is_atomic=True)
 
 
 def _as_buffer(target: Target, stray: Stray) -> Plan | None:
@@ -150,6 +145,7 @@ def plan_for(target: Target, stray: Stray) -> Plan | None:
         or moves.at_uses(program, origins)
         or _together([_at_source(target, member) for member in group])
         or moves.at_exits(program, origins)
+        or _together([_at_source(target, member) for member in group], across_files=True)
         or moves.at_uses(program, origins, partly=True)
     )
 
@@ -160,11 +156,9 @@ def locate(
     """Where this file reports the stray, which is where it is edited, and its share of the fix."""
     if plan is None:
         return (stray.home, None) if target.holds(stray.home) else None
-    by_file = defaultdict(list)
-    for site, edits in plan.steps:
-        by_file[site.file].append((site, edits))
-    if not (steps := by_file.get(target.file)):
+    own = [(site, edits) for site, edits in plan.steps if target.holds(site)]
+    if not own:
         return None
-    unique = tuple(dict.fromkeys(edit for _, edits in steps for edit in edits))
-    fix = Fix(safety, f"{plan.note} {risk}".strip(), unique)
-    return stray.home if target.holds(stray.home) else steps[0][0], fix
+    steps = ((site.file, edits) for site, edits in (plan.steps if plan.is_atomic else own))
+    fix = target.fix(safety, f"{plan.note} {risk}".strip(), steps)
+    return stray.home if target.holds(stray.home) else own[0][0], fix

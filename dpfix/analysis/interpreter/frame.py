@@ -1,0 +1,175 @@
+"""The interpreter's state: one `Run` for each entry point, one `Frame` for each call."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+
+from dpfix.analysis.domain.events import Arguments, Event, Operand
+from dpfix.analysis.domain.evidence import Branch
+from dpfix.analysis.domain.facts import Facts
+from dpfix.analysis.domain.joins import join_all
+from dpfix.analysis.domain.strays import Meeting, Origin
+from dpfix.analysis.domain.values import UNKNOWN, Attribute, Module, Routine, Site, Value, shared
+from dpfix.analysis.project.scopes import Class, File, Function
+from dpfix.analysis.project.syntax import Located
+
+if TYPE_CHECKING:
+    from dpfix.analysis.program import Program
+
+Handler = TypeVar("Handler", bound=Callable[..., Any])
+Names = dict[str, Value]
+Side = list[ast.stmt] | ast.expr
+"""What one outcome of a test leads to."""
+
+EXPRESSIONS: dict[type[ast.AST], Callable[[Frame, Any], Value]] = {}
+
+
+STATEMENTS: dict[type[ast.AST], Callable[[Frame, Any], bool | None]] = {}
+
+
+def handles(*node_types: type[ast.AST]) -> Callable[[Handler], Handler]:
+    """Registers the meaning of a node. A statement's handler returns True if control leaves."""
+
+    def register(handler: Handler) -> Handler:
+        for node_type in node_types:
+            (STATEMENTS if issubclass(node_type, ast.stmt) else EXPRESSIONS)[node_type] = handler
+        return handler
+
+    return register
+
+
+@dataclass(slots=True, eq=False)
+class Run:
+    """One interpretation of some code. Its methods are plain Python, for a subclass to add to."""
+
+    in_replica: ClassVar[bool] = False
+    """Whether this is a forward path. Constructors and scripts are not."""
+
+    program: Program
+    is_script: bool = False
+    """Whether to look into the modules that it builds. A run that only supplies arguments must
+    not, or it would come to depend on the very constructor that is waiting for them."""
+    root: Module | None = None
+    """The instance whose constructor or forward is being run."""
+    top: Frame | None = None
+    """The script's top level, when the run started there."""
+    facts: Facts = field(default_factory=Facts)
+    stack: list[Function] = field(default_factory=list)
+    contexts: list[Value] = field(default_factory=list)
+    """Those of the `with` blocks that are open."""
+    repeats: int = 0
+    """The calls to functions that had run before."""
+    last_calls: dict[Function, tuple[Names, Value]] = field(default_factory=dict)
+    """Each function's latest arguments and result."""
+    has_choices: bool = False
+    """Some value has options that a test could rule out."""
+    assignments: int = 0
+    initialised: bool = False
+    late: bool = False
+    written: dict[tuple[Value, str], tuple[Branch, Value]] = field(default_factory=dict)
+    """What the forward path has assigned to attributes. It dies with the replica."""
+    snapshots: list[tuple[Frame, Site]] = field(default_factory=list)
+
+    def read_shared(self, frame: Frame, node: ast.expr, attribute: Attribute) -> Value:
+        """A global, a class attribute or an enclosing function's variable."""
+        return shared(attribute.value)
+
+    def unknown_result(self, frame: Frame, operands: Sequence[Operand]) -> Value:
+        """What code that is not followed makes of these values."""
+        return UNKNOWN
+
+    def call_unknown(self, frame: Frame, arguments: Arguments) -> Value:
+        return UNKNOWN
+
+    def construct(self, frame: Frame, cls: Class, arguments: Arguments) -> Value | None:
+        """An instance of a class that extends a library's, or None for an ordinary one."""
+        return None
+
+    def call_inherited(self, frame: Frame, owner: Value, name: str, arguments: Arguments) -> Value:
+        """`super().name(...)`, where no class of the project has that method."""
+        return UNKNOWN
+
+    def pass_argument(self, frame: Frame, call: ast.Call, operand: Operand) -> Value:
+        return operand[1]
+
+    def follows(self, frame: Frame, routine: Routine, arguments: Arguments) -> bool:
+        """Whether a call could matter at all."""
+        return True
+
+    def enter(
+        self, frame: Frame, callee: Frame, arguments: Arguments, run: Callable[[], Value]
+    ) -> Value:
+        """Surrounds the interpretation of a call."""
+        return run()
+
+    def summarise(self, frame: Frame, bound: Names, earlier: tuple[Names, Value]) -> Value | None:
+        """A call's result from that of an earlier one, or None if running it could show more."""
+        return None
+
+    def side_taken(self, frame: Frame, test: ast.expr, sides: tuple[Side, Side]) -> bool | None:
+        """The outcome of a test that has been evaluated, or None to follow both sides."""
+        return None
+
+    def choose(self, node: ast.IfExp, values: list[Value]) -> Value:
+        return join_all(values)
+
+    def merged(self, frame: Frame, first: Names, second: Names) -> None:
+        """Follows the joining of two sides' variables into the frame's."""
+
+    def assigned(self, frame: Frame, node: ast.Assign, value: Value) -> None:
+        """Precedes the storing of a value."""
+
+    def loop(self, frame: Frame, run_body: Callable[[], None]) -> None:
+        """A loop is taken to run at least once."""
+        run_body()
+
+
+@dataclass(slots=True, eq=False)
+class Frame:
+    run: Run
+    file: File
+    function: Function | None = None
+    names: Names = field(default_factory=dict)
+    branch: Branch = ()
+    caller: Site | None = None
+    closure: Frame | None = None
+    returns: list[tuple[Site, Value]] = field(default_factory=list)
+    yields: list[Value] = field(default_factory=list)
+    global_names: list[str] = field(default_factory=list)
+    maybe_unbound: frozenset[str] = frozenset()
+    received: dict[Origin, Meeting] = field(default_factory=dict)
+    """The strays among this call's arguments, as the outermost caller passed them."""
+
+    def eval(self, node: ast.expr) -> Value:
+        # Four nodes in ten are local names.
+        if type(node) is ast.Name and (value := self.names.get(node.id)):
+            return value
+        handler = EXPRESSIONS.get(type(node))
+        return handler(self, node) if handler else UNKNOWN
+
+    def execute(self, body: list[ast.stmt]) -> bool:
+        """Runs statements, and tells whether control always leaves them early."""
+        for statement in body:
+            handler = STATEMENTS.get(type(statement))
+            if handler and handler(self, statement):
+                return True
+        return False
+
+    def site(self, node: Located) -> Site:
+        return Site(self.file, node, self.function, self.branch, self.caller)
+
+    def note(self, name: str, node: Located, receiver: Value, result: Value = UNKNOWN) -> None:
+        self.run.facts.add(Event(name, self.site(node), receiver, result=result))
+
+    def snapshot(self, node: Located) -> Site:
+        """A site that also knows the names in scope, so that a fix there can find an anchor."""
+        names = self.names.copy()
+        for name in self.maybe_unbound:
+            names.pop(name, None)
+        site = Site(self.file, node, self.function, self.branch, self.caller, names)
+        if self.run.in_replica:
+            self.run.snapshots.append((self, site))
+        return site

@@ -1,0 +1,112 @@
+"""Calls to the project's own functions, which are interpreted in place."""
+
+import ast
+from functools import partial
+
+from dpfix.analysis.domain.events import Arguments, Happening
+from dpfix.analysis.domain.joins import join_results
+from dpfix.analysis.domain.values import NONE, UNKNOWN, Items, Plain, Routine, Value
+from dpfix.analysis.interpreter.behaviours import CALL
+from dpfix.analysis.interpreter.frame import Frame
+from dpfix.analysis.project.scopes import Function
+
+MAX_DEPTH = 60
+EXACT_REPEATS = 400
+"""After this many calls to functions that have run before, an earlier result serves if it can."""
+MAX_REPEATS = 10_000
+
+
+def bind(
+    frame: Frame, function: Function, arguments: Arguments, receiver: Value | None
+) -> dict[str, Value]:
+    """The value of each parameter in one call."""
+    names = [parameter.arg for parameter in function.positional]
+    signature = function.node.args
+    bound: dict[str, Value] = {}
+    if receiver is not None and names:
+        bound[names.pop(0)] = receiver
+    passed = frame.run.pass_argument
+    values = [passed(frame, arguments.node, operand) for operand in arguments.positional]
+    bound.update(zip(names, values, strict=False))
+    extra = Items("dict", [])
+    for name, operand in arguments.named.items():
+        value = passed(frame, arguments.node, operand)
+        if any(parameter.arg == name for parameter in function.parameters):
+            bound[name] = value
+        else:
+            extra.keys.append(Plain("text", name))
+            extra.members.append(value)
+    if signature.vararg:
+        bound[signature.vararg.arg] = Items("tuple", values[len(names) :], not arguments.open_ended)
+    if signature.kwarg:
+        extra.exact = not arguments.open_ended
+        bound[signature.kwarg.arg] = extra
+    for parameter in function.parameters:
+        if parameter.arg not in bound:
+            default = function.defaults.get(parameter.arg)
+            if arguments.open_ended or default is None:
+                bound[parameter.arg] = frame.run.unknown_result(frame, arguments.spread)
+            else:
+                bound[parameter.arg] = Frame(frame.run, function.file).eval(default)
+    return bound
+
+
+@CALL.of(Routine)
+def call_routine(frame: Frame, routine: Routine, arguments: Arguments) -> Value:
+    run, function = frame.run, routine.function
+    if function in run.stack:
+        return run.unknown_result(frame, arguments.all())
+    if not run.follows(frame, routine, arguments):
+        return UNKNOWN
+    if len(run.stack) >= MAX_DEPTH:
+        return _give_up(frame, routine, arguments, f"it is {MAX_DEPTH} calls deep")
+    bound = bind(frame, function, arguments, routine.receiver)
+    if earlier := run.last_calls.get(function):
+        if run.repeats >= EXACT_REPEATS and (summary := run.summarise(frame, bound, earlier)):
+            return summary
+        if run.repeats >= MAX_REPEATS:
+            return _give_up(
+                frame, routine, arguments, f"it comes after {MAX_REPEATS:,} other calls"
+            )
+        run.repeats += 1
+    site = frame.snapshot(arguments.node) if run.in_replica else frame.site(arguments.node)
+    callee = Frame(run, function.file, function, dict(bound), frame.branch, site, routine.closure)
+    if not run.in_replica:
+        run.facts.calls.setdefault(function, []).append(bound)
+    result = run.enter(frame, callee, arguments, partial(run_body, callee))
+    run.last_calls[function] = (bound, result)
+    return result
+
+
+def _give_up(frame: Frame, routine: Routine, arguments: Arguments, reason: str) -> Value:
+    frame.note(Happening.LIMIT, arguments.node, routine, Plain("text", reason))
+    return frame.run.unknown_result(frame, arguments.all())
+
+
+def read_property(frame: Frame, node: ast.expr, function: Function, receiver: Value) -> Value:
+    run = frame.run
+    if function in run.stack or not function.positional:
+        return UNKNOWN
+    names = {function.positional[0].arg: receiver}
+    return run_body(Frame(run, function.file, function, names, frame.branch, frame.site(node)))
+
+
+def run_body(frame: Frame) -> Value:
+    """Interprets the frame's function and gives what it returns."""
+    run, function = frame.run, frame.function
+    assert function
+    run.facts.entered.setdefault(function, run.assignments)
+    run.stack.append(function)
+    body = function.node.body
+    if isinstance(body, ast.expr):
+        result = frame.eval(body)
+    else:
+        falls_through = not frame.execute(body)
+        results = [value for _, value in frame.returns]
+        result = join_results([*results, NONE] if falls_through and not results else results)
+        if frame.yields:
+            result = Items("iterator", frame.yields)
+    run.stack.pop()
+    if frame.global_names and run.top:
+        run.top.names.update((n, frame.names[n]) for n in frame.global_names if n in frame.names)
+    return result

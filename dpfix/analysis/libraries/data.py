@@ -1,0 +1,57 @@
+"""`torch.utils.data`."""
+
+import ast
+
+from dpfix.analysis.domain.events import Arguments, Event, Operand
+from dpfix.analysis.domain.values import (
+    UNKNOWN,
+    Items,
+    Loader,
+    Module,
+    Place,
+    Routine,
+    Stale,
+    Tensor,
+    Value,
+)
+from dpfix.analysis.interpreter.behaviours import ELEMENT, call_value
+from dpfix.analysis.interpreter.frame import Frame
+from dpfix.analysis.libraries.registry import models, within
+from dpfix.analysis.project import syntax
+
+
+@models(
+    *within("torch.utils.data", "DataLoader dataloader.DataLoader"),
+    signature="dataset batch_size shuffle sampler batch_sampler num_workers collate_fn",
+)
+def _loader(frame: Frame, call: Event) -> Value:
+    collate, dataset, rows = call["collate_fn"], call["dataset"], call.constant("batch_size", 1)
+    if isinstance(collate, Routine | Module | Stale):
+        samples: Operand = (syntax.untouchable(call.node), Items("list", [UNKNOWN]))
+        return Loader(call, call_value(frame, collate, Arguments(call.node, [samples], {})))
+    if call.operand("collate_fn") or call.operand("batch_sampler"):
+        return Loader(call, UNKNOWN)
+    return Loader(call, _batch_of(dataset, rows if type(rows) is int else None))
+
+
+@models(*within("torch.utils.data", "TensorDataset dataset.TensorDataset"))
+def _tensor_dataset(frame: Frame, call: Event) -> Value | None:
+    columns = [value for _, value in call.arguments.positional]
+    return None if call.arguments.open_ended else Items("tuple", columns, exact=True)
+
+
+def _batch_of(dataset: Value, rows: int | None) -> Value:
+    if type(dataset) is Tensor:
+        return Tensor(dataset.place, rank=dataset.rank, rows=rows)
+    if type(dataset) is Items and dataset.kind == "tuple" and dataset.exact:
+        columns = (
+            column if type(column) is Tensor else Tensor(Place.UNKNOWN)
+            for column in dataset.members
+        )
+        return Items("list", [_batch_of(column, rows) for column in columns], exact=True)
+    return UNKNOWN
+
+
+@ELEMENT.of(Loader)
+def _batch(frame: Frame, node: ast.expr, loader: Loader) -> Value:
+    return loader.batch

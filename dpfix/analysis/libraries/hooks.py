@@ -1,0 +1,12 @@
+"""Hooks, which anything that may be a module can register."""
+
+from dpfix.analysis.domain.events import Arguments, Happening
+from dpfix.analysis.domain.values import Routine
+from dpfix.analysis.interpreter.frame import Frame
+
+
+def note_hook(frame: Frame, method: str, arguments: Arguments) -> None:
+    if method.startswith("register_forward"):
+        for _, hook in arguments.all()[:1]:
+            if type(hook) is Routine:
+                frame.note(Happening.HOOK, arguments.node, hook)

@@ -1,0 +1,289 @@
+"""What happens when tensors meet in one operation."""
+
+import ast
+from collections.abc import Collection, Iterator, Sequence
+from typing import Literal
+
+from dpfix.analysis import hints
+from dpfix.analysis.domain.events import Arguments, Happening, Operand
+from dpfix.analysis.domain.evidence import Subject
+from dpfix.analysis.domain.joins import union
+from dpfix.analysis.domain.strays import Meeting, Origin
+from dpfix.analysis.domain.values import (
+    UNKNOWN,
+    Choice,
+    Items,
+    Lazy,
+    Module,
+    Place,
+    Tensor,
+    Value,
+    Wrapper,
+    force,
+    forced_leaves,
+    leaves,
+    options,
+    tensors_in,
+)
+from dpfix.analysis.interpreter.frame import Frame
+from dpfix.analysis.project.syntax import Located
+
+Part = tuple[ast.expr, Value, Tensor]
+"""A tensor, with the smallest expression that holds it and that expression's value."""
+
+
+_GPUS = (Place.FIXED, Place.CURRENT)
+
+
+_FOLLOWING = (Place.MODEL, Place.INPUT)
+
+
+def prove(frame: Frame, tensor: Tensor) -> None:
+    if tensor.subject:
+        tensor.subject.tensor_on.add(frame.branch)
+
+
+def note_array_use(frame: Frame, subject: Subject, *, arithmetic: bool) -> None:
+    """Only a tensor both looks like an array and does arithmetic with a tensor."""
+    if arithmetic:
+        subject.in_arithmetic = True
+    else:
+        subject.array_like = True
+    if subject.in_arithmetic and subject.array_like:
+        subject.tensor_on.add(frame.branch)
+
+
+def use_on_host(frame: Frame, node: ast.expr, value: Value) -> None:
+    for tensor in tensors_in(value):
+        for origin in tensor.origins:
+            origin.host_uses.append(frame.site(node))
+        for root in tensor.roots:
+            root.stays_behind = True
+        if tensor.freed_from and not frame.run.in_replica:
+            frame.note(Happening.HOST_USE, node, tensor)
+
+
+def convert_to_numpy(frame: Frame, node: ast.expr, value: Value) -> None:
+    if frame.run.in_replica and type(value) is Tensor and not value.origins:
+        if value.place is not Place.UNKNOWN and not isinstance(node, ast.Starred):
+            frame.note(Happening.HOST_USE, node, value)
+
+
+def new_origin(
+    frame: Frame, kind: Literal["factory", "created", "sent", "layer"], node: ast.expr
+) -> Origin:
+    origin = Origin(kind, frame.snapshot(node), Place.CPU, end=node)
+    frame.run.facts.origins.append(origin)
+    return origin
+
+
+def opaque(frame: Frame, operands: Sequence[Operand]) -> Value:
+    """The result of code that cannot be read. It is presumed to stay on its arguments' device."""
+    follows = False
+    for _, value in operands:
+        for tensor in tensors_in(value):
+            follows = follows or (tensor.place in _FOLLOWING and not tensor.origins)
+            for origin in tensor.origins:
+                origin.prefers_cpu = True
+            for move in tensor.moves:
+                move.used_in.append(None)
+    subject = Subject()
+    return Tensor(Place.INPUT, subject, (subject,)) if follows else UNKNOWN
+
+
+def parts(node: ast.expr, value: Value) -> Iterator[Part]:
+    value = force(value)
+    if type(value) is Tensor:
+        yield node, value, value
+    elif type(value) is Items and (elements := _elements(node, value)):
+        for element, member in zip(elements, value.members, strict=True):
+            yield from parts(element, member)
+    elif isinstance(value, Items | Choice):
+        yield from ((node, value, leaf) for leaf in forced_leaves(value) if type(leaf) is Tensor)
+
+
+def _elements(node: ast.expr, items: Items) -> list[ast.expr] | None:
+    elements = getattr(node, "elts", None) or getattr(node, "values", None)
+    is_literal = isinstance(node, ast.Tuple | ast.List | ast.Dict)
+    return (
+        elements
+        if is_literal and items.exact and elements and (len(elements) == len(items.members))
+        else None
+    )
+
+
+def combine(
+    frame: Frame,
+    node: Located,
+    operands: Sequence[Operand],
+    *,
+    required: Sequence[ast.expr] = (),
+    pointwise: bool = False,
+    written: ast.expr | None = None,
+    weights: bool = False,
+    cpu_scalars: Collection[ast.expr] | None = None,
+) -> Tensor | None:
+    """The result of an operation that needs its tensors, and any `weights`, on one device.
+
+    `cpu_scalars` are the operands that may be on the CPU if they have no dims. By default that is
+    all those of a `pointwise` operation.
+    """
+    found: list[Part] = []
+    for operand, value in operands:
+        if type(value) is Tensor:
+            found.append((operand, value, value))
+        elif isinstance(value, Items | Choice | Lazy):
+            found += parts(operand, value)
+    if pointwise and len(found) > 1:
+        found = [part for part in found if not _is_probably_a_number(part[2])] or found
+    if not weights and len(found) < 2:
+        return (
+            found[0][2].derived(found[0][2].rank if pointwise else None, pointwise)
+            if found
+            else None
+        )
+    if frame.run.in_replica:
+        if cpu_scalars is None:
+            cpu_scalars = [part[0] for part in found] if pointwise else ()
+        needed = [part[0] for part in found] if pointwise else required
+        result = _combine_in_replica(frame, node, found, needed, cpu_scalars, written, weights)
+    else:
+        result = _combine_in_setup(frame, node, found)
+    if pointwise:
+        ranks = [tensor.rank for _, _, tensor in found]
+        result.rank = None if None in ranks else max(rank or 0 for rank in ranks)
+        result.axis, result.rows = found[0][2].axis, found[0][2].rows
+        _settle_kind(frame, found, result)
+    return result
+
+
+def _is_probably_a_number(tensor: Tensor) -> bool:
+    subject = tensor.subject
+    if subject is None or tensor.origins or subject.array_like or subject.is_tensor_somewhere():
+        return False
+    return subject.is_number or hints.looks_like_number(subject.name)
+
+
+def _settle_kind(frame: Frame, found: list[Part], result: Tensor) -> None:
+    """Arithmetic gives a tensor if any operand is one."""
+    subjects = tuple(tensor.subject for _, _, tensor in found if tensor.subject)
+    if any(not tensor.subject and tensor.otherwise != "other" for _, _, tensor in found):
+        for subject in subjects:
+            note_array_use(frame, subject, arithmetic=True)
+    elif subjects:
+        result.subject = subjects[0] if len(set(subjects)) == 1 else Subject(any_of=subjects)
+
+
+def _combine_in_setup(frame: Frame, node: Located, found: list[Part]) -> Tensor:
+    tensors = [tensor for _, _, tensor in found]
+    places = [tensor.place for tensor in tensors]
+    if any(t.place is Place.CPU and t.rank != 0 and not t.freed_from for t in tensors):
+        for tensor in (tensor for tensor in tensors if tensor.freed_from):
+            frame.note(Happening.HOST_USE, node, tensor)
+    place = next((p for p in (*_GPUS, Place.UNKNOWN, Place.CPU) if p in places), Place.UNKNOWN)
+    gathered = next((tensor for tensor in tensors if tensor.tag == "gathered"), None)
+    if gathered:
+        return Tensor(place, tag="gathered", made=gathered.made)
+    return Tensor(place, made=next((tensor.made for tensor in tensors if tensor.made), None))
+
+
+def _combine_in_replica(
+    frame: Frame,
+    node: Located,
+    found: list[Part],
+    required: Sequence[ast.expr],
+    cpu_scalars: Collection[ast.expr],
+    written: ast.expr | None,
+    weights: bool,
+) -> Tensor:
+    strays: list[Part] = []
+    scalars: list[Part] = []
+    partners: list[tuple[ast.expr, Tensor]] = []
+    settled = weights
+    roots: tuple[Subject, ...] = ()
+    for part in found:
+        operand, _, tensor = part
+        for move in tensor.moves:
+            move.used_in.append(frame.function)
+        if tensor.origins:
+            is_scalar = tensor.rank == 0 and tensor.place is Place.CPU and operand is not written
+            (scalars if is_scalar and operand in cpu_scalars else strays).append(part)
+        elif tensor.place in _FOLLOWING:
+            partners.append((operand, tensor))
+        settled = settled or tensor.place is Place.MODEL or tensor.place in _GPUS
+        roots = union(roots, tensor.roots)
+    if settled:
+        for root in roots:
+            root.on_device = True
+    if weights:
+        frame.run.facts.weight_uses += 1
+
+    places = {tensor.place for _, _, tensor in strays}
+    clash = Place.CPU in places and not places.isdisjoint((*_GPUS, Place.MODEL))
+    carried: tuple[Origin, ...] = ()
+    if not (weights or partners or clash):
+        if not {Place.CPU, Place.INPUT} <= places:
+            return _combine_strays(found, strays or scalars, roots)
+        # An argument with a CPU default, as after `if h is None: h = zeros(...)`, leads the others.
+        partners = [(operand, t) for operand, _, t in strays if t.place is Place.INPUT]
+        carried = tuple(origin for _, tensor in partners for origin in tensor.origins)
+        strays = [part for part in strays if part[2].place is not Place.INPUT]
+    for operand, value, tensor in strays:
+        is_required = operand in required or operand is written
+        kind: Literal["required", "optional"] = "required" if is_required else "optional"
+        meet(
+            frame,
+            node,
+            (operand, value, tensor),
+            partners,
+            "written" if operand is written else kind,
+            weights,
+        )
+    made = None if weights or not all(tensor.made for _, _, tensor in found) else found[0][2].made
+    return (
+        Tensor(Place.MODEL, made=made)
+        if settled
+        else Tensor(Place.INPUT, roots=roots, origins=carried, made=made)
+    )
+
+
+def _combine_strays(found: list[Part], strays: list[Part], roots: tuple[Subject, ...]) -> Tensor:
+    origins: tuple[Origin, ...] = ()
+    for _, _, tensor in strays:
+        origins = union(origins, tensor.origins)
+    has_unknown = any(not tensor.origins for _, _, tensor in found)
+    for _, _, tensor in found:
+        for origin in tensor.origins:
+            origin.peers += [
+                o for o in origins if o not in tensor.origins and o not in origin.peers
+            ]
+            origin.prefers_cpu |= has_unknown
+    places = [tensor.place for _, _, tensor in strays]
+    place = next((p for p in places if p is not Place.CPU), Place.CPU) if places else Place.UNKNOWN
+    return Tensor(place, roots=roots, origins=origins)
+
+
+def meet(
+    frame: Frame,
+    node: Located,
+    part: Part,
+    partners: list[tuple[ast.expr, Tensor]],
+    kind: Literal["required", "optional", "written", "returned"],
+    weights: bool = False,
+) -> None:
+    operand, value, tensor = part
+    site = frame.snapshot(node)
+    for origin in tensor.origins:
+        entry = frame.received.get(origin)
+        origin.meetings.append(
+            Meeting(site, site.at(operand), value, partners, kind, weights, entry)
+        )
+
+
+def note_escapes(frame: Frame, arguments: Arguments) -> None:
+    """Code that cannot be read gets these modules."""
+    for _, value in arguments.all():
+        for leaf in leaves(value):
+            for module in options(leaf.inner) if type(leaf) is Wrapper else (leaf,):
+                if type(module) is Module and module.made_by is frame.run:
+                    module.escaped = True

@@ -1,0 +1,112 @@
+"""Recurrent and attention layers, and packed sequences."""
+
+from dataclasses import replace
+
+from dpfix.analysis.domain.events import Event, Happening
+from dpfix.analysis.domain.evidence import Subject
+from dpfix.analysis.domain.values import UNKNOWN, Axis, Items, Module, Place, Plain, Tensor, Value
+from dpfix.analysis.interpreter.frame import Frame
+from dpfix.analysis.libraries import torch_api
+from dpfix.analysis.libraries.factories import as_tensor
+from dpfix.analysis.libraries.layers import apply_layer
+from dpfix.analysis.libraries.mixing import prove, use_on_host
+from dpfix.analysis.libraries.registry import models, within
+
+PACK = "torch.nn.utils.rnn.pack_padded_sequence"
+UNPACK_SEQUENCE = "torch.nn.utils.rnn.pad_packed_sequence"
+_MASKS = ("mask", "src_mask", "tgt_mask", "attn_mask")
+
+
+@models(*(f"torch.nn.{name}.forward" for name in torch_api.RECURRENT), signature="input hx")
+def _recur(frame: Frame, call: Event) -> Value:
+    sequence = call["input"]
+    # It also takes a PackedSequence.
+    is_a_tensor = type(sequence) is Tensor and sequence.subject and sequence.subject.array_like
+    if apply_layer(frame, call, required=1, proves=bool(is_a_tensor)) is None:
+        return Tensor(Place.UNKNOWN)
+    _note_sequence(frame, call, sequence)
+    if call.operand("hx"):
+        frame.note(Happening.HIDDEN_STATE, call.node, call["hx"])
+    output = Tensor(Place.MODEL)
+    if type(sequence) is Tensor:
+        output.tag = "packed" if sequence.tag == "packed" else ""
+        output.subject, output.axis = sequence.subject, sequence.axis
+    hidden = Tensor(Place.MODEL, tag="hidden")
+    last = Items("tuple", [hidden, hidden], exact=True) if ".LSTM." in call.name else hidden
+    return Items("tuple", [output, last], exact=True)
+
+
+@models("torch.nn.TransformerEncoder.forward", signature="src mask")
+@models("torch.nn.TransformerEncoderLayer.forward", signature="src src_mask")
+@models(
+    *within("torch.nn", ["Transformer.forward", "TransformerDecoder.forward"]),
+    *within("torch.nn", ["TransformerDecoderLayer.forward", "MultiheadAttention.forward"]),
+)
+def _attend(frame: Frame, call: Event) -> Value:
+    is_bare_attention = ".MultiheadAttention." in call.name
+    result = apply_layer(frame, call, required=3 if is_bare_attention else 1)
+    if result is None:
+        return Tensor(Place.UNKNOWN)
+    _note_sequence(frame, call, call.arguments.first)
+    for mask in (call[name] for name in _MASKS):
+        if type(mask) is Tensor and mask.subject:
+            mask.subject.is_unbatched = True
+    return Items("tuple", [result, result], exact=True) if is_bare_attention else result
+
+
+def _note_sequence(frame: Frame, call: Event, sequence: Value) -> None:
+    batch_first = _batch_first(call.receiver)
+    frame.note(Happening.SEQUENCE, call.node, sequence, Plain("number", batch_first))
+
+
+def _batch_first(layer: Value) -> object:
+    """True, False, or `...` where the constructor's call does not show it."""
+    if type(layer) is not Module or layer.built is None:
+        return ...
+    if layer.layer in ("TransformerEncoder", "TransformerDecoder"):
+        return _batch_first(layer.built.arguments.first)
+    return layer.built.constant("batch_first", False)
+
+
+@models(PACK, signature="input lengths batch_first", with_names=True)
+def _pack(frame: Frame, call: Event) -> Value:
+    data = _data(frame, call)
+    prove(frame, data)
+    if lengths := call.operand("lengths"):
+        use_on_host(frame, *lengths)
+    is_time_major = call.constant("batch_first", False) is False
+    return replace(data.derived(keeps_dims=is_time_major), subject=None, tag="packed")
+
+
+@models(
+    UNPACK_SEQUENCE,
+    signature="sequence batch_first padding_value total_length",
+    with_names=True,
+)
+def _unpack(frame: Frame, call: Event) -> Value:
+    return Items(
+        "tuple", [replace(_data(frame, call).derived(), subject=None), UNKNOWN], exact=True
+    )
+
+
+@models("torch.nn.utils.rnn.*")
+def _other(frame: Frame, call: Event) -> Value:
+    data = _data(frame, call)
+    result = replace(data.derived(), subject=None)
+    if call.function == "pad_sequence" and frame.run.in_replica and not data.origins:
+        rows = Subject()
+        rows.padded_at = call.site
+        result.axis = Axis(rows, 0)
+    elif call.function in ("pack_sequence", "PackedSequence"):
+        result.tag = "packed"
+    return result
+
+
+def _data(frame: Frame, call: Event) -> Tensor:
+    given = call.arguments
+    first = (
+        given.positional[0]
+        if given.positional
+        else given.named.get("input") or given.named.get("sequence")
+    )
+    return as_tensor(frame, first) if first else Tensor(Place.UNKNOWN)

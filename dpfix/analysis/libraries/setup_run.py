@@ -1,0 +1,116 @@
+"""Runs outside any replica: constructors, scripts, and the functions that those call."""
+
+import ast
+import builtins
+import sys
+from collections.abc import Callable
+from functools import partial
+
+from dpfix.analysis.domain.events import Arguments, Happening
+from dpfix.analysis.domain.values import (
+    UNKNOWN,
+    Lazy,
+    Module,
+    Plain,
+    Routine,
+    Tensor,
+    Value,
+    Wrapper,
+    constant_of,
+    leaves,
+    shared,
+    wrappers_in,
+)
+from dpfix.analysis.interpreter.frame import Frame, Names, Run, Side
+from dpfix.analysis.libraries.mixing import note_escapes
+from dpfix.analysis.libraries.parallel import WRAP
+from dpfix.analysis.libraries.subclasses import call_torchs_method, construct_subclass
+from dpfix.analysis.project.packages import HOST_LIBRARIES
+from dpfix.analysis.project.scopes import Class, Function
+
+_EAGER_DEPTH = 6
+"""Deeper than this, a function is followed only the first time, or if it is handed a model."""
+
+
+class SetupRun(Run):
+    __slots__ = ()
+
+    def call_unknown(self, frame: Frame, arguments: Arguments) -> Value:
+        note_escapes(frame, arguments)
+        return UNKNOWN
+
+    def construct(self, frame: Frame, cls: Class, arguments: Arguments) -> Value | None:
+        return construct_subclass(frame, cls, arguments)
+
+    def call_inherited(self, frame: Frame, owner: Value, name: str, arguments: Arguments) -> Value:
+        return call_torchs_method(frame, owner, name, arguments)
+
+    def follows(self, frame: Frame, routine: Routine, arguments: Arguments) -> bool:
+        """Most of what a script calls parses options and loads data, and cannot matter."""
+        given = [value for _, value in arguments.all()]
+        if len(self.stack) >= _EAGER_DEPTH and routine.function in self.facts.entered:
+            return any(isinstance(leaf, Module | Wrapper) for v in given for leaf in leaves(v))
+        if routine.receiver or not all(map(_is_dull, given)):
+            return True
+        return self.program.remember(
+            ("builds", routine.function), partial(_may_build, routine.function)
+        )
+
+    def summarise(self, frame: Frame, bound: Names, earlier: tuple[Names, Value]) -> Value | None:
+        arguments, result = earlier
+        same = (
+            value is arguments.get(name)
+            or all(_is_dull(leaf) or type(leaf) is Tensor for leaf in leaves(value))
+            for name, value in bound.items()
+        )
+        return shared(result) if all(same) and not any(map(wrappers_in, leaves(result))) else None
+
+    def side_taken(self, frame: Frame, test: ast.expr, sides: tuple[Side, Side]) -> bool | None:
+        constant = constant_of(self.facts.tests[test])
+        asks_none = isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.Is | ast.IsNot)
+        if constant is not ... and (asks_none or self._tests_a_given_flag(frame, test)):
+            return bool(constant)
+        return None
+
+    def assigned(self, frame: Frame, node: ast.Assign, value: Value) -> None:
+        if self.has_choices and getattr(node.value, "attr", "") == "module":
+            for target in node.targets:
+                previous = frame.names.get(target.id) if type(target) is ast.Name else None
+                for wrapper in wrappers_in(previous or UNKNOWN)[:1]:
+                    frame.note(Happening.UNWRAP, node, wrapper)
+
+    def loop(self, frame: Frame, run_body: Callable[[], None]) -> None:
+        """A second round would wrap again what the first has wrapped."""
+        wraps = len(self.facts.events.get(WRAP, ()))
+        run_body()
+        if len(self.facts.events.get(WRAP, ())) > wraps:
+            run_body()
+
+    def _tests_a_given_flag(self, frame: Frame, test: ast.expr) -> bool:
+        """In a script, `build(parallel=False)` decides the branches of that one call."""
+        flag = test.operand if isinstance(test, ast.UnaryOp) else test
+        parameters = frame.function.parameters if frame.function and frame.caller else ()
+        return self.is_script and any(p.arg == getattr(flag, "id", "") for p in parameters)
+
+
+def _is_dull(value: Value) -> bool:
+    return value is UNKNOWN or isinstance(value, Plain | Lazy)
+
+
+def _may_build(function: Function) -> bool:
+    """Whether it can make a tensor, a module or a device out of plain data."""
+    file = function.file
+    for node in ast.walk(function.node):
+        if type(node) is ast.Name and not hasattr(builtins, node.id):
+            library = file.dotted(node).partition(".")[0]
+            is_dull = library in HOST_LIBRARIES or library in sys.stdlib_module_names
+            if (library == "copy" or not is_dull) and node.id not in function.local_names:
+                return True
+        elif type(node) is ast.Call and type(node.func) is ast.Name:
+            if node.func.id in function.local_names:
+                return True
+        elif type(node) is ast.Attribute and node.attr in ("to", "cuda"):
+            return True
+        elif type(node) is ast.Constant and str(node.value).startswith("cuda"):
+            return True
+    return False

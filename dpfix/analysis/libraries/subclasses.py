@@ -1,0 +1,71 @@
+"""The project's classes that extend torch's: modules, and autograd functions."""
+
+from dpfix.analysis.domain.events import Arguments, Event
+from dpfix.analysis.domain.values import NONE, UNKNOWN, Module, Place, Routine, Tensor, Type, Value
+from dpfix.analysis.interpreter.frame import Frame
+from dpfix.analysis.interpreter.functions import bind, call_routine
+from dpfix.analysis.libraries.layers import note_if_fresh
+from dpfix.analysis.libraries.mixing import note_escapes, opaque
+from dpfix.analysis.libraries.module_calls import call_module
+from dpfix.analysis.libraries.module_methods import module_method
+from dpfix.analysis.libraries.registry import apply_model
+from dpfix.analysis.project.scopes import Class
+
+
+def construct_subclass(frame: Frame, cls: Class, arguments: Arguments) -> Value | None:
+    """All the instances of one of the project's modules share one run of its constructor."""
+    lineage = frame.run.program.lineage(cls)
+    if not lineage.is_module:
+        return UNKNOWN if any(name.endswith("Function") for name in lineage.external) else None
+    note_escapes(frame, arguments)
+    if lineage.torch_layer == "DataParallel":
+        return UNKNOWN
+    site = frame.site(arguments.node)
+    module = Module(site, cls, built=Event(cls.name, site, arguments=arguments), made_by=frame.run)
+    initialiser = lineage.method("__init__")
+    if initialiser and not frame.run.in_replica:
+        bound = bind(frame, initialiser, arguments, module)
+        frame.run.facts.calls.setdefault(initialiser, []).append(bound)
+    return note_if_fresh(frame, module, arguments)
+
+
+def call_torchs_method(frame: Frame, owner: Value, name: str, arguments: Arguments) -> Value:
+    """`super().name(...)`, or the `apply` of an autograd function."""
+    run = frame.run
+    if type(owner) is Type:
+        return _apply_function(frame, owner.cls, arguments)
+    if type(owner) is not Module or owner.cls is None:
+        return UNKNOWN
+    if name == "__init__":
+        if owner is run.root and not run.in_replica:
+            run.initialised = True
+            layer = run.program.lineage(owner.cls).torch_layer
+            if layer and "Parallel" not in layer:
+                apply_model(frame, f"torch.nn.{layer.rpartition('.')[2]}", arguments, owner)
+            owner.layer = layer or ""
+        return NONE
+    if name != "forward":
+        return module_method(frame, owner, name, arguments) or UNKNOWN
+    if not run.in_replica:
+        return UNKNOWN
+    base = run.program.blueprint(owner.cls).module
+    inherited = Module(
+        base.site, None, base.layer, base.weight, children=base.children, built=base.built
+    )
+    return call_module(frame, inherited, arguments)
+
+
+def _apply_function(frame: Frame, cls: Class, arguments: Arguments) -> Value:
+    """An `autograd.Function`: both passes are static, and their first argument is `ctx`."""
+    lineage = frame.run.program.lineage(cls)
+    forward, backward = lineage.method("forward"), lineage.method("backward")
+    if forward is None:
+        return opaque(frame, arguments.all())
+    if not frame.run.in_replica:
+        return UNKNOWN
+    context = None if lineage.declares("setup_context") else UNKNOWN
+    result = call_routine(frame, Routine(forward, context), arguments)
+    if backward and len(backward.positional) == 2:
+        gradient = Arguments(arguments.node, [(arguments.node, Tensor(Place.MODEL))], {})
+        call_routine(frame, Routine(backward, UNKNOWN), gradient)
+    return result if result is not UNKNOWN else opaque(frame, arguments.all())

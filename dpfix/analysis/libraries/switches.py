@@ -1,0 +1,69 @@
+"""Tests that choose between code for a GPU and code for the CPU."""
+
+import ast
+import re
+from collections.abc import Sequence
+
+from dpfix.analysis import hints
+from dpfix.analysis.domain.facts import Facts
+from dpfix.analysis.domain.values import UNKNOWN, Plain, Value, force, options, stored_constant
+from dpfix.analysis.interpreter.frame import Frame, Side
+from dpfix.analysis.project import syntax
+from dpfix.analysis.project.scopes import File
+from dpfix.analysis.project.syntax import Located
+
+
+def asks_for_cuda(facts: Facts, test: ast.expr) -> bool:
+    """Whether a test that has been evaluated asks if there is a GPU, or what is on it."""
+    if isinstance(test, ast.UnaryOp):
+        return asks_for_cuda(facts, test.operand)
+    if isinstance(test, ast.BoolOp):
+        return any(asks_for_cuda(facts, part) for part in test.values)
+    value = facts.tests.get(test, UNKNOWN)
+    if _is_cuda_test(value):
+        return True
+    names = syntax.identifiers(test)
+    hinted = any(hints.looks_like_cuda_switch(n) or hints.looks_like_cpu_switch(n) for n in names)
+    return hinted and stored_constant(value) is ...
+
+
+def known_outcome(facts: Facts, test: ast.expr) -> bool | None:
+    """A flag's outcome, if all the code that sets it agrees."""
+    if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+        known = known_outcome(facts, test.operand)
+        return None if known is None else not known
+    constant = stored_constant(facts.tests.get(test, UNKNOWN))
+    return None if constant is ... else bool(constant)
+
+
+def side_for_gpus(frame: Frame, test: ast.expr, sides: tuple[Side, Side]) -> bool | None:
+    """If only one side of a CUDA test moves anything, the other is meant for the CPU."""
+    first, second = (_moves_something(frame.file, side) for side in sides)
+    if first == second:
+        return None
+    facts = frame.run.facts
+    return first if asks_for_cuda(facts, test) or known_outcome(facts, test) == first else None
+
+
+def _is_cuda_test(value: Value) -> bool:
+    return any(
+        option.role == "cuda test" or (option.source is not None and _is_cuda_test(option.source))
+        for option in map(force, options(force(value)))
+        if type(option) is Plain
+    )
+
+
+def _moves_something(file: File, side: Side) -> bool:
+    parts: Sequence[Located] = [side] if isinstance(side, ast.expr) else side
+    if not parts:
+        return False
+    text = file.source.text[file.source.span(parts[0])[0] : file.source.span(parts[-1])[1]]
+    return bool(_MAY_MOVE.search(text)) and any(
+        (isinstance(node, ast.Attribute) and node.attr in ("cuda", "to"))
+        or (isinstance(node, ast.keyword) and node.arg == "device")
+        for part in parts
+        for node in ast.walk(part)
+    )
+
+
+_MAY_MOVE = re.compile(r"cuda|device|to\b")

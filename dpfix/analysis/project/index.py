@@ -1,0 +1,100 @@
+"""A project's files, and where they refer to a name, whether or not any run gets there.
+
+Text only picks the files and lines to look at. Every answer comes from their syntax trees.
+"""
+
+import ast
+from collections.abc import Callable, Hashable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+from dpfix.analysis.project import syntax
+from dpfix.analysis.project.imports import Imports
+from dpfix.analysis.project.scopes import File
+from dpfix.analysis.project.workspace import Workspace
+from dpfix.source.files import SourceFile
+
+T = TypeVar("T")
+Reference = tuple[File, syntax.Mention]
+
+
+class Index:
+    """A file's *users* are itself and the files that import it, directly or through others.
+
+    With `nearby`, a question also covers the helpers that those import, which may be handed a
+    model without importing its class.
+    """
+
+    def __init__(self, workspace: Workspace, imports: Imports | None = None) -> None:
+        self.workspace = workspace
+        self.imports = imports or Imports(workspace)
+        self._replaced: dict[Path, SourceFile] = {}
+        self._files: dict[Path, File | None] = {}
+        self._answers: dict[Hashable, Any] = {}
+
+    def remember(self, key: Hashable, compute: Callable[[], T], meanwhile: T | None = None) -> T:
+        """Computes an answer once. A question that leads back to itself gets `meanwhile`."""
+        if key not in self._answers:
+            self._answers[key] = meanwhile
+            try:
+                self._answers[key] = compute()
+            except BaseException:
+                del self._answers[key]
+                raise
+        answer: T = self._answers[key]
+        return answer
+
+    def file(self, path: Path) -> File | None:
+        if path not in self._files:
+            source = self._replaced.get(path) or (
+                self.workspace.load(path) if path.suffix else None
+            )
+            self._files[path] = File(source) if source else None
+        return self._files[path]
+
+    def file_of(self, source: SourceFile) -> File:
+        file = self._files.get(source.path)
+        if file is None or file.source is not source:
+            file = self._files[source.path] = File(source)
+        return file
+
+    def may_mention(self, path: Path, word: str) -> bool:
+        """False spares parsing the file."""
+        file = self._files.get(path)
+        if source := file.source if file else self._replaced.get(path):
+            return word in source.text
+        return word in self.workspace.text(path)
+
+    def references(self, file: File, *names: str, nearby: bool = False) -> Iterator[Reference]:
+        """Every name or attribute with one of these spellings, in a file's users."""
+        for name in names:
+            for other in self._files_with(file, name, nearby):
+                yield from ((other, mention) for mention in other.references(name))
+
+    def calls(
+        self, file: File, *names: str, nearby: bool = False
+    ) -> Iterator[tuple[File, ast.Call]]:
+        found = self.references(file, *names, nearby=nearby)
+        return ((other, mention.call) for other, mention in found if mention.call)
+
+    def strings(self, file: File, word: str) -> Iterator[Reference]:
+        """The string constants with a word in them, in a file's users."""
+        for other in self._files_with(file, word, nearby=False):
+            yield from ((other, string) for string in syntax.strings(other.source, word))
+
+    def _files_with(self, file: File, word: str, nearby: bool) -> Iterator[File]:
+        if word in file.source.text:
+            yield file
+        for path in self._nearby(file) if nearby else self.imports.dependents(file.path):
+            has_word = path in self._replaced or word in self.imports.words(path)
+            if has_word and (other := self.file(path)):
+                yield other
+
+    def _nearby(self, file: File) -> list[Path]:
+        def find() -> list[Path]:
+            dependents = self.imports.dependents(file.path)
+            users = [file.path, *dependents]
+            helpers = {path for user in users for path in self.imports.imported_by(user)}
+            return dependents + sorted(helpers.difference(users))
+
+        return self.remember(("nearby", file), find)

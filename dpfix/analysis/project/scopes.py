@@ -1,0 +1,263 @@
+"""The declarations of a file: its top-level names, classes and functions."""
+
+from __future__ import annotations
+
+import ast
+import re
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from dpfix.analysis.project import syntax
+from dpfix.analysis.project.packages import CONVENTIONAL_NAMES, canonical
+from dpfix.source.files import SourceFile
+
+if TYPE_CHECKING:
+    from dpfix.analysis.domain.values import Value
+
+
+@dataclass(frozen=True, slots=True)
+class Binding:
+    """A top-level statement that gives a name its value."""
+
+    statement: ast.stmt
+    conditional: bool
+    alias: ast.alias | None = None
+
+
+class File:
+    def __init__(self, source: SourceFile) -> None:
+        self.source = source
+        self.path = source.path
+        self.bindings: dict[str, list[Binding]] = {}
+        self.star_imports: list[ast.ImportFrom] = []
+        self.values: dict[str, Value] = {}
+        self._functions: dict[ast.AST, Function] = {}
+        self._classes: dict[ast.ClassDef, Class] = {}
+        self._mentions: dict[tuple[str, ast.AST | None], list[syntax.Mention]] = {}
+        self._words: dict[ast.stmt, frozenset[str]] = {}
+        self._collect(source.tree.body, conditional=False)
+
+    def mentions(self, name: str, within: syntax.Located | None = None) -> list[syntax.Mention]:
+        if (name, within) not in self._mentions:
+            self._mentions[name, within] = syntax.mentions(self.source, name, within)
+        return self._mentions[name, within]
+
+    def references(self, name: str, within: syntax.Located | None = None) -> list[syntax.Mention]:
+        """The mentions of something, also under the names that `import ... as` gives it."""
+        aliases = [alias for alias, original in self.aliases.items() if original == name]
+        return [mention for word in (name, *aliases) for mention in self.mentions(word, within)]
+
+    def dotted(self, node: ast.expr) -> str:
+        """What `nn.Linear` is imported as, such as `torch.nn.Linear`. Empty for anything else."""
+        if isinstance(node, ast.Attribute):
+            package = self.dotted(node.value)
+            return package and canonical(f"{package}.{node.attr}")
+        if not isinstance(node, ast.Name):
+            return ""
+        if node.id not in self.bindings:
+            return CONVENTIONAL_NAMES.get(node.id, "")
+        statement, alias = self.bindings[node.id][-1].statement, self.bindings[node.id][-1].alias
+        if alias and isinstance(statement, ast.ImportFrom):
+            return canonical(f"{'.' * statement.level}{statement.module or ''}.{alias.name}")
+        return (alias.name if alias.asname else node.id) if alias else ""
+
+    @cached_property
+    def aliases(self) -> dict[str, str]:
+        """What each `import ... as name` calls the thing originally."""
+        found = (binding.alias for bindings in self.bindings.values() for binding in bindings)
+        return {alias.asname: alias.name for alias in found if alias and alias.asname}
+
+    @cached_property
+    def quote(self) -> str:
+        """The commoner way to quote a string."""
+        text = self.source.text
+        singles, doubles = (text.count(mark) - 3 * text.count(mark * 3) for mark in "'\"")
+        return "'" if singles > doubles else '"'
+
+    def words_in(self, node: ast.stmt) -> frozenset[str]:
+        """With comments and strings, so only good for choosing what to look at."""
+        if node not in self._words:
+            self._words[node] = frozenset(re.findall(r"\w+", syntax.lines_text(self.source, node)))
+        return self._words[node]
+
+    @cached_property
+    def classes(self) -> list[Class]:
+        """Every class, nested ones too."""
+        nodes = [node for node in self.source.tree.body if isinstance(node, ast.ClassDef)]
+        found = [self.class_at(node, None) for node in nodes]
+        starts = self.source.line_starts
+        indented = re.finditer(r"class (?<=[ \t]class )", self.source.text)
+        if lines := [bisect_right(starts, match.start()) for match in indented]:
+            for node, parents in syntax.nodes_on(self.source.tree, lines):
+                if isinstance(node, ast.ClassDef) and len(parents) > 1:
+                    found.append(self.class_at(node, self.enclosing(parents)))
+        return found
+
+    def class_at(self, node: ast.ClassDef, outer: Function | None) -> Class:
+        if node not in self._classes:
+            self._classes[node] = Class(self, node, outer)
+        return self._classes[node]
+
+    def function_at(
+        self, node: syntax.FunctionNode, owner: Class | None, outer: Function | None
+    ) -> Function:
+        if node not in self._functions:
+            self._functions[node] = Function(self, node, owner, outer)
+        return self._functions[node]
+
+    def enclosing(self, parents: tuple[ast.AST, ...]) -> Function | None:
+        """The innermost named function among a node's parents."""
+        function, owner = None, None
+        for node in parents:
+            if isinstance(node, ast.ClassDef):
+                owner = self.class_at(node, function)
+            elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+                function, owner = self.function_at(node, owner, function), None
+        return function
+
+    def _collect(self, body: list[ast.stmt], conditional: bool) -> None:
+        for statement in body:
+            if isinstance(statement, ast.Import | ast.ImportFrom):
+                for alias in statement.names:
+                    if alias.name != "*":
+                        name = alias.asname or alias.name.partition(".")[0]
+                        self._bind(name, Binding(statement, conditional, alias))
+                    elif isinstance(statement, ast.ImportFrom):
+                        self.star_imports.append(statement)
+            elif isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+                self._bind(statement.name, Binding(statement, conditional))
+            elif isinstance(statement, ast.Assign | ast.AnnAssign):
+                for name in assigned_names(statement):
+                    self._bind(name, Binding(statement, conditional))
+            elif isinstance(statement, ast.If | ast.For | ast.While | ast.With | ast.Try):
+                for part in ("body", "orelse", "finalbody"):
+                    self._collect(getattr(statement, part, []), conditional=True)
+
+    def _bind(self, name: str, binding: Binding) -> None:
+        self.bindings.setdefault(name, []).append(binding)
+
+
+def assigned_names(statement: ast.Assign | ast.AnnAssign) -> Iterator[str]:
+    if statement.value is None:
+        return
+    targets = list(statement.targets) if isinstance(statement, ast.Assign) else [statement.target]
+    for target in targets:
+        if isinstance(target, ast.Name):
+            yield target.id
+        elif isinstance(target, ast.Tuple | ast.List):
+            targets += target.elts
+
+
+class Scope:
+    """A function or a class, and what its code refers to."""
+
+    file: File
+    node: syntax.FunctionNode | ast.ClassDef
+
+    def mentions(self, *names: str) -> list[syntax.Mention]:
+        return [mention for name in names for mention in self.file.references(name, self.node)]
+
+    def calls(self, *names: str) -> list[ast.Call]:
+        return [mention.call for mention in self.mentions(*names) if mention.call]
+
+    def calls_own(self, name: str) -> bool:
+        """Whether it has `self.name(...)`."""
+        return any(mention.is_own and mention.call for mention in self.mentions(name))
+
+
+class Function(Scope):
+    node: syntax.FunctionNode
+
+    def __init__(
+        self, file: File, node: syntax.FunctionNode, owner: Class | None, outer: Function | None
+    ) -> None:
+        self.file = file
+        self.node = node
+        self.owner = owner
+        self.outer = outer
+        self.name: str = getattr(node, "name", "<lambda>")
+        self.decorators = {
+            syntax.last_name(d.func if isinstance(d, ast.Call) else d)
+            for d in getattr(node, "decorator_list", ())
+        }
+        self.positional = node.args.posonlyargs + node.args.args
+        self.parameters = self.positional + node.args.kwonlyargs
+
+    @cached_property
+    def defaults(self) -> dict[str, ast.expr]:
+        arguments = self.node.args
+        pairs = [
+            *zip(reversed(self.positional), reversed(arguments.defaults), strict=False),
+            *zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True),
+        ]
+        return {parameter.arg: default for parameter, default in pairs if default}
+
+    @cached_property
+    def local_names(self) -> set[str]:
+        stored = (n for n in ast.walk(self.node) if isinstance(n, ast.Name))
+        names = {node.id for node in stored if isinstance(node.ctx, ast.Store)}
+        return names | {parameter.arg for parameter in self.parameters}
+
+    @property
+    def is_method(self) -> bool:
+        return self.owner is not None and "staticmethod" not in self.decorators
+
+    @property
+    def is_property(self) -> bool:
+        return "property" in self.decorators or "cached_property" in self.decorators
+
+    @property
+    def qualified_name(self) -> str:
+        scope = self.owner.name if self.owner else self.outer and self.outer.qualified_name
+        return f"{scope}.{self.name}" if scope else self.name
+
+
+class Class(Scope):
+    """A class statement. `Program.lineage` resolves its bases."""
+
+    node: ast.ClassDef
+
+    def __init__(self, file: File, node: ast.ClassDef, outer: Function | None) -> None:
+        self.file = file
+        self.node = node
+        self.outer = outer
+        self.name = node.name
+        self.methods: dict[str, Function] = {}
+        self.constants: dict[str, ast.Assign | ast.AnnAssign] = {}
+        for statement in node.body:
+            if isinstance(statement, ast.FunctionDef):
+                function = file.function_at(statement, self, outer)
+                if not function.decorators & {"setter", "deleter"}:
+                    self.methods[statement.name] = function
+            elif isinstance(statement, ast.Assign | ast.AnnAssign):
+                self.constants.update(dict.fromkeys(assigned_names(statement), statement))
+
+
+@dataclass(frozen=True, slots=True)
+class Lineage:
+    """A class and its ancestors: those in the project in lookup order, the rest by name."""
+
+    classes: tuple[Class, ...]
+    external: tuple[str, ...]
+    is_module: bool
+
+    def method(self, name: str, after: Class | None = None) -> Function | None:
+        classes = self.classes
+        if after is not None:
+            classes = classes[classes.index(after) + 1 :] if after in classes else ()
+        for cls in classes:
+            if name in cls.methods:
+                return cls.methods[name]
+        return None
+
+    def declares(self, name: str) -> bool:
+        return any(name in cls.methods or name in cls.constants for cls in self.classes)
+
+    @property
+    def torch_layer(self) -> str | None:
+        """The built-in layer that this class extends, such as `Linear`."""
+        names = (name[9:] for name in self.external if name.startswith("torch.nn."))
+        return next((name for name in names if name != "Module"), None)

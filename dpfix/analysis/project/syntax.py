@@ -1,0 +1,295 @@
+"""Small questions about syntax trees, answered without walking a whole file."""
+
+import ast
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from dpfix.source.files import SourceFile
+
+FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+Located = ast.expr | ast.stmt
+
+_SHOWING = {"print", "debug", "info", "warn", "warning", "error", "critical", "exception", "log"}
+_BLOCKS = ("body", "orelse", "finalbody", "handlers", "cases")
+
+
+@dataclass(frozen=True, slots=True)
+class Mention:
+    """A name or attribute, and the nodes around it from the outermost inward."""
+
+    source: SourceFile
+    node: ast.expr
+    parents: tuple[ast.AST, ...]
+
+    @property
+    def parent(self) -> ast.AST:
+        return self.parents[-1]
+
+    @property
+    def call(self) -> ast.Call | None:
+        """The call whose callee this is."""
+        parent = self.parent
+        return parent if isinstance(parent, ast.Call) and parent.func is self.node else None
+
+    @property
+    def is_store(self) -> bool:
+        return not isinstance(getattr(self.node, "ctx", ast.Load()), ast.Load)
+
+    @property
+    def function(self) -> ast.FunctionDef | None:
+        return next((p for p in reversed(self.parents) if isinstance(p, ast.FunctionDef)), None)
+
+    @property
+    def receiver(self) -> ast.expr | None:
+        """`a` in `a.b`."""
+        return self.node.value if isinstance(self.node, ast.Attribute) else None
+
+    @property
+    def is_own(self) -> bool:
+        """Whether it is an attribute of `self`."""
+        return self.receiver is not None and is_self(self.receiver)
+
+    @property
+    def statement(self) -> ast.stmt:
+        return next(parent for parent in reversed(self.parents) if isinstance(parent, ast.stmt))
+
+    def outward(self) -> "Mention":
+        """The enclosing expression, as a mention of its own."""
+        assert isinstance(self.parent, ast.expr)
+        return Mention(self.source, self.parent, self.parents[:-1])
+
+
+def mentions(source: SourceFile, name: str, within: Located | None = None) -> list[Mention]:
+    """Every name or attribute spelled `name`."""
+    lines = lines_with(source, name, within)
+    return [
+        Mention(source, node, parents)
+        for node, parents in (nodes_on(source.tree, lines) if lines else ())
+        if isinstance(node, ast.Name | ast.Attribute)
+        and last_name(node) == name
+        and (within is None or within in parents)
+    ]
+
+
+def strings(source: SourceFile, word: str) -> list[Mention]:
+    """The string constants that contain a word, apart from docstrings and messages."""
+    lines = lines_with(source, word)
+    found = (
+        Mention(source, node, parents)
+        for node, parents in (nodes_on(source.tree, lines) if lines else ())
+        if isinstance(node, ast.Constant) and isinstance(node.value, str) and word in node.value
+    )
+    return [mention for mention in found if not _is_only_shown(mention)]
+
+
+def _is_only_shown(string: Mention) -> bool:
+    while isinstance(string.parent, ast.JoinedStr | ast.BinOp | ast.Tuple) or (
+        last_name(string.parent) == "format" or string.call
+    ):
+        string = string.outward()
+    if isinstance(string.parent, ast.Call):
+        return last_name(string.parent.func) in _SHOWING or isinstance(
+            string.parents[-2], ast.Raise
+        )
+    return isinstance(string.parent, ast.Expr | ast.Assert) or (
+        getattr(string.parent, "arg", "") == "help"
+    )
+
+
+def lines_with(source: SourceFile, word: str, within: Located | None = None) -> list[int]:
+    """The lines on which `word` stands whole. Only these need their nodes looked at."""
+    text, starts, lines = source.text, source.line_starts, []
+    first = starts[first_line(within) - 1] if within else 0
+    last = starts[within.end_lineno or within.lineno] if within else len(text)
+    start = text.find(word, first, last)
+    while start >= 0:
+        end = start + len(word)
+        if not ("a" + text[max(start - 1, 0) : start]).isidentifier() or start == 0:
+            if end == len(text) or not ("a" + text[end]).isidentifier():
+                lines.append(bisect_right(source.line_starts, start))
+        start = text.find(word, end, last)
+    return lines
+
+
+def nodes_on(root: ast.Module, lines: list[int]) -> Iterator[tuple[ast.AST, tuple[ast.AST, ...]]]:
+    """The nodes that cover any of the sorted `lines`, each with its parents."""
+    stack: list[tuple[ast.AST, tuple[ast.AST, ...]]] = [(root, ())]
+    while stack:
+        node, parents = stack.pop()
+        yield node, parents
+        inner = (*parents, node)
+        children = _top_level(root, lines) if node is root else ast.iter_child_nodes(node)
+        covering = []
+        for child in children:
+            last = getattr(child, "end_lineno", None)
+            if last is not None:
+                index = bisect_right(lines, last)
+                if not index or lines[index - 1] < first_line(child):
+                    continue
+            elif not child._fields:
+                continue
+            covering.append((child, inner))
+        stack += reversed(covering)
+
+
+def _top_level(root: ast.Module, lines: list[int]) -> list[ast.stmt]:
+    """The statements that may cover the lines. A file can have thousands of others."""
+    found: dict[ast.stmt, None] = {}
+    for line in lines:
+        index = bisect_left(root.body, line, key=lambda statement: statement.end_lineno or 0)
+        while index < len(root.body) and first_line(root.body[index]) <= line:
+            found[root.body[index]] = None
+            index += 1
+    return list(found)
+
+
+def parents_of(source: SourceFile, node: Located) -> tuple[ast.AST, ...]:
+    return next((parents for n, parents in nodes_on(source.tree, [node.lineno]) if n is node), ())
+
+
+def f_string_around(source: SourceFile, node: Located) -> ast.JoinedStr | None:
+    return next((p for p in parents_of(source, node) if isinstance(p, ast.JoinedStr)), None)
+
+
+def mention_of(source: SourceFile, node: ast.expr) -> Mention:
+    return Mention(source, node, parents_of(source, node))
+
+
+def statements(node: ast.AST) -> Iterator[ast.AST]:
+    """Those within a node, at any depth. This is much quicker than visiting every expression."""
+    for block in _BLOCKS:
+        inner = getattr(node, block, None)
+        for statement in inner if isinstance(inner, list) else ():
+            yield statement
+            yield from statements(statement)
+
+
+def calls_in(node: ast.AST, *names: str) -> list[ast.Call]:
+    """The calls within a node, or those to functions and methods with these names."""
+    calls = (inner for inner in ast.walk(node) if isinstance(inner, ast.Call))
+    return [call for call in calls if not names or last_name(call.func) in names]
+
+
+def identifiers(node: ast.AST) -> set[str]:
+    """The names and attributes within a node, and keys such as `options["name"]`."""
+    return {last_name(inner) for inner in ast.walk(node)} - {""}
+
+
+def stores(statement: ast.AST) -> Iterator[ast.expr]:
+    """What a statement assigns to."""
+    targets = list(getattr(statement, "targets", ()))
+    if isinstance(statement, ast.AugAssign | ast.AnnAssign) and statement.value:
+        targets.append(statement.target)
+    for target in () if isinstance(statement, ast.Delete) else targets:
+        if isinstance(target, ast.Tuple | ast.List):
+            targets += target.elts
+        else:
+            yield target
+
+
+def same_code(first: ast.AST, second: ast.AST) -> bool:
+    return ast.unparse(first) == ast.unparse(second)
+
+
+def size_query(node: ast.expr) -> tuple[ast.expr | None, object]:
+    """What `x.size(1)`, `x.shape[1]` or `len(x)` measures, and the dim. None is every dim."""
+    if isinstance(node, ast.Subscript):
+        measured, dim = size_query(node.value)
+        return (measured, literal(node.slice)) if dim is None else (None, ...)
+    if isinstance(node, ast.Attribute) and node.attr == "shape":
+        return node.value, None
+    if isinstance(node, ast.Call):
+        if isinstance(node.func, ast.Attribute) and node.func.attr == "size":
+            return node.func.value, literal(argument(node, 0, "dim"))
+        if last_name(node.func) == "len" and node.args:
+            return node.args[0], 0
+    return None, ...
+
+
+def is_in_place(source: SourceFile, node: ast.expr) -> bool:
+    """Python 3.11 gives wrong positions to some of the code in f-strings that span lines."""
+    try:
+        return same_code(ast.parse(f"({source.segment(node)})", mode="eval").body, node)
+    except (SyntaxError, ValueError):
+        return False
+
+
+def first_line(node: ast.AST) -> int:
+    decorators = getattr(node, "decorator_list", None)
+    line: int = (decorators[0] if decorators else node).lineno  # type: ignore[union-attr]
+    return line
+
+
+def lines_text(source: SourceFile, node: Located) -> str:
+    """The whole lines that a node stands on."""
+    starts = source.line_starts
+    return source.text[starts[node.lineno - 1] : starts[node.end_lineno or node.lineno]]
+
+
+def last_name(node: ast.AST | None) -> str:
+    """`b` for `b`, `a.b` and `a["b"]`."""
+    if isinstance(node, ast.Name):
+        return node.id
+    if isinstance(node, ast.Attribute):
+        return node.attr
+    if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
+        return node.slice.value if isinstance(node.slice.value, str) else last_name(node.value)
+    return ""
+
+
+def keyword(call: ast.Call, name: str) -> ast.expr | None:
+    for item in call.keywords:
+        if item.arg == name:
+            return item.value
+    return None
+
+
+def argument(call: ast.Call, position: int, name: str) -> ast.expr | None:
+    return call.args[position] if position < len(call.args) else keyword(call, name)
+
+
+def literal(node: ast.expr | None, default: object = None) -> object:
+    """The constant that `node` spells, `default` if it is absent, and `...` otherwise."""
+    if node is None:
+        return default
+    return node.value if isinstance(node, ast.Constant) else ...
+
+
+def is_self(node: ast.AST) -> bool:
+    return isinstance(node, ast.Name) and node.id == "self"
+
+
+def is_pure(node: ast.expr) -> bool:
+    """Whether evaluating it twice is harmless and cheap."""
+    if isinstance(node, ast.Attribute):
+        return is_pure(node.value)
+    if isinstance(node, ast.Subscript):
+        return is_pure(node.value) and is_pure(node.slice)
+    if isinstance(node, ast.UnaryOp):
+        return isinstance(node.operand, ast.Constant)
+    return isinstance(node, ast.Name | ast.Constant)
+
+
+def untouchable(node: ast.expr) -> ast.Starred:
+    """Stands for a value that has no expression of its own in a call, so that no fix edits it."""
+    return ast.copy_location(ast.Starred(node, ast.Load()), node)
+
+
+def assigned_value(statement: ast.AST, name: str) -> ast.expr | None:
+    """What a statement gives to the attribute `name` alone, also in `a.x, a.y = 1, 2`."""
+    if isinstance(statement, ast.AnnAssign):
+        return statement.value
+    if not isinstance(statement, ast.Assign) or len(statement.targets) > 1:
+        return None
+    pairs = [(statement.targets[0], statement.value)]
+    if isinstance(pairs[0][0], ast.Tuple) and isinstance(pairs[0][1], ast.Tuple):
+        pairs = list(zip(pairs[0][0].elts, pairs[0][1].elts, strict=False))
+    return next((v for t, v in pairs if isinstance(t, ast.Attribute) and t.attr == name), None)
+
+
+def one_line(source: SourceFile, node: Located, limit: int = 60) -> str:
+    """A node's text, shortened for a message."""
+    text = re.sub(r"\s*\n\s*", " ", source.segment(node))
+    return text if len(text) <= limit else text[: limit - 3] + "..."

@@ -1,0 +1,120 @@
+"""Anchors: expressions for a tensor that is certainly on the replica's device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dpfix.analysis import hints
+from dpfix.analysis.domain.evidence import Subject
+from dpfix.analysis.domain.strays import Meeting
+from dpfix.analysis.domain.values import Place, Site, Tensor, Value
+from dpfix.analysis.program import Program
+from dpfix.analysis.queries.weights import weight_anchor
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    """One way of reaching the place that needs an anchor, with the tensors that it meets."""
+
+    site: Site
+    partners: Sequence[Tensor] = ()
+    bound_to: frozenset[Subject] = frozenset()
+    """Arguments that the caller may keep on the CPU. The anchor has to share their device."""
+
+
+def context_of(site: Site, meetings: Sequence[Meeting]) -> Context:
+    partners = [tensor for meeting in meetings for _, tensor in meeting.partners]
+    unproved = [unproved_arguments(meeting) for meeting in meetings]
+    return Context(site, partners, frozenset().union(*unproved) if all(unproved) else frozenset())
+
+
+def unproved_arguments(meeting: Meeting) -> set[Subject]:
+    """What an operation involves, if that is only arguments which never meet a weight."""
+    tensors = [tensor for _, tensor in meeting.partners]
+    roots = {root for tensor in tensors for root in tensor.roots}
+    if meeting.with_weights or any(
+        tensor.place is Place.MODEL or not tensor.roots for tensor in tensors
+    ):
+        return set()
+    return roots if all(root.from_caller and not root.on_device for root in roots) else set()
+
+
+def anchor_for(
+    program: Program,
+    contexts: Sequence[Context],
+    *,
+    any_argument: bool = False,
+    weights_first: bool = False,
+) -> str | None:
+    """An anchor that holds in every context.
+
+    With `any_argument`, a tensor that was only passed in will do as a last resort: a CPU
+    tensor that is sent after it is no worse off.
+    """
+    first = contexts[0].site
+    parameters = [p.arg for p in first.function.parameters] if first.function else []
+    if any(context.bound_to for context in contexts):
+        bound = [name for name in first.names if all(_shares_device(c, name) for c in contexts)]
+        return next((name for name in (*parameters, *bound) if name in bound), None)
+    names = [name for name in first.names if all(_is_tensor(c.site, name) for c in contexts)]
+    proved = [name for name in names if any(_is_on_device(c, c.site.names[name]) for c in contexts)]
+    # A 0-dim CPU tensor passes every test for being on the device.
+    scalars = [name for name in proved if hints.looks_like_scalar(name)]
+    proved = [name for name in proved if name not in scalars]
+    met = [n for n in proved if any(c.site.names[n] in c.partners for c in contexts)]
+    arguments = [name for name in proved if name in parameters]
+    if arguments and not weights_first:
+        return arguments[0]
+    weight = weight_anchor(program, [context.site for context in contexts])
+    ranked = [*([weight] if weights_first else []), *arguments, *met, weight, *proved, *scalars]
+    if any_argument:
+        ranked += (
+            n for n in names if any(not getattr(c.site.names[n], "origins", ()) for c in contexts)
+        )
+    return next((name for name in ranked if name), None)
+
+
+def is_sure_tensor(value: Value | None, site: Site) -> bool:
+    if type(value) is not Tensor or value.otherwise or value.tag in ("packed", "distribution"):
+        return False
+    subject = value.subject
+    return subject is None or (subject.is_tensor(site.branch) and not _is_an_object(subject, site))
+
+
+def _is_an_object(subject: Subject, site: Site) -> bool:
+    """Fields that no tensor has outweigh methods that a wrapper class may imitate."""
+    return any(
+        site.branch[: len(read.branch)] == read.branch for _, read in subject.fields.values()
+    )
+
+
+def _is_tensor(site: Site, name: str) -> bool:
+    value = site.names.get(name)
+    if not is_sure_tensor(value, site) or name == "_":
+        return False
+    assert isinstance(value, Tensor)
+    if value.origins:
+        # A stray that a caller hands over gets its own fix there.
+        function = site.function
+        is_parameter = function and any(p.arg == name for p in function.parameters)
+        return bool(is_parameter and site.caller and function and function.name == "forward")
+    stays_behind = value.place is Place.INPUT and any(root.stays_behind for root in value.roots)
+    return value.place in (Place.MODEL, Place.INPUT) and not stays_behind
+
+
+def _shares_device(context: Context, name: str) -> bool:
+    value = context.site.names.get(name)
+    if not context.bound_to:
+        return _is_tensor(context.site, name)
+    if type(value) is not Tensor or value.origins or value.place is not Place.INPUT:
+        return False
+    return is_sure_tensor(value, context.site) and not context.bound_to.isdisjoint(value.roots)
+
+
+def _is_on_device(context: Context, value: Value) -> bool:
+    assert isinstance(value, Tensor)
+    if value.origins:
+        return False
+    if value.place is Place.MODEL or value in context.partners:
+        return True
+    met = {root for partner in context.partners for root in partner.roots}
+    return any(root.on_device or root in met for root in value.roots)

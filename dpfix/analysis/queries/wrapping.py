@@ -1,0 +1,181 @@
+"""Where a project uses DataParallel, and on which of its classes."""
+
+import ast
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dpfix.analysis.domain.events import Event, Happening, Operand
+from dpfix.analysis.domain.facts import Facts
+from dpfix.analysis.domain.values import Items, Module, Tensor, Value, Wrapper, force, forced_leaves
+from dpfix.analysis.libraries.parallel import wraps_in
+from dpfix.analysis.program import Program
+from dpfix.analysis.project import syntax
+from dpfix.analysis.project.scopes import Class, File, Function
+from dpfix.analysis.runs.starts import Summary
+
+_WRAPPERS = frozenset(["DataParallel", "data_parallel", "parallel_apply"])
+_MAY_WRAP = re.compile(
+    r"DataParallel(?<!DistributedDataParallel)\b|data_parallel\b|parallel_apply\b"
+)
+
+
+@dataclass(slots=True)
+class Wrapping:
+    scripts: list[Facts] = field(default_factory=list)
+    outermost: dict[Class, list[Wrapper]] = field(default_factory=dict)
+    """The classes that receive a wrapper's calls."""
+    replicated: dict[Class, Wrapper] = field(default_factory=dict)
+    """Those, and the classes of their children."""
+
+
+def wrapping(program: Program, file: File) -> Wrapping:
+    """What a file and the files that depend on it do with DataParallel."""
+    return program.remember(("wrapping", file), lambda: _survey(program, file), Wrapping())
+
+
+def _survey(program: Program, file: File) -> Wrapping:
+    result = Wrapping(_scripts(program, file))
+    for wrapper in (wrapper for facts in result.scripts for wrapper in wraps_in(facts)):
+        for module in forced_leaves(wrapper.inner):
+            if type(module) is Module and module.cls:
+                result.outermost.setdefault(module.cls, []).append(wrapper)
+        for value in contents(program, wrapper.inner):
+            if type(value) is Module and value.cls:
+                result.replicated.setdefault(value.cls, wrapper)
+    return result
+
+
+def contents(program: Program, value: Value) -> Iterator[Module | Wrapper]:
+    """The modules and wrappers in a model, at any depth."""
+    queue, seen = [value], set[object]()
+    for item in queue:
+        for leaf in forced_leaves(item):
+            if leaf in seen or not isinstance(leaf, Module | Wrapper):
+                continue
+            seen.add(leaf)
+            yield leaf
+            if isinstance(leaf, Wrapper):
+                queue.append(leaf.inner)
+                continue
+            queue += [leaf.children or Items("list", []), *leaf.wrapped_parts]
+            if leaf.cls and leaf.cls not in seen:
+                seen.add(leaf.cls)
+                built = program.blueprint(leaf.cls).module
+                queue.append(built.children or Items("list", []))
+                queue += [
+                    a.value
+                    for name, a in (built.attributes or {}).items()
+                    if _is_called(program, leaf.cls, name, a.value)
+                ]
+
+
+def _is_called(program: Program, cls: Class, name: str, value: Value) -> bool:
+    """Spares the search for callers where a constructor argument is plainly no module."""
+    if isinstance(value, Module | Wrapper | Items):
+        return True
+    return any(ancestor.calls_own(name) for ancestor in program.lineage(cls).classes)
+
+
+def _scripts(program: Program, file: File) -> list[Facts]:
+    scripts: dict[Facts, None] = {}
+    for path in (file.path, *program.imports.dependents(file.path)):
+        scripts.update(dict.fromkeys(_script_runs(program, path)))
+    return list(scripts)
+
+
+def _script_runs(program: Program, path: Path) -> list[Facts]:
+    def find() -> list[Facts]:
+        near = (path, *sorted(program.imports.imported_by(path)))
+        helpers = [f for p in near if _mentions_wrapper(program, p) and (f := program.file(p))]
+        script = program.file(path) if helpers else None
+        return _runs_of(program, script, helpers) if script else []
+
+    return program.remember(("scripts", path), find, [])
+
+
+def _mentions_wrapper(program: Program, path: Path) -> bool:
+    def search() -> bool:
+        if not _MAY_WRAP.search(program.workspace.text(path)) or not (file := program.file(path)):
+            return False
+        imported = (binding.alias for bindings in file.bindings.values() for binding in bindings)
+        return any(map(file.mentions, _WRAPPERS)) or any(
+            a and a.name in _WRAPPERS for a in imported
+        )
+
+    return program.remember(("wraps", path), search)
+
+
+def _runs_of(program: Program, script: File, helpers: list[File]) -> list[Facts]:
+    """Runs the script's top level, then what it did not reach of the code that may wrap."""
+    names = set(_WRAPPERS)
+    for file in [*helpers, script, script]:
+        for statement in file.source.tree.body:
+            if isinstance(statement, ast.FunctionDef | ast.ClassDef) and _uses(
+                file, statement, names
+            ):
+                names.add(statement.name)
+            elif isinstance(statement, ast.ImportFrom):
+                names.update(a.asname for a in statement.names if a.asname and a.name in names)
+    runs = [program.setup(script, is_script=True)]
+    starts: list[Function] = []
+    for statement in reversed(script.source.tree.body):
+        if isinstance(statement, ast.FunctionDef) and statement.name in names:
+            starts.append(script.function_at(statement, None, None))
+        elif isinstance(statement, ast.ClassDef) and statement.name in names:
+            cls = script.class_at(statement, None)
+            is_module = program.lineage(cls).is_module
+            starts += [
+                m for m in cls.methods.values() if not is_module or _uses(script, m.node, names)
+            ]
+    for function in starts:
+        if not any(function in facts.entered for facts in runs):
+            runs.append(program.setup(function, is_script=True))
+    return runs
+
+
+def _uses(file: File, node: syntax.Located, names: set[str]) -> bool:
+    text = syntax.lines_text(file.source, node)
+    defined = getattr(node, "name", "") in names
+    return defined or any(name in text and file.mentions(name, node) for name in names)
+
+
+def split_dim(wrapper: Wrapper) -> object:
+    """The constant, or `...`."""
+    return wrapper.built.constant("dim", 0) if wrapper.built else 0
+
+
+def device_ids(wrapper: Wrapper) -> Operand | None:
+    return wrapper.built.operand("device_ids") if wrapper.built else None
+
+
+def uses_one_gpu(wrapper: Wrapper) -> bool:
+    ids = wrapper.built["device_ids"] if wrapper.built else None
+    return type(ids) is Items and ids.exact and len(ids.members) == 1
+
+
+def wrapped_calls(scripts: Iterable[Facts]) -> Iterator[tuple[Event, Wrapper]]:
+    """The calls to a wrapper that has several GPUs."""
+    for facts in scripts:
+        for call in facts.of(Happening.WRAPPED_CALL):
+            if type(call.receiver) is Wrapper and not uses_one_gpu(call.receiver):
+                yield call, call.receiver
+
+
+def called_paths(program: Program, wrapper: Wrapper) -> list[Summary]:
+    classes = (m.cls for m in forced_leaves(wrapper.inner) if type(m) is Module and m.cls)
+    return [summary for cls in classes if (summary := program.forward(cls))]
+
+
+def named_arguments(call: Event, forward: Function) -> Iterator[tuple[str, ast.expr, Value]]:
+    """A call's arguments, by the names that forward gives them."""
+    names = [parameter.arg for parameter in forward.positional[1:]]
+    given = dict(zip(names, call.arguments.positional, strict=False)) | call.arguments.named
+    return ((name, node, value) for name, (node, value) in given.items())
+
+
+def batch_rows(call: Event) -> int | None:
+    """The size of the batch in a call, where that is a constant."""
+    tensors = (force(value) for _, value in call.arguments.all())
+    return next((t.rows for t in tensors if type(t) is Tensor and t.rows is not None), None)

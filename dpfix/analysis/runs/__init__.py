@@ -1,0 +1,1 @@
+"""Where interpretation starts, with what arguments, and which starts concern a file."""

@@ -1,0 +1,74 @@
+"""What a class extends, and whether its instances hold weights."""
+
+from __future__ import annotations
+
+import ast
+from typing import TYPE_CHECKING
+
+from dpfix.analysis.domain.values import External, Lazy, Module, Type, forced_leaves, options
+from dpfix.analysis.interpreter.frame import Frame
+from dpfix.analysis.interpreter.names import global_value
+from dpfix.analysis.libraries import torch_api
+from dpfix.analysis.libraries.layers import is_layer_class
+from dpfix.analysis.libraries.setup_run import SetupRun
+from dpfix.analysis.project import syntax
+from dpfix.analysis.project.scopes import Class, Lineage
+
+if TYPE_CHECKING:
+    from dpfix.analysis.program import Program
+
+
+def resolve_bases(program: Program, cls: Class) -> Lineage:
+    classes = [cls]
+    libraries: list[str] = []
+    frame = Frame(SetupRun(program), cls.file, cls.outer)
+    for base in cls.node.bases:
+        base = base.value if isinstance(base, ast.Subscript) else base
+        if isinstance(base, ast.Name) and len(cls.file.bindings.get(base.id, ())) > 1:
+            value = global_value(frame.run, cls.file, base.id, before=cls.node.lineno)
+        else:
+            value = frame.eval(base)
+        for option in options(value)[:1]:
+            if type(option) is Type:
+                parent = program.lineage(option.cls)
+                classes = [c for c in classes if c is cls or c not in parent.classes]
+                classes += [c for c in parent.classes if c is not cls]
+                libraries += parent.external
+            elif type(option) is External:
+                libraries.append(option.name)
+    is_module = any(
+        n.startswith("torch.nn.") or torch_api.MODULE_BASES.search(n) for n in libraries
+    )
+    if not is_module and any(map(_is_unread_library, libraries)):
+        is_module = _is_written_like_a_module(cls)
+    return Lineage(
+        tuple(classes), tuple(libraries), is_module and "torch.nn.Parameter" not in libraries
+    )
+
+
+def _is_unread_library(name: str) -> bool:
+    library = name.partition(".")[0]
+    return library not in ("builtins", "abc", "typing", "torch") and not name.endswith("Function")
+
+
+def _is_written_like_a_module(cls: Class) -> bool:
+    statements = syntax.statements(cls.node) if "forward" in cls.methods else ()
+    assigned = (node.value for node in statements if isinstance(node, ast.Assign))
+    built = (cls.file.dotted(call.func) for call in assigned if isinstance(call, ast.Call))
+    return any(is_layer_class(External(name)) for name in built)
+
+
+def class_has_state(program: Program, cls: Class) -> bool:
+    module = program.blueprint(cls).module
+    bases = (name for name in program.lineage(cls).external if not name.startswith("builtins."))
+    if any(name != "torch.nn.Module" for name in bases):
+        return not module.layer.endswith("Loss")
+    attributes = (module.attributes or {}).values()
+    built = (
+        leaf for a in attributes if type(a.value) is not Lazy for leaf in forced_leaves(a.value)
+    )
+    return (
+        any(attribute.registered for attribute in attributes)
+        or any(type(leaf) is Module and program.has_state(leaf) for leaf in built)
+        or any(type(a.value) is Lazy and cls.calls_own(a.name) for a in attributes)
+    )

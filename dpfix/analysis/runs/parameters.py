@@ -1,0 +1,168 @@
+"""The values of parameters where a run starts, and so has no caller."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from dpfix.analysis import hints
+from dpfix.analysis.domain.evidence import Subject
+from dpfix.analysis.domain.facts import Facts
+from dpfix.analysis.domain.joins import join_all
+from dpfix.analysis.domain.values import (
+    UNKNOWN,
+    Axis,
+    External,
+    Items,
+    Lazy,
+    Module,
+    Place,
+    Plain,
+    Role,
+    Site,
+    Tensor,
+    Type,
+    Value,
+    force,
+    shared,
+)
+from dpfix.analysis.interpreter.frame import Names
+from dpfix.analysis.libraries.layers import is_layer_class
+from dpfix.analysis.libraries.unknowns import or_guessed
+from dpfix.analysis.project import syntax
+from dpfix.analysis.project.scopes import Class, File, Function
+
+if TYPE_CHECKING:
+    from dpfix.analysis.program import Program
+
+MAX_CALLERS = 6
+_SEQUENCES = {"list", "List", "Sequence", "tuple", "Tuple"}
+_TENSORS = {"Tensor", "FloatTensor", "LongTensor", "BoolTensor"}
+
+
+def _declared_types(annotation: ast.expr | None) -> set[str]:
+    """The alternatives in an annotation, apart from None."""
+    if isinstance(annotation, ast.BinOp):
+        return _declared_types(annotation.left) | _declared_types(annotation.right)
+    if isinstance(annotation, ast.Subscript) and syntax.last_name(annotation.value) == "Optional":
+        return _declared_types(annotation.slice)
+    return set() if syntax.literal(annotation) is None else {syntax.last_name(annotation)}
+
+
+def _scalar(function: Function, parameter: ast.arg) -> Plain | None:
+    """A parameter that its default or annotation shows to be a number or a string."""
+    default = function.defaults.get(parameter.arg)
+    constant = syntax.literal(default.operand if isinstance(default, ast.UnaryOp) else default)
+    if isinstance(constant, int | float | str):
+        return Plain("text" if isinstance(constant, str) else "number")
+    declared = _declared_types(parameter.annotation)
+    if len(declared) == 1 and declared <= {"int", "float", "bool", "str"}:
+        return Plain("text" if "str" in declared else "number")
+    return None
+
+
+def forward_arguments(function: Function, facts: Facts) -> dict[str, Value]:
+    """What a replica is called with: things of unknown kind whose tensors are on its device."""
+    names: dict[str, Value] = {}
+    for position, parameter in enumerate(function.parameters[1:]):
+        name = parameter.arg
+        if scalar := _scalar(function, parameter):
+            names[name] = scalar
+            continue
+        subject = facts.arguments[name] = Subject(name, position)
+        if syntax.last_name(parameter.annotation) in _TENSORS and name not in function.defaults:
+            subject.tensor_on.add(())
+        names[name] = Tensor(Place.INPUT, subject, (subject,), axis=Axis(subject, 0))
+    for extra in (function.node.args.vararg, function.node.args.kwarg):
+        if extra:
+            names[extra.arg] = Tensor(Place.INPUT, Subject(extra.arg))
+    return names
+
+
+def supplied_arguments(program: Program, function: Function) -> Names:
+    """What the project's own callers pass, looked up only if it turns out to matter."""
+    names: Names = {}
+    for parameter in function.parameters:
+        name = parameter.arg
+        supplied = Lazy(name, partial(_supplied, program, function, parameter))
+        scalar = None if hints.looks_like_device(name) else _scalar(function, parameter)
+        if scalar:
+            role: Role = "batch size" if hints.looks_like_batch_size(name) else ""
+            names[name] = Plain(scalar.kind, role=role, source=supplied)
+        else:
+            names[name] = _default_factory(program, function, name) or supplied
+    for extra in (function.node.args.vararg, function.node.args.kwarg):
+        if extra:
+            names[extra.arg] = UNKNOWN
+    return names
+
+
+def _default_factory(program: Program, function: Function, name: str) -> Value | None:
+    """`norm=nn.BatchNorm2d`: callers pass other layers, but layers all the same."""
+    default = function.defaults.get(name)
+    if not isinstance(default, ast.Name | ast.Attribute):
+        return None
+    value = program.top_level(function.file).eval(default)
+    if is_layer_class(value) or (type(value) is Type and program.lineage(value.cls).is_module):
+        return External("torch.nn.Module")
+    return None
+
+
+def _supplied(program: Program, function: Function, parameter: ast.arg) -> Value:
+    name = parameter.arg
+    values = [shared(force(call[name])) for call in program.calls_to(function) if name in call]
+    if not values:
+        default = function.defaults.get(name)
+        values = [shared(program.top_level(function.file).eval(default))] if default else []
+        values.append(_annotated(function, parameter.annotation))
+    return or_guessed(join_all(values), name)
+
+
+def _annotated(function: Function, annotation: ast.expr | None) -> Value:
+    module = Module(Site(function.file, function.node, function))
+    if isinstance(annotation, ast.Subscript) and syntax.last_name(annotation.value) in _SEQUENCES:
+        member = getattr(annotation.slice, "elts", [annotation.slice])[:1]
+        return Items("list", [module]) if "Module" in map(syntax.last_name, member) else UNKNOWN
+    return (
+        module if annotation and function.file.dotted(annotation) == "torch.nn.Module" else UNKNOWN
+    )
+
+
+def find_calls(program: Program, function: Function) -> list[dict[str, Value]]:
+    """The arguments of every call to a function that a run outside the forward path makes."""
+    owner = function.owner
+    is_constructor = owner is not None and function.name == "__init__"
+    found = (
+        _constructing_runs(program, owner, 4)
+        if owner and is_constructor
+        else (
+            _run_around(program, file, mention)
+            for file, mention in program.references(function.file, function.name)
+            if mention.call
+        )
+    )
+    runs = dict.fromkeys(islice(found, MAX_CALLERS))
+    return [call for facts in runs for call in facts.calls.get(function, ())]
+
+
+def _constructing_runs(program: Program, cls: Class, depth: int) -> Iterator[Facts]:
+    for file, mention in program.references(cls.file, cls.name):
+        parent = mention.parent
+        if isinstance(parent, ast.ClassDef) and mention.node in parent.bases and depth:
+            subclass = file.class_at(parent, file.enclosing(mention.parents[:-1]))
+            if "__init__" in subclass.methods:
+                yield program.setup(subclass.methods["__init__"])
+            elif subclass is not cls:
+                yield from _constructing_runs(program, subclass, depth - 1)
+        elif isinstance(parent, ast.Call) and syntax.last_name(parent.func) not in (
+            "super",
+            "isinstance",
+        ):
+            yield _run_around(program, file, mention)
+
+
+def _run_around(program: Program, file: File, mention: syntax.Mention) -> Facts:
+    return program.setup(file.enclosing(mention.parents) or file)

@@ -1,0 +1,165 @@
+"""The places where interpretation starts: constructors, forward methods and scripts."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from dpfix.analysis.domain.events import Happening
+from dpfix.analysis.domain.facts import Facts
+from dpfix.analysis.domain.joins import join_results
+from dpfix.analysis.domain.strays import StaleUse
+from dpfix.analysis.domain.values import Module, Object, Place, Routine, Value, options
+from dpfix.analysis.interpreter.frame import Frame, Run
+from dpfix.analysis.interpreter.functions import run_body
+from dpfix.analysis.libraries.mixing import meet, parts
+from dpfix.analysis.libraries.replica_run import ReplicaRun
+from dpfix.analysis.libraries.rnn import PACK, UNPACK_SEQUENCE
+from dpfix.analysis.libraries.setup_run import SetupRun
+from dpfix.analysis.project import syntax
+from dpfix.analysis.project.scopes import Class, File, Function
+from dpfix.analysis.runs.parameters import forward_arguments, supplied_arguments
+
+if TYPE_CHECKING:
+    from dpfix.analysis.program import Program
+
+_NOT_SETUP = {"__init__", "forward", "__call__", "__setstate__"}
+
+
+@dataclass(slots=True, eq=False)
+class Blueprint:
+    """What a module's constructor builds."""
+
+    module: Module
+    facts: Facts
+
+
+@dataclass(slots=True, eq=False)
+class Summary:
+    """What a module's forward path does in a replica."""
+
+    cls: Class
+    entry: Function
+    facts: Facts
+    result: Value
+    uses_weights: bool
+
+    @property
+    def children(self) -> list[Class]:
+        """The project's modules that it calls."""
+        return [m.cls for _, m in self.facts.receivers(Module, Happening.MODULE_CALL) if m.cls]
+
+    @property
+    def has_suspects(self) -> bool:
+        """Whether it does anything that a rule might report, wrapped or not."""
+        facts = self.facts
+        return (
+            bool(facts.moves or facts.stale_uses)
+            or facts.has(
+                Happening.FIRST_PARAMETER,
+                Happening.HOST_USE,
+                Happening.LIMIT,
+                PACK,
+                UNPACK_SEQUENCE,
+            )
+            or any(origin.meetings for origin in facts.origins)
+        )
+
+
+def start_blueprint(program: Program, cls: Class) -> tuple[Blueprint, Run]:
+    run = SetupRun(program)
+    run.root = Module(None, cls, attributes={}, made_by=run)
+    return Blueprint(run.root, run.facts), run
+
+
+def fill_blueprint(run: Run, cls: Class) -> None:
+    lineage = run.program.lineage(cls)
+    if initialiser := lineage.method("__init__"):
+        _enter(run, initialiser, run.root)
+    elif run.root:
+        run.root.layer = lineage.torch_layer or ""
+    # Methods such as `build` or `set_mask` that only other code calls finish the construction.
+    run.late = run.initialised = True
+    for ancestor in lineage.classes:
+        for name, method in ancestor.methods.items():
+            if name not in _NOT_SETUP and method.is_method and method not in run.facts.entered:
+                if _assigns_an_attribute(method) and lineage.method(name) is method:
+                    if not any(
+                        use.is_own for other in lineage.classes for use in other.mentions(name)
+                    ):
+                        _enter(run, method, run.root)
+
+
+def _assigns_an_attribute(method: Function) -> bool:
+    for statement in syntax.statements(method.node):
+        call = statement.value if isinstance(statement, ast.Expr) else None
+        if isinstance(call, ast.Call):
+            name = syntax.last_name(call.func)
+            if name in ("register_buffer", "add_module") or (
+                name == "setattr" and any(map(syntax.is_self, call.args[:1]))
+            ):
+                return True
+        elif not isinstance(statement, ast.AugAssign):
+            if any(
+                isinstance(t, ast.Attribute) and syntax.is_self(t.value)
+                for t in syntax.stores(statement)
+            ):
+                return True
+    return False
+
+
+def run_forward(program: Program, cls: Class, entry: Function) -> Summary:
+    module = program.blueprint(cls).module
+    run = ReplicaRun(program, root=module)
+    rebound = (module.attributes or {}).get("forward")
+    routines = [v for v in options(rebound.value) if type(v) is Routine] if rebound else []
+    results = []
+    for function in [routine.function for routine in routines if routine.receiver] or [entry]:
+        frame = Frame(run, function.file, function, forward_arguments(function, run.facts))
+        if function.positional:
+            frame.names[function.positional[0].arg] = module
+        results.append(run_body(frame))
+        _gather(frame)
+    if rebound and routines and run.facts.weight_uses:
+        run.facts.stale_uses.append(StaleUse(rebound.assignments[0].site, rebound, routines[0]))
+    return Summary(cls, entry, run.facts, join_results(results), run.facts.weight_uses > 0)
+
+
+def _gather(frame: Frame) -> None:
+    """DataParallel merges what the replicas return, and accepts no CPU tensor."""
+    frame.run.facts.returns += frame.returns
+    for site, value in frame.returns:
+        frame.names, frame.branch, frame.maybe_unbound = site.names, site.branch, frozenset()
+        node: ast.expr = site.node  # type: ignore[assignment]
+        for part in parts(node, value):
+            if any(origin.place is Place.CPU for origin in part[2].origins):
+                meet(frame, node, part, [], "returned")
+
+
+def run_setup(run: Run, start: Function | File) -> None:
+    """A script's top level, or a function with whatever its callers supply."""
+    if isinstance(start, File):
+        run.top = Frame(run, start)
+        run.top.execute(start.source.tree.body)
+        run.facts.names = run.top.names
+        return
+    receiver: Value | None = None
+    if start.owner and start.is_method:
+        lineage = run.program.lineage(start.owner)
+        if lineage.is_module:
+            receiver = Module(None, start.owner)
+        else:
+            receiver = Object(start.owner, None, run)
+            initialiser = lineage.method("__init__")
+            if initialiser and initialiser is not start:
+                _enter(run, initialiser, receiver)
+    run.facts.names = _enter(run, start, receiver).names
+
+
+def _enter(run: Run, function: Function, receiver: Value | None) -> Frame:
+    frame = Frame(run, function.file, function, supplied_arguments(run.program, function))
+    if receiver and function.positional:
+        frame.names[function.positional[0].arg] = receiver
+    run_body(frame)
+    return frame
