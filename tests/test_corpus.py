@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -50,7 +51,15 @@ def test_gets_no_error(project):
     assert [f["message"] for f in project.findings() if f["severity"] == "error"] == []
 
 
-@cases("fix-unsafe", "report")
+@cases("report")
+def test_is_reported_by_its_rule_on_its_line(project, case):
+    expected = tomllib.loads((CORPUS / "report/expected.toml").read_text())[case.stem]
+    errors = [finding for finding in project.findings() if finding["severity"] == "error"]
+    places = [f"{e['path']}:{e['line']}" if case.is_dir() else e["line"] for e in errors]
+    assert [f"{e['code']} {place}" for e, place in zip(errors, places, strict=True)] == expected
+
+
+@cases("fix-unsafe")
 def test_is_reported(project):
     assert "error" in [finding["severity"] for finding in project.findings()]
 

@@ -10,11 +10,15 @@ from dpfix.analysis.domain.values import (
     UNKNOWN,
     Assignment,
     Attribute,
+    Checkpoint,
     Device,
+    Distributed,
     Items,
     Lazy,
+    Loader,
     Module,
     Object,
+    Optimizer,
     Partial,
     Place,
     Plain,
@@ -40,7 +44,7 @@ from dpfix.analysis.libraries.rnn import PACK, UNPACK_SEQUENCE
 from dpfix.analysis.libraries.settings import setting
 from dpfix.analysis.libraries.sizes import is_longest
 from dpfix.analysis.libraries.stale import OWN_LAYER
-from dpfix.analysis.libraries.switches import asks_for_cuda, known_outcome
+from dpfix.analysis.libraries.switches import asks_for_cuda, is_switched_off, known_outcome
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.imports import Imports
@@ -54,6 +58,7 @@ from dpfix.analysis.queries.callers import call_without_moving, constructing_scr
 from dpfix.analysis.queries.checkpoint_keys import (
     LOAD,
     checkpoints_for,
+    may_change_keys,
     model_kinds,
     runs_that_load,
 )
@@ -113,9 +118,11 @@ __all__ = [
     "UNPACK_SEQUENCE",
     "Assignment",
     "Attribute",
+    "Checkpoint",
     "Class",
     "Context",
     "Device",
+    "Distributed",
     "Event",
     "Facts",
     "File",
@@ -125,11 +132,13 @@ __all__ = [
     "Imports",
     "Items",
     "Lazy",
+    "Loader",
     "Located",
     "Meeting",
     "Module",
     "Move",
     "Object",
+    "Optimizer",
     "Origin",
     "Partial",
     "Place",
@@ -180,11 +189,13 @@ __all__ = [
     "is_replaced",
     "is_shared_helper",
     "is_sure_tensor",
+    "is_switched_off",
     "is_truth_test",
     "is_unpacked",
     "known_outcome",
     "leaves",
     "may_be_reassigned",
+    "may_change_keys",
     "may_place_itself",
     "model_kinds",
     "named_arguments",

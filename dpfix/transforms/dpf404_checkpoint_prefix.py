@@ -8,6 +8,7 @@ from dpfix.analysis import (
     Event,
     Facts,
     checkpoints_for,
+    may_change_keys,
     model_kinds,
     runs_that_load,
     wrappers_in,
@@ -31,6 +32,8 @@ def _report(target: Target, load: Event, runs: list[Facts]) -> Diagnostic | None
     saved = checkpoints_for(target.program, load, runs)
     is_wrapped = bool(wrappers_in(load.receiver))
     if not saved or any(bool(wrappers_in(c.owner or UNKNOWN)) == is_wrapped for c in saved):
+        return None
+    if may_change_keys(target.program, load):
         return None
     has, wants = ("lacks", "expects") if is_wrapped else ("has", "does not expect")
     return target.report(

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from dpfix.analysis import Happening, Site, Summary, Value, constant_of, tensors_in
+from dpfix.analysis import Happening, Site, Summary, Value, constant_of, is_switched_off, tensors_in
 from dpfix.transforms.diagnostic import Diagnostic
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Related, Target, once_per_node
@@ -15,7 +15,7 @@ def check(target: Target) -> Iterable[Diagnostic]:
         target.report(CODE, site, message, related=_wrap_of(target, summary), advice=advice)
         for summary, dim in target.outermost_paths
         for site, message, advice in _faults(summary, dim)
-        if target.holds(site)
+        if target.holds(site) and not is_switched_off(summary.facts, site)
     )
 
 

@@ -5,8 +5,10 @@ import ast
 from dpfix.analysis.domain.conditions import narrowed, simple_tests
 from dpfix.analysis.domain.evidence import Branch
 from dpfix.analysis.domain.joins import join
-from dpfix.analysis.domain.values import TypeTest, Value
+from dpfix.analysis.domain.values import Choice, Distributed, Lazy, TypeTest, Value, Wrapper
 from dpfix.analysis.interpreter.frame import Frame, Names, Side
+
+_MAY_NARROW = {Choice, Wrapper, Distributed, Lazy}
 
 
 def evaluate_test(frame: Frame, test: ast.expr) -> Value:
@@ -31,7 +33,8 @@ def take_side(frame: Frame, outer: Branch, test: ast.expr, result: bool) -> None
             asked.proves.tensor_on.add(frame.branch)
     if run.has_choices:
         for name, value in frame.names.items():
-            frame.names[name] = narrowed(value, frame.branch, run.facts.tests)
+            if type(value) in _MAY_NARROW:
+                frame.names[name] = narrowed(value, frame.branch, run.facts.tests)
 
 
 def merge(frame: Frame, first: Names, second: Names) -> None:

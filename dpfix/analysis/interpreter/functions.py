@@ -11,7 +11,7 @@ from dpfix.analysis.interpreter.frame import Frame
 from dpfix.analysis.project.scopes import Function
 
 MAX_DEPTH = 60
-EXACT_REPEATS = 400
+EXACT_REPEATS = 200
 """After this many calls to functions that have run before, an earlier result serves if it can."""
 MAX_REPEATS = 10_000
 

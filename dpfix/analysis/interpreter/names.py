@@ -105,7 +105,7 @@ def _bound_value(run: Run, file: File, name: str, binding: Binding) -> Value:
     if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef):
         return Routine(file.function_at(statement, None, None))
     assert isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value
-    if _is_this_module(file, statement.value):
+    if _is_this_module(statement.value):
         return Namespace(file.path)
     frame = run.program.top_level(file)
     if any(isinstance(n, ast.Name) and n.id == name for n in ast.walk(statement.value)):
@@ -181,10 +181,10 @@ def external(name: str) -> Value:
     return LIBRARY_CONSTANTS.get(name) or External(canonical(name), is_setting)
 
 
-def _is_this_module(file: File, node: ast.expr) -> bool:
+def _is_this_module(node: ast.expr) -> bool:
     return (
         isinstance(node, ast.Subscript)
-        and file.dotted(node.value) == "sys.modules"
+        and syntax.last_name(node.value) == "modules"
         and syntax.last_name(node.slice) == "__name__"
     )
 

@@ -51,7 +51,9 @@ def _method(frame: Frame, node: ast.Attribute, owner: Plain, arguments: Argument
         return call_attribute(frame, node, owner, arguments)
     if node.attr == "format":
         return formatted(frame, arguments.node, owner, [value for _, value in arguments.all()])
-    return Plain("data" if node.attr in ("item", "tolist") else owner.kind, site=owner.site)
+    if node.attr in ("item", "tolist"):
+        return Plain("data", site=owner.site or frame.site(arguments.node))
+    return Plain(owner.kind, site=owner.site)
 
 
 @ELEMENT.of(Plain)

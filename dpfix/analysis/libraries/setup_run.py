@@ -4,13 +4,16 @@ import ast
 import builtins
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 
 from dpfix.analysis.domain.events import Arguments, Happening
 from dpfix.analysis.domain.values import (
     UNKNOWN,
     Lazy,
+    Loader,
     Module,
+    Object,
     Plain,
     Routine,
     Tensor,
@@ -32,8 +35,10 @@ _EAGER_DEPTH = 6
 """Deeper than this, a function is followed only the first time, or if it is handed a model."""
 
 
+@dataclass(slots=True, eq=False)
 class SetupRun(Run):
-    __slots__ = ()
+    uneventful: dict[Function, int] = field(default_factory=dict)
+    """The functions that took and gave only plain data, with how many wraps there had been."""
 
     def call_unknown(self, frame: Frame, arguments: Arguments) -> Value:
         note_escapes(frame, arguments)
@@ -50,11 +55,34 @@ class SetupRun(Run):
         given = [value for _, value in arguments.all()]
         if len(self.stack) >= _EAGER_DEPTH and routine.function in self.facts.entered:
             return any(isinstance(leaf, Module | Wrapper) for v in given for leaf in leaves(v))
+        if self.uneventful.get(routine.function) == self._wraps:
+            if all(map(_holds_only_data, [*given, routine.receiver or UNKNOWN])):
+                return False
         if routine.receiver or not all(map(_is_dull, given)):
             return True
         return self.program.remember(
             ("builds", routine.function), partial(_may_build, routine.function)
         )
+
+    def enter(
+        self, frame: Frame, callee: Frame, arguments: Arguments, run: Callable[[], Value]
+    ) -> Value:
+        given, wraps = list(callee.names.values()), self._wraps
+        result = run()
+        is_repeated = callee.function in self.last_calls
+        if (
+            callee.function
+            and is_repeated
+            and wraps == self._wraps
+            and _holds_only_data(result, lazy=False)
+        ):
+            if all(map(_holds_only_data, given)):
+                self.uneventful[callee.function] = wraps
+        return result
+
+    @property
+    def _wraps(self) -> int:
+        return len(self.facts.events.get(WRAP, ()))
 
     def summarise(self, frame: Frame, bound: Names, earlier: tuple[Names, Value]) -> Value | None:
         arguments, result = earlier
@@ -81,9 +109,9 @@ class SetupRun(Run):
 
     def loop(self, frame: Frame, run_body: Callable[[], None]) -> None:
         """A second round would wrap again what the first has wrapped."""
-        wraps = len(self.facts.events.get(WRAP, ()))
+        wraps = self._wraps
         run_body()
-        if len(self.facts.events.get(WRAP, ())) > wraps:
+        if self._wraps > wraps:
             run_body()
 
     def _tests_a_given_flag(self, frame: Frame, test: ast.expr) -> bool:
@@ -95,6 +123,26 @@ class SetupRun(Run):
 
 def _is_dull(value: Value) -> bool:
     return value is UNKNOWN or isinstance(value, Plain | Lazy)
+
+
+def _holds_only_data(value: Value, depth: int = 2, *, lazy: bool = True) -> bool:
+    """Whether there is no model, tensor, device or function in it, as far as can be seen."""
+    for leaf in leaves(value):
+        if type(leaf) is Object and depth:
+            if not all(_holds_only_data(a.value, depth - 1) for a in leaf.attributes.values()):
+                return False
+        elif not (
+            leaf is UNKNOWN or type(leaf) in (Plain, Loader) or (lazy and type(leaf) is Lazy)
+        ):
+            return False
+        elif (
+            type(leaf) is Plain
+            and leaf.site
+            and isinstance(leaf.constant, str)
+            and leaf.constant.startswith("cuda")
+        ):
+            return False
+    return True
 
 
 def _may_build(function: Function) -> bool:

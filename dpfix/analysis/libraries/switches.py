@@ -5,8 +5,17 @@ import re
 from collections.abc import Sequence
 
 from dpfix.analysis import hints
+from dpfix.analysis.domain.conditions import simple_tests
 from dpfix.analysis.domain.facts import Facts
-from dpfix.analysis.domain.values import UNKNOWN, Plain, Value, force, options, stored_constant
+from dpfix.analysis.domain.values import (
+    UNKNOWN,
+    Plain,
+    Site,
+    Value,
+    force,
+    options,
+    stored_constant,
+)
 from dpfix.analysis.interpreter.frame import Frame, Side
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import File
@@ -34,6 +43,13 @@ def known_outcome(facts: Facts, test: ast.expr) -> bool | None:
         return None if known is None else not known
     constant = stored_constant(facts.tests.get(test, UNKNOWN))
     return None if constant is ... else bool(constant)
+
+
+def is_switched_off(facts: Facts, site: Site) -> bool:
+    """Whether the flags, as the project sets them, never lead to a site."""
+    return any(
+        known_outcome(facts, test) is (not result) for test, result in simple_tests(site.branch)
+    )
 
 
 def side_for_gpus(frame: Frame, test: ast.expr, sides: tuple[Side, Side]) -> bool | None:

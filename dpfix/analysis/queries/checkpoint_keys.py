@@ -1,7 +1,6 @@
 """Which saved state dicts a `load_state_dict` may be given, with their keys as they were saved."""
 
 import ast
-from collections.abc import Iterator
 
 from dpfix.analysis import hints
 from dpfix.analysis.domain.events import Event
@@ -56,36 +55,49 @@ def _constructs_something(start: Function | File) -> bool:
     )
 
 
-def checkpoints_for(program: Program, load: Event, runs: list[Facts]) -> list[Checkpoint]:
-    """Empty if the keys are changed on the way, or may be."""
+def may_change_keys(program: Program, load: Event) -> bool:
+    """Whether the keys may be changed between the saving and this load."""
     given = force(load["state_dict"])
     is_followed = all(type(option) is Checkpoint for option in options(given))
-    if has_new_keys(given) or _handles_the_prefix(program, load.site, anywhere=not is_followed):
-        return []
+    return has_new_keys(given) or _handles_the_prefix(program, load.site, anywhere=not is_followed)
+
+
+def checkpoints_for(program: Program, load: Event, runs: list[Facts]) -> list[Checkpoint]:
+    """The state dict that is passed, or else those that the runs save for this kind of model."""
+    given = force(load["state_dict"])
     direct = [c for c in options(given) if type(c) is Checkpoint and c.owner]
     kinds = model_kinds(load.receiver)
     saved = (c for facts in runs for c in _saved_in(program, facts))
     return direct or [c for c in saved if c.owner and model_kinds(c.owner) & kinds]
 
 
-def _saved_in(program: Program, facts: Facts) -> Iterator[Checkpoint]:
+def _saved_in(program: Program, facts: Facts) -> list[Checkpoint]:
     """`state_dict()` is also called to copy or to inspect weights."""
-    written = [leaf for save in facts.of("torch.save") for leaf in forced_leaves(save["obj"])]
-    for event in facts.of(_SAVED):
-        if type(event.result) is Checkpoint and not event.result.is_rekeyed:
-            if event.result in written or _may_be_saved_unseen(program, event.site):
-                yield event.result
+
+    def find() -> list[Checkpoint]:
+        written = [leaf for save in facts.of("torch.save") for leaf in forced_leaves(save["obj"])]
+        taken = (event.result for event in facts.of(_SAVED) if type(event.result) is Checkpoint)
+        return [
+            c
+            for c in taken
+            if not c.is_rekeyed and (c in written or _may_be_saved_unseen(program, c.site))
+        ]
+
+    return program.remember(("saved", facts), find, [])
 
 
 def _may_be_saved_unseen(program: Program, site: Site) -> bool:
-    code = site.function.node if site.function else site.file.source.tree
-    names = [
-        getattr(code, "name", ""),
-        *(syntax.last_name(call.func) for call in syntax.calls_in(code)),
-    ]
-    return any(map(hints.looks_like_saving, names)) and not _handles_the_prefix(
-        program, site, anywhere=False
-    )
+    def search() -> bool:
+        code = site.function.node if site.function else site.file.source.tree
+        names = [
+            getattr(code, "name", ""),
+            *(syntax.last_name(c.func) for c in syntax.calls_in(code)),
+        ]
+        return any(map(hints.looks_like_saving, names)) and not _handles_the_prefix(
+            program, site, anywhere=False
+        )
+
+    return program.remember(("saves", site.function or site.file), search)
 
 
 def _handles_the_prefix(program: Program, site: Site, *, anywhere: bool) -> bool:

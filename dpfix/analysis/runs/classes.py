@@ -52,10 +52,8 @@ def _is_unread_library(name: str) -> bool:
 
 
 def _is_written_like_a_module(cls: Class) -> bool:
-    statements = syntax.statements(cls.node) if "forward" in cls.methods else ()
-    assigned = (node.value for node in statements if isinstance(node, ast.Assign))
-    built = (cls.file.dotted(call.func) for call in assigned if isinstance(call, ast.Call))
-    return any(is_layer_class(External(name)) for name in built)
+    calls = syntax.calls_in(cls.node) if "forward" in cls.methods else ()
+    return any(is_layer_class(External(cls.file.dotted(call.func))) for call in calls)
 
 
 def class_has_state(program: Program, cls: Class) -> bool:
