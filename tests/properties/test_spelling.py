@@ -21,6 +21,16 @@ TALK = [
     "setattr(model, name, x); self.mask = torch.ones(1); hasattr, AttributeError",
 ]
 MISLEADING = ["model", "device", "batch_size", "use_gpu", "lengths", "args", "prob", "plain"]
+# Here nothing shows what an argument of forward, or an option, is. So its name counts.
+UNKNOWN_VALUES = {
+    "device_ids_reversed": "args",
+    "masked_pool": "lengths",
+    "rl_state_built_in_agent": "obs",
+    "save_on_cpu_then_continue": "x",
+    "timestep_first_argument": "t",
+}
+# An `if` that a fix would empty stays if it has a comment.
+KEEPS_A_COMMENT = "wrapped_twice"
 
 
 def name(case):
@@ -68,6 +78,8 @@ def own_names(tree):
                 own.add(node.attr)
         elif isinstance(node, ast.Constant) and isinstance(node.value, str):
             fixed.update(re.findall(r"\w+", node.value))
+        elif isinstance(node, ast.ImportFrom):
+            fixed.update(node.module.split("."))
         elif isinstance(node, ast.keyword | ast.alias | ast.FunctionDef | ast.ClassDef):
             fixed.update(getattr(node, field, None) for field in ("arg", "name", "asname"))
     return sorted(word for word in own - fixed if not word.startswith("__"))
@@ -88,7 +100,9 @@ def outcome(workbench, code):
 def test_talk_changes_nothing(workbench, case):
     code = ast.unparse(ast.parse(case.read_text("utf-8")))
     found, fixed = outcome(workbench, with_talk(code, random.Random(name(case)).choice))
-    assert (found, without_talk(fixed)) == outcome(workbench, code)
+    expected_found, expected = outcome(workbench, code)
+    assert found == expected_found
+    assert (without_talk(fixed) == expected) != (case.stem == KEEPS_A_COMMENT)
 
 
 @pytest.mark.parametrize("case", CASES, ids=name)
@@ -99,6 +113,7 @@ def test_names_change_nothing(workbench, case):
         old: f"v{chr(97 + n // 26)}{chr(97 + n % 26)}_{choose(MISLEADING)}"
         for n, old in enumerate(own_names(tree))
     }
+    names.pop(UNKNOWN_VALUES.get(case.stem), None)
     found, fixed = outcome(workbench, renamed(code, names))
     original = {new: old for old, new in names.items()}
     assert (found, renamed(fixed, original)) == outcome(workbench, code)

@@ -110,7 +110,9 @@ def stored_device(value: Value, site: Site | None, *, certain: bool) -> Value:
         value = value.source
     supplied = type(value) is Lazy
     known = options(force(value))
-    if not certain and not any(map(_names_a_device, known)):
+    if not any(map(_may_be_a_device if certain else _names_a_device, known)) or any(
+        type(v) is Tensor for v in known
+    ):
         return original
     device = as_device(value, certain=False, site=site)
     if device and device.place is not Place.CPU:
@@ -128,7 +130,9 @@ def _names_a_device(value: Value) -> bool:
 
 
 def _may_be_a_device(value: Value) -> bool:
-    return value is UNKNOWN or isinstance(value, Plain | Device | External | Lazy)
+    if type(value) is Plain:
+        return value.kind not in ("dtype", "array", "size")
+    return value is UNKNOWN or isinstance(value, Device | External | Lazy)
 
 
 @models("torch.device", signature="type index")

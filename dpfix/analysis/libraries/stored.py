@@ -10,6 +10,7 @@ from dpfix.analysis.domain.values import (
     Attribute,
     Choice,
     Device,
+    External,
     Items,
     Lazy,
     Module,
@@ -148,7 +149,12 @@ def _looked_up(value: Lazy, attribute: Attribute) -> Value:
 
 
 def _may_be_a_number(value: Value) -> bool:
-    return not any(isinstance(leaf, Tensor | Module | Routine) for leaf in forced_leaves(value))
+    return all(
+        not leaf.name.startswith("torch.")
+        if type(leaf) is External
+        else leaf is UNKNOWN or type(leaf) is Plain
+        for leaf in forced_leaves(value)
+    )
 
 
 def _is_built_by_replicas(frame: Frame, cls: Class) -> bool:
