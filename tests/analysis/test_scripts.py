@@ -77,3 +77,9 @@ def test_checkpoint_keys(reveal, state, is_changed):
         reveal({state})
     """)
     assert has_new_keys(reveal.in_script(script)) is is_changed
+
+
+def test_a_call_with_no_model_leaves_an_event(reveal):
+    program, file = reveal.load("from torch import manual_seed as seed\nseed(3)\n")
+    (event,) = program.setup(file).of("torch.manual_seed")
+    assert event.arguments.first.constant == 3

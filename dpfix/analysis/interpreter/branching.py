@@ -28,7 +28,8 @@ def take_side(frame: Frame, outer: Branch, test: ast.expr, result: bool) -> None
     """Continues on one side of a test. It may change the frame's names, so copy those first."""
     frame.branch = (*outer, (test, result))
     run = frame.run
-    for part, passed in simple_tests(frame.branch[-1:]):
+    is_compound = type(test) in (ast.BoolOp, ast.UnaryOp)
+    for part, passed in simple_tests(frame.branch[-1:]) if is_compound else ((test, result),):
         if passed and type(asked := run.facts.tests.get(part)) is TypeTest and asked.proves:
             asked.proves.tensor_on.add(frame.branch)
     if run.has_choices:

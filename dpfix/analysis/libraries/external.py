@@ -50,6 +50,14 @@ def _method(frame: Frame, node: ast.Attribute, owner: External, arguments: Argum
 def _call(frame: Frame, callee: External, arguments: Arguments) -> Value:
     if result := apply_model(frame, callee.name, arguments):
         return result
+    result = _without_a_model(frame, callee, arguments)
+    frame.run.facts.add(
+        Event(callee.name, frame.site(arguments.node), arguments=arguments, result=result)
+    )
+    return result
+
+
+def _without_a_model(frame: Frame, callee: External, arguments: Arguments) -> Value:
     if frame.run.in_replica:
         return opaque(frame, [*arguments.all(), *arguments.spread])
     note_escapes(frame, arguments)

@@ -68,6 +68,8 @@ class SetupRun(Run):
         self, frame: Frame, callee: Frame, arguments: Arguments, run: Callable[[], Value]
     ) -> Value:
         given, wraps = list(callee.names.values()), self._wraps
+        if callee.function and given and self._can_wait(callee.function, given[0]):
+            return Lazy("", run)
         result = run()
         is_repeated = callee.function in self.last_calls
         if (
@@ -79,6 +81,12 @@ class SetupRun(Run):
             if all(map(_holds_only_data, given)):
                 self.uneventful[callee.function] = wraps
         return result
+
+    def _can_wait(self, function: Function, first: Value) -> bool:
+        """A run that only supplies arguments needs no more of a model's method than its result."""
+        if self.is_script or self.root or not (function.is_method and type(first) is Module):
+            return False
+        return not function.mentions("requires_grad", "requires_grad_", "eval")
 
     @property
     def _wraps(self) -> int:

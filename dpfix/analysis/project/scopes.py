@@ -77,6 +77,14 @@ class File:
         singles, doubles = (text.count(mark) - 3 * text.count(mark * 3) for mark in "'\"")
         return "'" if singles > doubles else '"'
 
+    @cached_property
+    def definitions(self) -> list[ast.FunctionDef | ast.ClassDef]:
+        return [
+            node
+            for node in self.source.tree.body
+            if isinstance(node, ast.FunctionDef | ast.ClassDef)
+        ]
+
     def words_in(self, node: ast.stmt) -> frozenset[str]:
         """With comments and strings, so only good for choosing what to look at."""
         if node not in self._words:

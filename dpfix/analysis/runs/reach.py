@@ -89,18 +89,22 @@ def _callable_from_outside(program: Program, file: File) -> set[str]:
 
 def _users_in(file: File, called: set[str], extended: set[str]) -> tuple[set[str], list[Class]]:
     """The functions and plain classes that use a name, and the classes that use or extend one."""
-    called = called | {alias for alias, name in file.aliases.items() if name in called}
+    local = {alias for alias, name in file.aliases.items() if name in called}
     functions: set[str] = set()
     classes: list[Class] = []
-    for node in file.source.tree.body:
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            words = file.words_in(node)
-            uses = not (words.isdisjoint(called) and words.isdisjoint(functions))
-            if isinstance(node, ast.FunctionDef):
-                functions.update([node.name] if uses else [])
-            elif uses or any(syntax.last_name(base) in extended for base in node.bases):
-                classes.append(file.class_at(node, None))
-                extended = extended | {node.name}
+    names: set[str] = set()
+    for node in file.definitions:
+        words = file.words_in(node)
+        uses = not (called.isdisjoint(words) and local.isdisjoint(words))
+        if isinstance(node, ast.FunctionDef):
+            if uses:
+                functions.add(node.name)
+                local.add(node.name)
+        elif uses or any(
+            base in extended or base in names for base in map(syntax.last_name, node.bases)
+        ):
+            classes.append(file.class_at(node, None))
+            names.add(node.name)
     return functions, classes
 
 
