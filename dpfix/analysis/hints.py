@@ -6,8 +6,7 @@ from functools import cache
 
 
 def _hint(pattern: str) -> Callable[[str], bool]:
-    search = re.compile(pattern, re.IGNORECASE).search
-    return cache(lambda name: search(name) is not None)
+    return cache(lambda name: re.search(pattern, name, re.IGNORECASE) is not None)
 
 
 looks_like_device = _hint(r"^_*(?:\w+_)?(?:device|dev|gpu|gpu_?id|cuda_device)(?:_?(?:id|\d))?$")

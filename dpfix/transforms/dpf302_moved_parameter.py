@@ -28,7 +28,7 @@ def check(target: Target) -> Iterable[Diagnostic]:
     return once_per_node(
         diagnostic
         for cls in target.file.classes
-        if cls.mentions("Parameter") and program.lineage(cls).is_module
+        if cls.may_mention("Parameter") and program.lineage(cls).is_module
         for site, moved in program.blueprint(cls).facts.receivers(Tensor, Happening.MOVE_PARAMETER)
         if target.holds(site) and (diagnostic := _report(target, cls, site, moved))
     )

@@ -97,7 +97,13 @@ def _risk(target: Target, group: list[Wrapper], earlier: list[Wrapper]) -> str:
     files = dict.fromkeys(wrapper.site.file for wrapper in (*group, *earlier))
     unwraps = (use for file in files for _, use in target.program.references(file, "module"))
     reaches_through = any(syntax.last_name(use.receiver) == "module" for use in unwraps)
-    if reaches_through or any(facts.has(Happening.DOUBLE_UNWRAP) for facts in target.scripts):
+    strings = (string for file in files for _, string in target.program.strings(file, "module"))
+    names_both = any("module.module" in str(syntax.literal(string.node)) for string in strings)
+    if (
+        reaches_through
+        or names_both
+        or any(facts.has(Happening.DOUBLE_UNWRAP) for facts in target.scripts)
+    ):
         return "Other code reaches through both wrappers."
     loaded = (
         v for facts in target.scripts for load in facts.of(LOAD) for v in options(load.receiver)

@@ -48,22 +48,24 @@ def _accesses(target: Target, facts: Facts) -> Iterator[tuple[Site, Value]]:
         statement, name = write.site.node, str(constant_of(write.result))
         if target.holds(write.site) and isinstance(statement, ast.Assign):
             stored = statement.targets[0]
-            if isinstance(stored, ast.Attribute) and not _is_a_copy(statement.value, name):
+            if isinstance(stored, ast.Attribute) and not _is_a_copy(
+                statement.value, name, write.receiver
+            ):
                 if _belongs_to_model(target, write.receiver, name):
                     yield write.site.at(stored), write.receiver
 
 
-def _is_a_copy(value: ast.expr, name: str) -> bool:
+def _is_a_copy(value: ast.expr, name: str, wrapped: Value) -> bool:
     """`wrapper.names = model.names` is meant for the wrapper."""
-    if isinstance(value, ast.Call) and syntax.last_name(value.func) == "getattr":
-        return name in map(syntax.literal, value.args[1:2])
-    owner = syntax.last_name(value.value) if isinstance(value, ast.Attribute) else ""
-    return (
-        bool(owner)
-        and syntax.last_name(value) == name
-        and owner != "self"
-        and not hints.looks_like_settings(owner)
+    source = _receiver(value)
+    read = (
+        syntax.literal(value.args[1])
+        if source and isinstance(value, ast.Call) and value.args[1:]
+        else syntax.last_name(value)
     )
+    given = (wrapper.built.operand("module") for wrapper in wrappers_in(wrapped) if wrapper.built)
+    models = {"module"}.union(*(syntax.identifiers(operand[0]) for operand in given if operand))
+    return read == name and syntax.last_name(source) in models - {"self"}
 
 
 def _belongs_to_model(target: Target, value: Value, name: str) -> bool:
@@ -83,7 +85,10 @@ def _is_guarded(target: Target, site: Site) -> bool:
     for parent in syntax.parents_of(target.source, site.node):
         if isinstance(parent, ast.Try):
             if any(
-                h.type and "AttributeError" in syntax.identifiers(h.type) for h in parent.handlers
+                name.endswith("AttributeError")
+                for h in parent.handlers
+                if h.type
+                for name in syntax.identifiers(h.type)
             ):
                 return True
         elif not isinstance(parent, ast.If | ast.IfExp):
@@ -111,7 +116,10 @@ def _is_for_training(target: Target, facts: Facts, value: Value) -> bool:
 
 
 def _asks_for_training(facts: Facts, test: ast.expr) -> bool:
-    modes = [str(syntax.literal(node)) for node in getattr(test, "comparators", ())]
+    if isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.NotEq | ast.NotIn):
+        return False
+    choices = (node for right in getattr(test, "comparators", ()) for node in ast.walk(right))
+    modes = [str(node.value) for node in choices if isinstance(node, ast.Constant)]
     is_unknown = UNKNOWN in options(force(facts.tests.get(test, UNKNOWN)))
     return any(
         map(hints.looks_like_training, [*modes, *(syntax.identifiers(test) if is_unknown else ())])

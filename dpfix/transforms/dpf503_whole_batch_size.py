@@ -73,7 +73,7 @@ def _passed_in(target: Target, call: Event, wrapper: Wrapper) -> Iterator[Diagno
 def _reports(target: Target, summary: Summary) -> Iterator[Diagnostic]:
     wrapper = target.wrapper_of(summary)
     calls = (call for call, called in wrapped_calls(target.scripts) if called is wrapper)
-    batches = {batch_rows(call) for call in calls}
+    batches = {batch_rows(call) for call in calls} - {1}  # One sample only warms the model up.
     for event in [*summary.facts.of(Happening.SIZE), *_baked_in(target, summary)]:
         site, size = event.site, event.receiver
         is_whole = not is_longest(size)

@@ -114,11 +114,21 @@ def _is_padded_by_hand(target: Target, site: Site) -> bool:
         ),
         None,
     )
-    if use is None or isinstance(use.parent, ast.Call):
-        return use is not None and syntax.last_name(getattr(use.parent, "func", None)) == "pad"
-    canvases = [store for store in syntax.stores(use.parent) if isinstance(store, ast.Subscript)]
-    bounds = (part for canvas in canvases for part in ast.walk(canvas.slice))
-    return any(isinstance(part, ast.Slice) and part.upper for part in bounds)
+    if use is None:
+        return False
+    tests = (p.test for p in use.parents if isinstance(p, ast.If) and p not in parents)
+    if not all(isinstance(test, ast.Compare) for test in tests):
+        return False
+    if isinstance(use.parent, ast.Call):
+        amounts = use.parent.args[1:2] if syntax.last_name(use.parent.func) == "pad" else []
+    else:
+        canvases = (
+            store for store in syntax.stores(use.parent) if isinstance(store, ast.Subscript)
+        )
+        slices = (part for canvas in canvases for part in ast.walk(canvas.slice))
+        amounts = [part.upper for part in slices if isinstance(part, ast.Slice) and part.upper]
+    # A constant amount makes no two lengths equal.
+    return any(map(syntax.identifiers, amounts))
 
 
 def _unpackings(target: Target, summary: Summary) -> Iterator[Diagnostic]:

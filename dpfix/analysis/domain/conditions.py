@@ -141,5 +141,6 @@ def _condition(test: ast.expr, result: bool) -> Condition:
 def _subject(node: ast.expr) -> str:
     """The outcome is unknown, so `opt.fp16` and `self.opt.fp16` are taken to be one setting."""
     if isinstance(node, ast.Call) and not node.keywords:
-        return f"{_subject(node.func)}({', '.join(map(_subject, node.args))})"
+        owner = syntax.last_name(getattr(node.func, "value", None)) if node.args else ""
+        return f"{owner}.{_subject(node.func)}({', '.join(map(_subject, node.args))})"
     return syntax.last_name(node) or ast.unparse(node)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from dpfix.analysis.domain.values import UNKNOWN, Site, Value, constant_of
 
@@ -69,7 +69,7 @@ class Event:
     """The resolved name of what was called, or one of those in `Happening`."""
     site: Site
     receiver: Value = UNKNOWN
-    arguments: Arguments = field(default_factory=lambda: _NO_ARGUMENTS)
+    arguments: Arguments = _NO_ARGUMENTS
     signature: Signature = _NO_SIGNATURE
     result: Value = UNKNOWN
 

@@ -193,7 +193,7 @@ def _global_stores(file: File, name: str) -> list[ast.expr]:
     """What functions assign to a name, after declaring it `global`."""
     return [
         mention.parent.value
-        for mention in (file.mentions(name) if "global" in file.source.text else ())
+        for mention in (file.mentions(name) if name in file.global_words else ())
         if mention.is_store
         and isinstance(mention.parent, ast.Assign)
         and mention.function

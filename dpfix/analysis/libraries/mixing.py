@@ -16,6 +16,7 @@ from dpfix.analysis.domain.values import (
     Lazy,
     Module,
     Place,
+    Plain,
     Tensor,
     Value,
     Wrapper,
@@ -283,7 +284,7 @@ def meet(
 def note_escapes(frame: Frame, arguments: Arguments) -> None:
     """Code that cannot be read gets these modules."""
     for _, value in arguments.all():
-        for leaf in leaves(value):
+        for leaf in () if type(value) in (Plain, Lazy) else leaves(value):
             for module in options(leaf.inner) if type(leaf) is Wrapper else (leaf,):
                 if type(module) is Module and module.made_by is frame.run:
                     module.escaped = True

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 
 from dpfix.analysis.domain.events import Event, Operand
-from dpfix.analysis.domain.values import Place, Plain, Tensor, Value, force, tensors_in
+from dpfix.analysis.domain.values import UNKNOWN, Place, Plain, Tensor, Value, force, tensors_in
 from dpfix.analysis.interpreter.frame import Frame
 from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.libraries.factories import as_tensor
@@ -127,7 +127,7 @@ def _marked_arguments(call: Event) -> Iterator[tuple[Operand, str]]:
 
 
 def _proves(call: Event) -> bool:
-    return shows_a_tensor(call.receiver, call.function, call.arguments)
+    return call.receiver is UNKNOWN or shows_a_tensor(call.receiver, call.function, call.arguments)
 
 
 def _is_surely_data(value: Value) -> bool:

@@ -53,7 +53,7 @@ def apply_model(
     name, entry = _find(name)
     if entry is None:
         return None
-    site = (frame.snapshot if entry.with_names else frame.site)(arguments.node)
+    site = frame.snapshot(arguments.node) if entry.with_names else frame.site(arguments.node)
     call = Event(name, site, receiver, arguments, entry.signature)
     result = entry.model(frame, call)
     if result is not None:

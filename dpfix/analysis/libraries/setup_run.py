@@ -86,7 +86,7 @@ class SetupRun(Run):
         """A run that only supplies arguments needs no more of a model's method than its result."""
         if self.is_script or self.root or not (function.is_method and type(first) is Module):
             return False
-        return not function.mentions("requires_grad", "requires_grad_", "eval")
+        return not function.may_mention("requires_grad", "eval")
 
     @property
     def _wraps(self) -> int:
@@ -141,9 +141,7 @@ def _holds_only_data(value: Value, depth: int = 2, *, lazy: bool = True) -> bool
                 return False
         elif not (
             leaf is UNKNOWN or type(leaf) in (Plain, Loader) or (lazy and type(leaf) is Lazy)
-        ):
-            return False
-        elif (
+        ) or (
             type(leaf) is Plain
             and leaf.site
             and isinstance(leaf.constant, str)
@@ -165,8 +163,6 @@ def _may_build(function: Function) -> bool:
         elif type(node) is ast.Call and type(node.func) is ast.Name:
             if node.func.id in function.local_names:
                 return True
-        elif type(node) is ast.Attribute and node.attr in ("to", "cuda"):
-            return True
-        elif type(node) is ast.Constant and str(node.value).startswith("cuda"):
+        elif (type(node) is ast.Attribute and node.attr in ("to", "cuda")) or (type(node) is ast.Constant and str(node.value).startswith("cuda")):
             return True
     return False

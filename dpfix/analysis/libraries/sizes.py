@@ -47,7 +47,7 @@ def note_sizes(
             size.subject.is_number = True
         if type(size) is Lazy and hints.looks_like_batch_size(size.name):
             size = force(size)
-        is_feature_size = has_rows and dim == len(sizes) - 1 > 1
+        is_feature_size = has_rows and len(sizes) > 2
         is_stored = getattr(size, "attribute", None) or getattr(size, "source", None)
         if (
             is_longest(size)

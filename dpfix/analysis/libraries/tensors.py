@@ -49,6 +49,8 @@ from dpfix.analysis.libraries.registry import Model, apply_model, models, within
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.syntax import Located
 
+_NO_FUNCTIONS: set[str] = set()
+
 
 def part_of(tensor: Tensor, name: str = "", *, inherits_kind: bool = True) -> Tensor:
     """An element, a field or a slice of a value of unknown kind."""
@@ -158,11 +160,10 @@ def _method(frame: Frame, node: ast.Attribute, tensor: Tensor, arguments: Argume
             prove(frame, tensor)
         elif subject and name not in ("split", "sort"):
             note_array_use(frame, subject, arithmetic=False)
-    return (
-        apply_model(frame, f"torch.Tensor.{name}", arguments, tensor)
-        or apply_model(frame, f"torch.{name}", arguments.after((receiver, tensor)), tensor)
-        or Tensor(Place.UNKNOWN)
-    )
+    if name in _NO_FUNCTIONS or name.startswith("is_"):
+        return apply_model(frame, f"torch.Tensor.{name}", arguments, tensor) or UNKNOWN
+    result = apply_model(frame, f"torch.{name}", arguments.after((receiver, tensor)), tensor)
+    return result or Tensor(Place.UNKNOWN)
 
 
 def _foreign_method(
@@ -190,6 +191,8 @@ def _tensor_method(
     """For the methods that are not also functions of `torch`."""
 
     def register(meaning: Callable[[Frame, Event, Tensor], Value]) -> Model:
+        _NO_FUNCTIONS.update(names.split() if isinstance(names, str) else names)
+
         @models(*within("torch.Tensor", names), signature=signature)
         def model(frame: Frame, call: Event) -> Value | None:
             return meaning(frame, call, call.receiver) if type(call.receiver) is Tensor else None

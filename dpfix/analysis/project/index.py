@@ -77,6 +77,14 @@ class Index:
         found = self.references(file, *names, nearby=nearby)
         return ((other, mention.call) for other, mention in found if mention.call)
 
+    def names_ending(self, file: File, suffix: str) -> list[str]:
+        """Candidates for `references`, from the text of a file's users."""
+        users = (file.path, *self.imports.dependents(file.path))
+        words = (self.imports.words(path) for path in users if self.may_mention(path, suffix))
+        return sorted(
+            {suffix, *(word for found in words for word in found if word.endswith(suffix))}
+        )
+
     def strings(self, file: File, word: str) -> Iterator[Reference]:
         """The string constants with a word in them, in a file's users."""
         for other in self._files_with(file, word, nearby=False):

@@ -17,6 +17,8 @@ from dpfix.source.files import SourceFile
 if TYPE_CHECKING:
     from dpfix.analysis.domain.values import Value
 
+_BEFORE_A_CALL = re.compile(r"\.\s*(\w+)(?=[\s)]*[(#\\])")
+
 
 @dataclass(frozen=True, slots=True)
 class Binding:
@@ -84,6 +86,12 @@ class File:
             for node in self.source.tree.body
             if isinstance(node, ast.FunctionDef | ast.ClassDef)
         ]
+
+    @cached_property
+    def global_words(self) -> frozenset[str]:
+        """The words that may be declared `global`."""
+        lines = re.findall(r"global\b((?:.*\\\n)*.*)", self.source.text)
+        return frozenset(re.findall(r"\w+", " ".join(lines)))
 
     def words_in(self, node: ast.stmt) -> frozenset[str]:
         """With comments and strings, so only good for choosing what to look at."""
@@ -173,7 +181,16 @@ class Scope:
 
     def calls_own(self, name: str) -> bool:
         """Whether it has `self.name(...)`."""
-        return any(mention.is_own and mention.call for mention in self.mentions(name))
+        return name in self._maybe_called and any(m.is_own and m.call for m in self.mentions(name))
+
+    def may_mention(self, *names: str) -> bool:
+        """False spares a look at the syntax tree."""
+        text = syntax.lines_text(self.file.source, self.node)
+        return any(name in text for name in names)
+
+    @cached_property
+    def _maybe_called(self) -> set[str]:
+        return set(_BEFORE_A_CALL.findall(syntax.lines_text(self.file.source, self.node)))
 
 
 class Function(Scope):

@@ -120,7 +120,7 @@ def nodes_on(root: ast.Module, lines: list[int]) -> Iterator[tuple[ast.AST, tupl
         node, parents = stack.pop()
         yield node, parents
         inner = (*parents, node)
-        children = _top_level(root, lines) if node is root else ast.iter_child_nodes(node)
+        children = _top_level(root, lines) if node is root else _children(node)
         covering = []
         for child in children:
             last = getattr(child, "end_lineno", None)
@@ -132,6 +132,18 @@ def nodes_on(root: ast.Module, lines: list[int]) -> Iterator[tuple[ast.AST, tupl
                 continue
             covering.append((child, inner))
         stack += reversed(covering)
+
+
+def _children(node: ast.AST) -> list[ast.AST]:
+    """Like `ast.iter_child_nodes`, whose nested generators are slow."""
+    found: list[ast.AST] = []
+    for name in node._fields:
+        value = getattr(node, name, None)
+        if type(value) is list:
+            found += [item for item in value if isinstance(item, ast.AST)]
+        elif name != "ctx" and isinstance(value, ast.AST):
+            found.append(value)
+    return found
 
 
 def _top_level(root: ast.Module, lines: list[int]) -> list[ast.stmt]:

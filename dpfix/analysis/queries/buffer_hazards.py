@@ -51,7 +51,7 @@ def _project_obstacle(program: Program, file: File) -> str | None:
     scripted = (other.dotted(use.node) for other, use in program.references(file, "script"))
     if "torch.jit.script" in scripted or any(program.references(file, "ScriptModule")):
         return "TorchScript would save it in checkpoints"
-    if any(program.references(file, "DistributedDataParallel")):
+    if any(program.references(file, *program.names_ending(file, "DistributedDataParallel"))):
         return "DistributedDataParallel would overwrite it from rank 0"
     if casts_a_model(program, file):
         return "casting the model would change its precision"

@@ -24,6 +24,11 @@ from dpfix.analysis.queries.wrapping import wrapping
 _SAVED = "torch.nn.Module.state_dict"
 LOAD = "torch.nn.Module.load_state_dict"
 _PREFIX = "module."
+_ADAPTERS = (
+    "consume_prefix_in_state_dict_if_present",
+    "register_load_state_dict_pre_hook",
+    "_register_load_state_dict_pre_hook",
+)
 
 
 def runs_that_load(program: Program, file: File) -> list[Facts]:
@@ -59,7 +64,11 @@ def may_change_keys(program: Program, load: Event) -> bool:
     """Whether the keys may be changed between the saving and this load."""
     given = force(load["state_dict"])
     is_followed = all(type(option) is Checkpoint for option in options(given))
-    return has_new_keys(given) or _handles_the_prefix(program, load.site, anywhere=not is_followed)
+    file = load.site.file
+    if has_new_keys(given) or any(program.references(file, *_ADAPTERS)):
+        return True
+    may_retry = any(isinstance(node, ast.Try) for node in syntax.parents_of(file.source, load.node))
+    return _handles_the_prefix(program, load.site, anywhere=may_retry or not is_followed)
 
 
 def checkpoints_for(program: Program, load: Event, runs: list[Facts]) -> list[Checkpoint]:
@@ -103,7 +112,7 @@ def _may_be_saved_unseen(program: Program, site: Site) -> bool:
 def _handles_the_prefix(program: Program, site: Site, *, anywhere: bool) -> bool:
     """Whether the site's own function, or with `anywhere` any user of its file, knows the prefix."""
     uses = [use for use in program.strings(site.file, "module") if _is_the_prefix(use[1])]
-    uses += program.references(site.file, "consume_prefix_in_state_dict_if_present")
+
     scope = site.function.node if site.function else site.file.source.tree
     if any(anywhere or scope in use.parents for _, use in uses):
         return True

@@ -32,6 +32,8 @@ def only_reads(program: Program, file: File, mention: syntax.Mention, hops: int 
         return parent.attr in _READING_METHODS
     if isinstance(parent, ast.Call) and syntax.last_name(parent.func) in _READERS:
         return True
+    if isinstance(parent, ast.Compare) and isinstance(parent.ops[0], ast.Is | ast.IsNot):
+        return syntax.literal(parent.comparators[0]) is None  # A copy is another object.
     if isinstance(parent, (*_READING_PARENTS, ast.List, ast.Tuple)) or is_truth_test(mention):
         return True
     if is_unpacked(mention):

@@ -84,12 +84,19 @@ def _handled_by_hand(program: Program, cls: Class, name: str) -> str:
         if any(map(_freezes, nodes)):
             return _FROZEN
         names = syntax.identifiers(statement)
-        collects = not names.isdisjoint(("parameters", "named_parameters", "optim")) or any(
-            isinstance(node, ast.Constant) and node.value == "params" for node in nodes
+        collects = not names.isdisjoint(
+            ("parameters", "named_parameters", "optim", "add_param_group")
+        ) or any(
+            "params" in (getattr(node, "value", ""), getattr(node, "arg", "")) for node in nodes
         )
-        if collects and "init" not in names:
+        if collects and not any(map(_initialises, syntax.calls_in(statement))):
             return "Other code collects these parameters, and an optimizer would get them twice."
     return ""
+
+
+def _initialises(call: ast.Call) -> bool:
+    package = syntax.last_name(getattr(call.func, "value", None))
+    return package.endswith("init") or syntax.last_name(call.func).endswith(("normal_", "uniform_"))
 
 
 def _freezes(node: ast.AST) -> bool:
@@ -141,11 +148,7 @@ def _may_reinitialise(program: Program, file: File) -> bool:
 def initialises_in_a_loop(program: Program, file: File) -> bool:
     """Whether a loop over a model's parameters gives them new values."""
     loops = (
-        use.parents[-2] for use in _loops_over(program, file, "parameters", "named_parameters")
+        use.parents[-2]
+        for use in _loops_over(program, file, *program.names_ending(file, "parameters"))
     )
-    return any(
-        "init" in syntax.identifiers(call.func)
-        or syntax.last_name(call.func) in ("normal_", "uniform_")
-        for loop in loops
-        for call in syntax.calls_in(loop)
-    )
+    return any(_initialises(call) for loop in loops for call in syntax.calls_in(loop))

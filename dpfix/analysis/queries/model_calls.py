@@ -39,14 +39,17 @@ def casts_a_model(program: Program, file: File, *, to_half: bool = False) -> boo
 
 
 def _types_in(file: File, call: ast.Call) -> set[str]:
+    """The dtypes that a `.to(...)` names, or "dtype" for one that it may be given."""
     given = [*call.args, *(keyword.value for keyword in call.keywords)]
+    nodes = (node for value in given for node in ast.walk(value) if isinstance(node, ast.expr))
     names = {
         syntax.last_name(node)
-        for node in given
+        for node in nodes
         if file.dotted(node).removeprefix("torch.") in torch_api.DTYPES
         or hints.looks_like_dtype(syntax.last_name(node))
     }
-    return names or ({"dtype"} if syntax.keyword(call, "dtype") else set())
+    may_have_one = len(call.args) > 1 or any(k.arg in ("dtype", None) for k in call.keywords)
+    return names or ({"dtype"} if may_have_one else set())
 
 
 def sends_a_model_to_the_cpu(program: Program, file: File) -> bool:
@@ -91,8 +94,10 @@ def _is_on_a_model(program: Program, file: File, method: syntax.Mention) -> bool
     ):
         return False
     if method.call is None:  # It may be called later, as in `{"fp16": model.half}[precision]()`.
-        is_a_field = syntax.last_name(method.node) == "type" or hints.looks_like_settings(
-            syntax.last_name(method.receiver)
+        is_a_field = (
+            method.is_own
+            or syntax.last_name(method.node) == "type"
+            or hints.looks_like_settings(syntax.last_name(method.receiver))
         )
         return False if is_a_field else None
     chain = method.outward()
@@ -112,7 +117,8 @@ def _is_on_a_model(program: Program, file: File, method: syntax.Mention) -> bool
         and function.name != "__init__"
         and program.lineage(function.owner).is_module
     ):
-        return False
+        forward = program.forward(function.owner)
+        return False if forward and function in forward.facts.entered else None
     name = syntax.last_name(method.node)
     facts = program.setup(function or file)
     calls = facts.of(f"torch.nn.Module.{name}", f"torch.Tensor.{name}", f"torch.{name}")

@@ -12,6 +12,17 @@ from dpfix.analysis.project.index import Reference
 from dpfix.analysis.project.packages import CONVENTIONAL_NAMES
 from dpfix.analysis.project.scopes import Class, File, Function
 
+_CHANGE_A_CONTAINER = {
+    "append",
+    "extend",
+    "insert",
+    "update",
+    "pop",
+    "remove",
+    "reverse",
+    "sort",
+    "clear",
+}
 _NO_GRADIENTS = {"no_grad", "inference_mode"}
 
 
@@ -48,6 +59,13 @@ def _may_mean(program: Program, cls: Class, file: File, mention: syntax.Mention)
     return are_related(program, cls, function.owner)
 
 
+def is_surely_of(cls: Class, file: File, use: syntax.Mention) -> bool:
+    """Whether one of `attribute_uses` is on `self`, or on a variable given an instance."""
+    name = syntax.last_name(use.receiver)
+    stores = (m.parent for m in file.mentions(name) if m.is_store) if name else ()
+    return use.is_own or any(syntax.calls_in(statement, cls.name) for statement in stores)
+
+
 def are_related(program: Program, first: Class, second: Class) -> bool:
     return first in program.lineage(second).classes or second in program.lineage(first).classes
 
@@ -57,7 +75,9 @@ def is_reflected(program: Program, cls: Class, name: str, access: Literal["get",
     strings = [s for _, s in program.strings(cls.file, name) if syntax.literal(s.node) == name]
     for string in strings:
         reader = getattr(string.parent, "func", None) or getattr(string.parent, "value", None)
-        if reader and not syntax.identifiers(reader).isdisjoint((f"{access}attr", "__dict__")):
+        if reader and not syntax.identifiers(reader).isdisjoint(
+            (f"{access}attr", "__dict__", "vars")
+        ):
             return True
     return bool(strings) and any(
         _takes_any_name(file, call)
@@ -158,12 +178,15 @@ def walks_own_children(cls: Class) -> bool:
 
 
 def is_changed_after(function: Function, variable: ast.Name) -> bool:
-    """Whether a local list or dict gets more members further down."""
+    """Whether a local list or dict is changed further down, or by a nested function."""
     return any(
         isinstance(use.node, ast.Name)
-        and (use.node.lineno, use.node.col_offset) > (variable.lineno, variable.col_offset)
         and (
-            syntax.last_name(use.parent) in ("append", "extend", "insert", "update")
+            use.function is not function.node
+            or (use.node.lineno, use.node.col_offset) > (variable.lineno, variable.col_offset)
+        )
+        and (
+            syntax.last_name(use.parent) in _CHANGE_A_CONTAINER
             or (isinstance(use.parent, ast.AugAssign) and use.is_store)
             or (isinstance(use.parent, ast.Subscript) and use.outward().is_store)
         )

@@ -110,14 +110,14 @@ def is_replaced(program: Program, cls: Class, name: str) -> bool:
 
 
 def _swaps_layers(program: Program, file: File) -> bool:
-    """Whether code walks a model's layers, and puts others in their place."""
+    """Whether a file that walks a model's layers may put others in their place."""
 
     def search() -> bool:
-        for other, walk in program.references(file, "named_children", "named_modules"):
-            setters = (use.call for use in other.mentions("setattr", walk.function))
+        for other, _ in program.references(file, "named_children", "named_modules"):
+            setters = (use.call for use in other.mentions("setattr"))
             if any(call and call.args and not syntax.is_self(call.args[0]) for call in setters):
                 return True
-            tables = other.mentions("_modules", walk.function)
+            tables = other.mentions("_modules")
             if any(
                 isinstance(use.parent, ast.Subscript) and use.outward().is_store for use in tables
             ):

@@ -177,5 +177,7 @@ def named_arguments(call: Event, forward: Function) -> Iterator[tuple[str, ast.e
 
 def batch_rows(call: Event) -> int | None:
     """The size of the batch in a call, where that is a constant."""
+    if type(call.receiver) is not Wrapper or split_dim(call.receiver) != 0:
+        return None
     tensors = (force(value) for _, value in call.arguments.all())
     return next((t.rows for t in tensors if type(t) is Tensor and t.rows is not None), None)

@@ -21,6 +21,7 @@ from dpfix.analysis import (
     forced_leaves,
     is_changed_after,
     is_reflected,
+    is_surely_of,
     is_truth_test,
     is_unpacked,
     only_reads,
@@ -77,12 +78,18 @@ def convert(program: Program, cls: Class, attribute: Attribute) -> Conversion:
         if value is None:
             raise NotConvertibleError("it is not assigned in a plain statement")
         _wrap(conversion, assignment.site, value, 0)
+    if is_reflected(program, cls, attribute.name, "get"):
+        conversion.risk = "Other code reaches it by its name, and may need a plain container."
     assigned = {assignment.site.node for assignment in attribute.assignments}
     for file, mention in attribute_uses(program, cls, attribute.name):
         if not mention.is_store:
+            before = len(conversion.edits)
             _adapt_use(conversion, file, mention, 0, 2)
+            # Another object may have an attribute of the same name.
+            if len(conversion.edits) > before and not is_surely_of(cls, file, mention):
+                raise _needs_plain(file, mention)
         elif isinstance(mention.parent, ast.AugAssign) and len(conversion.levels) == 1:
-            continue
+            _check_additions(conversion, mention, mention.parent.value)
         elif assigned.isdisjoint(mention.parents[-2:]):
             raise NotConvertibleError(
                 f"line {mention.node.lineno} of {file.path.name} assigns it again"
@@ -248,13 +255,29 @@ def _adapt_method(conversion: Conversion, file: File, method: syntax.Mention, de
     elif depth + 1 < len(conversion.levels):
         for inner in _members(call.args[0]):
             _adapt_addition(conversion, file, method, inner, depth)
+    else:
+        _check_additions(conversion, method, call.args[0])
+
+
+def _check_additions(conversion: Conversion, at: syntax.Mention, added: ast.expr) -> None:
+    for member in getattr(added, "elts", None) or [
+        getattr(added, "elt", syntax.untouchable(added))
+    ]:
+        _check_addition(conversion, at, member)
+
+
+def _check_addition(conversion: Conversion, at: syntax.Mention, added: ast.expr) -> None:
+    is_built = (
+        isinstance(added, ast.List) or syntax.last_name(getattr(added, "func", None))[:1].isupper()
+    )
+    if at.function not in conversion.constructors and not is_built:
+        conversion.risk = "Other code adds to it, and that raises for anything but a module."
 
 
 def _adapt_addition(
     conversion: Conversion, file: File, at: syntax.Mention, added: ast.expr, depth: int
 ) -> None:
-    if at.function not in conversion.constructors and not isinstance(added, ast.Call | ast.List):
-        conversion.risk = "Other code adds to it, and that raises for anything but a module."
+    _check_addition(conversion, at, added)
     _wrap(conversion, Site(file, at.node, file.enclosing(at.parents)), added, depth + 1)
 
 
