@@ -360,12 +360,25 @@ def test_a_workers_escape_is_reported(project):
     escapes = project.run(
         """
         if os.fork() == 0:
-            os._exit(os.system("cd logs && rm $(ls)"))
+            os._exit(os.system("cd logs && mv $(ls) a"))
         os.wait()
         """,
         changes_files=True,
     )
-    assert escapes == ["The script ran `cd logs && rm $(ls)`, which may have changed real files."]
+    assert escapes == ["The script ran `cd logs && mv $(ls) a`, which may have changed real files."]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "rm -rf logs/* && echo cleaned",
+        "cd logs && rm -I -- $(ls)",
+        "[ -d logs ] && rm --recursive $PWD/logs",
+        "find logs -name '*.txt' | xargs rm",
+    ],
+)
+def test_no_shell_line_removes_a_real_file_with_rm(project, line):
+    project.run(f"assert not os.system({line!r}) and not os.path.exists('logs/log.txt')")
 
 
 def test_torch_saves_and_loads(project):

@@ -6,6 +6,7 @@ import errno
 import glob
 import os
 import re
+import shlex
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -32,6 +33,16 @@ def carry_out(words: list[Word], folder: str) -> tuple[int, str] | None:
             messages += errors
         before = separator
     return status, "".join(messages)
+
+
+def remove(arguments: list[str]) -> list[str]:
+    """Does what `rm` would with these, and returns its error messages. It never prompts."""
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    options = [word for word in arguments[:end] if word.startswith("-")]
+    paths = [word for word in arguments[:end] if word not in options] + arguments[end + 1 :]
+    short = [_LONG_FLAGS.get(option, option) for option in options]
+    flags = {letter for option in short if not option.startswith("--") for letter in option[1:]}
+    return _run("rm", flags, [Word(shlex.quote(path)) for path in paths], "")
 
 
 def _parse(words: list[Word]) -> tuple[str, set[str], list[Word]] | None:

@@ -12,6 +12,7 @@ from dpfix.verify.scratch.guard import guard_real_files
 from dpfix.verify.scratch.libraries import redirect_libraries
 from dpfix.verify.scratch.lookup import Lookup
 from dpfix.verify.scratch.programs import watch_programs
+from dpfix.verify.scratch.removals import replace_rm
 from dpfix.verify.scratch.replacing import replace_everywhere
 from dpfix.verify.scratch.spawned import share_with_spawned_workers
 from dpfix.verify.scratch.store import Store
@@ -25,7 +26,9 @@ def redirect_writes(folder: str, untouched: list[str]) -> None:
     Paths under `untouched` stay real.
     """
     if sys.platform != "win32":
-        install_view(Store(folder, untouched, tempfile.gettempdir()))
+        store = Store(folder, untouched, tempfile.gettempdir())
+        replace_rm(store)
+        install_view(store)
         # Chosen now, for the workers' sockets. If the script moved `tempfile.tempdir` into the
         # view, their paths would be too long.
         multiprocessing.util.get_temp_dir()

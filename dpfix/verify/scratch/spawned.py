@@ -13,21 +13,26 @@ _JOIN = """
 import sys, types
 if "dpfix" not in sys.modules:
     sys.modules["dpfix"] = types.ModuleType("dpfix")
-    sys.modules["dpfix"].__path__ = [package]
+    sys.modules["dpfix"].__path__ = [{package!a}]
 from dpfix.verify.scratch.redirect import install_view
 from dpfix.verify.scratch.store import Store
-install_view(Store(*place))
+install_view(Store(*{place!a}))
 """
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
 
+def joining_code(store: Store) -> str:
+    """Python that installs this view in a new process."""
+    place = (store.folder, store.untouched, store.temporary_folder)
+    return _JOIN.format(package=_PACKAGE, place=place)
+
+
 def share_with_spawned_workers(store: Store) -> None:
     real_preparation = multiprocessing.spawn.get_preparation_data
-    place = (store.folder, store.untouched, store.temporary_folder)
 
     class JoinsWhenUnpickled:
         def __reduce__(self) -> tuple[Any, ...]:
-            return exec, (_JOIN, {"package": _PACKAGE, "place": place})
+            return exec, (joining_code(store), {})
 
     def get_preparation_data(name: str) -> dict[str, Any]:
         # A worker unpickles this before it imports any of the user's code.

@@ -5,6 +5,7 @@ files/      What the script wrote, each under its absolute path. A folder here t
 hollow/     Which real file has the content of a stand-in. See `copies`.
 staging/    Entries being prepared, so that no reader sees half of one.
 temporary/  The real entries that the script made in the temporary folder.
+programs/   The `rm` that other programs get.
 escapes     Sentences for the user.
 counters    Two shared numbers. The file is also the lock.
 """
