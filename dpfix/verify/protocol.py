@@ -39,6 +39,8 @@ class Steadying:
     """For each kind of draw, further dims whose size follows the split."""
     drawn_per_sample: frozenset[str] = frozenset()
     """The kinds of draw whose number follows the split."""
+    varied_draws: frozenset[str] = frozenset()
+    """The kinds of draw that give each row a value of its own, by its place in the whole batch."""
     free_batch_norms: frozenset[str] = frozenset()
     """The layers that keep their own statistics."""
     autocast: bool = False
@@ -63,6 +65,14 @@ class BareModels:
 
 
 @dataclass(frozen=True)
+class Overrun:
+    """Ends a run that passes both. With weights held still, a wait for a low loss is endless."""
+
+    calls: int
+    steps: int
+
+
+@dataclass(frozen=True)
 class Recipe:
     """How to record a run."""
 
@@ -74,6 +84,7 @@ class Recipe:
     bare: BareModels = field(default_factory=BareModels)
     calls: int | None = None
     """Stops after this many recorded calls."""
+    overrun: Overrun | None = None
     traced_call: int | None = None
 
 

@@ -113,6 +113,8 @@ class StepRecord:
     loss: float
     location: str
     gradients: dict[str, Sketch | None]
+    terms: float
+    """The size of what the models' outputs add to the loss, before any of it cancels."""
     updates: list[UpdateRecord] = field(default_factory=list)
 
 

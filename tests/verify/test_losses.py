@@ -172,3 +172,21 @@ def test_one_class_that_returns_its_loss(verify, how):
     )
     assert verdict.status == "passed"
     assert verdict.notes == [f"output comes from each GPU: its caller must take the {how}"]
+
+
+def test_a_large_output_buys_a_small_loss_no_room(verify):
+    result = "(h * 1e-3).pow(2).mean() * 1e3, h.repeat(1, 999)"
+    verdict = verify(result=result, loss="out[0].mean()", rows="7 if step == 2 else 8")
+    assert (verdict.status, verdict.difference.kind) == ("failed", "loss")
+
+
+def test_a_term_that_mixes_rows_shows_under_a_large_loss(verify):
+    result = "100 * (h + 3).pow(2).mean() + 0.1 * h.mean(0).pow(2).sum()"
+    verdict = verify(result=result, loss="out.mean()")
+    assert (verdict.status, verdict.difference.layer) == ("failed", "Net (mean)")
+    assert not verdict.comparison.losses[verdict.difference.step - 1].matches
+
+
+def test_the_cause_tells_a_sum_from_a_mean(verify):
+    verdict = verify(result="h.pow(2).mean(), h.abs().sum()", loss="out[0].mean() + out[1].mean()")
+    assert verdict.difference.cause.endswith("the mean of output[0], but the sum of output[1]")

@@ -51,6 +51,30 @@ def test_draws_hide_no_fault(verify, draw):
     assert (verdict.status, verdict.difference.layer) == ("failed", "Net (cumsum)")
 
 
+MIXED_DRAWS = {
+    "mean": "z = h.new_tensor(np.random.rand(len(h), 4)); return h + z - z.mean(0)",
+    "mse_loss": "keep = torch.rand_like(h) < 0.7; return F.mse_loss(h[keep], x[keep])",
+}
+
+
+@pytest.mark.parametrize("operation", MIXED_DRAWS)
+def test_rows_that_differ_only_by_their_draws_may_not_be_mixed(verify, operation):
+    verdict = verify(code=CODE, result=MIXED_DRAWS[operation], loss="out.mean() + out.mean() ** 2")
+    assert (verdict.status, verdict.difference.layer) == ("failed", f"Net ({operation})")
+
+
+def test_rows_may_be_sorted_before_they_get_noise(verify):
+    result = "order = x[:, 0].argsort(); return (h[order] * torch.rand_like(h))[order.argsort()]"
+    verdict = verify(result=result)
+    assert verdict.status == "passed", verdict.difference or verdict.reason
+
+
+def test_the_gap_of_batch_norm_is_measured_with_unequal_noise(verify):
+    result = "self.n(torch.randn_like(h))"
+    verdict = verify(setup="self.n = nn.BatchNorm1d(4)", result=result, loss="out.exp().mean()")
+    assert verdict.batch_norm.share > 1e-3
+
+
 def test_a_generator_of_the_models_own(verify):
     verdict = verify(
         code=CODE, setup="self.rng = np.random.default_rng()", result="h * self.rng.random()"

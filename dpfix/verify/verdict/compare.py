@@ -19,6 +19,7 @@ from dpfix.verify.verdict.state import state_differences
 Kind = Literal["output", "state", "loss", "gradient", "update"]
 _IN_A_STEP: tuple[Kind, ...] = ("output", "state", "loss", "gradient", "update")
 _SUM_ROUNDING, _MOST_SUM_ROUNDING = 1e-6, 1e-3
+_FAINT = 2e-6
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ class Comparison:
     mergings: dict[str, str] = field(default_factory=dict)
     """For outputs that came from each GPU, whether their mean or their sum is the whole batch's."""
     has_finite_output: bool = False
+    faint: Difference | None = None
+    """A gap in the loss that is within the tolerance, but more than rounding in most steps."""
 
     @property
     def first(self) -> Difference | None:
@@ -124,9 +127,12 @@ def _compare_steps(
 ) -> None:
     steps = list(zip(whole.steps, split.steps, strict=False))
     calls_of = {step: list(group) for step, group in groupby(calls, lambda pair: pair[2].step)}
+    faint = []
     for number, (old, new) in enumerate(steps, 1):
         own_calls = calls_of.get(number, [])
-        matches = _same_loss(old, new, [call for _, call, _ in own_calls], tolerance)
+        matches = _same_loss(old, new, own_calls, tolerance)
+        if not _same_loss(old, new, own_calls, _FAINT):
+            faint.append(number)
         comparison.losses.append(Loss(old.loss, new.loss, matches))
         if not matches and "loss" not in comparison.differences:
             suspect, cause = _suspect(own_calls, tolerance)
@@ -135,22 +141,29 @@ def _compare_steps(
                     f"DataParallel gives {weight} a gradient of zeros in steps that do not use it, "
                     "so the optimizer moves it"
                 )
-            text = f"the loss is {new.loss:.5g}, not {old.loss:.5g}"
+            text = _loss_text(old, new, 5)
             comparison.add(Difference("loss", number, text, suspect, "", new.location, cause))
         for text in update_differences(old, new, is_last=number == len(steps)):
             comparison.add(Difference("update", number, text))
     if found := gradient_difference(steps, tolerance):
         suspect, cause = _suspect(calls_of.get(found[0], []), tolerance)
         comparison.add(Difference("gradient", *found, suspect, cause=cause))
+    if 2 * len(faint) > len(steps) and not whole.half_precision:
+        old, new = steps[faint[0] - 1]
+        suspect, _ = _suspect(calls_of.get(faint[0], []), tolerance)
+        comparison.faint = Difference("loss", faint[0], _loss_text(old, new, 7), suspect)
 
 
-def _same_loss(old: StepRecord, new: StepRecord, calls: list[CallRecord], tolerance: float) -> bool:
+def _loss_text(old: StepRecord, new: StepRecord, digits: int) -> str:
+    return f"the loss is {new.loss:.{digits}g}, not {old.loss:.{digits}g}"
+
+
+def _same_loss(old: StepRecord, new: StepRecord, calls: list[Paired], tolerance: float) -> bool:
     if math.isnan(old.loss) and math.isnan(new.loss):
         return True
-    # The terms of a sum may cancel, and leave their rounding.
-    outputs = [output.whole for call in calls for output in call.outputs.values()]
-    terms = sum(sketch.size * math.sqrt(sketch.elements) for sketch in outputs)
-    rounding = min(_SUM_ROUNDING * max(terms, 0.1), _MOST_SUM_ROUNDING)
+    # The terms of a sum may cancel, and leave their rounding. Those within forward are not seen.
+    unseen = 1 if any(per_gpu_outputs(whole, split) for _, whole, split in calls) else 0.1
+    rounding = min(_SUM_ROUNDING * max(old.terms, unseen), _MOST_SUM_ROUNDING)
     return math.isclose(old.loss, new.loss, rel_tol=tolerance, abs_tol=rounding)
 
 
@@ -164,5 +177,9 @@ def _suspect(calls: list[Paired], tolerance: float) -> tuple[int | None, str]:
     if not per_gpu:
         return (calls[-1][0] if calls else None), ""
     how, index, model, name = min(per_gpu, key=lambda found: found[0] is not None)
+    names = {found[0]: found[3] for found in per_gpu if found[1] == index}
+    if names.keys() == {"mean", "sum"}:
+        needs = f"the mean of {names['mean']}, but the sum of {names['sum']}"
+        return index, f"{model} returns values from each GPU, and the whole batch's are {needs}"
     which = f"their {how}" if how else "neither their mean nor their sum"
     return index, f"{model} returns {name} once from each GPU, and {which} is the whole batch's"

@@ -1,19 +1,22 @@
 """Records some code on one device and the patched code on N GPUs, and looks into the result."""
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass, replace
 from tempfile import mkdtemp
 
-from dpfix.verify.protocol import BareModels, Job, Recipe, Reference, Report, Role, Steadying
-from dpfix.verify.records import Recording
+from dpfix.verify.protocol import Job, Recipe, Reference, Report, Role, Steadying
+from dpfix.verify.records import CallRecord, Operation, Recording
 from dpfix.verify.verdict.compare import Comparison, Difference, compare
 from dpfix.verify.verdict.gaps import gap
-from dpfix.verify.verdict.parting import first_parting
-from dpfix.verify.verdict.steadying import batch_norms, learn
+from dpfix.verify.verdict.parting import first_mixing, first_parting
+from dpfix.verify.verdict.steadying import batch_norms, drawn_for_each_row, learn
 
 Launch = Callable[[Job], Report]
+_Search = Callable[[CallRecord, CallRecord], Operation | None]
 
 _MOST_ROUNDS = 3
+_STEPS_WITH_VARIED_DRAWS = 5
 
 
 @dataclass(frozen=True)
@@ -29,10 +32,13 @@ class BatchNormGap:
 class Pair:
     """`whole` is the reference's run and `split` the subject's."""
 
-    def __init__(self, launch: Launch, reference: Job, subject: Job, bare: BareModels) -> None:
+    def __init__(self, launch: Launch, reference: Job, subject: Job, recipe: Recipe) -> None:
+        """`recipe` holds what all runs share. Its folder and steadying are chosen here."""
         self._launch = launch
         self._reference_job, self._subject_job = reference, subject
-        self._bare = bare
+        self._recipe = recipe
+        self._lifelike: Pair | None = None
+        """The same runs with each row's own draws. Batch norm's gap may depend on them."""
         steadying = Steadying()
         for _ in range(_MOST_ROUNDS):
             self._record(steadying)
@@ -42,7 +48,7 @@ class Pair:
             if steadying == self._recipe.steadying:
                 break
 
-    def locate(self, difference: Difference) -> Difference | None:
+    def locate(self, difference: Difference, search: _Search = first_parting) -> Difference | None:
         """Runs both again up to the difference, traced. None if the reference does not repeat."""
         calls = sum(call.step <= difference.step for call in self.split.recording.calls)
         if difference.kind in ("output", "state") and difference.call is not None:
@@ -56,14 +62,47 @@ class Pair:
             return difference
         split = self._follow(recipe, "finding the difference").recording
         traced = [call for run in (whole.recording, split) for call in run.calls if call.trace]
-        parting = first_parting(*traced) if len(traced) == 2 else None
+        parting = search(*traced) if len(traced) == 2 else None
         if parting is None:
             return difference
         layer = f"{parting.layer} ({parting.name})"
         return replace(difference, layer=layer, location=parting.location)
 
+    def hidden_mixing(self) -> Comparison | None:
+        """Where the runs agree, looks for what a small weight or equal draws for all rows hide.
+
+        Both signs can be innocent, so each counts only if it leads to a line that mixes rows.
+        """
+        if found := self._mixing(self.comparison.faint):
+            return found
+        kinds = drawn_for_each_row(self.whole.recording, self.split.recording)
+        if not kinds:
+            return None
+        runs = (self.whole.recording, self.split.recording)
+        calls = max(sum(c.step <= _STEPS_WITH_VARIED_DRAWS for c in run.calls) for run in runs)
+        varied = copy(self)
+        varied._record(replace(self._recipe.steadying, varied_draws=kinds), calls)
+        if not varied.comparison.differences:
+            self._lifelike = varied
+        return varied._mixing(varied.comparison.first or varied.comparison.faint)
+
+    def _mixing(self, sign: Difference | None) -> Comparison | None:
+        """The comparison, with `sign` as its first difference, if mixed rows explain that."""
+        located = self.locate(sign, first_mixing) if sign and sign.call is not None else None
+        if located is None or not located.layer:
+            return None
+        cause = located.cause or "this combines samples, and each GPU has only its own"
+        losses = [
+            replace(loss, matches=False) if (located.kind, located.step) == ("loss", step) else loss
+            for step, loss in enumerate(self.comparison.losses, 1)
+        ]
+        differences = {**self.comparison.differences, located.kind: replace(located, cause=cause)}
+        return replace(self.comparison, losses=losses, differences=differences)
+
     def batch_norm_gap(self) -> BatchNormGap | None:
         """How far each GPU's own statistics move the first step that uses batch norm."""
+        if self._lifelike and (found := self._lifelike.batch_norm_gap()):
+            return replace(found, layers=sorted(batch_norms(self.split.recording)))
         frozen = self.split.recording
         calls = enumerate(frozen.calls)
         index = next((at for at, call in calls if call.batch_norms and len(call.rows) > 1), None)
@@ -83,11 +122,13 @@ class Pair:
         shares = [gap(call.outputs[name].whole, outputs[name].whole) for name in outputs]
         return BatchNormGap(layers, "output", max(shares, default=float("nan")))
 
-    def _record(self, steadying: Steadying) -> None:
-        self._recipe = Recipe(self._new_folder(), steadying, bare=self._bare)
+    def _record(self, steadying: Steadying, calls: int | None = None) -> None:
+        self._recipe = replace(
+            self._recipe, folder=self._new_folder(), steadying=steadying, calls=calls
+        )
         self.whole = self._run(self._reference_job, "record-whole", self._recipe, "on one GPU")
         if self.whole.status == "failed" and self._may_need_autocast(self.whole):
-            self._record(replace(steadying, autocast=True))
+            self._record(replace(steadying, autocast=True), calls)
         elif not self.whole.recording.calls:
             self.split, self.comparison = Report("untested"), Comparison()
         else:

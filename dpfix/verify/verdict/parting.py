@@ -9,7 +9,7 @@ from dpfix.verify.records import CallRecord, Operation
 
 _TOLERANCE = 2e-5
 
-_Agreement = Literal["same", "one number for each GPU", "different"]
+_Agreement = Literal["same", "one number for each GPU", "mixes rows", "different"]
 _Key = tuple[str, str]
 
 
@@ -17,11 +17,19 @@ def first_parting(whole: CallRecord, split: CallRecord) -> Operation | None:
     """A loss or a metric rightly differs between GPUs, so it is named only if nothing else is."""
     fallback = None
     for operation, agreement in _agreements(whole, split):
-        if agreement == "different":
+        if agreement in ("different", "mixes rows"):
             return operation
         if agreement != "same":
             fallback = fallback or operation
     return fallback
+
+
+def first_mixing(whole: CallRecord, split: CallRecord) -> Operation | None:
+    """The first operation that differs, if it combines rows: that is no rounding and no noise."""
+    for operation, agreement in _agreements(whole, split):
+        if agreement in ("different", "mixes rows"):
+            return operation if agreement == "mixes rows" else None
+    return None
 
 
 def _agreements(whole: CallRecord, split: CallRecord) -> Iterator[tuple[Operation, _Agreement]]:
@@ -53,7 +61,10 @@ def _agreement(whole: Operation, parts: list[Operation]) -> _Agreement:
         return "same"
     total = sum(part.total for part in parts)
     merges = any(math.isclose(whole.total, total / n, rel_tol=_TOLERANCE) for n in (1, len(parts)))
-    return "one number for each GPU" if merges and whole.elements == 1 else "different"
+    if merges and whole.elements == 1:
+        return "one number for each GPU"
+    keeps_rows = whole.elements == sum(part.elements for part in parts)
+    return "different" if keeps_rows else "mixes rows"
 
 
 def _add_up(whole: list[Operation], parts: list[Operation]) -> bool:

@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from tempfile import TemporaryDirectory
-from typing import Literal
+from typing import Literal, NoReturn
 
 from dpfix.verify.patching import UnreadableError
-from dpfix.verify.protocol import BareModels, Job, Report
+from dpfix.verify.protocol import BareModels, Job, Overrun, Recipe, Report
 from dpfix.verify.usage import count, some
-from dpfix.verify.verdict.compare import Comparison, compare
+from dpfix.verify.verdict.compare import Comparison, Difference, compare
 from dpfix.verify.verdict.gaps import percent
 from dpfix.verify.verdict.keys import changed_keys
 from dpfix.verify.verdict.pairs import Launch, Pair
@@ -18,6 +18,7 @@ from dpfix.verify.verdict.steadying import rigid_draw
 
 _CALLS_AFTER_HARDWARE = 10
 """The numbers are computed on the CPU, where a run that suits real GPUs would take too long."""
+_SPARE_CALLS = 20
 
 Patch = Callable[[Iterable[str]], dict[str, bytes]]
 
@@ -70,7 +71,9 @@ class _RoundTrip:
         subject = replace(self.patched, steps=limit)
         steps = min(after.usage.backward_passes, limit or after.usage.calls)
         bare = BareModels(after.usage.wrapped, steps) if self.revision else BareModels()
-        pair = Pair(self.launch, replace(subject, patched=self.revision), subject, bare)
+        overrun = Overrun(2 * after.usage.calls + _SPARE_CALLS, after.usage.backward_passes)
+        recipe = Recipe("", bare=bare, overrun=overrun)
+        pair = Pair(self.launch, replace(subject, patched=self.revision), subject, recipe)
         if not pair.whole.recording.calls:
             cause = pair.whole.error or f"it calls no {some(list(after.usage.wrapped))}"
             raise _StopError("untested", f"the original gave no numbers to compare: {cause}")
@@ -80,10 +83,11 @@ class _RoundTrip:
         is_edited = bool(self.revision or subject.patched)
         if is_edited and (comparison.changed_form or _ends_early(pair.whole, pair.split)):
             # What the original cannot vouch for is held to the new code on one device.
-            own = Pair(self.launch, subject, subject, bare)
+            own = Pair(self.launch, subject, subject, recipe)
             self.verdict.comparison = own.comparison
             self._judge(own, own.comparison)
             self._require_complete(own, after, limit)
+            self._rule_out_mixing(own)
             comparison = compare(pair.whole.recording, pair.split.recording, allow_new_form=True)
             self.verdict.comparison = comparison
             self._judge(pair, comparison)
@@ -94,6 +98,7 @@ class _RoundTrip:
         else:
             self._judge(pair, comparison)
             self._require_complete(pair, after, limit)
+            self._rule_out_mixing(pair)
         self._require_evidence(comparison, after)
         self._require_split(after)
         self._describe(pair, after, limit)
@@ -149,8 +154,16 @@ class _RoundTrip:
         ):
             self.verdict.comparison = None
             raise _StopError("untested", f"each GPU draws over its own part of the batch: {draw}")
-        self.verdict.difference = located
-        differs = f"its numbers differ from step {located.step}"
+        self._fail(located)
+
+    def _rule_out_mixing(self, pair: Pair) -> None:
+        if (found := pair.hidden_mixing()) and found.first:
+            self.verdict.comparison = found
+            self._fail(found.first)
+
+    def _fail(self, difference: Difference) -> NoReturn:
+        self.verdict.difference = difference
+        differs = f"its numbers differ from step {difference.step}"
         raise _StopError("failed", f"{self.subject} runs, but {differs}")
 
     def _require_complete(self, pair: Pair, after: Report, limit: int | None) -> None:
@@ -164,8 +177,11 @@ class _RoundTrip:
         if _ends_early(whole, split):
             raise _StopError("untested", f"on one GPU, the code {_ending(whole)}")
         steps = [len(report.recording.steps) for report in (split, whole)]
-        if steps[0] != steps[1] and not (whole.stopped or split.stopped):
-            differs = f"takes {count(steps[0], 'step')} where the original takes {steps[1]}"
+        was_cut = (whole.stopped or split.stopped) if limit else whole.stopped and split.stopped
+        if steps[0] != steps[1] and not was_cut:
+            taken = f"{'at least ' * split.stopped}{count(steps[0], 'step')}"
+            expected = f"{'at least ' * whole.stopped}{steps[1]}"
+            differs = f"takes {taken} where the original takes {expected}"
             raise _StopError("failed", f"{self.subject} runs, but {differs}")
 
     def _require_evidence(self, comparison: Comparison, after: Report) -> None:

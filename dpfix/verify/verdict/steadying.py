@@ -38,6 +38,18 @@ def rigid_draw(whole: Recording, split: Recording) -> str | None:
     return None
 
 
+def drawn_for_each_row(whole: Recording, split: Recording) -> frozenset[str]:
+    """The kinds of draw that always have the batch as one dim, apart from dropout."""
+    kinds, irregular = set(), set()
+    for kind, old, new in _paired_draws(whole, split):
+        dims = _differing_dims(old, new)
+        if dims and not kind.startswith("dropout/"):
+            kinds.add(kind)
+        if any(old.sizes[dim] & new.sizes[dim] for dim in dims) or old.count != new.count:
+            irregular.add(kind)
+    return frozenset(kinds - irregular)
+
+
 def batch_norms(recording: Recording) -> set[str]:
     return {layer for call in recording.calls for layer in call.batch_norms}
 

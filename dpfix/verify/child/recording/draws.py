@@ -2,6 +2,9 @@
 
 A draw's seed follows from the call and from how many draws of its kind came before it. Its value
 varies within a sample, and is the same for every row. No global stream is advanced.
+
+Equal rows can hide that forward mixes them, so a second look gives each row its own value. That is
+independent of the split only while forward keeps its rows in order.
 """
 
 from __future__ import annotations
@@ -18,6 +21,7 @@ from dpfix.verify.records import DrawSummary
 
 _MOST_DRAWS = 10_000
 """Of one kind in one call. More is a loop that waits for a value which steady draws never give."""
+_MOST_VARIED_ROWS = 4096
 
 
 @dataclass
@@ -26,6 +30,8 @@ class Scope:
 
     call: str
     batch_dim: int
+    rows: int
+    first_row: int = 0
     replica: int = 0
     in_backward: bool = False
     summaries: dict[str, DrawSummary] = field(default_factory=dict)
@@ -36,6 +42,9 @@ class Draw:
     seed: int
     shape: tuple[int, ...]
     """What to draw: the whole shape, with 1 for each dim along which the value repeats."""
+    varied_dim: int = 0
+    row_seeds: tuple[int, ...] = ()
+    """If rows are to differ, a seed for each one along `varied_dim`."""
 
 
 class Draws:
@@ -75,4 +84,16 @@ class Draws:
             return Draw(seed, tuple(shape))
         guess = scope.batch_dim if scope.batch_dim < len(shape) else 0
         rows = self._steadying.batch_dims.get(kind, {guess})
-        return Draw(seed, tuple(min(n, 1) if dim in rows else n for dim, n in enumerate(shape)))
+        drawn = tuple(min(n, 1) if dim in rows else n for dim, n in enumerate(shape))
+        if kind in self._steadying.varied_draws and len(rows) == 1 and not scope.in_backward:
+            (dim,) = rows
+            return Draw(seed, drawn, dim, _row_seeds(seed, shape[dim], scope))
+        return Draw(seed, drawn)
+
+
+def _row_seeds(seed: int, size: int, scope: Scope) -> tuple[int, ...]:
+    """A sample may have several rows, as when its tokens are flattened into the batch."""
+    if not scope.rows or size % scope.rows or size > _MOST_VARIED_ROWS:
+        return ()
+    first = scope.first_row * (size // scope.rows)
+    return tuple(zlib.crc32(f"{seed} {row}".encode()) for row in range(first, first + size))

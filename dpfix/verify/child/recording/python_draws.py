@@ -75,12 +75,14 @@ def _numpy_draw(draws: Draws, name: str, args: Any, kwargs: Any) -> Any:
     shape = (len(args[0]),) if name == "shuffle" else getattr(run(0), "shape", ())
     rigid = bool(shape) and not _draws_elements_alike(name, args, kwargs)
     draw = draws.next(f"numpy.{name}", shape, rigid=rigid)
-    result = run(draw.seed)
-    if draw.shape == shape:
-        return result
+    if draw.shape == shape and not draw.row_seeds:
+        return run(draw.seed)
     # The first values of a draw do not depend on how many follow.
-    first = result.ravel()[: math.prod(draw.shape)].reshape(draw.shape)
-    return numpy.broadcast_to(first, shape).copy()
+    rows = [
+        run(seed).ravel()[: math.prod(draw.shape)].reshape(draw.shape)
+        for seed in draw.row_seeds or [draw.seed]
+    ]
+    return numpy.broadcast_to(numpy.concatenate(rows, draw.varied_dim), shape).copy()
 
 
 def _draws_elements_alike(name: str, args: Any, kwargs: Any) -> bool:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +22,8 @@ from dpfix.verify.child.recording.layers import Layers
 from dpfix.verify.child.recording.members import Members
 from dpfix.verify.child.recording.precision import use_full_precision
 from dpfix.verify.child.recording.python_draws import steady_python_draws, stream_restorer
-from dpfix.verify.child.recording.sketches import sketch_output
+from dpfix.verify.child.recording.shared_gradients import SharedGradients
+from dpfix.verify.child.recording.sketches import real_numbers, sketch_output
 from dpfix.verify.child.recording.torch_draws import SteadyKernels
 from dpfix.verify.child.recording.tracing import trace
 from dpfix.verify.child.recording.weights import Weights
@@ -67,6 +70,8 @@ class Recorder(Observer):
         self._draws = Draws(recipe.steadying)
         self._statistics = FrozenStatistics(recipe)
         self._weights = Weights(recipe, self._recording)
+        self._shared = SharedGradients(recipe, self._recording, self._weights)
+        self._terms = 0.0
         self._layers = Layers(self._on_module_call)
         self._readers = state.Readers(self._recording.state_uses, self._in_forward)
         steady_python_draws(self._draws)
@@ -76,7 +81,9 @@ class Recorder(Observer):
     def call(self, call: WrappedCall, perform: Perform) -> Any:
         if self._open:
             return perform()
-        if len(self._recording.calls) == self._recipe.calls:
+        calls, steps = len(self._recording.calls), len(self._recording.steps)
+        most = self._recipe.overrun
+        if calls == self._recipe.calls or (most and calls >= most.calls and steps > most.steps):
             self._trial.stop()
         opened = self._open = self._begin(call)
         try:
@@ -94,7 +101,14 @@ class Recorder(Observer):
         opened.rows[replica.index] = replica.rows
         self._layers.names.update(Members(replica.module, record.model).modules)
         opened.restore_streams()
-        scope = replace(opened.scope, replica=replica.index, summaries={})
+        first_row = replica.index * math.ceil(opened.scope.rows / len(replica.call.gpus))
+        scope = replace(
+            opened.scope,
+            rows=replica.rows,
+            first_row=first_row,
+            replica=replica.index,
+            summaries={},
+        )
         record.draws[replica.index] = scope.summaries
         with self._draws.within(scope):
             output = perform()
@@ -113,16 +127,19 @@ class Recorder(Observer):
             else:
                 asked = enumerate(backward.inputs)
                 pairs = [(w, result[index]) for index, w in asked if self._weights.knows(w)]
-                if not pairs:
-                    return result  # A gradient of the input, say, which only feeds the loss.
-            gradients = self._weights.gradients(pairs)
-            self._recording.steps.append(StepRecord(_loss(backward), current_location(), gradients))
+            if pairs or backward.inputs is None:  # A gradient of the input only feeds the loss.
+                gradients = self._weights.gradients(pairs)
+                step = StepRecord(_loss(backward), current_location(), gradients, self._terms)
+                self._recording.steps.append(step)
+            self._terms = 0.0
+            self._shared.share(backward, result)
         return result
 
     def _begin(self, call: WrappedCall) -> _OpenCall:
         name = self._trial.name_of(call)
         self._calls_of[name] += 1
-        scope = self._last_scope = Scope(f"{name}-{self._calls_of[name]}", call.dim)
+        rows = rows_of([call.args, call.kwargs], call.dim)
+        scope = self._last_scope = Scope(f"{name}-{self._calls_of[name]}", call.dim, rows)
         record = CallRecord(name, len(self._recording.steps) + 1, call.dim, custom=is_custom(call))
         record.draws[0] = scope.summaries
         members = Members(call.module, name)
@@ -141,11 +158,12 @@ class Recorder(Observer):
     def _end(self, opened: _OpenCall, call: WrappedCall, output: Any) -> None:
         record = opened.record
         by_gpu = tuple(rows for _, rows in sorted(opened.rows.items()))
-        record.rows = by_gpu or (rows_of([call.args, call.kwargs], call.dim),)
+        record.rows = by_gpu or (opened.scope.rows,)
         for path, tensor in named_tensors(output, "output"):
             has_dim = -tensor.dim() <= call.dim < tensor.dim()
             record.outputs[path] = sketch_output(tensor, len(by_gpu) if has_dim else 1, call.dim)
             self._recording.half_precision |= tensor.dtype in (torch.float16, torch.bfloat16)
+            self._measure_terms(tensor)
         when_trained(output, lambda: setattr(record, "trained", True))
         members = Members(call.module, record.model)
         self._weights.name_all(members.leaves())
@@ -155,6 +173,17 @@ class Recorder(Observer):
         self._statistics.end_call(opened.scope.call)
         record.batch_norms = set(self._statistics.used)
         self._recording.calls.append(record)
+
+    def _measure_terms(self, output: Tensor) -> None:
+        def add(values: Tensor, place: int, gradients: Any) -> None:
+            with unobserved():
+                if gradients[place] is not None:
+                    terms = real_numbers(gradients[place]) * real_numbers(values)
+                    self._terms += float(terms.nan_to_num(0, 0, 0).abs().sum())
+
+        with unobserved():
+            if output.grad_fn is not None:
+                output.grad_fn.register_prehook(partial(add, output.detach(), output.output_nr))
 
     def _on_module_call(self, module: nn.Module, args: Any, kwargs: Any, perform: Perform) -> Any:
         """Records a model that one side of the comparison wraps, where it is called bare."""
@@ -184,8 +213,8 @@ class Recorder(Observer):
             return run(func, args, kwargs)
         if func is BATCH_NORM and visit:
             result = self._statistics.normalise(visit, not scope.in_backward, args, kwargs, run)
-        elif getattr(func, "__name__", "").strip("_") in RANDOM_FUNCTIONS:
-            with SteadyKernels(self._draws):
+        elif (name := getattr(func, "__name__", "").strip("_")) in RANDOM_FUNCTIONS:
+            with SteadyKernels(self._draws, name):
                 result = run(func, args, kwargs)
         else:
             result = run(func, args, kwargs)

@@ -13,9 +13,11 @@ from dpfix.verify.virtual.placement import unobserved
 class Store:
     def __init__(self, folder: str) -> None:
         self._folder = Path(folder)
+        self.bytes_put = 0
 
     def put(self, name: str, tensors: dict[str, Tensor]) -> None:
         with unobserved(), (self._folder / name).open("wb") as file:
+            self.bytes_put += sum(tensor.nbytes for tensor in tensors.values())
             # A copy has no virtual device, and none of a larger storage around it.
             torch.save({key: tensor.detach().clone() for key, tensor in tensors.items()}, file)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from dpfix.verify.child.recording.draws import Draws
+from dpfix.verify.child.recording.draws import Draw, Draws
 
 _OF_A_SIZE = {"rand", "randn", "randint", "normal"}
 _OF_A_TENSORS_SHAPE = {
@@ -38,10 +38,21 @@ def _seeded(seed: int) -> Iterator[None]:
             torch.default_generator.set_state(saved)
 
 
+def _sample(draw: Draw, make: Callable[[], Tensor]) -> Tensor:
+    """`make` gives a tensor of the draw's shape."""
+    rows = []
+    for seed in draw.row_seeds or [draw.seed]:
+        with _seeded(seed):
+            rows.append(make())
+    return torch.cat(rows, draw.varied_dim) if draw.row_seeds else rows[0]
+
+
 class SteadyKernels(TorchDispatchMode):  # type: ignore[no-untyped-call]
-    def __init__(self, draws: Draws) -> None:
+    def __init__(self, draws: Draws, function: str) -> None:
+        """`function` is the name of what the user's code called."""
         super().__init__()  # type: ignore[no-untyped-call]
         self.draws = draws
+        self.coin = "bernoulli" if function == "bernoulli" else "dropout"
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -80,8 +91,7 @@ class SteadyKernels(TorchDispatchMode):  # type: ignore[no-untyped-call]
         if not tensors:
             at = next(index for index, arg in enumerate(args) if isinstance(arg, (list, tuple)))
             draw = self.draws.next(name, args[at])
-            with _seeded(draw.seed):
-                small: Tensor = func(*args[:at], draw.shape, *args[at + 1 :], **kwargs)
+            small = _sample(draw, lambda: func(*args[:at], draw.shape, *args[at + 1 :], **kwargs))
             return small.expand(args[at])
         if name == "normal" and not func.overloadpacket.__name__.endswith("_"):
             mean, spread = (*args, 1.0)[:2]
@@ -90,18 +100,16 @@ class SteadyKernels(TorchDispatchMode):  # type: ignore[no-untyped-call]
             return torch.as_tensor(mean + spread * noise)
         if name in _OF_A_TENSORS_SHAPE:
             draw = self.draws.next(name.removesuffix("_like"), args[0].shape)
-            with _seeded(draw.seed):
-                values: Tensor = func(args[0].new_empty(draw.shape), *args[1:], **kwargs)
+            values = _sample(draw, lambda: func(args[0].new_empty(draw.shape), *args[1:], **kwargs))
             return values.expand(args[0].shape)
         return self._row_by_row(name, func, args, kwargs)
 
     def _bernoulli(self, func: Any, args: Any, kwargs: Any) -> Tensor:
         is_given = len(args) > 1 or func.overloadpacket.__name__.endswith("_")
         chance = (*args, kwargs.get("p", 0.5))[1] if is_given else args[0]
-        draw = self.draws.next("bernoulli", args[0].shape)
-        with _seeded(draw.seed):
-            uniform = torch.rand(draw.shape, dtype=torch.float64)
-        if not isinstance(chance, Tensor) and not (uniform < chance).any():
+        draw = self.draws.next(self.coin, args[0].shape)
+        uniform = _sample(draw, lambda: torch.rand(draw.shape, dtype=torch.float64))
+        if not (draw.row_seeds or isinstance(chance, Tensor) or (uniform < chance).any()):
             uniform.zero_()  # Dropping everything for every row would leave nothing to compare.
         hits: Tensor = uniform < chance
         return hits.to(args[0].dtype).expand(args[0].shape)
@@ -120,7 +128,8 @@ class SteadyKernels(TorchDispatchMode):  # type: ignore[no-untyped-call]
         ]
         result = None
         for index in itertools.product(*rows):
-            with _seeded(draw.seed):
+            row = (index[draw.varied_dim].start or 0) if draw.row_seeds else 0
+            with _seeded((draw.row_seeds or [draw.seed])[row]):
                 part = func(*(tensor[index].contiguous() for tensor in tensors), *rest, **kwargs)
             if result is None:
                 result = part.new_empty((*shape, *part.shape[len(shape) :]))
@@ -131,6 +140,5 @@ class SteadyKernels(TorchDispatchMode):  # type: ignore[no-untyped-call]
         self, func: Any, weights: Tensor, count: int, replacement: bool = False, **kwargs: Any
     ) -> Tensor:
         draw = self.draws.next("samples", [count], rigid=not replacement)
-        with _seeded(draw.seed):
-            small: Tensor = func(weights, draw.shape[0], replacement, **kwargs)
+        small = _sample(draw, lambda: func(weights, draw.shape[0], replacement, **kwargs))
         return small.expand(count)

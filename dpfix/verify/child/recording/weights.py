@@ -37,7 +37,6 @@ class Weights:
         self._known: dict[int, tuple[str, Tensor]] = {}
         self._nameless: Counter[str] = Counter()
         self._updates = 0
-        self._stored_bytes = 0
         self._before: list[dict[str, tuple[Tensor, Tensor]]] = []
         register_optimizer_step_pre_hook(self._before_update)
         register_optimizer_step_post_hook(self._after_update)
@@ -57,6 +56,9 @@ class Weights:
 
     def knows(self, tensor: object) -> bool:
         return id(tensor) in self._known
+
+    def name_of(self, tensor: Tensor) -> str | None:
+        return self._known[id(tensor)][0] if self.knows(tensor) else None
 
     def gradients(self, pairs: Iterable[tuple[Tensor, Tensor | None]]) -> dict[str, Sketch | None]:
         """Takes weights with their gradients. It zeroes those that the reference does not train."""
@@ -112,9 +114,8 @@ class Weights:
         with unobserved():
             if self._reference is not None:
                 updated = self._store.get(file)
-            elif self._updates <= _REAL_UPDATES and self._stored_bytes < _MOST_STORED_BYTES:
+            elif self._updates <= _REAL_UPDATES and self._store.bytes_put < _MOST_STORED_BYTES:
                 moved = {name: w for name, (w, old) in before.items() if not w.equal(old)}
-                self._stored_bytes += sum(weight.nbytes for weight in moved.values())
                 self._store.put(file, moved)
                 return
             else:
