@@ -36,7 +36,7 @@ RULE = Rule(
     severity="warning",
     summary="The analysis reached a limit, and did not look inside a call.",
     why=(
-        f"dpfix follows calls {MAX_DEPTH} deep, and runs a function again up to {MAX_REPEATS:,} times "
+        f"dpfix follows calls {MAX_DEPTH} deep, and repeats up to {MAX_REPEATS:,} of them "
         "for one forward path, constructor or script. Beyond that it cannot call the code clean."
     ),
     fix_safety="None.",

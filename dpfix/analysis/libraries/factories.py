@@ -112,7 +112,7 @@ def _allocate(frame: Frame, call: Event) -> Value:
 
 @CALL.of_choices_with(External, Plain)
 def _allocate_either(frame: Frame, choice: Choice, arguments: Arguments) -> Value | None:
-    """`torch.cuda.FloatTensor if gpu else torch.FloatTensor` is one choice of type, not two calls."""
+    """`torch.cuda.FloatTensor if gpu else torch.FloatTensor` is one type, not two calls."""
     place = legacy_type_place(choice)
     package = "torch" if place is Place.CPU else "torch.cuda"
     return apply_model(frame, f"{package}.Tensor", arguments) if place else None

@@ -25,7 +25,9 @@ from dpfix.analysis.project.syntax import Located
 
 _SIGNATURES = {
     "Linear": "in_features out_features bias",
-    "Conv1d Conv2d Conv3d": "in_channels out_channels kernel_size stride padding dilation groups bias",
+    "Conv1d Conv2d Conv3d": (
+        "in_channels out_channels kernel_size stride padding dilation groups bias"
+    ),
     "ConvTranspose1d ConvTranspose2d ConvTranspose3d": (
         "in_channels out_channels kernel_size stride padding output_padding groups bias"
     ),
@@ -40,7 +42,8 @@ _SIGNATURES = {
     ),
     "GroupNorm": "num_groups num_channels eps affine",
     "LayerNorm": "normalized_shape eps elementwise_affine",
-    "CrossEntropyLoss NLLLoss NLLLoss2d BCELoss BCEWithLogitsLoss MultiLabelSoftMarginLoss": "weight",
+    "CrossEntropyLoss NLLLoss NLLLoss2d BCELoss BCEWithLogitsLoss": "weight",
+    "MultiLabelSoftMarginLoss": "weight",
     "MultiMarginLoss": "p margin weight",
 }
 _CONTAINERS = ("Sequential", "ModuleList", "ModuleDict", "ParameterList", "ParameterDict")

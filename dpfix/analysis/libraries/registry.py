@@ -12,7 +12,7 @@ Model = Callable[[Frame, Event], Value | None]
 """Gives a call's result, or None if it knows nothing about this call after all."""
 
 SAME_FUNCTIONS: dict[str, str] = {}
-"""Packages whose functions are modelled under another package's name, unless they have their own."""
+"""Packages whose functions share another package's models, unless they have their own."""
 
 
 @dataclass(frozen=True, slots=True)

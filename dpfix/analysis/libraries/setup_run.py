@@ -139,16 +139,16 @@ def _holds_only_data(value: Value, depth: int = 2, *, lazy: bool = True) -> bool
         if type(leaf) is Object and depth:
             if not all(_holds_only_data(a.value, depth - 1) for a in leaf.attributes.values()):
                 return False
-        elif not (
-            leaf is UNKNOWN or type(leaf) in (Plain, Loader) or (lazy and type(leaf) is Lazy)
-        ) or (
-            type(leaf) is Plain
-            and leaf.site
-            and isinstance(leaf.constant, str)
-            and leaf.constant.startswith("cuda")
-        ):
+        elif type(leaf) is Plain:
+            if _is_a_gpu(leaf.constant):
+                return False
+        elif not (leaf is UNKNOWN or type(leaf) is Loader or (lazy and type(leaf) is Lazy)):
             return False
     return True
+
+
+def _is_a_gpu(constant: object) -> bool:
+    return isinstance(constant, str) and constant.startswith("cuda")
 
 
 def _may_build(function: Function) -> bool:
@@ -163,6 +163,6 @@ def _may_build(function: Function) -> bool:
         elif type(node) is ast.Call and type(node.func) is ast.Name:
             if node.func.id in function.local_names:
                 return True
-        elif (type(node) is ast.Attribute and node.attr in ("to", "cuda")) or (type(node) is ast.Constant and str(node.value).startswith("cuda")):
+        elif getattr(node, "attr", "") in ("to", "cuda") or _is_a_gpu(getattr(node, "value", "")):
             return True
     return False

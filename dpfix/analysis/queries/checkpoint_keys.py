@@ -110,7 +110,7 @@ def _may_be_saved_unseen(program: Program, site: Site) -> bool:
 
 
 def _handles_the_prefix(program: Program, site: Site, *, anywhere: bool) -> bool:
-    """Whether the site's own function, or with `anywhere` any user of its file, knows the prefix."""
+    """Whether the site's function, or with `anywhere` a user of its file, knows the prefix."""
     uses = [use for use in program.strings(site.file, "module") if _is_the_prefix(use[1])]
 
     scope = site.function.node if site.function else site.file.source.tree
@@ -133,7 +133,7 @@ def _is_the_prefix(string: syntax.Mention) -> bool:
 
 
 def model_kinds(value: Value) -> set[object]:
-    """Equal for two models that can share a checkpoint: a class, or the code that builds a layer."""
+    """Equal for models that can share a checkpoint: a class, or the code that builds a layer."""
     found: set[object] = set()
     for option in options(value):
         if type(option) is Wrapper:

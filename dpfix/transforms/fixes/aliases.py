@@ -167,9 +167,10 @@ def _at_end(target: Target, function: Function, line: str) -> list[Edit]:
 
 def _lookup_method(target: Target, cls: Class, nested: bool) -> list[Edit]:
     lookup = "self.get_submodule(name)" if nested else "getattr(self, name, layer)"
+    names = spelling.string(Site(cls.file, cls.node), NAMES)
     body = [
         "# In a DataParallel replica, a plain container still holds the original's layers.",
-        f"name = getattr(self, {spelling.string(Site(cls.file, cls.node), NAMES)}, {{}}).get(layer)",
+        f"name = getattr(self, {names}, {{}}).get(layer)",
         f"return layer if name is None else {lookup}",
     ]
     return rewrite.add_method(target.source, cls.node, f"{OWN_LAYER}(self, layer)", body)

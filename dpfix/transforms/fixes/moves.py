@@ -268,7 +268,8 @@ def _partner_device(meetings: list[Meeting], *, sure: bool) -> str | None:
                 is_sure_tensor(t, site) and t.place is not Place.UNKNOWN for t, site in partners
             ):
                 return f"{file.source.segment(node)}.device"
-            return f"getattr({file.source.segment(node)}, {spelling.string(meetings[0].operand, 'device')}, None)"
+            name = spelling.string(meetings[0].operand, "device")
+            return f"getattr({file.source.segment(node)}, {name}, None)"
     return None
 
 

@@ -288,6 +288,8 @@ def _copy_to_list(conversion: Conversion, file: File, mention: syntax.Mention, d
         ["ParameterList"],
     ):
         raise _needs_plain(file, mention)
+    if any(use.is_store for name in ("list", "tuple") for use in file.mentions(name)):
+        raise _needs_plain(file, mention)
     parent = mention.parent
     beside_a_tuple = isinstance(parent, ast.BinOp) and ast.Tuple in (
         type(parent.left),
