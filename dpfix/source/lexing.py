@@ -14,8 +14,6 @@ _STRING = "|".join(
 )
 _STRING_OR_COMMENT = re.compile(rf"#[^\n]*|{_STRING}", re.DOTALL)
 _STRUCTURE = re.compile(rf"#[^\n]*|{_STRING}|\\\n|[][(){{}}\n]", re.DOTALL)
-_OPENING = re.compile(r"[(\[{]\s+")
-_CLOSING = re.compile(r"[)\]}]\s+")
 
 
 def comments(text: str) -> Iterator[re.Match[str]]:
@@ -30,14 +28,6 @@ def strings(text: str) -> Iterator[re.Match[str]]:
 def skeleton(text: str) -> str:
     """The text at equal length, with comments blank and each string a run of quotes."""
     return _STRING_OR_COMMENT.sub(lambda m: (" " if m[0][0] == "#" else '"') * len(m[0]), text)
-
-
-def compact(text: str) -> str:
-    """The code without comments or space just inside brackets, so that a pattern can match it."""
-    code = _STRING_OR_COMMENT.sub(lambda m: "" if m[0][0] == "#" else m[0], text)
-    code = _OPENING.sub(lambda m: m[0][0], code)
-    # Backwards, so that the search can skip from one bracket to the next.
-    return _CLOSING.sub(lambda m: m[0][0], code[::-1])[::-1]
 
 
 def logical_line_end(text: str, start: int) -> int:

@@ -15,6 +15,25 @@ from dpfix.analysis.project.scopes import File
 
 _CHAINED = torch_api.RETURNS_MODULE | {"to", "cuda", "cpu", "type"}
 _ONLY_MODULES_HAVE = torch_api.MODULE_ATTRIBUTES - _CHAINED | {"train", "eval", "apply"}
+_ONLY_TENSORS_HAVE = frozenset(
+    [
+        "shape",
+        "size",
+        "view",
+        "reshape",
+        "permute",
+        "transpose",
+        "squeeze",
+        "unsqueeze",
+        "detach",
+        "numpy",
+        "sum",
+        "item",
+        "contiguous",
+        "repeat",
+        "expand",
+    ]
+)
 _HALF_TYPES = ("half", "bfloat16", "float16")
 
 
@@ -110,6 +129,8 @@ def _is_on_a_model(program: Program, file: File, method: syntax.Mention) -> bool
     stored = list(syntax.stores(chain.parent))
     if any(_is_used_as_a_model(file, method, name) for name in (root, *stored)):
         return True
+    if _is_in_a_computation(chain) or _is_a_tensor(file, method, root, stored):
+        return False
     function = file.enclosing(method.parents)
     if (
         function
@@ -124,6 +145,29 @@ def _is_on_a_model(program: Program, file: File, method: syntax.Mention) -> bool
     calls = facts.of(f"torch.nn.Module.{name}", f"torch.Tensor.{name}", f"torch.{name}")
     receivers = {type(call.receiver) for call in calls if call.site.node is method.call}
     return Module in receivers if receivers else None
+
+
+def _is_a_tensor(file: File, near: syntax.Mention, root: ast.expr, stored: list[ast.expr]) -> bool:
+    """Most receivers show it at a glance, which spares a run."""
+    if isinstance(root, ast.BinOp | ast.Compare | ast.UnaryOp):
+        return True
+    if isinstance(root, ast.Call):
+        name = syntax.last_name(root.func)
+        is_torchs = file.dotted(root.func) == f"torch.{name}" and name not in ("load", "compile")
+        return is_torchs or (isinstance(root.func, ast.Attribute) and name in _ONLY_TENSORS_HAVE)
+    variables = (node.id for node in (root, *stored) if isinstance(node, ast.Name))
+    uses = (use for name in variables for use in file.mentions(name, near.function))
+    return any(
+        use.function is near.function and _is_in_a_computation(use)
+        for use in uses
+        if not use.receiver
+    )
+
+
+def _is_in_a_computation(use: syntax.Mention) -> bool:
+    return (
+        isinstance(use.parent, ast.BinOp) or getattr(use.parent, "attr", "") in _ONLY_TENSORS_HAVE
+    )
 
 
 def _start_of_chain(node: ast.expr) -> ast.expr:

@@ -1,7 +1,6 @@
 """Where a project uses DataParallel, and on which of its classes."""
 
 import ast
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,9 +15,6 @@ from dpfix.analysis.project.scopes import Class, File, Function
 from dpfix.analysis.runs.starts import Summary
 
 _WRAPPERS = frozenset(["DataParallel", "data_parallel", "parallel_apply"])
-_MAY_WRAP = re.compile(
-    r"DataParallel(?<!DistributedDataParallel)\b|data_parallel\b|parallel_apply\b"
-)
 
 
 @dataclass(slots=True)
@@ -97,7 +93,8 @@ def _script_runs(program: Program, path: Path) -> list[Facts]:
 
 def _mentions_wrapper(program: Program, path: Path) -> bool:
     def search() -> bool:
-        if not _MAY_WRAP.search(program.workspace.text(path)) or not (file := program.file(path)):
+        text = program.workspace.text(path).replace("DistributedDataParallel", "")
+        if not any(name in text for name in _WRAPPERS) or not (file := program.file(path)):
             return False
         imported = (binding.alias for bindings in file.bindings.values() for binding in bindings)
         return any(map(file.mentions, _WRAPPERS)) or any(

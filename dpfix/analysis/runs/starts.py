@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from dpfix.analysis.domain.events import Happening
@@ -83,12 +84,17 @@ def fill_blueprint(run: Run, cls: Class) -> None:
     run.late = run.initialised = True
     for ancestor in lineage.classes:
         for name, method in ancestor.methods.items():
-            if name not in _NOT_SETUP and method.is_method and method not in run.facts.entered:
-                if _assigns_an_attribute(method) and lineage.method(name) is method:
-                    if not any(
-                        use.is_own for other in lineage.classes for use in other.mentions(name)
-                    ):
-                        _enter(run, method, run.root)
+            if (
+                name in _NOT_SETUP
+                or method in run.facts.entered
+                or lineage.method(name) is not method
+            ):
+                continue
+            if method.is_method and run.program.remember(
+                ("assigns", method), partial(_assigns_an_attribute, method)
+            ):
+                if not any(use.is_own for other in lineage.classes for use in other.mentions(name)):
+                    _enter(run, method, run.root)
 
 
 def _assigns_an_attribute(method: Function) -> bool:
