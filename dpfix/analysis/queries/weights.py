@@ -110,21 +110,27 @@ def is_replaced(program: Program, cls: Class, name: str) -> bool:
 
 
 def _swaps_layers(program: Program, file: File) -> bool:
-    """Whether a file that walks a model's layers may put others in their place."""
+    """Whether code walks a model's layers, and it or a helper puts others in their place."""
 
     def search() -> bool:
-        for other, _ in program.references(file, "named_children", "named_modules"):
-            setters = (use.call for use in other.mentions("setattr"))
-            if any(call and call.args and not syntax.is_self(call.args[0]) for call in setters):
-                return True
-            tables = other.mentions("_modules")
-            if any(
-                isinstance(use.parent, ast.Subscript) and use.outward().is_store for use in tables
+        for other, walk in program.references(file, "named_children", "named_modules"):
+            for swap in filter(
+                _replaces_a_child, other.mentions("setattr") + other.mentions("_modules")
             ):
-                return True
+                helper = swap.function
+                if helper is walk.function or (
+                    helper and other.mentions(helper.name, walk.function)
+                ):
+                    return True
         return False
 
     return program.remember(("swaps", file), search)
+
+
+def _replaces_a_child(use: syntax.Mention) -> bool:
+    if use.call:
+        return not all(map(syntax.is_self, use.call.args[:1]))
+    return isinstance(use.parent, ast.Subscript) and use.outward().is_store
 
 
 def _reparametrizes_layers(program: Program, file: File) -> bool:
