@@ -43,3 +43,18 @@ def test_a_fault_many_files_away_is_found(workbench):
         workbench.write(f"m{n}.py", code)
     workbench.write("model.py", model("return f0(self.fc(x))", before="from m0 import f0"))
     assert workbench.codes("m6.py") == ["DPF101"]
+
+
+def test_an_argument_that_leads_back_to_itself_ends(workbench):
+    source = """
+import torch
+class Net(torch.nn.Module):
+    def __init__(self, moves=False):
+        super().__init__()
+        self.moves = moves
+    def copy(self):
+        return Net(self.moves)
+    def forward(self, x):
+        return x.to("cuda:0") if self.moves else x
+"""
+    assert codes(workbench, source) == ["DPF101"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING
@@ -15,6 +16,7 @@ from dpfix.analysis.domain.joins import join_all
 from dpfix.analysis.domain.values import (
     UNKNOWN,
     Axis,
+    Choice,
     External,
     Items,
     Lazy,
@@ -113,12 +115,22 @@ def _default_factory(program: Program, function: Function, name: str) -> Value |
 
 def _supplied(program: Program, function: Function, parameter: ast.arg) -> Value:
     name = parameter.arg
-    values = [shared(force(call[name])) for call in program.calls_to(function) if name in call]
+    values = [shared(_looked_up(call[name])) for call in program.calls_to(function) if name in call]
     if not values:
         default = function.defaults.get(name)
         values = [shared(program.top_level(function.file).eval(default))] if default else []
         values.append(_annotated(function, parameter.annotation))
     return or_guessed(join_all(values), name)
+
+
+def _looked_up(value: Value) -> Value:
+    """With nothing lazy left in it. A class that copies itself would else be its own source."""
+    value = force(value)
+    if type(value) is Plain and value.source and value.kind in ("number", "text"):
+        return replace(value, source=_looked_up(value.source))
+    if type(value) is Choice and any(type(v) is Plain and v.source for v in value.options):
+        return Choice(tuple(map(_looked_up, value.options)))
+    return value
 
 
 def _annotated(function: Function, annotation: ast.expr | None) -> Value:
