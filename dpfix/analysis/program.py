@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
+from dpfix.analysis import interpreter, libraries
 from dpfix.analysis.domain.facts import Facts
 from dpfix.analysis.domain.values import Attribute, Module, Routine, options
 from dpfix.analysis.interpreter.frame import Frame, Names
@@ -30,9 +31,10 @@ from dpfix.analysis.runs.starts import (
 from dpfix.source.files import SourceFile
 
 # Importing these registers the meanings that they define.
-for _package in ("dpfix.analysis.interpreter", "dpfix.analysis.libraries"):
-    for _module in pkgutil.iter_modules(importlib.import_module(_package).__path__):
-        importlib.import_module(f"{_package}.{_module.name}")
+for _module in pkgutil.iter_modules(interpreter.__path__):
+    importlib.import_module(f"dpfix.analysis.interpreter.{_module.name}")
+for _module in pkgutil.iter_modules(libraries.__path__):
+    importlib.import_module(f"dpfix.analysis.libraries.{_module.name}")
 
 
 class Program(Index):
