@@ -38,7 +38,7 @@ def _report(target: Target, cls: Class, site: Site, parameter: Tensor) -> Diagno
     source, call = target.source, site.node
     assert isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute)
     receiver, parents = call.func.value, syntax.parents_of(source, call)
-    statement = next(parent for parent in reversed(parents) if isinstance(parent, ast.stmt))
+    statement = syntax.statement_among(parents)
     attributes = target.program.attributes(cls).values()
     holding = [
         a.name

@@ -97,7 +97,7 @@ def _callers_pass_a_tensor(target: Target, packing: Event) -> bool:
 def _is_padded_by_hand(target: Target, site: Site) -> bool:
     """Whether the result's first use, sizes apart, is `pad(result)` or `canvas[:n] = result`."""
     parents = syntax.parents_of(target.source, site.node)
-    statement = next(parent for parent in reversed(parents) if isinstance(parent, ast.stmt))
+    statement = syntax.statement_among(parents)
     result = next(syntax.stores(statement), None)
     if not (site.function and isinstance(result, ast.Name)):
         return False

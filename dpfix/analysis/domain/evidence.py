@@ -28,7 +28,7 @@ class Coverage:
                 self.add(branch[:-1])
 
     def covers(self, branch: Branch) -> bool:
-        return any(branch[: len(known)] == known for known in self._branches)
+        return any(passes_through(branch, known) for known in self._branches)
 
     def __bool__(self) -> bool:
         return bool(self._branches)

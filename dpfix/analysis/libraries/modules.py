@@ -6,6 +6,7 @@ from dataclasses import replace
 from dpfix.analysis import hints
 from dpfix.analysis.domain.conditions import narrowed, value_on
 from dpfix.analysis.domain.events import Happening
+from dpfix.analysis.domain.evidence import passes_through
 from dpfix.analysis.domain.joins import join
 from dpfix.analysis.domain.strays import Write
 from dpfix.analysis.domain.values import (
@@ -56,7 +57,7 @@ def _module_attribute(frame: Frame, node: ast.expr, module: Module, name: str) -
             return Lazy(name, lambda: _stored_attribute(frame, node, module, name))
         return class_attribute(frame, node, module.cls, module, name) or UNKNOWN
     written = run.written.get((module, name)) if run.written else None
-    if written and frame.branch[: len(written[0])] == written[0]:
+    if written and passes_through(frame.branch, written[0]):
         return written[1]
     value = _stored_attribute(frame, node, module, name)
     if written:
@@ -158,7 +159,7 @@ def _write_in_replica(
 ) -> None:
     run = frame.run
     earlier = run.written.get((module, name))
-    if earlier and earlier[0][: len(frame.branch)] != frame.branch:
+    if earlier and not passes_through(earlier[0], frame.branch):
         covered = earlier[0][:-1] == frame.branch[:-1] and len(earlier[0]) == len(frame.branch)
         sibling = covered and earlier[0][-1][0] is frame.branch[-1][0]
         branch = frame.branch[:-1] if sibling else min(earlier[0], frame.branch, key=len)

@@ -53,7 +53,7 @@ class Mention:
 
     @property
     def statement(self) -> ast.stmt:
-        return next(parent for parent in reversed(self.parents) if isinstance(parent, ast.stmt))
+        return statement_among(self.parents)
 
     def outward(self) -> "Mention":
         """The enclosing expression, as a mention of its own."""
@@ -159,6 +159,11 @@ def _top_level(root: ast.Module, lines: list[int]) -> list[ast.stmt]:
 
 def parents_of(source: SourceFile, node: Located) -> tuple[ast.AST, ...]:
     return next((parents for n, parents in nodes_on(source.tree, [node.lineno]) if n is node), ())
+
+
+def statement_among(parents: tuple[ast.AST, ...]) -> ast.stmt:
+    """The innermost one."""
+    return next(parent for parent in reversed(parents) if isinstance(parent, ast.stmt))
 
 
 def f_string_around(source: SourceFile, node: Located) -> ast.JoinedStr | None:

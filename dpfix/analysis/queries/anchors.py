@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dpfix.analysis import hints
-from dpfix.analysis.domain.evidence import Subject
+from dpfix.analysis.domain.evidence import Subject, passes_through
 from dpfix.analysis.domain.strays import Meeting
 from dpfix.analysis.domain.values import Place, Site, Tensor, Value
 from dpfix.analysis.program import Program
@@ -82,9 +82,7 @@ def is_sure_tensor(value: Value | None, site: Site) -> bool:
 
 def _is_an_object(subject: Subject, site: Site) -> bool:
     """Fields that no tensor has outweigh methods that a wrapper class may imitate."""
-    return any(
-        site.branch[: len(read.branch)] == read.branch for _, read in subject.fields.values()
-    )
+    return any(passes_through(site.branch, read.branch) for _, read in subject.fields.values())
 
 
 def _is_tensor(site: Site, name: str) -> bool:

@@ -202,7 +202,7 @@ def _rebind_before(site: Site, device: str) -> list[Edit] | None:
     """`total = total.to(device)` on a line of its own, ahead of the statement that changes it."""
     source, name = site.file.source, site.file.source.segment(site.node)
     parents = syntax.parents_of(source, site.node)
-    statement = next(parent for parent in reversed(parents) if isinstance(parent, ast.stmt))
+    statement = syntax.statement_among(parents)
     inner = parents[parents.index(statement) :]
     is_simple = isinstance(statement, ast.Expr | ast.Assign | ast.AugAssign | ast.Return)
     if not is_simple or not rewrite.stands_alone(source, statement):
