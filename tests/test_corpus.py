@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -53,7 +52,7 @@ def test_gets_no_error(project):
 
 @cases("report")
 def test_is_reported_by_its_rule_on_its_line(project, case):
-    expected = tomllib.loads((CORPUS / "report/expected.toml").read_text())[case.stem]
+    expected = case.with_suffix(".findings").read_text().splitlines()
     errors = [finding for finding in project.findings() if finding["severity"] == "error"]
     places = [f"{e['path']}:{e['line']}" if case.is_dir() else e["line"] for e in errors]
     assert [f"{e['code']} {place}" for e, place in zip(errors, places, strict=True)] == expected

@@ -63,5 +63,9 @@ def test_passes_before_and_after(run):
 
 
 @cases("report")
-def test_fails_as_written(run):
+def test_fails_as_written_and_no_fix_hides_that(run):
     assert run().status == "failed"
+    for unsafe in (False, True):
+        patch = fix(unsafe=unsafe)
+        if all(finding.severity != "error" for finding in check(["."], patch=False).findings):
+            assert_passes(run(), patch)

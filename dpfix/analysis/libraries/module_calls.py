@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from dpfix.analysis import hints
-from dpfix.analysis.domain.events import Arguments, Happening, Operand
+from dpfix.analysis.domain.events import Arguments, Event, Happening, Operand
 from dpfix.analysis.domain.evidence import Subject
 from dpfix.analysis.domain.joins import distinct, join_all
 from dpfix.analysis.domain.values import (
@@ -32,7 +32,7 @@ from dpfix.analysis.project import syntax
 def call_module(frame: Frame, module: Module, arguments: Arguments) -> Value:
     run = frame.run
     if not run.in_replica:
-        frame.note(Happening.MODULE_CALL, arguments.node, module)
+        run.facts.add(Event(Happening.MODULE_CALL, frame.site(arguments.node), module, arguments))
         if module.cls and not run.is_script:
             return UNKNOWN
     elif module.origin:

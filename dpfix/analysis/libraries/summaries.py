@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from dpfix.analysis.domain.events import Arguments, Happening
+from dpfix.analysis.domain.events import Arguments, Event, Happening
 from dpfix.analysis.domain.evidence import Subject
 from dpfix.analysis.domain.facts import Facts
 from dpfix.analysis.domain.joins import join_all
@@ -36,7 +36,7 @@ def call_forward(frame: Frame, module: Module, forward: Function, arguments: Arg
     summary = run.program.forward(module.cls)
     if not run.in_replica:
         return _outside(summary.result) if summary else UNKNOWN
-    frame.note(Happening.MODULE_CALL, arguments.node, module)
+    run.facts.add(Event(Happening.MODULE_CALL, frame.site(arguments.node), module, arguments))
     if summary is None:
         return opaque(frame, arguments.all())
     if is_unusual(summary.result) or any(is_unusual(value) for _, value in arguments.all()):
