@@ -38,7 +38,7 @@ from dpfix.analysis.domain.values import (
 )
 from dpfix.analysis.interpreter.functions import MAX_DEPTH, MAX_REPEATS
 from dpfix.analysis.libraries import torch_api
-from dpfix.analysis.libraries.devices import defaults_to_gpu
+from dpfix.analysis.libraries.devices import defaults_to_gpu, legacy_type
 from dpfix.analysis.libraries.parallel import wraps_in
 from dpfix.analysis.libraries.rnn import PACK, UNPACK_SEQUENCE
 from dpfix.analysis.libraries.settings import setting
@@ -52,7 +52,16 @@ from dpfix.analysis.project.packages import canonical
 from dpfix.analysis.project.scopes import Class, File, Function
 from dpfix.analysis.project.syntax import Located
 from dpfix.analysis.project.workspace import Workspace
-from dpfix.analysis.queries.anchors import Context, anchor_for, context_of, is_sure_tensor
+from dpfix.analysis.queries.anchors import (
+    Context,
+    anchor_for,
+    context_of,
+    device_in_scope,
+    is_likely_the_input,
+    is_on_the_replica,
+    is_sure_tensor,
+    presumed_argument,
+)
 from dpfix.analysis.queries.buffer_hazards import buffer_obstacle
 from dpfix.analysis.queries.callers import call_without_moving, constructing_scripts
 from dpfix.analysis.queries.checkpoint_keys import (
@@ -79,6 +88,7 @@ from dpfix.analysis.queries.holders import (
     registration_of,
 )
 from dpfix.analysis.queries.model_calls import casts_a_model
+from dpfix.analysis.queries.outside import Mixing, mixings_outside_forward
 from dpfix.analysis.queries.parameter_hazards import parameter_risk, would_be_overwritten
 from dpfix.analysis.queries.placement import may_place_itself, spans_devices
 from dpfix.analysis.queries.uses import (
@@ -136,6 +146,7 @@ __all__ = [
     "Loader",
     "Located",
     "Meeting",
+    "Mixing",
     "Module",
     "Move",
     "Object",
@@ -173,6 +184,7 @@ __all__ = [
     "context_of",
     "defaults_to_gpu",
     "device_ids",
+    "device_in_scope",
     "exclude_each_other",
     "find_holders",
     "followed",
@@ -185,7 +197,9 @@ __all__ = [
     "implies",
     "is_changed_after",
     "is_container",
+    "is_likely_the_input",
     "is_longest",
+    "is_on_the_replica",
     "is_reflected",
     "is_replaced",
     "is_shared_helper",
@@ -196,15 +210,18 @@ __all__ = [
     "is_unpacked",
     "known_outcome",
     "leaves",
+    "legacy_type",
     "may_be_reassigned",
     "may_change_keys",
     "may_place_itself",
+    "mixings_outside_forward",
     "model_kinds",
     "named_arguments",
     "only_reads",
     "options",
     "parameter_risk",
     "passes_through",
+    "presumed_argument",
     "reason_to_stay_hidden",
     "registration_of",
     "runs_that_load",

@@ -117,10 +117,10 @@ def test_cuda_keeps_its_other_arguments(workbench):
     ]
 
 
-def test_a_cuda_type_is_moved_after_its_random_fill(workbench):
+def test_a_cuda_type_draws_on_the_replicas_device(workbench):
     source = model("return self.fc(x) * torch.cuda.FloatTensor(4).normal_()")
     assert added(workbench, source) == [
-        "return self.fc(x) * torch.cuda.FloatTensor(4).normal_().to(x.device)"
+        "return self.fc(x) * torch.empty(4, dtype=torch.float, device=x.device).normal_()"
     ]
 
 

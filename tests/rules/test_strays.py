@@ -19,7 +19,7 @@ FC = "self.fc = nn.Linear(4, 4)\n"
             "torch.from_numpy(np.ones(4)).float().to(x.device)",
         ),
         ("torch.Tensor([1, 2])", "torch.Tensor([1, 2]).to(x.device)"),
-        ("x.type(torch.FloatTensor)", "x.type(torch.FloatTensor).to(x.device)"),
+        ("x.type(torch.FloatTensor)", "x.float()"),
         ("torch.bernoulli(torch.ones(4) / 2)", "torch.bernoulli(torch.ones(4) / 2).to(x.device)"),
         ("(torch.arange(4) * torch.ones(4))", "(torch.arange(4) * torch.ones(4)).to(x.device)"),
         ("torch.tensor(i for i in [1])", "torch.tensor((i for i in [1]), device=x.device)"),
@@ -122,7 +122,6 @@ def test_an_attribute_that_is_assigned_twice_is_registered_once(workbench):
 @pytest.mark.parametrize(
     ("init", "after"),
     [
-        ("self.w = None\nself.w = torch.ones(4)", ""),
         ("self.w = torch.ones(4, requires_grad=True)", ""),
         ("self.w = torch.ones(4)\nself.all = [self.w]", ""),
         ("self.w = torch.ones(4)", "Net().half()"),
@@ -145,7 +144,10 @@ def test_old_torch_gets_no_buffer(workbench):
 def test_an_attribute_that_may_be_a_number_is_tested_first(workbench):
     source = model("return self.fc(x) * self.w", FC + "self.w = torch.ones(4) if rest else 1.0")
     assert added(workbench, source) == [
-        "return self.fc(x) * (self.w.to(x.device) if torch.is_tensor(self.w) else self.w)"
+        "w = self.w",
+        "if torch.is_tensor(w):",
+        "w = w.to(x.device)",
+        "return self.fc(x) * w",
     ]
 
 
@@ -183,10 +185,10 @@ def test_an_image_transform_may_return_cpu_tensors(workbench):
     assert codes(workbench, model("return x.view(-1), torch.ones(4)", "")) == ["DPF103"]
 
 
-def test_a_returned_constant_follows_an_input_of_unknown_kind(workbench):
-    assert added(workbench, model("return torch.tensor(1.0)", "")) == [
-        'return torch.tensor(1.0).to(getattr(x, "device", None))'
-    ]
+def test_following_an_input_of_unknown_kind_is_unsafe(workbench):
+    source = model("return torch.tensor(1.0)", "")
+    assert safeties(workbench, source) == ["unsafe"]
+    assert added(workbench, source, "--unsafe-fixes") == ["return torch.tensor(1.0).to(x.device)"]
 
 
 def test_an_rpc_import_hides_no_fault_of_an_ordinary_module(workbench):

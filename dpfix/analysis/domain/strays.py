@@ -18,6 +18,10 @@ from dpfix.analysis.domain.values import (
 )
 from dpfix.analysis.project.scopes import Function
 
+Need = Literal["tensor", "required", "optional", "written", "returned"]
+"""What an operation asks of an operand: a `tensor`, anything but None (`required`), or anything.
+A `written` one is changed in place."""
+
 
 @dataclass(slots=True, eq=False)
 class Origin:
@@ -40,6 +44,8 @@ class Origin:
     """It feeds a random draw, or code that cannot be read."""
     moved: bool = False
     certain: bool = True
+    value: Value | None = None
+    """What was read, where that is not what the constructor stored."""
 
 
 @dataclass(slots=True, eq=False)
@@ -50,8 +56,7 @@ class Meeting:
     operand: Site
     value: Value
     partners: list[tuple[ast.expr, Tensor]]
-    kind: Literal["required", "optional", "written", "returned"]
-    """`required` operands cannot be None; `written` ones are changed in place."""
+    kind: Need
     with_weights: bool = False
     entry: Meeting | None = None
     """The same value where it is handed to the helper in which this operation stands."""

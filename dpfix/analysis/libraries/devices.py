@@ -296,15 +296,24 @@ def _handed_over(site: Site, node: ast.expr, value: Value) -> Value:
     )
 
 
-def legacy_type_place(value: Value) -> Place | None:
-    """Where `torch.FloatTensor`, `torch.cuda.LongTensor` or such a name in a string allocates."""
-    places = set()
+def legacy_type(value: Value) -> str:
+    """`torch.FloatTensor`, `torch.cuda.LongTensor` or the like, for a class or its name.
+
+    A choice is a CUDA type if any option is, and a plain `Tensor` if their dtypes may differ.
+    """
+    packages, kinds = set(), set()
     for option in options(force(value)):
         name = option.name if type(option) is External else getattr(option, "constant", "")
         package, _, kind = name.rpartition(".") if isinstance(name, str) else ("", "", "")
+        kinds.add(kind)
         if kind in torch_api.LEGACY_TYPES and package in ("torch", "torch.cuda"):
-            places.add(Place.CPU if package == "torch" else Place.CURRENT)
-    return Place.CURRENT if Place.CURRENT in places else places.pop() if places else None
+            packages.add(package)
+    return f"{max(packages)}.{kinds.pop() if len(kinds) == 1 else 'Tensor'}" if packages else ""
+
+
+def legacy_type_place(value: Value) -> Place | None:
+    package = legacy_type(value).rpartition(".")[0]
+    return {"torch": Place.CPU, "torch.cuda": Place.CURRENT}.get(package)
 
 
 def defaults_to_gpu(index: Index, file: File) -> bool:

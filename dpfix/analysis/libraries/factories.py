@@ -29,7 +29,7 @@ from dpfix.analysis.libraries.devices import (
     FOLLOWING,
     as_device,
     defaults_to_gpu,
-    legacy_type_place,
+    legacy_type,
     move_tensor,
 )
 from dpfix.analysis.libraries.mixing import new_origin, opaque, parts, prove
@@ -113,9 +113,8 @@ def _allocate(frame: Frame, call: Event) -> Value:
 @CALL.of_choices_with(External, Plain)
 def _allocate_either(frame: Frame, choice: Choice, arguments: Arguments) -> Value | None:
     """`torch.cuda.FloatTensor if gpu else torch.FloatTensor` is one type, not two calls."""
-    place = legacy_type_place(choice)
-    package = "torch" if place is Place.CPU else "torch.cuda"
-    return apply_model(frame, f"{package}.Tensor", arguments) if place else None
+    name = legacy_type(choice)
+    return apply_model(frame, name, arguments) if name else None
 
 
 @METHOD.of_choices_with(External)

@@ -1,14 +1,15 @@
 """What happens when tensors meet in one operation."""
 
 import ast
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 from typing import Literal
 
 from dpfix.analysis import hints
 from dpfix.analysis.domain.events import Arguments, Happening, Operand
 from dpfix.analysis.domain.evidence import Subject
 from dpfix.analysis.domain.joins import union
-from dpfix.analysis.domain.strays import Meeting, Origin
+from dpfix.analysis.domain.strays import Meeting, Need, Origin
 from dpfix.analysis.domain.values import (
     UNKNOWN,
     Choice,
@@ -32,6 +33,9 @@ from dpfix.analysis.project.syntax import Located
 Part = tuple[ast.expr, Value, Tensor]
 """A tensor, with the smallest expression that holds it and that expression's value."""
 
+
+CLASH = "clash"
+"""Outside a replica, this CPU tensor met one on a GPU."""
 
 _GPUS = (Place.FIXED, Place.CURRENT)
 
@@ -146,8 +150,8 @@ def combine(
     if frame.run.in_replica:
         if cpu_scalars is None:
             cpu_scalars = [part[0] for part in found] if pointwise else ()
-        needed = [part[0] for part in found] if pointwise else required
-        result = _combine_in_replica(frame, node, found, needed, cpu_scalars, written, weights)
+        need = partial(_need, required, pointwise, written)
+        result = _combine_in_replica(frame, node, found, need, cpu_scalars, written, weights)
     else:
         result = _combine_in_setup(frame, node, found)
     if pointwise:
@@ -156,6 +160,17 @@ def combine(
         result.axis, result.rows = found[0][2].axis, found[0][2].rows
         _settle_kind(frame, found, result)
     return result
+
+
+def _need(
+    required: Sequence[ast.expr], pointwise: bool, written: ast.expr | None, operand: ast.expr
+) -> Need:
+    if operand is written:
+        return "written"
+    if pointwise:
+        return "required"
+    is_listed = any(operand is node or operand in getattr(node, "elts", ()) for node in required)
+    return "tensor" if is_listed else "optional"
 
 
 def _is_probably_a_number(tensor: Tensor) -> bool:
@@ -181,6 +196,9 @@ def _combine_in_setup(frame: Frame, node: Located, found: list[Part]) -> Tensor:
     if any(t.place is Place.CPU and t.rank != 0 and not t.freed_from for t in tensors):
         for tensor in (tensor for tensor in tensors if tensor.freed_from):
             frame.note(Happening.HOST_USE, node, tensor)
+    if not set(places).isdisjoint(_GPUS):
+        for tensor in (t for t in tensors if t.place is Place.CPU and t.rank != 0):
+            frame.note(CLASH, node, tensor)
     place = next((p for p in (*_GPUS, Place.UNKNOWN, Place.CPU) if p in places), Place.UNKNOWN)
     gathered = next((tensor for tensor in tensors if tensor.tag == "gathered"), None)
     if gathered:
@@ -192,7 +210,7 @@ def _combine_in_replica(
     frame: Frame,
     node: Located,
     found: list[Part],
-    required: Sequence[ast.expr],
+    need: Callable[[ast.expr], Need],
     cpu_scalars: Collection[ast.expr],
     written: ast.expr | None,
     weights: bool,
@@ -229,17 +247,8 @@ def _combine_in_replica(
         partners = [(operand, t) for operand, _, t in strays if t.place is Place.INPUT]
         carried = tuple(origin for _, tensor in partners for origin in tensor.origins)
         strays = [part for part in strays if part[2].place is not Place.INPUT]
-    for operand, value, tensor in strays:
-        is_required = operand in required or operand is written
-        kind: Literal["required", "optional"] = "required" if is_required else "optional"
-        meet(
-            frame,
-            node,
-            (operand, value, tensor),
-            partners,
-            "written" if operand is written else kind,
-            weights,
-        )
+    for part in strays:
+        meet(frame, node, part, partners, need(part[0]), weights)
     made = None if weights or not all(tensor.made for _, _, tensor in found) else found[0][2].made
     return (
         Tensor(Place.MODEL, made=made)
@@ -269,7 +278,7 @@ def meet(
     node: Located,
     part: Part,
     partners: list[tuple[ast.expr, Tensor]],
-    kind: Literal["required", "optional", "written", "returned"],
+    kind: Need,
     weights: bool = False,
 ) -> None:
     operand, value, tensor = part

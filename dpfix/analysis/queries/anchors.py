@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from dpfix.analysis import hints
 from dpfix.analysis.domain.evidence import Subject, passes_through
 from dpfix.analysis.domain.strays import Meeting
-from dpfix.analysis.domain.values import Place, Site, Tensor, Value
+from dpfix.analysis.domain.values import Device, Place, Plain, Site, Tensor, Value, force, options
 from dpfix.analysis.program import Program
+from dpfix.analysis.project.scopes import Function
+from dpfix.analysis.queries.forward_calls import forward_calls
+from dpfix.analysis.queries.uses import is_shared_helper
 from dpfix.analysis.queries.weights import weight_anchor
 
 
@@ -57,6 +60,10 @@ def anchor_for(
         return next((name for name in (*parameters, *bound) if name in bound), None)
     names = [name for name in first.names if all(_is_tensor(c.site, name) for c in contexts)]
     proved = [name for name in names if any(_is_on_device(c, c.site.names[name]) for c in contexts)]
+    # A line that still names its own device would hand that on, so it only serves what it meets.
+    placed = [n for n in names if any(getattr(c.site.names[n], "moves", ()) for c in contexts)]
+    names = [name for name in names if name not in placed]
+    proved = [name for name in proved if name not in placed]
     # A 0-dim CPU tensor passes every test for being on the device.
     scalars = [name for name in proved if hints.looks_like_scalar(name)]
     proved = [name for name in proved if name not in scalars]
@@ -66,11 +73,87 @@ def anchor_for(
         return arguments[0]
     weight = weight_anchor(program, [context.site for context in contexts])
     ranked = [*([weight] if weights_first else []), *arguments, *met, weight, *proved, *scalars]
+    if any(context.partners for context in contexts):
+        ranked += placed
     if any_argument:
         ranked += (
             n for n in names if any(not getattr(c.site.names[n], "origins", ()) for c in contexts)
         )
     return next((name for name in ranked if name), None)
+
+
+def device_in_scope(contexts: Sequence[Context]) -> str | None:
+    """A local that was set to the `.device` of a tensor which would do as an anchor."""
+    site = contexts[0].site
+    for name, value in site.names.items():
+        if type(value) is Device and site.function and _is_taken_from_a_tensor(site.function, name):
+            if all(
+                _names_the_device(context, context.site.names.get(name)) for context in contexts
+            ):
+                return name
+    return None
+
+
+def _is_taken_from_a_tensor(function: Function, name: str) -> bool:
+    """`x.type()` and `x.get_device()` tell the device too, but `.to` does not take them."""
+    stores = [use for use in function.mentions(name) if use.is_store and not use.receiver]
+    return (
+        len(stores) == 1
+        and all(parameter.arg != name for parameter in function.parameters)
+        and getattr(getattr(stores[0].parent, "value", None), "attr", "") == "device"
+    )
+
+
+def _names_the_device(context: Context, device: Value | None) -> bool:
+    tensor = device.of if type(device) is Device else None
+    if tensor is None or tensor.origins or tensor.moves:
+        return False
+    if context.bound_to:
+        return not context.bound_to.isdisjoint(tensor.roots)
+    return _follows_the_replica(tensor) and _is_on_device(context, tensor)
+
+
+def is_on_the_replica(tensor: Tensor) -> bool:
+    """Whether a tensor is where the weights are, even if callers pass some arguments on the CPU."""
+    is_settled = tensor.place is Place.MODEL or any(root.on_device for root in tensor.roots)
+    return is_settled and _follows_the_replica(tensor) and not (tensor.origins or tensor.moves)
+
+
+def presumed_argument(contexts: Sequence[Context]) -> str | None:
+    """A parameter that may be a tensor on the right device, though no use of it proves that."""
+    function = contexts[0].site.function
+    names = (parameter.arg for parameter in (function.parameters if function else ()))
+    return next(
+        (n for n in names if all(_may_guide(c, c.site.names.get(n)) for c in contexts)), None
+    )
+
+
+def _may_guide(context: Context, value: Value | None) -> bool:
+    if type(value) is not Tensor or value.subject is None or value.origins:
+        return False
+    if context.bound_to:
+        return value.subject in context.bound_to and not value.subject.iterated
+    subject = value.subject
+    is_other = subject.has_parts or subject.has_methods or subject.is_number or subject.fields
+    is_the_input = subject.position == 0 and not (is_other or context.partners)
+    is_met = value in context.partners
+    return (subject.array_like or is_the_input or is_met) and not subject.stays_behind
+
+
+def is_likely_the_input(program: Program, context: Context, name: str) -> bool:
+    """Whether it is forward's first argument, used as a tensor, and no caller says otherwise."""
+    value, sites = context.site.names[name], [context.site, *context.site.callers()]
+    subject, entry = getattr(value, "subject", None), sites[-1].function
+    if not (subject and subject.position == 0 and entry and entry.owner):
+        return False
+    if program.entry(entry.owner) is not entry or subject.name in entry.defaults:
+        return False
+    if not (subject.array_like or subject.in_arithmetic) or hints.looks_like_scalar(subject.name):
+        return False
+    if any(s.function and is_shared_helper(program, s.function, [s]) for s in sites[:-1]):
+        return False
+    passed = (call.arguments.first for call in forward_calls(program, entry.owner).calls)
+    return not any(type(option) is Plain for given in passed for option in options(force(given)))
 
 
 def is_sure_tensor(value: Value | None, site: Site) -> bool:
@@ -95,8 +178,12 @@ def _is_tensor(site: Site, name: str) -> bool:
         function = site.function
         is_parameter = function and any(p.arg == name for p in function.parameters)
         return bool(is_parameter and site.caller and function and function.name == "forward")
-    stays_behind = value.place is Place.INPUT and any(root.stays_behind for root in value.roots)
-    return value.place in (Place.MODEL, Place.INPUT) and not stays_behind
+    return _follows_the_replica(value)
+
+
+def _follows_the_replica(tensor: Tensor) -> bool:
+    stays_behind = tensor.place is Place.INPUT and any(root.stays_behind for root in tensor.roots)
+    return tensor.place in (Place.MODEL, Place.INPUT) and not stays_behind
 
 
 def _shares_device(context: Context, name: str) -> bool:

@@ -5,7 +5,7 @@ from functools import partial
 
 from dpfix.analysis import hints
 from dpfix.analysis.domain.strays import Origin
-from dpfix.analysis.domain.values import Assignment, Attribute, Place, Tensor
+from dpfix.analysis.domain.values import Assignment, Attribute, Place, Tensor, is_none
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Class, File
@@ -85,7 +85,9 @@ def _definition_obstacle(program: Program, cls: Class, attribute: Attribute) -> 
     entered = program.blueprint(cls).facts.entered
     for assignment in attribute.assignments:
         value = assignment.value
-        if type(value) is not Tensor or value.otherwise or value.subject:
+        if is_none(value) and assignment.initialised and _is_simple(assignment):
+            continue
+        if type(value) is not Tensor or value.otherwise == "other" or value.subject:
             return "it is not always a tensor"
         if value.tag == "distribution":
             return "it is a distribution"

@@ -23,7 +23,7 @@ from dpfix.analysis import (
 )
 from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Diagnostic, Fix
-from dpfix.transforms.fixes import rewrite
+from dpfix.transforms.fixes import anchoring, legacy_types, rewrite
 from dpfix.transforms.target import Target, call_chain, once_per_node, quoted
 
 Sighting = tuple[Summary, Move]
@@ -101,13 +101,19 @@ def _report(
             stuck = True
     for node, sites in calls.items():
         assert isinstance(node, ast.Call)
-        anchor = anchor_for(program, [Context(site) for site in sites])
         if target.holds(sites[0]):
-            edits = rewrite.append(target.source, node, f".to({anchor}.device)")
-            note = f"Move the helper's result to `{anchor}.device`."
-            yield diagnostic(sites[0], Fix("safe", note, tuple(edits)) if anchor else None)
+            yield diagnostic(sites[0], _move_result(program, node, sites))
     if stuck and target.holds(first.site):
         yield diagnostic(first.site, _in_place(program, sightings, unsafe=True))
+
+
+def _move_result(program: Program, call: ast.Call, sites: list[Site]) -> Fix | None:
+    anchor = anchoring.proved(program, [Context(site) for site in sites])
+    if anchor is None:
+        return None
+    edits = rewrite.append(sites[0].file.source, call, f".to({anchor.device})")
+    note = f"Move the helper's result to `{anchor.device}`."
+    return Fix("safe", note, (*edits, *anchor.definition))
 
 
 def _can_move_result(program: Program, move: Move, site: Site, value: object) -> bool:
@@ -132,16 +138,16 @@ def _subject(move: Move) -> Site:
 
 def _in_place(program: Program, sightings: list[Sighting], unsafe: bool = False) -> Fix | None:
     moves = [move for _, move in sightings]
-    first, function = moves[0], moves[0].site.function
+    function = moves[0].site.function
     if function is None or any(move.inspected for move in moves):
         return None
     is_shared = is_shared_helper(program, function, (move.site for move in moves))
     contexts = [Context(move.site) for move in moves]
-    anchor = anchor_for(program, contexts, any_argument=unsafe, weights_first=is_shared)
-    if anchor is None or (edits := _redirect(first, moves, f"{anchor}.device", unsafe)) is None:
+    anchor = anchoring.proved(program, contexts, any_argument=unsafe, weights_first=is_shared)
+    if anchor is None or (edits := _redirect(sightings, anchor.device, unsafe)) is None:
         return None
     risk = ""
-    if is_shared and "." not in anchor and not all(function in move.used_in for move in moves):
+    if is_shared and not anchor.is_a_weight and not all(function in move.used_in for move in moves):
         risk = "Callers outside the forward path may rely on getting a GPU tensor."
     elif any(_feeds_an_attribute(program, summary, move) for summary, move in sightings):
         risk = "The constructor calls this too, before the module is moved."
@@ -153,10 +159,11 @@ def _in_place(program: Program, sightings: list[Sighting], unsafe: bool = False)
     ):
         risk = "A script calls this module without moving it, and may rely on this move."
     elif unsafe:
-        risk = f"Nothing proves that `{anchor}` is a tensor on the model's device."
+        risk = "Nothing proves that this is the model's device."
     if risk and not unsafe:
         return None
-    return Fix("unsafe" if risk else "safe", f"Use `{anchor}.device`. {risk}".strip(), tuple(edits))
+    note = f"Use `{anchor.device}`. {risk}".strip()
+    return Fix("unsafe" if risk else "safe", note, (*edits, *anchor.definition))
 
 
 def _borrows_the_gpu(summary: Summary, function: Function) -> bool:
@@ -198,16 +205,20 @@ def _feeds_an_attribute(program: Program, summary: Summary, move: Move) -> bool:
     )
 
 
-def _redirect(move: Move, all_moves: list[Move], device: str, unsafe: bool) -> list[Edit] | None:
+def _redirect(sightings: list[Sighting], device: str, unsafe: bool) -> list[Edit] | None:
+    move = sightings[0][1]
     source, node = move.site.file.source, move.site.node
     if move.form == "argument":
         assert move.device_node
         return rewrite.replace(source, move.device_node, device)
     if move.form == "allocation":
-        return rewrite.append(source, move.end, f".to({device})") if move.end else None
+        runs = dict.fromkeys(summary.facts for summary, _ in sightings)
+        return legacy_types.on_device(runs, move.site, device) or (
+            rewrite.append(source, move.end, f".to({device})") if move.end else None
+        )
     assert isinstance(node, ast.Call)
     # Some batch classes have `cuda` and no `to`.
-    if unsafe or all(_moves_a_tensor(other) for other in all_moves):
+    if unsafe or all(_moves_a_tensor(other) for _, other in sightings):
         return rewrite.cuda_to(source, node, device)
     return None
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from os.path import commonprefix
 from typing import TYPE_CHECKING
 
-from dpfix.analysis import Located
+from dpfix.analysis import Located, syntax
 from dpfix.source.edits import Edit
 from dpfix.source.files import SourceFile
 
@@ -60,13 +60,20 @@ def _is_parenthesised_tuple(source: SourceFile, node: ast.Tuple) -> bool:
 def add_argument(
     source: SourceFile, call: ast.Call, text: str, *, first: bool = False
 ) -> list[Edit]:
-    """Adds an argument, laid out as the call's other arguments are."""
+    """Adds an argument, or several, laid out as the call's other arguments are."""
 
     def change(node: libcst.Call) -> libcst.Call:
         import libcst
 
         parsed = libcst.ensure_type(libcst.parse_expression(f"f({text})"), libcst.Call)
-        new, old = parsed.args[0], list(node.args)
+        for new in parsed.args:
+            node = add(node, new.with_changes(comma=libcst.MaybeSentinel.DEFAULT))
+        return node
+
+    def add(node: libcst.Call, new: libcst.Arg) -> libcst.Call:
+        import libcst
+
+        old = list(node.args)
         if first or not old:
             return node.with_changes(args=[new, *old])
         last = old[-1]
@@ -157,9 +164,16 @@ def stands_alone(source: SourceFile, node: ast.stmt) -> bool:
     return not source.text[line_start:start].strip() and (not rest or rest.startswith("#"))
 
 
-def insert_before(source: SourceFile, node: ast.stmt, line: str) -> list[Edit]:
-    start = line_span(source, node)[0]
-    return [Edit(start, start, f"{indentation(source, node)}{line}\n")]
+def insert_before(source: SourceFile, node: ast.stmt, *lines: str) -> list[Edit]:
+    start, indent = line_span(source, node)[0], indentation(source, node)
+    return [Edit(start, start, "".join(f"{indent}{line}\n" for line in lines))]
+
+
+def indentation_step(source: SourceFile, node: ast.stmt) -> str:
+    """What the block around a statement adds to the indentation."""
+    own, parent = indentation(source, node), syntax.parents_of(source, node)[-1]
+    outer = indentation(source, parent) if isinstance(parent, ast.stmt) else ""
+    return own.removeprefix(outer) or "    "
 
 
 def insert_after(source: SourceFile, node: ast.stmt, lines: list[str]) -> list[Edit]:
@@ -168,15 +182,14 @@ def insert_after(source: SourceFile, node: ast.stmt, lines: list[str]) -> list[E
 
 
 def add_method(
-    source: SourceFile, cls: ast.ClassDef, signature: str, body: list[str]
+    source: SourceFile, cls: ast.ClassDef, signature: str, body: list[str], decorator: str = ""
 ) -> list[Edit]:
     """Adds a method at the end of a class, indented as its last one is."""
     last = [node for node in cls.body if isinstance(node, ast.FunctionDef)][-1]
     outer, inner = indentation(source, last), indentation(source, last.body[0])
     inner = inner if inner != outer else outer * 2
-    return insert_after(
-        source, cls, ["", f"{outer}def {signature}:", *(inner + line for line in body)]
-    )
+    heading = [f"{outer}@{decorator}"] * bool(decorator) + [f"{outer}def {signature}:"]
+    return insert_after(source, cls, ["", *heading, *(inner + line for line in body)])
 
 
 def remove_statement(source: SourceFile, node: ast.stmt) -> list[Edit]:

@@ -4,10 +4,10 @@ import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from dpfix.analysis import File, Origin, Program, Site, Summary, spans_devices
+from dpfix.analysis import File, Origin, Program, Site, Summary, Tensor, spans_devices, syntax
 from dpfix.transforms.diagnostic import Fix, Safety
 from dpfix.transforms.fixes import buffers, moves
-from dpfix.transforms.fixes.moves import Plan
+from dpfix.transforms.fixes.plan import Plan, together
 from dpfix.transforms.target import Related, Target, call_chain
 
 
@@ -104,16 +104,6 @@ def _companions(target: Target, stray: Stray) -> list[Stray]:
     return queue
 
 
-def _together(plans: list[Plan | None], *, across_files: bool = False) -> Plan | None:
-    """All of the plans as one."""
-    steps = [step for plan in plans if plan for step in plan.steps]
-    files = len({site.file for site, _ in steps})
-    if not all(plans) or not (files == 1 or (files and across_files)):
-        return None
-    assert plans[0]
-    return Plan(plans[0].note, steps, is_atomic=True)
-
-
 def _as_buffer(target: Target, stray: Stray) -> Plan | None:
     if stray.origins[0].kind != "held" or buffers.obstacle(
         target.program, target.options, stray.origins
@@ -128,26 +118,62 @@ def _as_buffer(target: Target, stray: Stray) -> Plan | None:
 def _at_source(target: Target, stray: Stray) -> Plan | None:
     if stray.origins[0].kind == "held":
         return _as_buffer(target, stray) or moves.at_reads(target.program, stray.origins)
-    return moves.at_creation(target.program, stray.origins)
+    return moves.at_creation(target.program, stray.origins, [path.facts for path in stray.paths])
 
 
 def plan_for(target: Target, stray: Stray) -> Plan | None:
+    """The first safe rung of the ladder, or else the first unsafe one."""
+    risky = None
+    for plan in filter(None, _ladder(target, stray)):
+        if not plan.risk:
+            return plan
+        risky = risky or plan
+    return risky
+
+
+def _ladder(target: Target, stray: Stray) -> Iterator[Plan | None]:
     program, origins = target.program, stray.origins
     group = _companions(target, stray)
     if origins[0].kind == "held":
-        idiomatic = _together([_as_buffer(target, member) for member in group])
+        yield together([_as_buffer(target, member) for member in group])
     elif len(group) == 1 and not any(origin.prefers_cpu or origin.moved for origin in origins):
-        idiomatic = moves.at_creation(program, origins) or moves.at_exits(program, origins)
-    else:
-        idiomatic = None
-    return (
-        idiomatic
-        or moves.at_uses(program, origins)
-        or _together([_at_source(target, member) for member in group])
-        or moves.at_exits(program, origins)
-        or _together([_at_source(target, member) for member in group], across_files=True)
-        or moves.at_uses(program, origins, partly=True)
-    )
+        yield _at_source(target, stray)
+        yield moves.at_exits(program, origins)
+    at_uses = moves.at_uses(program, origins)
+    at_source = together([_at_source(target, member) for member in group])
+    if at_uses and at_uses.files == {member.home.file for member in group} == {stray.home.file}:
+        yield _shortest(target, group, at_source)
+    yield at_uses
+    yield at_source
+    yield moves.at_exits(program, origins)
+    yield together([_at_source(target, member) for member in group], across_files=True)
+    yield moves.at_uses(program, origins, partly=True)
+
+
+def _shortest(target: Target, group: list[Stray], at_source: Plan | None) -> Plan | None:
+    """One plan for all of a group, so that their moves do not pile up on the same operands."""
+    origins = [origin for member in group for origin in member.origins]
+    origins.sort(key=lambda origin: (origin.site.node.lineno, origin.site.node.col_offset))
+    at_uses = moves.at_uses(target.program, origins)
+    if at_source is None or at_source.risk or any(origin.prefers_cpu for origin in origins):
+        return at_uses
+    if at_uses is None or any(map(_may_be_indexed_on_the_gpu, origins)):
+        return at_source
+    operands = {meeting.operand.node for origin in origins for meeting in origin.meetings}
+    # A table of which a few rows are used is better left where it is.
+    is_held = any(origin.kind == "held" for origin in origins)
+    is_shorter = len(at_source.steps) + is_held <= len(operands)
+    return at_source if is_shorter else at_uses
+
+
+def _may_be_indexed_on_the_gpu(origin: Origin) -> bool:
+    """`self.table[t]`, where the argument `t` may be a tensor. A later move would come too late."""
+    site = origin.site
+    parent = syntax.parents_of(site.file.source, site.node)[-1]
+    if not (isinstance(parent, ast.Subscript) and parent.value is site.node):
+        return False
+    indices = (site.names.get(name) for name in syntax.identifiers(parent.slice))
+    return any(type(i) is Tensor and i.subject and not i.subject.is_number for i in indices)
 
 
 def locate(
@@ -160,5 +186,6 @@ def locate(
     if not own:
         return None
     steps = ((site.file, edits) for site, edits in (plan.steps if plan.is_atomic else own))
-    fix = target.fix(safety, f"{plan.note} {risk}".strip(), steps)
+    note = " ".join(filter(None, (plan.note, plan.risk, risk)))
+    fix = target.fix("unsafe" if plan.risk else safety, note, steps)
     return stray.home if target.holds(stray.home) else own[0][0], fix

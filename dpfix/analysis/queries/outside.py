@@ -1,0 +1,232 @@
+"""CPU tensors that meet a weight or an argument in code that no forward reaches."""
+
+import ast
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from dpfix.analysis.domain.events import Happening
+from dpfix.analysis.domain.facts import Facts
+from dpfix.analysis.domain.strays import Meeting, Origin
+from dpfix.analysis.domain.values import Place, Site, force, tensors_in
+from dpfix.analysis.libraries import torch_api
+from dpfix.analysis.libraries.mixing import CLASH
+from dpfix.analysis.program import Program
+from dpfix.analysis.project import syntax
+from dpfix.analysis.project.scopes import Class, File, Function
+from dpfix.analysis.queries.anchors import is_sure_tensor
+from dpfix.analysis.queries.callers import constructing_scripts
+from dpfix.analysis.queries.wrapping import contents, wrapping
+from dpfix.analysis.runs.outside import run_outside
+from dpfix.analysis.runs.parameters import MAX_CALLERS
+
+Evidence = Literal["gpu", "module", "argument"]
+"""What the other tensor is: shown to be on a `gpu`, or else part of a `module`'s computation, or
+just an `argument`."""
+
+_MAKERS = torch_api.FACTORIES | torch_api.RANDOM_FACTORIES | torch_api.LEGACY_TYPES | {"from_numpy"}
+_MAKES_A_TENSOR = re.compile(rf"\b(?:{'|'.join(_MAKERS)})\b")
+_DATA_METHODS = ("__getitem__", "__iter__", "__next__")
+_CALLER_LEVELS = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Mixing:
+    origins: list[Origin]
+    """Those of one creation, or of one read of an attribute."""
+    runs: list[Facts]
+    evidence: Evidence
+    shown_at: Site | None = None
+
+
+def mixings_outside_forward(program: Program, file: File) -> list[Mixing]:
+    return program.remember(("mixings", file), lambda: list(_find(program, file)), [])
+
+
+def _find(program: Program, file: File) -> Iterator[Mixing]:
+    by_node: dict[ast.AST, list[tuple[Function, Facts, Origin]]] = defaultdict(list)
+    for function in _candidates(program, file):
+        facts = run_outside(program, function)
+        for origin in facts.origins:
+            if origin.meetings and _is_own_cpu_tensor(origin, file):
+                by_node[origin.site.node].append((function, facts, origin))
+    paths = program.forward_paths(file, even_uneventful=True) if by_node else []
+    on_a_path = {function for path in paths for function in path.facts.entered}
+    failing = {o.site.node for path in paths for o in path.facts.origins if o.meetings}
+    for node, sightings in by_node.items():
+        judged = [
+            (verdict, facts, origin)
+            for function, facts, origin in sightings
+            if node not in failing and function not in on_a_path
+            if (verdict := _judge(program, function, origin))
+        ]
+        if judged:
+            verdicts = [verdict for verdict, _, _ in judged]
+            strongest = min(verdicts, key=lambda verdict: get_args(Evidence).index(verdict[0]))
+            yield Mixing([o for _, _, o in judged], [facts for _, facts, _ in judged], *strongest)
+
+
+def _is_own_cpu_tensor(origin: Origin, file: File) -> bool:
+    is_made = origin.kind in ("factory", "created")
+    is_held = origin.kind == "held" and origin.attribute and origin.attribute.owner
+    return bool(is_made or is_held) and origin.place is Place.CPU and origin.site.file is file
+
+
+def _candidates(program: Program, file: File) -> Iterator[Function]:
+    """The functions that may get hold of a CPU tensor, and that forward does not seem to reach."""
+    entered = {function for path in program.forward_paths(file) for function in path.facts.entered}
+    nodes = (node for node in file.definitions if isinstance(node, ast.FunctionDef))
+    functions = [file.function_at(node, None, None) for node in nodes]
+    functions += (method for cls in file.classes for method in cls.methods.values())
+    functions = [f for f in functions if f.name != "forward" and not f.outer]
+    texts = {function: syntax.lines_text(file.source, function.node) for function in functions}
+    makers = {function for function, text in texts.items() if _MAKES_A_TENSOR.search(text)}
+    sources = {maker.name for maker in makers} - {"__init__"}
+    for function in functions:
+        if function in entered or _is_data_code(program, function):
+            continue
+        cls = function.owner
+        if cls is None or not program.lineage(cls).is_module:
+            if function in makers:
+                yield function
+        elif function.name == "__init__":
+            if function in makers and program.blueprint(cls).facts.has(CLASH):
+                yield function
+        elif function in makers or not file.words_in(function.node).isdisjoint(
+            sources | _cpu_attributes(program, cls)
+            if cls.methods.get("__init__") in makers
+            else sources
+        ):
+            if not _belongs_to_the_constructor(program, function):
+                yield function
+
+
+def _cpu_attributes(program: Program, cls: Class) -> set[str]:
+    return {
+        name
+        for name, attribute in program.attributes(cls).items()
+        if not attribute.registered and getattr(attribute.value, "place", None) is Place.CPU
+    }
+
+
+def _belongs_to_the_constructor(program: Program, method: Function) -> bool:
+    """It runs before the module is moved, also if it is only handed to `apply`."""
+    assert method.owner
+    entered = program.blueprint(method.owner).facts.entered
+    return any(function.mentions(method.name) for function in entered if function is not method)
+
+
+def _is_data_code(program: Program, function: Function) -> bool:
+    lineage = program.lineage(function.owner) if function.owner else None
+    if lineage is None or lineage.is_module:
+        return False
+    is_torchs = any(base.startswith("torch.utils.data.") for base in lineage.external)
+    return is_torchs or any(map(lineage.declares, _DATA_METHODS))
+
+
+def _judge(
+    program: Program, function: Function, origin: Origin
+) -> tuple[Evidence, Site | None] | None:
+    """What shows that a stray of this function's own run is a fault. None for CPU code."""
+    cls = function.owner if function.name != "__init__" else None
+    if cls and program.lineage(cls).is_module and function.is_method:
+        moves = list(_moves_before_calls(program, function, cls))
+        meets_weights = any(map(_meets_a_placed_tensor, origin.meetings))
+        if meets_weights and moves:
+            return ("gpu", move) if (move := next(filter(None, moves), None)) else None
+        return ("module", None) if meets_weights or _meets_a_tensor(origin) else None
+    if site := _shown_on_a_gpu(program, function, origin.site.node):
+        return "gpu", site
+    is_quiet = not _meets_a_tensor(origin) or _serves_the_cpu(program, function)
+    return None if is_quiet else ("argument", None)
+
+
+def _meets_a_placed_tensor(meeting: Meeting) -> bool:
+    return meeting.with_weights or any(
+        tensor.place is Place.MODEL and is_sure_tensor(tensor, meeting.operation)
+        for _, tensor in meeting.partners
+    )
+
+
+def _meets_a_tensor(origin: Origin) -> bool:
+    return any(
+        is_sure_tensor(tensor, meeting.operation)
+        and tensor.roots
+        and all(root.from_caller and not root.stays_behind for root in tensor.roots)
+        for meeting in origin.meetings
+        for _, tensor in meeting.partners
+    )
+
+
+def _moves_before_calls(program: Program, method: Function, cls: Class) -> Iterator[Site | None]:
+    """For each script that calls a method: where it has sent the module to a GPU by then."""
+    for facts in (*wrapping(program, cls.file).scripts, *constructing_scripts(program, cls)):
+        if method in facts.entered:
+            inside = (
+                e.site for es in facts.events.values() for e in es if e.site.function is method
+            )
+            last = max(map(_position, inside), default=[])
+            moves = [
+                move
+                for move in facts.of(Happening.MOVE_MODULE)
+                if _position(move.site) < last
+                and any(getattr(m, "cls", None) is cls for m in contents(program, move.receiver))
+            ]
+            is_on_a_gpu = moves and getattr(moves[-1].result, "place", Place.CPU) is not Place.CPU
+            yield moves[-1].site if is_on_a_gpu else None
+
+
+def _position(site: Site) -> list[tuple[int | None, int | None]]:
+    """Orders the sites of one run."""
+    chain = reversed([site, *site.callers()])
+    return [(step.node.end_lineno, step.node.end_col_offset) for step in chain]
+
+
+def _shown_on_a_gpu(program: Program, function: Function, made: ast.AST) -> Site | None:
+    """Where, in a run of the function or of its callers, the stray meets what was sent to a GPU."""
+    starts: list[Function | File] = [function]
+    for _ in range(_CALLER_LEVELS + 1):
+        for start in starts:
+            origins = (o for o in run_outside(program, start).origins if o.site.node is made)
+            for meeting in (meeting for origin in origins for meeting in origin.meetings):
+                if _meets_a_placed_tensor(meeting) and _names_a_gpu(meeting.operation):
+                    return next(meeting.operation.callers(), meeting.operation)
+        callers = (
+            c for start in starts if isinstance(start, Function) for c in _callers(program, start)
+        )
+        starts = list(dict.fromkeys(callers))[:MAX_CALLERS]
+    return None
+
+
+def _names_a_gpu(site: Site) -> bool:
+    files = {step.file for step in (site, *site.callers())}
+    return any(f.mentions("cuda") or syntax.strings(f.source, "cuda") for f in files)
+
+
+def _callers(program: Program, function: Function) -> Iterator[Function | File]:
+    owner = function.owner
+    name = owner.name if owner and function.name in ("__init__", "__call__") else function.name
+    for file, use in program.references(function.file, name):
+        if use.call:
+            yield file.enclosing(use.parents) or file
+
+
+def _serves_the_cpu(program: Program, function: Function) -> bool:
+    """Whether it is a transform, or a part of a data pipeline, or is only given CPU tensors."""
+    if function.owner and program.lineage(function.owner).declares("__call__"):
+        return True
+    for file, use in program.references(function.file, function.name):
+        user = file.enclosing(use.parents)
+        if getattr(use.parent, "arg", "") == "collate_fn" or (
+            user and _is_data_code(program, user)
+        ):
+            return True
+    given = [
+        t
+        for call in program.calls_to(function)
+        for v in call.values()
+        for t in tensors_in(force(v))
+    ]
+    return bool(given) and all(tensor.place is Place.CPU for tensor in given)

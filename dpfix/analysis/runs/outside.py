@@ -1,0 +1,86 @@
+"""Runs of the code that no forward reaches. They follow strays as a replica's run does."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from dpfix.analysis.domain.events import Arguments
+from dpfix.analysis.domain.evidence import Subject
+from dpfix.analysis.domain.facts import Facts
+from dpfix.analysis.domain.values import (
+    Module,
+    Object,
+    Place,
+    Routine,
+    Stale,
+    Tensor,
+    Type,
+    Value,
+    force,
+)
+from dpfix.analysis.interpreter.frame import Frame
+from dpfix.analysis.interpreter.functions import run_body
+from dpfix.analysis.libraries.replica_run import ReplicaRun
+from dpfix.analysis.project.scopes import File, Function
+from dpfix.analysis.runs.parameters import forward_arguments
+
+if TYPE_CHECKING:
+    from dpfix.analysis.program import Program
+
+
+class OutsideRun(ReplicaRun):
+    """Here `Place.MODEL` is wherever the code sends tensors, or where a method's weights are."""
+
+    __slots__ = ()
+
+    def follows(self, frame: Frame, routine: Routine, arguments: Arguments) -> bool:
+        """Nothing says where the weights of another module than the start's are."""
+        return self.root is not None or not isinstance(routine.receiver, Module | Stale)
+
+    def call_unknown(self, frame: Frame, arguments: Arguments) -> Value:
+        """`model(x.cuda())` is on a GPU too."""
+        result, given = super().call_unknown(frame, arguments), arguments.first
+        if type(result) is Tensor and type(given) is Tensor and given.place is Place.MODEL:
+            return Tensor(Place.MODEL, result.subject, result.roots)
+        return result
+
+
+def run_outside(program: Program, start: Function | File) -> Facts:
+    def run() -> Facts:
+        if isinstance(start, File):
+            frame = Frame(OutsideRun(program), start)
+            frame.run.top = frame
+            frame.execute(start.source.tree.body)
+        else:
+            run_body(frame := _entry(program, start))
+        return frame.run.facts
+
+    return program.remember(("outside", start), run, Facts())
+
+
+def _entry(program: Program, function: Function) -> Frame:
+    run, cls = OutsideRun(program), function.owner
+    names = forward_arguments(function, run.facts)
+    if not function.is_method and function.positional:
+        subject = Subject(function.positional[0].arg, 0)
+        names[subject.name] = Tensor(Place.INPUT, subject, (subject,))
+    if cls and function.is_method and function.positional:
+        if program.lineage(cls).is_module:
+            run.root = program.blueprint(cls).module
+        instance = run.root or Object(cls, None, run)
+        names[function.positional[0].arg] = (
+            Type(cls) if "classmethod" in function.decorators else instance
+        )
+    if function.name == "__init__":
+        run.root = None  # Its weights are not on any GPU yet.
+        names.update(_gpu_arguments(program, function))
+    return Frame(run, function.file, function, names)
+
+
+def _gpu_arguments(program: Program, function: Function) -> Iterator[tuple[str, Tensor]]:
+    for call in program.calls_to(function):
+        for name, value in call.items():
+            given = force(value)
+            if type(given) is Tensor and given.place in (Place.FIXED, Place.CURRENT):
+                yield name, Tensor(Place.MODEL, rank=given.rank)
