@@ -1,6 +1,7 @@
 """Each corpus case gets exactly its expected patch. `UPDATE_PATCHES=1` rewrites those."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -37,6 +38,22 @@ def test_patch_is_the_expected_one_and_final(project, case):
     assert run.out == (expected.read_text() if expected.exists() else "")
     project.dpfix("--fix", *flags)
     assert project.dpfix("--diff", *flags).out == ""
+
+
+@cases("fix", "fix-unsafe", "keep", "report")
+def test_patch_reads_as_if_a_maintainer_wrote_it(project):
+    lines = project.dpfix("--diff", "--unsafe-fixes").out.splitlines()
+    written, removed = (
+        "\n".join(line[1:] for line in lines if line.startswith(mark)) for mark in "+-"
+    )
+    unwanted = [
+        r"getattr\([^()]*['\"]device['\"], None\)",
+        r"\(None if ",
+        r"torch\.cuda\.\w+Tensor\b.*\.to\(",
+        r"(\.to\([\w.]*device\).*){4}",
+        r"(?s)(\b(self(\.\w+)+\.weight\.device).*)(\2.*){3}",
+    ]
+    assert [p for p in unwanted if re.search(p, written) and not re.search(p, removed)] == []
 
 
 @cases("fix")

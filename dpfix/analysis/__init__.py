@@ -38,6 +38,7 @@ from dpfix.analysis.domain.values import (
 )
 from dpfix.analysis.interpreter.functions import MAX_DEPTH, MAX_REPEATS
 from dpfix.analysis.libraries import torch_api
+from dpfix.analysis.libraries.caches import SHARED_STORE
 from dpfix.analysis.libraries.devices import defaults_to_gpu, legacy_type
 from dpfix.analysis.libraries.parallel import wraps_in
 from dpfix.analysis.libraries.rnn import PACK, UNPACK_SEQUENCE
@@ -125,6 +126,7 @@ __all__ = [
     "MAX_REPEATS",
     "OWN_LAYER",
     "PACK",
+    "SHARED_STORE",
     "UNKNOWN",
     "UNPACK_SEQUENCE",
     "Assignment",

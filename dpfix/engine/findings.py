@@ -83,6 +83,8 @@ class Finding:
     excerpt: Excerpt | None = None
     scope: str = ""
     """The qualified name of the enclosing function or class."""
+    cause: Related | None = None
+    """One of `related` that other findings may have in common."""
 
     @property
     def is_warning(self) -> bool:

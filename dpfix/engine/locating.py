@@ -54,6 +54,7 @@ def locate(
         cell=document.cell(diagnostic.start),
         excerpt=_excerpt(source.text, diagnostic.start, diagnostic.end),
         scope=diagnostic.scope,
+        cause=related(diagnostic.cause) if diagnostic.cause else None,
     )
 
 

@@ -21,16 +21,44 @@ def render_concise(findings: Sequence[Finding], style: Style) -> str:
 
 
 def render_full(findings: Sequence[Finding], style: Style) -> str:
-    return "".join("\n".join(_full(finding, style)) + "\n\n" for finding in findings)
+    return "".join("\n".join(_full(group, style)) + "\n\n" for group in _by_cause(findings))
 
 
 def render_fixed(findings: Sequence[Finding], style: Style) -> str:
-    """What each fix does. This is where a change to checkpoints is told."""
-    return "".join(
-        f"{style(_place(finding), DIM)} {style(finding.code, GREEN)} fix: "
-        f"{printable(finding.fix.full_note)}\n"
-        for finding in findings
-        if finding.fix
+    """What each fix does, and where. This is where a change to checkpoints is told."""
+    lines = []
+    for group in _by_cause([finding for finding in findings if finding.fix]):
+        first = group[0]
+        notes = [*dict.fromkeys(finding.fix.note for finding in group if finding.fix)]
+        notes.append(f"It edits {_edited_lines(group)}.")
+        if first.severity == "portability":
+            notes.append("Only for portability.")
+        heading = f"{style(_place(first), DIM)} {style(first.code, GREEN)}"
+        lines.append(f"{heading} fix: {printable(' '.join(notes))}\n")
+    return "".join(lines)
+
+
+def _by_cause(findings: Sequence[Finding]) -> list[list[Finding]]:
+    """Those of one file that have the same rule and cause go together, if they are mended alike."""
+    groups: dict[object, list[Finding]] = {}
+    for position, finding in enumerate(findings):
+        remedy = (finding.fix and finding.fix.safety, finding.advice)
+        key = (finding.path, finding.code, finding.cause, remedy) if finding.cause else position
+        groups.setdefault(key, []).append(finding)
+    return list(groups.values())
+
+
+def _edited_lines(group: list[Finding]) -> str:
+    """Such as "lines 3, 9 and `train.py` line 40"."""
+    by_path: dict[str, set[int]] = {}
+    for finding in group:
+        for path, edits in finding.fix.edits_by_path(finding.path).items() if finding.fix else ():
+            by_path.setdefault(path, set()).update(edit.line for edit in edits)
+    return " and ".join(
+        ("" if path == group[0].path else f"`{path}` ")
+        + ("line " if len(lines) == 1 else "lines ")
+        + ", ".join(map(str, sorted(lines)))
+        for path, lines in by_path.items()
     )
 
 
@@ -65,7 +93,8 @@ def _heading(finding: Finding, style: Style) -> str:
     return " ".join(words)
 
 
-def _full(finding: Finding, style: Style) -> Iterator[str]:
+def _full(group: list[Finding], style: Style) -> Iterator[str]:
+    finding, *others = group
     yield f"{_heading(finding, style)} {printable(finding.message)}"
     margin = " " * (len(str(finding.line + _MAX_EXCERPT_LINES)) + 1)
     if finding.excerpt:
@@ -74,6 +103,10 @@ def _full(finding: Finding, style: Style) -> Iterator[str]:
         cell = "" if related.cell is None else f" cell {related.cell}:"
         place = f"{printable(related.path)}:{related.line}:{cell}"
         yield f"{margin} {style('=', BLUE)} {place} {printable(related.message)}"
+    for other in others:
+        code = other.excerpt.text.partition("\n")[0].strip() if other.excerpt else ""
+        shown = textwrap.shorten(printable(code), _WIDTH, placeholder="...")
+        yield f"{margin} {style('=', BLUE)} {_place(other)} same cause: {shown}"
     if finding.fix:
         label = "fix:" if finding.fix.safety == "safe" else "unsafe fix:"
         yield _paragraph(label, finding.fix.full_note, margin, style)

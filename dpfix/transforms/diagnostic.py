@@ -65,3 +65,5 @@ class Diagnostic:
     fix: Fix | None = None
     advice: str = ""
     """Why there is no safe fix, and what to change by hand."""
+    cause: Note | None = None
+    """One of `related` that other diagnostics may have in common, such as a stored device."""

@@ -108,7 +108,9 @@ class Target:
         related: Iterable[Related] = (),
         fix: Fix | None = None,
         advice: str = "",
+        cause: Site | None = None,
     ) -> Diagnostic:
+        """Findings of one rule with the same `cause`, a related site, are shown as one."""
         string = syntax.f_string_around(self.source, site.node)
         if (
             string
@@ -118,13 +120,15 @@ class Target:
             site, fix = site.at(string), None
             advice = advice or "Take the expression out of the f-string, and run dpfix again."
         start, end = self.source.span(site.node)
-        notes = dict.fromkeys(
-            Note(other.file.source, other.file.source.span(other.node)[0], text)
+        notes = {
+            Note(other.file.source, other.file.source.span(other.node)[0], text): other
             for other, text in related
             if other and other.node is not site.node
-        )
+        }
+        shared = next((note for note, other in notes.items() if other is cause), None)
         scope = site.function.qualified_name if site.function else ""
-        return Diagnostic(code, start, end, message, scope, tuple(notes)[:_MAX_NOTES], fix, advice)
+        shown = tuple(notes)[:_MAX_NOTES]
+        return Diagnostic(code, start, end, message, scope, shown, fix, advice, shared)
 
 
 def quoted(site: Site) -> str:

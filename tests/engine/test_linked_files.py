@@ -69,7 +69,7 @@ def test_a_fix_may_leave_its_own_file_alone(project):
     project.write("b.py", "old\n")
     run = project.dpfix("--fix")
     assert (run.status, project.read("b.py")) == (0, b"new\n")
-    assert "DPF921 fix: Rename `old`. This changes `b.py`.\n" in run.err
+    assert "DPF921 fix: Rename `old`. It edits `b.py` line 1.\n" in run.err
     assert "Fixed 1; 0 left." in run.err
 
 

@@ -44,8 +44,6 @@ class Origin:
     """It feeds a random draw, or code that cannot be read."""
     moved: bool = False
     certain: bool = True
-    value: Value | None = None
-    """What was read, where that is not what the constructor stored."""
 
 
 @dataclass(slots=True, eq=False)

@@ -21,6 +21,7 @@ from dpfix.analysis.domain.values import (
     tensors_in,
 )
 from dpfix.analysis.interpreter.frame import Frame, Names, Run, Side
+from dpfix.analysis.libraries.caches import note_shared_store
 from dpfix.analysis.libraries.devices import FOLLOWING, arrived, as_device, hand_over
 from dpfix.analysis.libraries.mixing import opaque, parts
 from dpfix.analysis.libraries.module_calls import call_unknown_module
@@ -99,6 +100,8 @@ class ReplicaRun(Run):
     def assigned(self, frame: Frame, node: ast.Assign, value: Value) -> None:
         if type(value) is Plain:
             note_time_major(frame, node)
+        elif frame.branch:
+            note_shared_store(frame, node, value)
 
     def loop(self, frame: Frame, run_body: Callable[[], None]) -> None:
         """A second round shows what a stray from the first meets."""

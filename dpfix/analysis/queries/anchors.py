@@ -6,7 +6,17 @@ from dataclasses import dataclass
 from dpfix.analysis import hints
 from dpfix.analysis.domain.evidence import Subject, passes_through
 from dpfix.analysis.domain.strays import Meeting
-from dpfix.analysis.domain.values import Device, Place, Plain, Site, Tensor, Value, force, options
+from dpfix.analysis.domain.values import (
+    Device,
+    Place,
+    Plain,
+    Site,
+    Tensor,
+    Value,
+    force,
+    options,
+    tensors_in,
+)
 from dpfix.analysis.program import Program
 from dpfix.analysis.project.scopes import Function
 from dpfix.analysis.queries.forward_calls import forward_calls
@@ -61,7 +71,7 @@ def anchor_for(
     names = [name for name in first.names if all(_is_tensor(c.site, name) for c in contexts)]
     proved = [name for name in names if any(_is_on_device(c, c.site.names[name]) for c in contexts)]
     # A line that still names its own device would hand that on, so it only serves what it meets.
-    placed = [n for n in names if any(getattr(c.site.names[n], "moves", ()) for c in contexts)]
+    placed = [n for n in names if any(_is_placed_here(c.site, n) for c in contexts)]
     names = [name for name in names if name not in placed]
     proved = [name for name in proved if name not in placed]
     # A 0-dim CPU tensor passes every test for being on the device.
@@ -80,6 +90,11 @@ def anchor_for(
             n for n in names if any(not getattr(c.site.names[n], "origins", ()) for c in contexts)
         )
     return next((name for name in ranked if name), None)
+
+
+def _is_placed_here(site: Site, name: str) -> bool:
+    moves = (move for tensor in tensors_in(site.names[name]) for move in tensor.moves)
+    return any(move.site.function is site.function for move in moves)
 
 
 def device_in_scope(contexts: Sequence[Context]) -> str | None:

@@ -18,6 +18,7 @@ from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Class, File, Function
 from dpfix.analysis.queries.anchors import is_sure_tensor
 from dpfix.analysis.queries.callers import constructing_scripts
+from dpfix.analysis.queries.uses import attribute_uses
 from dpfix.analysis.queries.wrapping import contents, wrapping
 from dpfix.analysis.runs.outside import run_outside
 from dpfix.analysis.runs.parameters import MAX_CALLERS
@@ -28,6 +29,7 @@ just an `argument`."""
 
 _MAKERS = torch_api.FACTORIES | torch_api.RANDOM_FACTORIES | torch_api.LEGACY_TYPES | {"from_numpy"}
 _MAKES_A_TENSOR = re.compile(rf"\b(?:{'|'.join(_MAKERS)})\b")
+_WORD = re.compile(r"\w+")
 _DATA_METHODS = ("__getitem__", "__iter__", "__next__")
 _CALLER_LEVELS = 3
 
@@ -50,7 +52,7 @@ def _find(program: Program, file: File) -> Iterator[Mixing]:
     for function in _candidates(program, file):
         facts = run_outside(program, function)
         for origin in facts.origins:
-            if origin.meetings and _is_own_cpu_tensor(origin, file):
+            if origin.meetings and _is_own_cpu_tensor(program, origin, file):
                 by_node[origin.site.node].append((function, facts, origin))
     paths = program.forward_paths(file, even_uneventful=True) if by_node else []
     on_a_path = {function for path in paths for function in path.facts.entered}
@@ -68,10 +70,15 @@ def _find(program: Program, file: File) -> Iterator[Mixing]:
             yield Mixing([o for _, _, o in judged], [facts for _, facts, _ in judged], *strongest)
 
 
-def _is_own_cpu_tensor(origin: Origin, file: File) -> bool:
-    is_made = origin.kind in ("factory", "created")
-    is_held = origin.kind == "held" and origin.attribute and origin.attribute.owner
-    return bool(is_made or is_held) and origin.place is Place.CPU and origin.site.file is file
+def _is_own_cpu_tensor(program: Program, origin: Origin, file: File) -> bool:
+    if origin.place is not Place.CPU or origin.site.file is not file:
+        return False
+    if origin.attribute is None or origin.attribute.owner is None:
+        return origin.kind in ("factory", "created")
+    # Other code, such as an overridden `to`, may move the attribute.
+    seen = {step.site.node for step in origin.attribute.assignments if not step.late}
+    uses = attribute_uses(program, origin.attribute.owner, origin.attribute.name)
+    return not any(use.is_store and use.statement not in seen for _, use in uses)
 
 
 def _candidates(program: Program, file: File) -> Iterator[Function]:
@@ -85,22 +92,21 @@ def _candidates(program: Program, file: File) -> Iterator[Function]:
     makers = {function for function, text in texts.items() if _MAKES_A_TENSOR.search(text)}
     sources = {maker.name for maker in makers} - {"__init__"}
     for function in functions:
+        cls = function.owner
         if function in entered or _is_data_code(program, function):
             continue
-        cls = function.owner
         if cls is None or not program.lineage(cls).is_module:
-            if function in makers:
-                yield function
+            is_wanted = function in makers
         elif function.name == "__init__":
-            if function in makers and program.blueprint(cls).facts.has(CLASH):
-                yield function
-        elif function in makers or not file.words_in(function.node).isdisjoint(
-            sources | _cpu_attributes(program, cls)
-            if cls.methods.get("__init__") in makers
-            else sources
-        ):
-            if not _belongs_to_the_constructor(program, function):
-                yield function
+            is_wanted = function in makers and program.blueprint(cls).facts.has(CLASH)
+        else:
+            held = _cpu_attributes(program, cls) if cls.methods.get("__init__") in makers else set()
+            words = _WORD.findall(texts[function])
+            is_wanted = (
+                function in makers or not (sources.isdisjoint(words) and held.isdisjoint(words))
+            ) and not _belongs_to_the_constructor(program, function)
+        if is_wanted:
+            yield function
 
 
 def _cpu_attributes(program: Program, cls: Class) -> set[str]:
@@ -189,20 +195,18 @@ def _shown_on_a_gpu(program: Program, function: Function, made: ast.AST) -> Site
     starts: list[Function | File] = [function]
     for _ in range(_CALLER_LEVELS + 1):
         for start in starts:
-            origins = (o for o in run_outside(program, start).origins if o.site.node is made)
+            facts = run_outside(program, start)
+            # A module that the code builds and never moves has its weights on the CPU.
+            has_a_gpu = facts.moves or function.name == "__init__"
+            origins = (o for o in facts.origins if o.site.node is made and has_a_gpu)
             for meeting in (meeting for origin in origins for meeting in origin.meetings):
-                if _meets_a_placed_tensor(meeting) and _names_a_gpu(meeting.operation):
+                if _meets_a_placed_tensor(meeting):
                     return next(meeting.operation.callers(), meeting.operation)
         callers = (
             c for start in starts if isinstance(start, Function) for c in _callers(program, start)
         )
         starts = list(dict.fromkeys(callers))[:MAX_CALLERS]
     return None
-
-
-def _names_a_gpu(site: Site) -> bool:
-    files = {step.file for step in (site, *site.callers())}
-    return any(f.mentions("cuda") or syntax.strings(f.source, "cuda") for f in files)
 
 
 def _callers(program: Program, function: Function) -> Iterator[Function | File]:

@@ -84,6 +84,7 @@ def _report(
             related=related,
             fix=fix,
             advice=advice,
+            cause=source,
         )
 
     if fix := _in_place(program, sightings):

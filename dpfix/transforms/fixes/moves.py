@@ -77,9 +77,8 @@ def at_reads(program: Program, reads: list[Origin]) -> Plan | None:
         anchor = _anchor(program, contexts) or anchoring.presumed(program, contexts)
         if anchor is None:
             return None
-        values = [(read.value or attribute.value, site) for read in group]
-        guard = operand_guard(values, is_doubtful=may_be_replaced(program, group))
-        operands.append(Movable(site, [value for value, _ in values], anchor, guard))
+        guard = operand_guard([(attribute.value, site)], _may_be_replaced(program, group))
+        operands.append(Movable(site, [attribute.value], anchor, guard))
     return move_operands("Move it where forward reads it.", operands)
 
 
@@ -126,7 +125,7 @@ def at_uses(program: Program, origins: list[Origin], *, partly: bool = False) ->
                 by_node[place.operand.node].append(place)
             elif not partly:
                 return None
-    is_doubtful = may_be_replaced(program, origins)
+    is_doubtful = _may_be_replaced(program, origins)
     found = [_operand(program, meetings, is_doubtful) for meetings in by_node.values()]
     operands = [operand for operand in found if operand]
     if not operands or (len(operands) < len(found) and not partly):
@@ -135,7 +134,7 @@ def at_uses(program: Program, origins: list[Origin], *, partly: bool = False) ->
     return move_operands("Move it where it is used.", operands, keeps_the_original=may_stay)
 
 
-def may_be_replaced(program: Program, origins: list[Origin]) -> bool:
+def _may_be_replaced(program: Program, origins: list[Origin]) -> bool:
     attributes = dict.fromkeys(origin.attribute for origin in origins)
     return any(attribute and may_be_reassigned(program, attribute) for attribute in attributes)
 
@@ -206,6 +205,7 @@ def _operand(
 def _partner(meetings: list[Meeting]) -> Anchor | None:
     """The device of a tensor in the same operation."""
     site, found = meetings[0].operand, []
+    takes_only_tensors = all(meeting.kind == "tensor" for meeting in meetings)
     for node, _ in meetings[0].partners:
         partners = [(t, m.operand) for m in meetings for n, t in m.partners if n is node]
         if len(partners) != len(meetings):
@@ -213,12 +213,15 @@ def _partner(meetings: list[Meeting]) -> Anchor | None:
         is_named = isinstance(node, ast.Name) and all(
             at.names.get(node.id) is tensor for tensor, at in partners
         )
+        is_operand = _is_one_operand(meetings[0].operation.node, node, takes_only_tensors)
         if not syntax.is_pure(node):
             if receiver := _receiver_on_same_device(node, site):
                 found.append(Anchor(f"{receiver}.device"))
-        elif is_named or _is_one_operand(meetings[0].operation.node, node):
+        elif is_named or is_operand:
             code = site.file.source.segment(node)
-            is_sure = all(is_sure_tensor(tensor, at) for tensor, at in partners)
+            is_sure = (takes_only_tensors and is_operand) or all(
+                is_sure_tensor(tensor, at) for tensor, at in partners
+            )
             found.append(Anchor(f"{code}.device") if is_sure else anchoring.unproved(code))
     return min(found, key=lambda anchor: (bool(anchor.risk), len(anchor.device)), default=None)
 
@@ -234,9 +237,10 @@ def _receiver_on_same_device(node: ast.expr, site: Site) -> str | None:
     return ast.unparse(node) if is_tensor else None
 
 
-def _is_one_operand(operation: ast.AST, node: ast.expr) -> bool:
+def _is_one_operand(operation: ast.AST, node: ast.expr, takes_only_tensors: bool) -> bool:
     """Whether an expression is the tensor itself, and not a container that holds it."""
-    if isinstance(operation, ast.Call):
-        joined = getattr(operation.args[0], "elts", ()) if operation.args else ()
-        return node in joined or node is getattr(operation.func, "value", None)
-    return isinstance(operation, ast.BinOp | ast.Compare)
+    if not isinstance(operation, ast.Call):
+        return isinstance(operation, ast.BinOp | ast.Compare)
+    first = operation.args[0] if operation.args else None
+    is_first = node is first and takes_only_tensors and len(operation.args) > 1
+    return is_first or node in (*getattr(first, "elts", ()), getattr(operation.func, "value", None))

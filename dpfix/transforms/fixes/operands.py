@@ -3,7 +3,16 @@
 import ast
 from dataclasses import dataclass
 
-from dpfix.analysis import Items, Site, Tensor, Value, is_sure_tensor, simple_tests, syntax
+from dpfix.analysis import (
+    Items,
+    Site,
+    Tensor,
+    Value,
+    is_sure_tensor,
+    simple_tests,
+    syntax,
+    torch_api,
+)
 from dpfix.source.edits import Edit
 from dpfix.transforms.fixes import distributions, rebinding, rewrite, spelling
 from dpfix.transforms.fixes.anchoring import Anchor
@@ -68,15 +77,36 @@ def move_operands(
     for operand in in_order:
         if operand.site.node not in done:
             others = [other for other in in_order if other.site.node not in done]
-            once = _once(operand, others, keeps_the_original)
+            once = _once(_variable_behind(operand), others, keeps_the_original)
             edits[operand.site.node] = once[0] if once else _in_line(operand)
-            done.update(other.site.node for other in (once[1] if once else [operand]))
+            done.update(other.site.node for other in (operand, *(once[1] if once else ())))
     for operand in operands:
         if (step := edits.get(operand.site.node, [])) is None:
             return None
         if step:
             plan.add(operand.site, step, operand.anchor)
     return plan
+
+
+def _variable_behind(operand: Movable) -> Movable:
+    """`table` for `table[:n].unsqueeze(0)`. A lookup stays, as it may pick few rows of many."""
+    node = operand.site.node
+    while True:
+        if isinstance(node, ast.Subscript) and _is_a_range(node.slice):
+            node = node.value
+        elif isinstance(node, ast.Call) and getattr(node.func, "attr", "") in torch_api.RESHAPES:
+            assert isinstance(node.func, ast.Attribute)
+            node = node.func.value
+        else:
+            break
+    value = operand.site.names.get(node.id) if isinstance(node, ast.Name) else None
+    if node is operand.site.node or value is None or not is_sure_tensor(value, operand.site):
+        return operand
+    return Movable(operand.site.at(node), [value], operand.anchor)
+
+
+def _is_a_range(index: ast.expr) -> bool:
+    return all(isinstance(p, ast.Slice | ast.Constant) for p in getattr(index, "elts", [index]))
 
 
 def _once(
@@ -93,12 +123,13 @@ def _once(
         served = [other for other in later if _reads(other, node.id, first.values[0])]
         if first.is_written or (not keeps_the_original and (first.guard or len(served) > 1)):
             edits = rebinding.rebind(site, statement, node.id, first.anchor.device, first.guard)
-            return edits, [first, *served]
+            return edits, served
         return None
     served = [other for other in later if syntax.same_code(other.site.node, node)]
     guard = max(other.guard for other in served)
     name = rebinding.free_name(function, syntax.last_name(node))
-    is_stored = any(use.is_store for use in function.mentions(syntax.last_name(node)))
+    uses = function.mentions(syntax.last_name(node))
+    is_stored = any(use.is_store and use.node.lineno >= statement.lineno for use in uses)
     if not name or is_stored or not syntax.is_pure(node) or first.is_written:
         return None
     if not guard and len(served) < _READS_WORTH_A_LOCAL:

@@ -1,0 +1,62 @@
+"""Notes what forward stores in a place that all replicas share."""
+
+import ast
+
+from dpfix.analysis.domain.events import Event
+from dpfix.analysis.domain.values import (
+    Items,
+    Module,
+    Object,
+    Place,
+    Stale,
+    Type,
+    Value,
+    tensors_in,
+)
+from dpfix.analysis.interpreter.frame import Frame
+from dpfix.analysis.project import syntax
+
+SHARED_STORE = "shared store"
+"""Under some test, forward assigned a tensor of the replica's here. The result is the value."""
+
+
+def note_shared_store(frame: Frame, node: ast.Assign, value: Value) -> None:
+    for target in node.targets:
+        if type(target) is not ast.Name or target.id in frame.file.global_words:
+            if _is_the_replicas(value) and _is_shared(frame, target):
+                frame.run.facts.add(Event(SHARED_STORE, frame.snapshot(target), result=value))
+
+
+def _is_the_replicas(value: Value) -> bool:
+    tensors = tensors_in(value)
+    return bool(tensors) and all(
+        tensor.place in (Place.MODEL, Place.INPUT) and not tensor.origins for tensor in tensors
+    )
+
+
+def _is_shared(frame: Frame, target: ast.expr) -> bool:
+    """A replica has attributes of its own, but not what those refer to."""
+    if isinstance(target, ast.Name):
+        return _is_global(frame, target.id)
+    holder = getattr(target, "value", None)
+    if not isinstance(holder, ast.Name | ast.Attribute) or not syntax.is_pure(holder):
+        return False
+    if isinstance(target, ast.Attribute):
+        owner = frame.eval(holder)
+        return type(owner) is Type or (type(owner) is Stale and type(owner.value) is Object)
+    if isinstance(holder, ast.Name) and holder.id in frame.names:
+        return False
+    if isinstance(holder, ast.Attribute):
+        owner = frame.eval(holder.value)
+        if (
+            not isinstance(owner, Module | Stale | Type)
+            or (owner, holder.attr) in frame.run.written
+        ):
+            return False
+    container = frame.eval(holder)
+    return type(container) is Items and container.kind == "dict" and not tensors_in(container)
+
+
+def _is_global(frame: Frame, name: str) -> bool:
+    statements = syntax.statements(frame.function.node) if frame.function else ()
+    return any(isinstance(node, ast.Global) and name in node.names for node in statements)
