@@ -179,14 +179,13 @@ def _operand(
 ) -> Movable | None:
     site, kinds = meetings[0].operand, {meeting.kind for meeting in meetings}
     contexts = [context_of(m.operand, [m]) for m in meetings]
-    partner = _partner(meetings)
+    partner, proved = _partner(meetings), anchoring.proved(program, contexts)
     anchors = (
-        anchoring.proved(program, contexts) if device_in_scope(contexts) else None,
-        partner if partner and partner.device.count(".") == 1 and not partner.risk else None,
+        proved if proved and not proved.is_a_weight else None,
+        partner if partner and partner.device.count(".") == 1 else None,
         _anchor(program, contexts),
-        partner if partner and not partner.risk else None,
-        anchoring.presumed(program, contexts),
         partner,
+        anchoring.presumed(program, contexts),
     )
     anchor = min(filter(None, anchors), key=lambda anchor: bool(anchor.risk), default=None)
     if anchor is None:
