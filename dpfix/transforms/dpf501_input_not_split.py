@@ -1,134 +1,172 @@
 """DPF501: an input that is not split, or is split wrongly."""
 
 import ast
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
 from dpfix.analysis import (
-    PACK,
     Event,
-    Happening,
-    Items,
     Object,
-    Plain,
-    Subject,
     Summary,
     Tensor,
-    Value,
     Wrapper,
     batch_rows,
     called_paths,
     force,
-    hints,
-    leaves,
-    named_arguments,
-    options,
-    split_dim,
-    syntax,
-    tensors_in,
     wrapped_calls,
 )
-from dpfix.transforms.diagnostic import Diagnostic
+from dpfix.analysis.queries import samples
+from dpfix.analysis.queries.argument_uses import argument_uses
+from dpfix.analysis.queries.batch_objects import may_be_split, tensor_fields
+from dpfix.analysis.queries.inputs import Fault, Input, inputs_of, per_sample_parts
+from dpfix.transforms.diagnostic import Diagnostic, Fix
+from dpfix.transforms.fixes import batch_objects, per_sample, unbatched
+from dpfix.transforms.fixes.signatures import NoFixError
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Related, Target, once_per_node, quoted
 
 CODE = "DPF501"
 
-Problem = tuple[str, str]
-"""What is wrong with an argument, and what to do."""
-_PACKED = (
-    "is a PackedSequence, which cannot be split by sample",
-    "Pass the padded tensor and the lengths, and pack them in forward.",
-)
-_SAMPLES = (
-    "is a list of samples, so each sample is split instead of the list",
-    "Stack or pad the samples into one tensor.",
-)
-_PYTHON_DATA = (
-    "is not a tensor, so every replica gets all of it",
-    "Pass it as a tensor with the batch in dim 0.",
-)
-_TEXT = (
-    "holds strings, so every replica gets all of them",
-    "Turn them into a tensor of token ids before the call.",
-)
-_UNBATCHED = (
-    "has no batch dimension, but is split like the batch",
-    "Make it a buffer, or give it a leading dim with one copy for each GPU.",
-)
+_FAULTS: dict[Fault, tuple[str, str, Callable[[Target, Input], Fix]]] = {
+    Fault.OBJECT: (
+        "is an object, so every replica gets all of it",
+        "Pass {fields} as tensors, or in a dict.",
+        batch_objects.as_tensors,
+    ),
+    Fault.MAPPING: (
+        "is a mapping but no dict, so every replica gets all of it",
+        "Pass it as a plain dict.",
+        batch_objects.as_dict,
+    ),
+    Fault.TEXT: (
+        "holds strings, so every replica gets all of them",
+        "Turn them into a tensor of token ids before the call.",
+        per_sample.split_data,
+    ),
+    Fault.PYTHON_DATA: (
+        "is not a tensor, so every replica gets all of it",
+        "Pass it as a tensor with the batch in dim 0.",
+        per_sample.split_data,
+    ),
+    Fault.PACKED: (
+        "is a PackedSequence, which cannot be split by sample",
+        "Pass the padded tensor and the lengths, and pack them in forward.",
+        per_sample.pack_inside,
+    ),
+    Fault.SAMPLES: (
+        "is a list of samples, so each sample is split instead of the list",
+        "Every replica gets an entry for each sample of the whole batch, with only a slice of "
+        "each tensor in it. Stack or pad the samples into one tensor, or use them after the call.",
+        per_sample.stack,
+    ),
+    Fault.UNBATCHED: (
+        "has no batch dimension, but is split like the batch",
+        "Make it a buffer, or give it a leading dim with one copy for each GPU.",
+        unbatched.expand,
+    ),
+}
+"""What is wrong with the argument, what to do by hand, and the fix."""
 
 
 def check(target: Target) -> Iterable[Diagnostic]:
     found: list[Diagnostic] = []
     for call, wrapper in wrapped_calls(target.scripts):
-        for summary in called_paths(target.program, wrapper) if target.holds(call.site) else ():
-            found += _at_call(target, call, wrapper, summary)
-            found += _stored_inputs(target, call, summary)
-    if target.options.assume_wrapped:
-        found += (d for summary, _ in target.outermost_paths for d in _in_forward(target, summary))
+        if target.holds(call.site):
+            paths = called_paths(target.program, wrapper)
+            found += _at_call(target, call, wrapper, paths)
+            found += (d for summary in paths for d in _stored_inputs(target, call, summary))
+    for summary, dim in target.outermost_paths:
+        found += _offsets(target, summary) if dim == 0 else ()
+        found += _in_forward(target, summary) if target.options.assume_wrapped else ()
     return once_per_node(found)
 
 
 def _at_call(
-    target: Target, call: Event, wrapper: Wrapper, summary: Summary
+    target: Target, call: Event, wrapper: Wrapper, paths: list[Summary]
 ) -> Iterator[Diagnostic]:
-    for name, node, value in named_arguments(call, summary.entry):
-        subject = summary.facts.arguments.get(name)
-        given = [v for v in options(force(value)) if getattr(v, "kind", "") != "none"]
-        problems = [_problem(target, call, summary, subject, v) for v in given] if subject else []
-        if subject and problems and all(problems) and (problem := problems[0]):
-            site = call.site.at(node)
-            related: list[Related] = [
-                (wrapper.site, "wrapped here"),
-                (subject.iterated, "forward iterates over it"),
-                *(
-                    (read, f"forward reads `{field}`")
-                    for field, (_, read) in subject.fields.items()
-                ),
-            ]
+    by_node: dict[ast.expr, list[Diagnostic]] = {}
+    for given in (given for path in paths for given in inputs_of(target.program, call, path)):
+        if diagnostic := _report(target, wrapper, given) or _report_part(target, given):
+            by_node.setdefault(given.node, []).append(diagnostic)
+    for first, *others in by_node.values():
+        suits_all = len(others) + 1 == len(paths) and all(d.fix == first.fix for d in others)
+        if first.fix and not suits_all:
+            advice = f"{first.fix.note} Do that by hand, for each model that this call may reach."
+            yield replace(first, fix=None, advice=advice)
+        else:
+            yield first
+
+
+def _report(target: Target, wrapper: Wrapper, given: Input) -> Diagnostic | None:
+    if given.fault is None:
+        return None
+    problem, advice, mend = _FAULTS[given.fault]
+    try:
+        _require_a_known_batch_dim(given)
+        fix, advice = mend(target, given), ""
+    except NoFixError as reason:
+        advice = (
+            f"{advice.format(fields=_listed(_fields(given)))} There is no fix, because {reason}."
+        )
+        fix = None
+    related: list[Related] = [
+        (wrapper.site, "wrapped here"),
+        (given.subject.iterated, "forward iterates over it"),
+        (given.paired_at, "forward pairs it with the replica's samples"),
+        *((read, f"forward reads `{field}`") for field, (_, read) in given.subject.fields.items()),
+    ]
+    message = f"{quoted(given.site)} {problem}"
+    return target.report(CODE, given.site, message, related=related, fix=fix, advice=advice)
+
+
+def _require_a_known_batch_dim(given: Input) -> None:
+    if isinstance(given.node, ast.Starred):
+        raise NoFixError("it is passed with `*`")
+    if given.fault in (Fault.OBJECT, Fault.MAPPING):
+        return
+    if given.dim not in ((0,) if given.fault in (Fault.PACKED, Fault.SAMPLES) else (0, 1)):
+        raise NoFixError("the wrapper does not split dim 0")
+    if given.dim == 0 and given.fault is not Fault.PACKED and samples.takes_time_first(given.path):
+        raise NoFixError("the other inputs have to be split by sample first")
+
+
+def _fields(given: Input) -> list[str]:
+    objects = (value for value in given.given if type(value) is Object)
+    held = [n for o in objects for n, field in o.attributes.items() if type(field.value) is Tensor]
+    return tensor_fields(given.program, given.path, given.name) or held
+
+
+def _listed(fields: list[str]) -> str:
+    return ", ".join(f"`{field}`" for field in fields)
+
+
+def _report_part(target: Target, given: Input) -> Diagnostic | None:
+    for key, site in per_sample_parts(given):
+        return target.report(
+            CODE,
+            given.site,
+            f"`{key}` in {quoted(given.site)} has an entry for each sample, "
+            "but is not split by sample",
+            related=[(site, "forward pairs it with the replica's samples")],
+            advice="Every replica starts at the first entry. Make it one tensor with the batch in "
+            "dim 0, padded if need be.",
+        )
+    return None
+
+
+def _offsets(target: Target, summary: Summary) -> Iterator[Diagnostic]:
+    for name, subject in summary.facts.arguments.items():
+        uses = argument_uses(target.program, summary, name) if subject.has_parts else []
+        site = samples.used_as_offsets(uses)
+        if site and target.holds(site):
             yield target.report(
-                CODE, site, f"{quoted(site)} {problem[0]}", related=related, advice=problem[1]
+                CODE,
+                site,
+                f"`{name}` holds offsets into the whole batch, "
+                "but a replica has only some of its rows",
+                advice="The split also cuts through the groups. Pad them to one size, and pass "
+                "them with one group in each row.",
             )
-
-
-def _problem(
-    target: Target, call: Event, summary: Summary, subject: Subject, value: Value
-) -> Problem | None:
-    if type(value) is Object and not _is_a_collection(target, value):
-        held = [name for name, field in value.attributes.items() if type(field.value) is Tensor]
-        if names := _tensor_fields(subject) or (held if subject.has_methods else []):
-            fields = ", ".join(f"`{field}`" for field in names)
-            return (
-                "is an object, so every replica gets all of it",
-                f"Pass {fields} as tensors, or in a dict.",
-            )
-    if subject.holds_text and subject.iterated:
-        return _TEXT
-    if type(value) is Tensor and value.tag == "packed":
-        return _PACKED
-    if type(value) is Plain and value.kind == "array":
-        return _PYTHON_DATA
-    is_per_sample = bool(subject.iterated) or _is_lengths(summary, subject)
-    if type(value) is Plain:
-        return _PYTHON_DATA if value.kind == "data" and is_per_sample else None
-    if type(value) is Items and not value.exact and value.kind == "list":
-        members = list(leaves(value))
-        if members and all(type(member) is Plain for member in members):
-            return _PYTHON_DATA if is_per_sample else None
-        return _SAMPLES if _is_a_batch_of_samples(subject) else None
-    return _UNBATCHED if _has_no_batch_dim(call, summary, subject, value) else None
-
-
-def _has_no_batch_dim(call: Event, summary: Summary, subject: Subject, value: Value) -> bool:
-    if (
-        type(value) is not Tensor
-        or type(call.receiver) is not Wrapper
-        or split_dim(call.receiver) != 0
-    ):
-        return False
-    if any(subject in _roots(state.receiver) for state in summary.facts.of(Happening.HIDDEN_STATE)):
-        return False
-    is_a_mask = subject.is_unbatched and value.rank in (None, 2)
-    return is_a_mask or (value.rows is not None and batch_rows(call) not in (None, value.rows))
 
 
 def _stored_inputs(target: Target, call: Event, summary: Summary) -> Iterator[Diagnostic]:
@@ -148,59 +186,17 @@ def _stored_inputs(target: Target, call: Event, summary: Summary) -> Iterator[Di
                     )
 
 
-def _roots(value: Value) -> list[Subject]:
-    return [root for tensor in tensors_in(value) for root in tensor.roots]
-
-
-def _is_a_collection(target: Target, value: Object) -> bool:
-    bases = target.program.lineage(value.cls).external
-    return any(base.lower().endswith(("tuple", "dict", "list")) for base in bases)
-
-
-def _tensor_fields(subject: Subject) -> list[str]:
-    if hints.looks_like_settings(subject.name):
-        return []
-    return [
-        name
-        for name, (field, _) in subject.fields.items()
-        if field.on_device or field.is_tensor_somewhere()
-    ]
-
-
-def _is_a_batch_of_samples(subject: Subject) -> bool:
-    """Forward adds a batch dim to each member, or joins the results along dim 0."""
-    function = subject.iterated.function if subject.iterated else None
-    return function is not None and any(map(_builds_dim_0, ast.walk(function.node)))
-
-
-def _builds_dim_0(node: ast.AST) -> bool:
-    if isinstance(node, ast.Subscript):
-        return syntax.literal(node.slice) is None
-    if not (isinstance(node, ast.Call) and node.args):
-        return False
-    if syntax.last_name(node.func) in ("cat", "stack"):
-        is_of_all = isinstance(node.args[0], ast.Name | ast.ListComp)
-        return is_of_all and syntax.literal(syntax.argument(node, 1, "dim"), 0) == 0
-    return syntax.last_name(node.func) == "unsqueeze" and syntax.literal(node.args[-1]) == 0
-
-
-def _is_lengths(summary: Summary, subject: Subject) -> bool:
-    return any(subject in _roots(packing["lengths"]) for packing in summary.facts.of(PACK))
-
-
 def _in_forward(target: Target, summary: Summary) -> Iterator[Diagnostic]:
     """With no call in sight, the fields that forward reads show a batch object."""
     for name, subject in summary.facts.arguments.items():
-        if fields := _tensor_fields(subject):
-            site = subject.fields[fields[0]][1]
-            if target.holds(site):
-                listed = ", ".join(f"`{field}`" for field in fields)
-                message = (
-                    f"`{name}` is an object, and only tuples, lists and dicts of tensors are split"
-                )
-                yield target.report(
-                    CODE, site, message, advice=f"Pass {listed} as tensors, or in a dict."
-                )
+        fields = tensor_fields(target.program, summary, name) if subject.fields else []
+        site = next((subject.fields[field][1] for field in fields if field in subject.fields), None)
+        if site and target.holds(site) and not may_be_split(target.program, target.file, fields):
+            message = (
+                f"`{name}` is an object, and only tuples, lists and dicts of tensors are split"
+            )
+            advice = f"Pass {_listed(fields)} as tensors, or in a dict."
+            yield target.report(CODE, site, message, advice=advice)
 
 
 RULE = Rule(
@@ -214,7 +210,13 @@ RULE = Rule(
         "is cut in the wrong place."
     ),
     fix_safety=(
-        "None. The finding names the tensors to pass. Needs a wrapped model, or `--assume-wrapped`."
+        "Safe for a `UserDict` or a tokenizer's result that forward only reads: it is passed as a "
+        "dict. The rest are unsafe, and may change forward and all its callers. An object's "
+        "fields become parameters, or a named tuple if forward hands the object on. Numbers "
+        "become a tensor. Strings and other data are picked by a tensor of indices. Samples of "
+        "one shape are stacked, a PackedSequence is packed in forward, and a matrix with no "
+        "batch dim is expanded to have one. None for samples of different shapes. Needs a "
+        "wrapped model, or `--assume-wrapped`."
     ),
     before="""\
 class Batch:
@@ -232,9 +234,15 @@ class Net(nn.Module):
 
 
 model = nn.DataParallel(Net().cuda())
-out = model(Batch(torch.ones(8, 4).cuda()))
+batch = Batch(torch.ones(8, 4).cuda())
+out = model(batch)
 """,
     after="""\
+class Batch:
+    def __init__(self, text):
+        self.text = text
+
+
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
@@ -245,7 +253,8 @@ class Net(nn.Module):
 
 
 model = nn.DataParallel(Net().cuda())
-out = model(torch.ones(8, 4).cuda())
+batch = Batch(torch.ones(8, 4).cuda())
+out = model(batch.text)
 """,
     check=check,
 )

@@ -1,4 +1,4 @@
-"""`torch.utils.data`."""
+"""`torch.utils.data`, and the progress bars around its loaders."""
 
 import ast
 
@@ -8,6 +8,8 @@ from dpfix.analysis.domain.values import (
     Items,
     Loader,
     Module,
+    Object,
+    Partial,
     Place,
     Routine,
     Stale,
@@ -16,6 +18,7 @@ from dpfix.analysis.domain.values import (
 )
 from dpfix.analysis.interpreter.behaviours import ELEMENT, call_value
 from dpfix.analysis.interpreter.frame import Frame
+from dpfix.analysis.libraries.mappings import TOKENIZER
 from dpfix.analysis.libraries.registry import models, within
 from dpfix.analysis.project import syntax
 
@@ -26,7 +29,7 @@ from dpfix.analysis.project import syntax
 )
 def _loader(frame: Frame, call: Event) -> Value:
     collate, dataset, rows = call["collate_fn"], call["dataset"], call.constant("batch_size", 1)
-    if isinstance(collate, Routine | Module | Stale):
+    if isinstance(collate, Routine | Module | Stale | Object | Partial) or collate is TOKENIZER:
         samples: Operand = (syntax.untouchable(call.node), Items("list", [UNKNOWN]))
         return Loader(call, call_value(frame, collate, Arguments(call.node, [samples], {})))
     if call.operand("collate_fn") or call.operand("batch_sampler"):
@@ -50,6 +53,14 @@ def _batch_of(dataset: Value, rows: int | None) -> Value:
         )
         return Items("list", [_batch_of(column, rows) for column in columns], exact=True)
     return UNKNOWN
+
+
+@models(*within("tqdm", "tqdm auto.tqdm notebook.tqdm"), signature="iterable")
+def _progress_bar(frame: Frame, call: Event) -> Value | None:
+    batches = call["iterable"]
+    if type(batches) is Items and batches.kind == "iterator":
+        return batches
+    return batches if type(batches) is Loader else None
 
 
 @ELEMENT.of(Loader)

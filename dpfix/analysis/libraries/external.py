@@ -12,6 +12,7 @@ from dpfix.analysis.interpreter.frame import Frame
 from dpfix.analysis.interpreter.names import CLASS_PACKAGES, LIBRARY_CONSTANTS, external
 from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.libraries.layers import foreign_module
+from dpfix.analysis.libraries.mappings import TOKENIZER, loads_a_tokenizer
 from dpfix.analysis.libraries.mixing import (
     combine,
     convert_to_numpy,
@@ -62,6 +63,8 @@ def _without_a_model(frame: Frame, callee: External, arguments: Arguments) -> Va
         return opaque(frame, [*arguments.all(), *arguments.spread])
     note_escapes(frame, arguments)
     dotted, name = callee.name, callee.name.rpartition(".")[2]
+    if loads_a_tokenizer(dotted):
+        return TOKENIZER
     if torch_api.NOT_MODULES.search(dotted):
         return UNKNOWN
     if dotted.startswith(torch_api.MODULE_LIBRARIES):

@@ -1,0 +1,157 @@
+"""Whether forward treats an argument as one entry for each sample, or as one for them all."""
+
+import ast
+from collections.abc import Iterator
+
+from dpfix.analysis.domain.events import Happening
+from dpfix.analysis.domain.values import Plain, Site, Tensor, Value, constant_of, tensors_in
+from dpfix.analysis.libraries.rnn import PACK
+from dpfix.analysis.project import syntax
+from dpfix.analysis.queries.anchors import is_sure_tensor
+from dpfix.analysis.queries.argument_uses import Use
+from dpfix.analysis.runs.starts import Summary
+
+_Loop = ast.For | ast.comprehension
+_PRODUCTS = ("matmul", "mm", "linear", "einsum", "cdist")
+
+
+def beside_the_batch(uses: list[Use], *, holds_tensors: bool) -> Site | None:
+    """Where forward pairs the argument's entries with the rows of a tensor that is split."""
+    for use in uses:
+        zipped = (e for e in use.events_at(use.call, "builtins.zip"))
+        if (
+            any(
+                node is not use.mention.node and _has_rows(value, event.site)
+                for event in zipped
+                for node, value in event.arguments.positional
+            )
+            or is_packing_lengths(use)
+            or any(_counts_rows(use, loop, holds_tensors) for loop in _counting_loops(use))
+        ):
+            return use.site
+    return None
+
+
+def is_packing_lengths(use: Use) -> bool:
+    operands = (packing.operand("lengths") for packing in use.path.facts.of(PACK))
+    nodes = (use.mention.node, *use.mention.parents)
+    return any(operand and operand[0] in nodes for operand in operands)
+
+
+def _has_rows(value: Value | None, site: Site) -> bool:
+    is_batch_first = type(value) is Tensor and value.axis is not None and value.axis.dim == 0
+    return is_batch_first and is_sure_tensor(value, site)
+
+
+def _loops_around(mention: syntax.Mention) -> Iterator[tuple[_Loop, ast.AST]]:
+    """Each loop, with all the code that sees its variables."""
+    for parent in mention.parents:
+        loops = [parent] if isinstance(parent, ast.For) else getattr(parent, "generators", ())
+        yield from ((loop, parent) for loop in loops)
+
+
+def _counting_loops(use: Use) -> Iterator[tuple[ast.Call, str, ast.AST]]:
+    """The `range` or `enumerate` whose counter picks the entries, that counter, and its scope."""
+    for loop, scope in _loops_around(use.mention):
+        counted = loop.iter
+        kind = syntax.last_name(getattr(counted, "func", None))
+        if isinstance(counted, ast.Call) and kind in ("range", "xrange", "enumerate"):
+            counter = syntax.last_name(getattr(loop.target, "elts", [loop.target])[0])
+            is_enumerated = kind == "enumerate" and counted in use.mention.parents
+            if counter and (is_enumerated or getattr(use.index, "id", "") == counter):
+                yield counted, counter, scope
+
+
+def _counts_rows(use: Use, loop: tuple[ast.Call, str, ast.AST], holds_tensors: bool) -> bool:
+    counted, counter, scope = loop
+    for event in use.events_at(counted, "builtins.range", "builtins.xrange", "builtins.enumerate"):
+        for node, value in event.arguments.positional[:2]:
+            rows = value.source if type(value) is Plain and value.role == "rows" else value
+            if node is not use.mention.node and _has_rows(rows, event.site):
+                return True
+    own = syntax.last_name(use.mention.node)
+    for item in ast.walk(scope):
+        if isinstance(item, ast.Subscript) and isinstance(item.value, ast.Name):
+            first, *rest = getattr(item.slice, "elts", None) or [item.slice]
+            if getattr(first, "id", "") == counter and item.value.id != own:
+                # A list of tensors may as well hold the levels that `out[i, :]` collects.
+                if (rest and not holds_tensors) or _is_batch_variable(use, item.value.id):
+                    return True
+    return False
+
+
+def _is_batch_variable(use: Use, name: str) -> bool:
+    returns = (site for site, _ in use.path.facts.returns if site.function is use.site.function)
+    return any(_has_rows(site.names.get(name), site) for site in returns)
+
+
+def picked_by(uses: list[Use]) -> set[str]:
+    """The parameter `indices`, for `[captions[i] for i in indices]`."""
+    for use in uses:
+        function = use.site.function
+        if use.index is None or function is None:
+            continue
+        others = {p.arg for p in function.parameters[1:]} - {syntax.last_name(use.mention.node)}
+        sources = [use.index] + [
+            loop.iter
+            for loop, _ in _loops_around(use.mention)
+            if syntax.last_name(loop.target) in syntax.identifiers(use.index)
+        ]
+        for source in sources:
+            is_a_count = syntax.calls_in(source, "range", "xrange", "len", "size")
+            if not is_a_count and (found := others & syntax.identifiers(source)):
+                return found
+    return set()
+
+
+def takes_one_copy(uses: list[Use]) -> bool:
+    """`mask[0]` or `mask[:, 0]`, from a tensor that the caller has repeated."""
+    parts = (part for use in uses if use.index for part in getattr(use.index, "elts", [use.index]))
+    return any(syntax.literal(part) == 0 for part in parts)
+
+
+def used_as_offsets(uses: list[Use]) -> Site | None:
+    """`rows[scope[i][0]:scope[i][1]]` or `rows[start:end]`, on the dim that is split."""
+    for use in uses:
+        for loop, scope in _loops_around(use.mention):
+            entries = {syntax.last_name(use.mention.node)} if use.index else set()
+            if loop.iter is use.mention.node:
+                entries = syntax.identifiers(loop.target)
+            for item in ast.walk(scope) if entries else ():
+                if isinstance(item, ast.Subscript) and isinstance(item.slice, ast.Slice):
+                    bounds = (item.slice.lower, item.slice.upper)
+                    if all(bound and entries & syntax.identifiers(bound) for bound in bounds):
+                        if _is_batch_variable(use, getattr(item.value, "id", "")):
+                            return use.site.at(item)
+    return None
+
+
+def stacked_into_a_batch(use: Use) -> bool:
+    """`self.conv(torch.stack(images))`. A convolution has no room for a second batch dim."""
+    for stack in use.events_at(use.call, "torch.stack"):
+        convolutions = use.path.facts.of("torch.nn.Conv1d.forward", "torch.nn.Conv2d.forward")
+        if stack.constant("dim", 0) == 0 and any(c["input"] is stack.result for c in convolutions):
+            return True
+    return False
+
+
+def shared_matrix_use(uses: list[Use], *, is_matrix: bool) -> Site | None:
+    """Where forward multiplies by the argument as a whole, as in `x @ vectors.t()`."""
+    for use in uses:
+        method = getattr(use.mention.parent, "attr", "")
+        if method in ("t", "T"):
+            use = use.outward().outward() if use.outward().mention.call else use.outward()
+        is_product = isinstance(getattr(use.mention.parent, "op", None), ast.MatMult)
+        is_flat = is_matrix or method in ("t", "T") or use.passed_to in ("mm", "linear")
+        if is_flat and (is_product or use.passed_to in _PRODUCTS):
+            return use.site
+    return None
+
+
+def takes_time_first(path: Summary) -> bool:
+    """Whether dim 0 of an argument goes into a layer as its time steps."""
+    return any(
+        constant_of(event.result) is False and tensor.axis and tensor.axis.dim == 0
+        for event in path.facts.of(Happening.SEQUENCE)
+        for tensor in tensors_in(event.receiver)
+    )

@@ -1,0 +1,62 @@
+"""Gives every replica all of a tensor that has no batch dim."""
+
+import ast
+
+from dpfix.analysis import Site, syntax
+from dpfix.analysis.queries import samples
+from dpfix.analysis.queries.argument_sources import unconverted
+from dpfix.analysis.queries.argument_uses import passed_for
+from dpfix.analysis.queries.inputs import Input
+from dpfix.transforms.diagnostic import Fix
+from dpfix.transforms.fixes import rewrite, signatures
+from dpfix.transforms.fixes.signatures import NoFixError
+from dpfix.transforms.target import Target
+
+_SIZED = ("torch.zeros", "torch.ones", "torch.rand", "torch.randn")
+
+
+def expand(target: Target, given: Input) -> Fix:
+    """One view for each sample is split just as the batch is, on any number of GPUs."""
+    name, forward = given.name, given.path.entry
+    is_matrix = all(getattr(value, "rank", None) == 2 for value in given.given)
+    if any(_multiplies_the_rows(use.call, use.mention.node) for use in given.uses):
+        raise NoFixError("it mixes the rows of the input, so those cannot be split at all")
+    if not (
+        given.subject.is_unbatched or samples.shared_matrix_use(given.uses, is_matrix=is_matrix)
+    ):
+        raise NoFixError("nothing shows that every replica needs all of it")
+    is_optional = any(getattr(value, "otherwise", "") for value in given.given)
+    if is_optional or len(given.given) > 1:
+        raise NoFixError("it is not always a tensor")
+    pick = f"{name} = {name}[{'0' if given.dim == 0 else ':, 0'}]"
+    is_tested = any(isinstance(use.mention.parent, ast.Compare) for use in given.uses)
+    lines = [f"if {name} is not None:", pick] if is_tested or name in forward.defaults else [pick]
+    steps = [signatures.start_with(forward, *lines)]
+    for call, node in signatures.every_passing(given):
+        size = _batch_size(given, call)
+        suffix = (
+            f".expand({size}, -1, -1)" if given.dim == 0 else f"[:, None].expand(-1, {size}, -1)"
+        )
+        steps.append((call.file, rewrite.append(call.file.source, node, suffix)))
+    note = "Pass a view of it for each sample, and take one in forward. The split copies them all."
+    return target.fix("unsafe", f"{note} {signatures.UNSEEN_CALLERS}", steps)
+
+
+def _multiplies_the_rows(call: ast.Call | None, matrix: ast.expr) -> bool:
+    """`torch.mm(adjacency, nodes)`."""
+    return bool(call and syntax.last_name(call.func) in ("mm", "spmm") and call.args[0] is matrix)
+
+
+def _batch_size(given: Input, call: Site) -> str:
+    assert isinstance(call.node, ast.Call)
+    for other in given.tensors_beside:
+        node = passed_for(call.node, given.path.entry, other.name)
+        if node and not other.fault and not other.subject.is_unbatched:
+            node = unconverted(node)
+            if syntax.is_pure(node):
+                return f"{call.file.source.segment(node)}.size({given.dim})"
+            if isinstance(node, ast.Call) and len(node.args) > 1 and given.dim == 0:
+                is_sized = call.file.dotted(node.func) in _SIZED
+                if is_sized and syntax.is_pure(node.args[0]):
+                    return call.file.source.segment(node.args[0])
+    raise NoFixError(f"{signatures.line_of(call)} has no variable that shows the batch's size")
