@@ -17,7 +17,7 @@ from dpfix.analysis import (
 )
 from dpfix.analysis.queries import samples
 from dpfix.analysis.queries.argument_uses import argument_uses
-from dpfix.analysis.queries.batch_objects import may_be_split, tensor_fields
+from dpfix.analysis.queries.batch_objects import may_be_a_named_tuple, tensor_fields
 from dpfix.analysis.queries.inputs import Fault, Input, inputs_of, per_sample_parts
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.fixes import batch_objects, per_sample, unbatched
@@ -191,7 +191,11 @@ def _in_forward(target: Target, summary: Summary) -> Iterator[Diagnostic]:
     for name, subject in summary.facts.arguments.items():
         fields = tensor_fields(target.program, summary, name) if subject.fields else []
         site = next((subject.fields[field][1] for field in fields if field in subject.fields), None)
-        if site and target.holds(site) and not may_be_split(target.program, target.file, fields):
+        if (
+            site
+            and target.holds(site)
+            and not may_be_a_named_tuple(target.program, target.file, fields)
+        ):
             message = (
                 f"`{name}` is an object, and only tuples, lists and dicts of tensors are split"
             )

@@ -162,10 +162,10 @@ REPAIRED = {
         "kinds = [1, 1, 1, 2, 2]",
     ),
     "two_lists": compared(
-        "return torch.stack([r * len(n) + m['shift'] for r, n, m in zip(self.fc(x), names, metas)])",
+        "return torch.stack([r * len(n) + m['k'] for r, n, m in zip(self.fc(x), names, metas)])",
         "x, names, metas, scale=1",
         "x, names, metas",
-        "names = ['a', 'bb', 'ccc', 'dddd', 'e']\nmetas = [{'shift': n} for n in range(5)]",
+        "names = ['a', 'bb', 'ccc', 'dddd', 'e']\nmetas = [{'k': n} for n in range(5)]",
     ),
     "packed": compared(
         "return pad_packed_sequence(self.rnn(packed)[0], batch_first=True)[0]",
@@ -182,6 +182,43 @@ REPAIRED = {
         classes = F.normalize(net.fc.weight.detach())
         for rows in x.split(3):
             assert torch.allclose(model(rows, classes), net(rows, classes), atol=1e-5)
+        """,
+    ),
+    "class_weights": compared(
+        "return self.fc(x) * weights",
+        "x, weights",
+        "x, torch.ones(4).cuda()",
+    ),
+    "adjacency_in_an_einsum": script(
+        "return torch.einsum('nm,bm->bn', graph, self.fc(x))",
+        "x, graph",
+        """
+        graph = torch.from_numpy(np.eye(4)).float().cuda()
+        for rows in x.split(3):
+            assert torch.allclose(model(rows, graph), net(rows, graph), atol=1e-5)
+        """,
+    ),
+    "strings_from_a_dataset": script(
+        "h = self.fc(x)\nreturn torch.stack([h[i] * len(n) for i, n in enumerate(names)])",
+        "x, names",
+        """
+        class Rows(torch.utils.data.Dataset):
+            def __len__(self):
+                return 4
+            def __getitem__(self, index):
+                return torch.randn(4), f"{10 ** index}.png"
+        for rows, names in torch.utils.data.DataLoader(Rows(), batch_size=4):
+            assert torch.allclose(model(rows.cuda(), names), net(rows.cuda(), names), atol=1e-5)
+        """,
+    ),
+    "lengths_for_a_mask": compared(
+        "return self.fc(x).sum(1) / torch.tensor(n, device=x.device)[:, None]",
+        "x, n",
+        "padded, counts",
+        """
+        rows = [torch.randn(n, 4) for n in (2, 3, 4, 1)]
+        counts = [len(row) for row in rows]
+        padded = nn.utils.rnn.pad_sequence(rows, batch_first=True).cuda()
         """,
     ),
     "time_major_lengths": compared(
@@ -215,6 +252,12 @@ REPORTED = {
         "x, targets",
         "model(x, [{'boxes': b.cuda()} for b in load()])",
     ),
+    "targets_zipped_with_features": script(
+        "h = self.body(x)\nreturn sum(row - t['boxes'].mean() for row, t in zip(h, targets))",
+        "x, targets",
+        "model(x, [{'boxes': b.cuda()} for b in load()])",
+        init="self.body = nn.Sequential(nn.Linear(4, 4), nn.Flatten())",
+    ),
     "lengths_in_a_dict": script(
         "return self.rnn(pack_padded_sequence(batch['x'], batch['n'], batch_first=True))[1][0]",
         "batch",
@@ -245,9 +288,21 @@ REPORTED = {
         "return torch.mm(adj, self.fc(x))", "x, adj", "model(x, torch.rand(5, 5).cuda())"
     ),
     "indices_left_out": script(
-        "if ids is not None:\n    names = [names[i] for i in ids]\nreturn [n.lower() for n in names]",
+        "if ids is not None:\n    names = [names[i] for i in ids]\nreturn "
+        "[n.lower() for n in names]",
         "names, ids=None",
         "model(load())",
+    ),
+    "one_graph_that_forward_converts": script(
+        "adj = adj.float()\nreturn torch.mm(adj, self.fc(x))",
+        "x, adj",
+        "model(x, torch.rand(5, 5).cuda())",
+    ),
+    "mapping_or_none": script(
+        "return self.fc.bias if f is None else self.fc(f['ids'])",
+        "f",
+        "model(UserDict(ids=x) if load() else None)",
+        before="from collections import UserDict",
     ),
     "class_names": script(
         "return self.fc(x) * sum(len(name.split()) for name in names)",
@@ -300,6 +355,11 @@ WORKING = {
         "h = self.fc(x)\nreturn sum(h[:, t] * scales[t] for t in range(h.size(1)))",
         "x, scales",
         "model(x, [1, 2, 3, 4])",
+    ),
+    "class_weights_in_a_list": script(
+        "return self.fc(x) * torch.tensor(weights, device=x.device)",
+        "x, weights",
+        "model(x, [1 / (n + 1) for n in range(4)])",
     ),
     "picked_by_hand": script(
         "names = [names[i] for i in ids]\nreturn [r * len(n) for r, n in zip(self.fc(x), names)]",

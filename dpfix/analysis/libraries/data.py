@@ -4,6 +4,8 @@ import ast
 
 from dpfix.analysis.domain.events import Arguments, Event, Operand
 from dpfix.analysis.domain.values import (
+    NUMBER,
+    TEXT,
     UNKNOWN,
     Items,
     Loader,
@@ -11,12 +13,14 @@ from dpfix.analysis.domain.values import (
     Object,
     Partial,
     Place,
+    Plain,
     Routine,
     Stale,
     Tensor,
     Value,
 )
 from dpfix.analysis.interpreter.behaviours import ELEMENT, call_value
+from dpfix.analysis.interpreter.calls import call_special
 from dpfix.analysis.interpreter.frame import Frame
 from dpfix.analysis.libraries.mappings import TOKENIZER
 from dpfix.analysis.libraries.registry import models, within
@@ -65,4 +69,20 @@ def _progress_bar(frame: Frame, call: Event) -> Value | None:
 
 @ELEMENT.of(Loader)
 def _batch(frame: Frame, node: ast.expr, loader: Loader) -> Value:
+    call, dataset = loader.built, loader.built["dataset"]
+    # Only a run that has wrapped a model needs to know which of its inputs are strings.
+    if type(dataset) is Object and frame.run.has_choices and not call.operand("collate_fn"):
+        index = Arguments(call.node, [(syntax.untouchable(call.node), NUMBER)], {})
+        return _with_strings_listed(call_special(frame, dataset, dataset.cls, "__getitem__", index))
     return loader.batch
+
+
+def _with_strings_listed(sample: Value) -> Value:
+    """The default collation leaves strings in a list. Nothing is claimed about the rest."""
+    if type(sample) is Plain and sample.kind == "text":
+        return Items("list", [TEXT])
+    if type(sample) is Items and sample.exact:
+        columns = [_with_strings_listed(member) for member in sample.members]
+        if any(column is not UNKNOWN for column in columns):
+            return Items(sample.kind, columns, exact=True, keys=list(sample.keys))
+    return UNKNOWN

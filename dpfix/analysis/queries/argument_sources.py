@@ -61,6 +61,15 @@ def _whole(site: Site, node: ast.expr) -> ast.AST | str | None:
     return statement if is_unpacked or isinstance(statement, ast.For) else None
 
 
+def measures_samples(site: Site, node: ast.expr, batch: ast.expr) -> bool:
+    """`[len(row) for row in rows]`, where the batch is made of the same `rows`."""
+    source = source_of(site, node)
+    if not isinstance(source, ast.ListComp) or syntax.size_query(source.elt)[1] != 0:
+        return False
+    rows = syntax.last_name(source.generators[0].iter)
+    return rows in syntax.identifiers(source_of(site, batch))
+
+
 def outlasts_the_batch(site: Site, node: ast.expr, batch: ast.expr) -> bool:
     """Whether a loop around the call gives `batch` a new value each time, and `node` none."""
     loops = [p for p in syntax.parents_of(site.file.source, site.node) if isinstance(p, ast.For)]

@@ -9,6 +9,7 @@ from dpfix.analysis.domain.values import Module, Site
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import File, Function
+from dpfix.analysis.queries.argument_sources import unconverted
 from dpfix.analysis.queries.container_uses import followed
 from dpfix.analysis.runs.starts import Summary
 
@@ -79,10 +80,16 @@ def part_uses(program: Program, uses: list[Use], key: object) -> list[Use]:
 
 def _follow_all(program: Program, uses: list[Use], hops: int) -> Iterator[Use]:
     """A name means something else once it has been assigned. That store is the last use."""
-    store = next((use for use in uses if use.mention.is_store), None)
+    store = next((use for use in uses if _is_replaced(use.mention)), None)
     for use in uses:
         if store is None or use.mention.node.lineno <= (store.mention.statement.end_lineno or 0):
             yield from _follow(program, use, hops)
+
+
+def _is_replaced(name: syntax.Mention) -> bool:
+    """After `x = x.to(device)` it is still the argument."""
+    value = getattr(name.parent, "value", None)
+    return name.is_store and not (value and syntax.same_code(unconverted(value), name.node))
 
 
 def _follow(program: Program, use: Use, hops: int) -> Iterator[Use]:

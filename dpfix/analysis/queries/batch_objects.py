@@ -48,16 +48,22 @@ def is_unknown_batch(program: Program, argument: Site, fields: list[str]) -> boo
     source = unconverted(source_of(argument, argument.node))
     if isinstance(source, ast.Call) and syntax.last_name(source.func) not in _GIVE_A_BATCH:
         return False
-    return not may_be_split(program, argument.file, fields)
+    file = argument.file
+    return not (
+        may_be_a_named_tuple(program, file, fields) or _has_dicts_with_fields(program, file)
+    )
 
 
-def may_be_split(program: Program, file: File, fields: list[str]) -> bool:
-    """Whether the project has a named tuple with these fields, or a dict that has attributes."""
-    if "batch_sizes" in fields or any(program.references(file, *_DICTS_WITH_FIELDS, nearby=True)):
+def _has_dicts_with_fields(program: Program, file: File) -> bool:
+    bases = program.references(file, "dict", "OrderedDict", nearby=True)
+    has_own = any(isinstance(use.parent, ast.ClassDef) for _, use in bases)
+    return has_own or any(program.references(file, *_DICTS_WITH_FIELDS, nearby=True))
+
+
+def may_be_a_named_tuple(program: Program, file: File, fields: list[str]) -> bool:
+    """Whether a PackedSequence, or a named tuple of the project's, may have these fields."""
+    if "batch_sizes" in fields:
         return True
-    for _, use in program.references(file, "dict", "OrderedDict", nearby=True):
-        if isinstance(use.parent, ast.ClassDef):
-            return True
     for _, use in program.references(file, "namedtuple", "NamedTuple", nearby=True):
         texts = (str(node.value) for node in ast.walk(use.parent) if isinstance(node, ast.Constant))
         declared = {word for text in texts for word in text.replace(",", " ").split()}

@@ -115,6 +115,7 @@ class Input:
             or _is_lengths(self)
             or any(
                 argument_sources.come_together(self.site, self.node, other.node)
+                or argument_sources.measures_samples(self.site, self.node, other.node)
                 for other in self.tensors_beside
             )
         )
@@ -207,7 +208,8 @@ def _sequence_fault(given: Input, value: Value) -> Fault | None:
     is_open = kind == "data" or (type(value) is Items and kind == "list" and not value.exact)
     if is_python_data(value):
         is_used = given.paired_at or _is_lengths(given) or (is_open and subject.iterated)
-        return Fault.PYTHON_DATA if is_used else None
+        is_converted = is_open and samples.is_converted(given.uses) and given.is_per_sample
+        return Fault.PYTHON_DATA if is_used or is_converted else None
     if _is_lengths(given) and not tensors_in(value):
         return Fault.PYTHON_DATA
     is_stacked = any(map(samples.stacked_into_a_batch, given.uses))

@@ -5,9 +5,12 @@ from collections.abc import Iterator
 
 from dpfix.analysis.domain.events import Happening
 from dpfix.analysis.domain.values import Plain, Site, Tensor, Value, constant_of, tensors_in
+from dpfix.analysis.libraries import torch_api
+from dpfix.analysis.libraries.registry import within
 from dpfix.analysis.libraries.rnn import PACK
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.anchors import is_sure_tensor
+from dpfix.analysis.queries.argument_sources import source_of
 from dpfix.analysis.queries.argument_uses import Use
 from dpfix.analysis.runs.starts import Summary
 
@@ -18,18 +21,23 @@ _PRODUCTS = ("matmul", "mm", "linear", "einsum", "cdist")
 def beside_the_batch(uses: list[Use], *, holds_tensors: bool) -> Site | None:
     """Where forward pairs the argument's entries with the rows of a tensor that is split."""
     for use in uses:
-        zipped = (e for e in use.events_at(use.call, "builtins.zip"))
-        if (
-            any(
-                node is not use.mention.node and _has_rows(value, event.site)
-                for event in zipped
-                for node, value in event.arguments.positional
-            )
-            or is_packing_lengths(use)
-            or any(_counts_rows(use, loop, holds_tensors) for loop in _counting_loops(use))
-        ):
+        is_counted = any(_counts_rows(use, loop, holds_tensors) for loop in _counting_loops(use))
+        if is_counted or is_packing_lengths(use) or _goes_over_rows(use, use.call, "zip"):
             return use.site
     return None
+
+
+def _goes_over_rows(use: Use, call: ast.Call | None, functions: str) -> bool:
+    """`zip(x, ...)` or `range(x.size(0))`, for another argument `x` or a result of it."""
+    for event in use.events_at(call, *within("builtins", functions)):
+        for node, value in event.arguments.positional:
+            rows = value.source if type(value) is Plain and value.role == "rows" else value
+            if node is not use.mention.node and _has_rows(rows, event.site.at(node)):
+                return True
+            measured, dim = syntax.size_query(source_of(event.site, node))
+            if dim == 0 and isinstance(measured, ast.Name) and _is_batch_variable(use, measured):
+                return True
+    return False
 
 
 def is_packing_lengths(use: Use) -> bool:
@@ -39,8 +47,15 @@ def is_packing_lengths(use: Use) -> bool:
 
 
 def _has_rows(value: Value | None, site: Site) -> bool:
-    is_batch_first = type(value) is Tensor and value.axis is not None and value.axis.dim == 0
-    return is_batch_first and is_sure_tensor(value, site)
+    if type(value) is not Tensor or not is_sure_tensor(value, site):
+        return False
+    if value.axis:
+        return value.axis.dim == 0
+    # Not every layer shows where the batch goes. Unlike a weight, its result nearly always has one.
+    assert isinstance(site.node, ast.expr)
+    source = source_of(site, site.node)
+    layer = getattr(source, "func", None)
+    return isinstance(layer, ast.Attribute) and syntax.is_self(layer.value) and not value.made
 
 
 def _loops_around(mention: syntax.Mention) -> Iterator[tuple[_Loop, ast.AST]]:
@@ -64,25 +79,22 @@ def _counting_loops(use: Use) -> Iterator[tuple[ast.Call, str, ast.AST]]:
 
 def _counts_rows(use: Use, loop: tuple[ast.Call, str, ast.AST], holds_tensors: bool) -> bool:
     counted, counter, scope = loop
-    for event in use.events_at(counted, "builtins.range", "builtins.xrange", "builtins.enumerate"):
-        for node, value in event.arguments.positional[:2]:
-            rows = value.source if type(value) is Plain and value.role == "rows" else value
-            if node is not use.mention.node and _has_rows(rows, event.site):
-                return True
+    if _goes_over_rows(use, counted, "range xrange enumerate"):
+        return True
     own = syntax.last_name(use.mention.node)
     for item in ast.walk(scope):
         if isinstance(item, ast.Subscript) and isinstance(item.value, ast.Name):
             first, *rest = getattr(item.slice, "elts", None) or [item.slice]
             if getattr(first, "id", "") == counter and item.value.id != own:
                 # A list of tensors may as well hold the levels that `out[i, :]` collects.
-                if (rest and not holds_tensors) or _is_batch_variable(use, item.value.id):
+                if (rest and not holds_tensors) or _is_batch_variable(use, item.value):
                     return True
     return False
 
 
-def _is_batch_variable(use: Use, name: str) -> bool:
+def _is_batch_variable(use: Use, name: ast.Name) -> bool:
     returns = (site for site, _ in use.path.facts.returns if site.function is use.site.function)
-    return any(_has_rows(site.names.get(name), site) for site in returns)
+    return any(_has_rows(site.names.get(name.id), site.at(name)) for site in returns)
 
 
 def picked_by(uses: list[Use]) -> set[str]:
@@ -121,7 +133,7 @@ def used_as_offsets(uses: list[Use]) -> Site | None:
                 if isinstance(item, ast.Subscript) and isinstance(item.slice, ast.Slice):
                     bounds = (item.slice.lower, item.slice.upper)
                     if all(bound and entries & syntax.identifiers(bound) for bound in bounds):
-                        if _is_batch_variable(use, getattr(item.value, "id", "")):
+                        if isinstance(item.value, ast.Name) and _is_batch_variable(use, item.value):
                             return use.site.at(item)
     return None
 
@@ -143,9 +155,23 @@ def shared_matrix_use(uses: list[Use], *, is_matrix: bool) -> Site | None:
             use = use.outward().outward() if use.outward().mention.call else use.outward()
         is_product = isinstance(getattr(use.mention.parent, "op", None), ast.MatMult)
         is_flat = is_matrix or method in ("t", "T") or use.passed_to in ("mm", "linear")
-        if is_flat and (is_product or use.passed_to in _PRODUCTS):
+        if (is_flat or _einsum_rank(use) == 2) and (is_product or use.passed_to in _PRODUCTS):
             return use.site
     return None
+
+
+def _einsum_rank(use: Use) -> int | None:
+    if use.call is None or use.passed_to != "einsum" or use.mention.node not in use.call.args:
+        return None
+    terms = str(syntax.literal(use.call.args[0])).partition("->")[0].split(",")
+    term = dict(zip(use.call.args[1:], terms, strict=False)).get(use.mention.node)
+    return len(term.strip()) if term else None
+
+
+def is_converted(uses: list[Use]) -> bool:
+    """`torch.tensor(lengths)` or `torch.from_numpy(lengths)`."""
+    makers = {"tensor", "as_tensor", "from_numpy", *torch_api.LEGACY_TYPES}
+    return any(use.passed_to in makers for use in uses)
 
 
 def takes_time_first(path: Summary) -> bool:

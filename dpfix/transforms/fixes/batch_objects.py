@@ -13,6 +13,7 @@ from dpfix.transforms.fixes.signatures import NoFixError, Step
 from dpfix.transforms.target import Target
 
 _DICT_READS = ("get", "items", "keys", "values")
+_READ_THE_KEYS = (ast.Compare, ast.For, ast.comprehension)
 _DICT_WRITES = ("pop", "update", "setdefault")
 _BATCH_FIRST = "Each tensor among them must have the batch in the dim that is split."
 _Read = tuple[Use, list[str]]
@@ -20,20 +21,22 @@ _Read = tuple[Use, list[str]]
 
 
 def as_dict(target: Target, given: Input) -> Fix:
+    signatures.require_a_value(given)
     changes = False
     for use in given.uses:
         parent = use.mention.parent
         method = getattr(parent, "attr", "")
         changes |= method in _DICT_WRITES or bool(use.index and use.outward().mention.is_store)
         is_spread = isinstance(parent, ast.keyword) and parent.arg is None
-        is_read = use.index or is_spread or isinstance(parent, ast.Compare | ast.comprehension)
+        is_read = use.index or is_spread or isinstance(parent, _READ_THE_KEYS)
         if not (is_read or method in (*_DICT_READS, *_DICT_WRITES)):
             raise NoFixError(f"{signatures.line_of(use.site)} may need more than a dict")
     if "dict" in target.file.bindings:
         raise NoFixError("`dict` means something else in this file")
-    # A class of the project's may compute its items, or hold anything.
+    # A class of the project's may compute its items.
     is_own = any(
-        given.program.lineage(value.cls).method("__getitem__")
+        given.program.lineage(value.cls).method(name)
+        for name in ("__getitem__", "__missing__")
         for value in given.given
         if type(value) is Object
     )

@@ -9,9 +9,7 @@ from dpfix.analysis import (
     Plain,
     Site,
     Tensor,
-    force,
     forced_leaves,
-    options,
     syntax,
     tensors_in,
     torch_api,
@@ -112,14 +110,9 @@ def _as_tensor(target: Target, given: Input) -> list[Edit]:
         start, end = source.span(made.func.value)[1], source.span(made)[1]
         if is_a_tensor and source.text[start] == ".":
             return [Edit(start, end, "")]
-    _require_a_value(given)
+    signatures.require_a_value(given)
     constructor, imports = spelling.spell(given.site, "torch.as_tensor")
     return imports + rewrite.pass_to(source, node, constructor)
-
-
-def _require_a_value(given: Input) -> None:
-    if len(given.given) < len(options(force(given.value))):
-        raise NoFixError("it may be None")
 
 
 def _by_index(target: Target, given: Input) -> Fix:
@@ -135,7 +128,7 @@ def _by_index(target: Target, given: Input) -> Fix:
     indices = signatures.free_name(Site(forward.file, forward.node, forward), "indices", "rows")
     picks = []
     for other in lists:
-        _require_a_value(other)
+        signatures.require_a_value(other)
         if other.fault is not Fault.TEXT and not all(map(is_python_data, other.given)):
             raise NoFixError(f"`{other.name}` may hold tensors, and each of those is split")
         is_array = any(getattr(value, "kind", "") == "array" for value in other.given)
@@ -174,7 +167,7 @@ def stack(target: Target, given: Input) -> Fix:
         raise NoFixError("nothing shows that the samples are tensors of one shape")
     if type(members[0]) is not Tensor or not all(map(_suits_a_tensor, given.uses)):
         raise NoFixError("forward needs a list")
-    _require_a_value(given)
+    signatures.require_a_value(given)
     edits = _stacked(given.call.site, given.node)
     return Fix("unsafe", f"{note} They must all have one shape.", tuple(edits))
 
@@ -194,6 +187,7 @@ def _has_a_fixed_shape(sample: object) -> bool:
 def pack_inside(target: Target, given: Input) -> Fix:
     """Callers pass the padded tensor and the lengths, and forward packs its own share."""
     forward, name = given.path.entry, given.name
+    signatures.require_a_value(given)
     returned = (tensor for _, value in given.path.facts.returns for tensor in tensors_in(value))
     if any(tensor.subject is given.subject for tensor in returned):
         raise NoFixError("forward returns a PackedSequence too, which cannot be gathered")

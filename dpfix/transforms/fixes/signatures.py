@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Iterable
 
-from dpfix.analysis import File, Function, Site, syntax
+from dpfix.analysis import File, Function, Site, force, options, syntax
 from dpfix.analysis.queries.argument_sources import variable_mentions
 from dpfix.analysis.queries.argument_uses import passed_for
 from dpfix.analysis.queries.forward_calls import forward_calls
@@ -37,6 +37,12 @@ def every_passing(given: Input) -> list[Passing]:
         if node and syntax.literal(node) is not None:
             passings.append((site, node))
     return passings
+
+
+def require_a_value(given: Input) -> None:
+    may_be_none = len(given.given) < len(options(force(given.value)))
+    if may_be_none or any(getattr(value, "otherwise", "") for value in given.given):
+        raise NoFixError("it may be None")
 
 
 def line_of(site: Site) -> str:

@@ -2,10 +2,10 @@
 
 import ast
 
-from dpfix.analysis import Site, syntax
+from dpfix.analysis import Happening, Site, syntax
 from dpfix.analysis.queries import samples
 from dpfix.analysis.queries.argument_sources import unconverted
-from dpfix.analysis.queries.argument_uses import passed_for
+from dpfix.analysis.queries.argument_uses import Use, passed_for
 from dpfix.analysis.queries.inputs import Input
 from dpfix.transforms.diagnostic import Fix
 from dpfix.transforms.fixes import rewrite, signatures
@@ -18,28 +18,32 @@ _SIZED = ("torch.zeros", "torch.ones", "torch.rand", "torch.randn")
 def expand(target: Target, given: Input) -> Fix:
     """One view for each sample is split just as the batch is, on any number of GPUs."""
     name, forward = given.name, given.path.entry
-    is_matrix = all(getattr(value, "rank", None) == 2 for value in given.given)
+    rank = getattr(given.given[0], "rank", None)
     if any(_multiplies_the_rows(use.call, use.mention.node) for use in given.uses):
         raise NoFixError("it mixes the rows of the input, so those cannot be split at all")
-    if not (
-        given.subject.is_unbatched or samples.shared_matrix_use(given.uses, is_matrix=is_matrix)
-    ):
+    is_multiplied = samples.shared_matrix_use(given.uses, is_matrix=rank == 2)
+    is_broadcast = rank == 1 and all(map(_is_broadcast, given.uses))
+    is_a_mask = any(use.events_at(use.call, Happening.SEQUENCE) for use in given.uses)
+    if not ((given.subject.is_unbatched and is_a_mask) or is_multiplied or is_broadcast):
         raise NoFixError("nothing shows that every replica needs all of it")
-    is_optional = any(getattr(value, "otherwise", "") for value in given.given)
-    if is_optional or len(given.given) > 1:
-        raise NoFixError("it is not always a tensor")
+    signatures.require_a_value(given)
     pick = f"{name} = {name}[{'0' if given.dim == 0 else ':, 0'}]"
     is_tested = any(isinstance(use.mention.parent, ast.Compare) for use in given.uses)
     lines = [f"if {name} is not None:", pick] if is_tested or name in forward.defaults else [pick]
     steps = [signatures.start_with(forward, *lines)]
     for call, node in signatures.every_passing(given):
         size = _batch_size(given, call)
-        suffix = (
-            f".expand({size}, -1, -1)" if given.dim == 0 else f"[:, None].expand(-1, {size}, -1)"
-        )
+        rest = ", -1" * (rank or 2)
+        suffix = f".expand({size}{rest})" if given.dim == 0 else f"[:, None].expand(-1, {size}, -1)"
         steps.append((call.file, rewrite.append(call.file.source, node, suffix)))
     note = "Pass a view of it for each sample, and take one in forward. The split copies them all."
     return target.fix("unsafe", f"{note} {signatures.UNSEEN_CALLERS}", steps)
+
+
+def _is_broadcast(use: Use) -> bool:
+    """`scores * weights`, or a loss's `weight=weights`."""
+    parent = use.mention.parent
+    return isinstance(parent, ast.BinOp) or getattr(parent, "arg", "") in ("weight", "pos_weight")
 
 
 def _multiplies_the_rows(call: ast.Call | None, matrix: ast.expr) -> bool:
