@@ -13,9 +13,10 @@ from dpfix.analysis import (
     batch_rows,
     called_paths,
     force,
+    hints,
     wrapped_calls,
 )
-from dpfix.analysis.queries import samples
+from dpfix.analysis.queries import inputs, samples
 from dpfix.analysis.queries.argument_uses import argument_uses
 from dpfix.analysis.queries.batch_objects import may_be_a_named_tuple, tensor_fields
 from dpfix.analysis.queries.inputs import Fault, Input, inputs_of, per_sample_parts
@@ -133,7 +134,7 @@ def _require_a_known_batch_dim(given: Input) -> None:
 def _fields(given: Input) -> list[str]:
     objects = (value for value in given.given if type(value) is Object)
     held = [n for o in objects for n, field in o.attributes.items() if type(field.value) is Tensor]
-    return tensor_fields(given.program, given.path, given.name) or held
+    return inputs.tensor_fields(given) or held
 
 
 def _listed(fields: list[str]) -> str:
@@ -189,7 +190,8 @@ def _stored_inputs(target: Target, call: Event, summary: Summary) -> Iterator[Di
 def _in_forward(target: Target, summary: Summary) -> Iterator[Diagnostic]:
     """With no call in sight, the fields that forward reads show a batch object."""
     for name, subject in summary.facts.arguments.items():
-        fields = tensor_fields(target.program, summary, name) if subject.fields else []
+        is_object = subject.fields and not hints.looks_like_settings(name)
+        fields = list(tensor_fields(target.program, summary, name)) if is_object else []
         site = next((subject.fields[field][1] for field in fields if field in subject.fields), None)
         if (
             site

@@ -294,7 +294,7 @@ REPORTED = {
         "model(load())",
     ),
     "one_graph_that_forward_converts": script(
-        "adj = adj.float()\nreturn torch.mm(adj, self.fc(x))",
+        "adj = adj.to(x.device)\nreturn torch.mm(adj, self.fc(x))",
         "x, adj",
         "model(x, torch.rand(5, 5).cuda())",
     ),
@@ -323,6 +323,9 @@ WORKING = {
         "batch",
         "for batch in load():\n    model(batch)",
         before="class Record(dict):\n    __getattr__ = dict.get",
+    ),
+    "object_of_numbers": script(
+        "return self.fc(x) * extra.scale", "x, extra", "for extra in load():\n    model(x, extra)"
     ),
     "output_of_another_model": script("return self.fc(out.logits)", "out", "model(load()(x))"),
     "spread_mapping": script(

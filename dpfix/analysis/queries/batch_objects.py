@@ -2,7 +2,7 @@
 
 import ast
 
-from dpfix.analysis import hints
+from dpfix.analysis.domain.evidence import Subject
 from dpfix.analysis.domain.values import Object, Site, Value
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
@@ -28,18 +28,16 @@ def is_collection(program: Program, value: Object) -> bool:
     )
 
 
-def tensor_fields(program: Program, path: Summary, name: str) -> list[str]:
+def tensor_fields(program: Program, path: Summary, name: str) -> dict[str, Subject]:
     """The attributes of an argument that forward or a child of it computes with."""
     subject = path.facts.arguments[name]
-    if hints.looks_like_settings(name):
-        return []
     subjects = [subject]
     if path.children and not subject.is_tensor_somewhere():
         reads = [use for use in argument_uses(program, path, name) if use.field]
         handed = (u.path.facts.arguments.get(syntax.last_name(u.mention.node)) for u in reads)
         subjects += filter(None, handed)
     fields = (item for found in subjects for item in found.fields.items())
-    return list(dict.fromkeys(n for n, (f, _) in fields if f.on_device or f.is_tensor_somewhere()))
+    return {n: f for n, (f, _) in fields if f.on_device or f.is_tensor_somewhere()}
 
 
 def is_unknown_batch(program: Program, argument: Site, fields: list[str]) -> bool:

@@ -157,8 +157,7 @@ def _fault(given: Input, value: Value) -> Fault | None:
     elif value is UNKNOWN and is_shared_matrix(given):
         return Fault.UNBATCHED
     elif type(value) is UserMapping or batch_objects.is_user_mapping(program, value):
-        is_data = given.uses and not hints.looks_like_settings(given.name)
-        if is_data and _holds_the_batch(given):
+        if given.uses and _holds_the_batch(given):
             return Fault.OBJECT if tensor_fields(given) else Fault.MAPPING
     elif _is_batch_object(given, value):
         return Fault.OBJECT
@@ -185,7 +184,15 @@ def _holds_the_batch(given: Input) -> bool:
 
 
 def tensor_fields(given: Input) -> list[str]:
-    return batch_objects.tensor_fields(given.program, given.path, given.name)
+    """What the object holds decides where that is known, and otherwise the parameter's name."""
+    objects = (value for value in given.given if type(value) is Object)
+    held = {name: type(field.value) for o in objects for name, field in o.attributes.items()}
+    is_settings = hints.looks_like_settings(given.name)
+    return [
+        name
+        for name in batch_objects.tensor_fields(given.program, given.path, given.name)
+        if held.get(name) is Tensor or not (is_settings or held.get(name) is Plain)
+    ]
 
 
 def _is_batch_object(given: Input, value: Value) -> bool:
@@ -195,6 +202,9 @@ def _is_batch_object(given: Input, value: Value) -> bool:
         has_tensors = any(type(field.value) is Tensor for field in value.attributes.values())
         return bool(tensor_fields(given)) or (has_tensors and given.subject.has_methods)
     fields = tensor_fields(given) if value is UNKNOWN else []
+    if fields and given.tensors_beside:  # `x * extra.scale` may well be a number.
+        read = batch_objects.tensor_fields(given.program, given.path, given.name)
+        fields = [name for name in fields if read[name].is_tensor_somewhere()]
     return bool(fields) and batch_objects.is_unknown_batch(given.program, given.site, fields)
 
 
