@@ -1,21 +1,28 @@
-"""`torch.utils.data`."""
+"""`torch.utils.data`, and the progress bars around its loaders."""
 
 import ast
 
 from dpfix.analysis.domain.events import Arguments, Event, Operand
 from dpfix.analysis.domain.values import (
+    NUMBER,
+    TEXT,
     UNKNOWN,
     Items,
     Loader,
     Module,
+    Object,
+    Partial,
     Place,
+    Plain,
     Routine,
     Stale,
     Tensor,
     Value,
 )
 from dpfix.analysis.interpreter.behaviours import ELEMENT, call_value
+from dpfix.analysis.interpreter.calls import call_special
 from dpfix.analysis.interpreter.frame import Frame
+from dpfix.analysis.libraries.mappings import TOKENIZER
 from dpfix.analysis.libraries.registry import models, within
 from dpfix.analysis.project import syntax
 
@@ -26,7 +33,7 @@ from dpfix.analysis.project import syntax
 )
 def _loader(frame: Frame, call: Event) -> Value:
     collate, dataset, rows = call["collate_fn"], call["dataset"], call.constant("batch_size", 1)
-    if isinstance(collate, Routine | Module | Stale):
+    if isinstance(collate, Routine | Module | Stale | Object | Partial) or collate is TOKENIZER:
         samples: Operand = (syntax.untouchable(call.node), Items("list", [UNKNOWN]))
         return Loader(call, call_value(frame, collate, Arguments(call.node, [samples], {})))
     if call.operand("collate_fn") or call.operand("batch_sampler"):
@@ -52,6 +59,30 @@ def _batch_of(dataset: Value, rows: int | None) -> Value:
     return UNKNOWN
 
 
+@models(*within("tqdm", "tqdm auto.tqdm notebook.tqdm"), signature="iterable")
+def _progress_bar(frame: Frame, call: Event) -> Value | None:
+    batches = call["iterable"]
+    if type(batches) is Items and batches.kind == "iterator":
+        return batches
+    return batches if type(batches) is Loader else None
+
+
 @ELEMENT.of(Loader)
 def _batch(frame: Frame, node: ast.expr, loader: Loader) -> Value:
+    call, dataset = loader.built, loader.built["dataset"]
+    # Only a run that has wrapped a model needs to know which of its inputs are strings.
+    if type(dataset) is Object and frame.run.has_choices and not call.operand("collate_fn"):
+        index = Arguments(call.node, [(syntax.untouchable(call.node), NUMBER)], {})
+        return _with_strings_listed(call_special(frame, dataset, dataset.cls, "__getitem__", index))
     return loader.batch
+
+
+def _with_strings_listed(sample: Value) -> Value:
+    """The default collation leaves strings in a list. Nothing is claimed about the rest."""
+    if type(sample) is Plain and sample.kind == "text":
+        return Items("list", [TEXT])
+    if type(sample) is Items and sample.exact:
+        columns = [_with_strings_listed(member) for member in sample.members]
+        if any(column is not UNKNOWN for column in columns):
+            return Items(sample.kind, columns, exact=True, keys=list(sample.keys))
+    return UNKNOWN
