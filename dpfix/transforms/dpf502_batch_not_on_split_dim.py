@@ -2,21 +2,60 @@
 
 from collections.abc import Iterable, Iterator
 
-from dpfix.analysis import Happening, Site, Summary, Value, constant_of, is_switched_off, tensors_in
-from dpfix.transforms.diagnostic import Diagnostic
+from dpfix.analysis import (
+    Happening,
+    Site,
+    Summary,
+    Value,
+    constant_of,
+    is_switched_off,
+    tensors_in,
+    wrapped_calls,
+)
+from dpfix.analysis.queries.layouts import (
+    argument_layouts,
+    has_time_major_input,
+    passed,
+    result_layout,
+    trace_of,
+)
+from dpfix.transforms.diagnostic import Diagnostic, Fix
+from dpfix.transforms.fixes import batch_dims
+from dpfix.transforms.fixes.boundary import NoFixError
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Related, Target, once_per_node
 
 CODE = "DPF502"
 
+Fault = tuple[Site, str, str]
+"""Where it is, what is wrong, and what to do."""
+
 
 def check(target: Target) -> Iterable[Diagnostic]:
-    return once_per_node(
-        target.report(CODE, site, message, related=_wrap_of(target, summary), advice=advice)
-        for summary, dim in target.outermost_paths
-        for site, message, advice in _faults(summary, dim)
-        if target.holds(site) and not is_switched_off(summary.facts, site)
-    )
+    return once_per_node(d for path in target.outermost_paths for d in _reports(target, *path))
+
+
+def _reports(target: Target, summary: Summary, dim: object) -> Iterator[Diagnostic]:
+    faults = [
+        fault
+        for fault in (*_arguments(target, summary, dim), *_results(target, summary, dim))
+        if target.holds(fault[0]) and not is_switched_off(summary.facts, fault[0])
+    ]
+    fix: Fix | None = None
+    obstacle = ""
+    try:
+        fix = batch_dims.fix_for(target, summary) if faults else None
+    except NoFixError as reason:
+        obstacle = f" There is no fix, because {reason}."
+    for site, message, advice in faults:
+        yield target.report(
+            CODE,
+            site,
+            message,
+            related=_wrap_of(target, summary),
+            fix=fix,
+            advice="" if fix else advice + obstacle,
+        )
 
 
 def _wrap_of(target: Target, summary: Summary) -> list[Related]:
@@ -24,14 +63,15 @@ def _wrap_of(target: Target, summary: Summary) -> list[Related]:
     return [(wrapper.site, "wrapped here")] if wrapper else []
 
 
-def _faults(summary: Summary, dim: object) -> Iterator[tuple[Site, str, str]]:
+def _arguments(target: Target, summary: Summary, dim: object) -> Iterator[Fault]:
     for event in summary.facts.of(Happening.SEQUENCE):
         batch_first = constant_of(event.result)
         # The axis follows dim 0, which holds the time steps under `dim=1`.
         wrong_dim = (
             0 if batch_first is (dim == 1) else 1 if dim == 0 and batch_first is True else None
         )
-        if dim in (0, 1) and (sequence := _argument_at(event.receiver, wrong_dim)):
+        sequence = _argument_at(event.receiver, wrong_dim) if dim in (0, 1) else ""
+        if sequence and not _arrives_packed(target, summary, sequence):
             yield (
                 event.site,
                 f"`{sequence}` is split along its time steps, "
@@ -40,20 +80,47 @@ def _faults(summary: Summary, dim: object) -> Iterator[tuple[Site, str, str]]:
                 "or wrap a time-major model with `dim=1`.",
             )
     for event in summary.facts.of(Happening.HIDDEN_STATE) if dim == 0 else ():
-        if state := _argument_at(event.receiver, 0):
+        if (state := _argument_at(event.receiver, 0)) and not _is_rearranged(event.receiver, state):
             yield (
                 event.site,
                 f"the hidden state `{state}` has its batch in dim 1, but is split on dim 0",
                 "Pass and return the state with the batch first, and transpose it inside forward.",
             )
+
+
+def _is_rearranged(state: Value, argument: str) -> bool:
+    """After `if state is not None: state = tuple(...)`, the argument itself can only be None."""
+    made = (t for t in tensors_in(state) if not (t.subject or t.axis))
+    return any(root.name == argument for tensor in made for root in tensor.roots)
+
+
+def _arrives_packed(target: Target, summary: Summary, argument: str) -> bool:
+    """A PackedSequence has no time dim. That it cannot be split is for DPF501 to say."""
+    wrappers = target.wrapping.outermost.get(summary.cls, ())
+    calls = (call for call, wrapper in wrapped_calls(target.scripts) if wrapper in wrappers)
+    tags = {getattr(v, "tag", "") for call in calls for v in passed(call, summary, argument)}
+    return tags == {"packed"}
+
+
+def _results(target: Target, summary: Summary, dim: object) -> Iterator[Fault]:
+    if dim == 1 and has_time_major_input(argument_layouts(target.program, summary)):
+        for site, value in trace_of(target.program, summary).facts.returns:
+            layouts = filter(None, map(result_layout, tensors_in(value)))
+            if any(layout.dim == 0 or layout.form == "folded" for layout in layouts):
+                yield (
+                    site,
+                    "the result does not have its batch in dim 1, but is gathered on dim 1",
+                    "Return it with the batch second.",
+                )
     for site, value in summary.facts.returns if dim == 0 else ():
-        if any(tensor.axis and tensor.axis.dim != 0 for tensor in tensors_in(value)):
+        tensors = tensors_in(value)
+        if any(t.axis and t.axis.dim != 0 and t.tag != "hidden" for t in tensors):
             yield (
                 site,
                 "the result does not have its batch in dim 0, but is gathered on dim 0",
                 "Return it with the batch first.",
             )
-        elif any(tensor.tag == "hidden" for tensor in tensors_in(value)):
+        elif any(tensor.tag == "hidden" for tensor in tensors):
             yield (
                 site,
                 "the returned hidden state has its batch in dim 1, but is gathered on dim 0",
@@ -79,7 +146,12 @@ RULE = Rule(
         "Splitting dim 0 then cuts the sequences or the layers. With time-major "
         "input nothing raises, and the results are wrong."
     ),
-    fix_safety="None. Needs a wrapped model, or `--assume-wrapped`.",
+    fix_safety=(
+        "Unsafe, because it changes what callers have to pass. The wrapper gets `dim=1` if every "
+        "argument and result has its batch there. Otherwise those that do are transposed on both "
+        "sides of each call. No fix where a time-major model has a tensor whose batch cannot be "
+        "found, or where a caller is out of reach. Needs a wrapped model, or `--assume-wrapped`."
+    ),
     before="""\
 class Net(nn.Module):
     def __init__(self):

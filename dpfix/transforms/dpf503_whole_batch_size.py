@@ -1,12 +1,15 @@
 """DPF503: the whole batch's size, or a shard's longest length, in forward."""
 
 import ast
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 from dpfix.analysis import (
+    UNPACK_SEQUENCE,
     Event,
     Happening,
     Plain,
+    Site,
     Summary,
     Value,
     Wrapper,
@@ -15,12 +18,23 @@ from dpfix.analysis import (
     force,
     is_longest,
     named_arguments,
+    split_dim,
     stored_constant,
     syntax,
     tensors_in,
+    torch_api,
     wrapped_calls,
 )
-from dpfix.transforms.diagnostic import Diagnostic
+from dpfix.analysis.queries.size_sources import (
+    argument_for,
+    defaulted_parameter,
+    size_sources,
+    stored_value,
+)
+from dpfix.transforms.diagnostic import Diagnostic, Fix, Safety
+from dpfix.transforms.fixes import replica_sizes
+from dpfix.transforms.fixes.boundary import NoFixError
+from dpfix.transforms.fixes.replica_sizes import Step
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target, call_chain, once_per_node, quoted
 
@@ -31,6 +45,11 @@ _WHOLE_BATCH = "uses the size of the whole batch, but a replica gets only a part
 _LONGEST = (
     "uses the longest length in this replica's part of the batch, which differs between replicas"
 )
+_ROWS_NOTE = "Take the batch's size from the input."
+_ROWS_RISK = " Results change if the size was meant to be another."
+_WIDTH_NOTE = "Use the padded input's width. Results get wider where the input has spare padding."
+_SIZED = {"view", "reshape", *torch_api.FACTORIES, *torch_api.RANDOM_FACTORIES, *torch_api.NEW}
+_MAXIMA = ("torch.max", "builtins.max")
 
 
 def check(target: Target) -> Iterable[Diagnostic]:
@@ -57,37 +76,140 @@ def _padded(target: Target, summary: Summary) -> Iterator[Diagnostic]:
 def _passed_in(target: Target, call: Event, wrapper: Wrapper) -> Iterator[Diagnostic]:
     for summary in called_paths(target.program, wrapper) if target.holds(call.site) else ():
         for name, node, value in named_arguments(call, summary.entry):
-            subject = summary.facts.arguments.get(name)
-            if (
-                subject
-                and subject.is_number
-                and (syntax.size_query(node)[1] == 0 or _is_whole_batch(value, set()))
-            ):
+            is_rows = syntax.size_query(node)[1] == split_dim(wrapper)
+            if _is_used_as_a_size(summary, name) and (is_rows or _is_whole_batch(value, set())):
                 site = call.site.at(node)
-                message = f"{quoted(site)} is the size of the whole batch, and is not split"
+                plan = partial(replica_sizes.rows_for_passed, target, summary, name)
+                fix, obstacle = _attempt(target, "unsafe", _ROWS_NOTE + _ROWS_RISK, plan)
                 yield target.report(
-                    CODE, site, message, advice="Take the size from the input, inside forward."
+                    CODE,
+                    site,
+                    f"{quoted(site)} is the size of the whole batch, and is not split",
+                    fix=fix,
+                    advice=obstacle and f"Take the size from the input, inside forward. {obstacle}",
                 )
+
+
+def _is_used_as_a_size(summary: Summary, name: str) -> bool:
+    if subject := summary.facts.arguments.get(name):
+        return subject.is_number
+    # An annotation or a default has made it a plain number, whose uses leave no mark.
+    calls = summary.facts.of(*(f"torch.{function}" for function in _SIZED))
+    direct = (node for call in calls if not call.site.caller for node, _ in call.arguments.all())
+    return any(getattr(node, "id", "") == name for node in direct)
+
+
+def _attempt(
+    target: Target, safety: Safety, note: str, plan: Callable[[], list[Step]]
+) -> tuple[Fix | None, str]:
+    """The fix, or why there is none."""
+    try:
+        return target.fix(safety, note, plan()), ""
+    except NoFixError as reason:
+        return None, f"There is no fix, because {reason}."
 
 
 def _reports(target: Target, summary: Summary) -> Iterator[Diagnostic]:
     wrapper = target.wrapper_of(summary)
-    calls = (call for call, called in wrapped_calls(target.scripts) if called is wrapper)
+    calls = [call for call, called in wrapped_calls(target.scripts) if called is wrapper]
     batches = {batch_rows(call) for call in calls} - {1}  # One sample only warms the model up.
     for event in [*summary.facts.of(Happening.SIZE), *_baked_in(target, summary)]:
         site, size = event.site, event.receiver
         is_whole = not is_longest(size)
-        if target.holds(site) and (not is_whole or _is_whole_batch(size, batches)):
-            yield target.report(
-                CODE,
-                site,
-                f"{quoted(site)} {_WHOLE_BATCH if is_whole else _LONGEST}",
-                related=[
-                    (size.site if type(size) is Plain else None, "the size comes from here"),
-                    *call_chain(site),
-                ],
-                advice=f"Take the size from the input, as in `x.size({0 if is_whole else 1})`.",
-            )
+        if not target.holds(site):
+            continue
+        if is_whole:
+            if not _is_whole_batch(size, batches) or _is_a_coincidence(summary, event):
+                continue
+            is_proved = batches == {stored_constant(size)}
+            plan = partial(_take_rows, target, summary, event, batches)
+            note = _ROWS_NOTE if is_proved else _ROWS_NOTE + _ROWS_RISK
+            fix, obstacle = _attempt(target, "safe" if is_proved else "unsafe", note, plan)
+        else:
+            maxima = _maxima_behind(summary, site)
+            needed = [pair for pair in maxima if not _is_overridden(pair[0], calls)]
+            if maxima and not needed:
+                continue
+            plan = partial(_take_width, target, summary, needed)
+            fix, obstacle = _attempt(target, "unsafe", _WIDTH_NOTE, plan)
+        advice = f"Take the size from the input, as in `x.size({0 if is_whole else 1})`."
+        yield target.report(
+            CODE,
+            site,
+            f"{quoted(site)} {_WHOLE_BATCH if is_whole else _LONGEST}",
+            related=[
+                (size.site if type(size) is Plain else None, "the size comes from here"),
+                *call_chain(site),
+            ],
+            fix=fix,
+            advice=obstacle and f"{advice} {obstacle}",
+        )
+
+
+def _is_a_coincidence(summary: Summary, event: Event) -> bool:
+    """A new tensor has its batch in dim 1 only if it is a recurrent layer's state."""
+    node = event.site.node
+    is_new = syntax.last_name(getattr(node, "func", None)) not in ("view", "reshape")
+    if not is_new or getattr(force(event.receiver), "role", "") == "batch size":
+        return False
+    states = (t for e in summary.facts.of(Happening.HIDDEN_STATE) for t in tensors_in(e.receiver))
+    sites = (s for t in states for s in (t.made, *(o.site for o in (*t.origins, *t.freed_from))))
+    return not any(site and site.node is node for site in sites)
+
+
+def _take_rows(
+    target: Target, summary: Summary, event: Event, batches: set[int | None]
+) -> list[Step]:
+    if event not in summary.facts.of(Happening.SIZE):
+        raise NoFixError("the constructor makes this tensor")
+    reads = {}
+    for source in size_sources(event.site):
+        value = stored_value(target.program, summary, source)
+        if value and _is_whole_batch(value, batches) and _home(value) is _home(event.receiver):
+            reads[ast.unparse(source.node)] = source
+    if len(reads) != 1:
+        raise NoFixError("the size does not come from one stored value")
+    return replica_sizes.rows_for_stored(target, summary, *reads.values())
+
+
+def _home(size: Value) -> ast.AST | None:
+    """Where a number is stored. Two that are equal need not be the same."""
+    size = force(size)
+    is_named = getattr(size, "role", "") == "batch size"
+    return size.site.node if type(size) is Plain and size.site and not is_named else None
+
+
+def _maxima_behind(summary: Summary, site: Site) -> list[tuple[Site, Event]]:
+    """Each `int(lengths.max())` or the like that a size comes from, with the `max` in it."""
+    maxima = {call.node: call for call in summary.facts.of(*_MAXIMA) if is_longest(call.result)}
+    return [
+        (source, maxima[call])
+        for source in size_sources(site)
+        for call in syntax.calls_in(source.node)
+        if call in maxima and _only_converts(source.node, call)
+    ]
+
+
+def _only_converts(node: ast.AST, maximum: ast.Call) -> bool:
+    outer = set(syntax.calls_in(node)) - set(syntax.calls_in(maximum))
+    return all(syntax.last_name(call.func) in ("int", "item", "long", "cpu") for call in outer)
+
+
+def _is_overridden(source: Site, calls: list[Event]) -> bool:
+    """Whether the longest length is only the default for a width that callers do pass."""
+    parameter = defaulted_parameter(source)
+    callers = [source.caller.node] if source.caller else [call.node for call in calls]
+    if not (parameter and source.function and callers):
+        return False
+    return all(argument_for(source.function, parameter, call) for call in callers)
+
+
+def _take_width(target: Target, summary: Summary, maxima: list[tuple[Site, Event]]) -> list[Step]:
+    if len(maxima) != 1:
+        raise NoFixError("the width does not come from one set of lengths")
+    if not all(call.operand("total_length") for call in summary.facts.of(UNPACK_SEQUENCE)):
+        raise NoFixError("an unpacked sequence has the same width, and needs `total_length` first")
+    return replica_sizes.width_for_longest(target, summary, *maxima[0])
 
 
 def _is_whole_batch(size: Value, batches: set[int | None]) -> bool:
@@ -115,7 +237,12 @@ RULE = Rule(
         "`lengths.max()` differs between replicas, so it matches neither the padded input nor "
         "the other replicas' outputs."
     ),
-    fix_safety="None. Needs a wrapped model, or `--assume-wrapped`.",
+    fix_safety=(
+        "The size is taken from the input, and handed to a helper that has no tensor of its own. "
+        "Safe where a stored size is known to equal that of every batch, and otherwise unsafe. No "
+        "fix for a width that is computed from the data, or for a tensor that the constructor "
+        "makes. Needs a wrapped model, or `--assume-wrapped`."
+    ),
     before="""\
 class Net(nn.Module):
     def __init__(self):
@@ -134,6 +261,7 @@ class Net(nn.Module):
     def __init__(self):
         super().__init__()
         self.fc = nn.Linear(4, 4)
+        self.batch_size = 8
 
     def forward(self, x):
         return self.fc(x.view(x.size(0), 4))

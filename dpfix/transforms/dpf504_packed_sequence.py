@@ -22,6 +22,7 @@ from dpfix.analysis import (
 from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.fixes import rewrite, spelling
+from dpfix.transforms.fixes.boundary import fresh_name
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target, call_chain, once_per_node, quoted
 
@@ -162,20 +163,39 @@ def _with_total_length(target: Target, summary: Summary, site: Site) -> list[Edi
     if not earlier or not (padded := earlier[-1].operand("input")):
         return None
     packing, (node, value) = earlier[-1], padded
-    batch_first = packing.constant("batch_first", False)
-    if batch_first is ... or not syntax.is_pure(node):
+    time_dim = _time_dim(target, packing)
+    if time_dim is None or isinstance(node, ast.Starred):
         return None
-    length = f"{source.segment(node)}.size({1 if batch_first else 0})"
     if isinstance(node, ast.Name) and site.names.get(node.id) is value:
-        return rewrite.add_argument(source, site.node, f"total_length={length}")
-    statement = syntax.parents_of(source, packing.site.node)[-1]
-    always_packed = implies(site.branch, packing.site.branch)
-    if not isinstance(statement, ast.Assign) or not rewrite.stands_alone(source, statement):
+        return rewrite.add_argument(source, site.node, f"total_length={node.id}.size({time_dim})")
+    parents = syntax.parents_of(source, packing.site.node)
+    statement = syntax.statement_among(parents)
+    is_direct = all(isinstance(p, ast.Call) for p in parents[parents.index(statement) + 1 :])
+    if not (isinstance(statement, ast.Assign) and is_direct):
         return None
-    if not always_packed or "total_length" in function.local_names:
+    if not (implies(site.branch, packing.site.branch) and rewrite.stands_alone(source, statement)):
         return None
-    saved = rewrite.insert_before(source, statement, f"total_length = {length}")
-    return saved + rewrite.add_argument(source, site.node, "total_length=total_length")
+    padded_input = source.segment(node)
+    if not syntax.is_pure(node):  # It must not be computed twice.
+        if "\n" in padded_input:
+            return None
+        name = fresh_name(function, "padded")
+        edits = rewrite.insert_before(source, statement, f"{name} = {padded_input}")
+        edits += rewrite.replace(source, node, name)
+        return edits + rewrite.add_argument(
+            source, site.node, f"total_length={name}.size({time_dim})"
+        )
+    name = fresh_name(function, "total_length")
+    edits = rewrite.insert_before(source, statement, f"{name} = {padded_input}.size({time_dim})")
+    return edits + rewrite.add_argument(source, site.node, f"total_length={name}")
+
+
+def _time_dim(target: Target, packing: Event) -> str | None:
+    batch_first, flag = packing.constant("batch_first", False), packing.operand("batch_first")
+    if batch_first is not ...:
+        return "1" if batch_first else "0"
+    is_readable = flag and syntax.is_pure(flag[0])
+    return f"1 if {target.source.segment(flag[0])} else 0" if flag and is_readable else None
 
 
 RULE = Rule(

@@ -103,7 +103,9 @@ def _several(frame: Frame, call: Event, tensor: Tensor) -> Value:
 def _resize(frame: Frame, call: Event, tensor: Tensor) -> Value:
     given = call.arguments.positional[1:]
     sizes, is_view = sizes_in(given), call.function in ("view", "reshape")
-    note_sizes(frame, call.node, sizes, tensor.axis.dim if is_view and tensor.axis else None)
+    # In `view(-1, width)` of a time-major tensor, the batch has gone into the first size.
+    keeps_batch = is_view and tensor.axis and tensor.axis.dim < len(sizes) - 1
+    note_sizes(frame, call.node, sizes, tensor.axis.dim if tensor.axis and keeps_batch else None)
     result = tensor.derived()
     if is_view and not call.arguments.spread:
         result.axis = position_of_rows(sizes)

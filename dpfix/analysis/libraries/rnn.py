@@ -6,6 +6,7 @@ from dpfix.analysis.domain.events import Event, Happening
 from dpfix.analysis.domain.evidence import Subject
 from dpfix.analysis.domain.values import UNKNOWN, Axis, Items, Module, Place, Plain, Tensor, Value
 from dpfix.analysis.interpreter.frame import Frame
+from dpfix.analysis.interpreter.plain import TRUE
 from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.libraries.factories import as_tensor
 from dpfix.analysis.libraries.layers import apply_layer
@@ -14,10 +15,13 @@ from dpfix.analysis.libraries.registry import models, within
 
 PACK = "torch.nn.utils.rnn.pack_padded_sequence"
 UNPACK_SEQUENCE = "torch.nn.utils.rnn.pad_packed_sequence"
+RECURRENT_CALLS = [f"torch.nn.{name}.forward" for name in sorted(torch_api.RECURRENT)]
+_SEQUENCES = ("src", "tgt", "memory", "query", "key", "value")
 _MASKS = ("mask", "src_mask", "tgt_mask", "attn_mask")
+_PADDING_MASKS = [f"{of}key_padding_mask" for of in ("", "src_", "tgt_", "memory_")]
 
 
-@models(*(f"torch.nn.{name}.forward" for name in torch_api.RECURRENT), signature="input hx")
+@models(*RECURRENT_CALLS, signature="input hx")
 def _recur(frame: Frame, call: Event) -> Value:
     sequence = call["input"]
     # It also takes a PackedSequence.
@@ -27,31 +31,40 @@ def _recur(frame: Frame, call: Event) -> Value:
     _note_sequence(frame, call, sequence)
     if call.operand("hx"):
         frame.note(Happening.HIDDEN_STATE, call.node, call["hx"])
-    output = Tensor(Place.MODEL)
+    output, hidden = Tensor(Place.MODEL), Tensor(Place.MODEL, tag="hidden")
     if type(sequence) is Tensor:
         output.tag = "packed" if sequence.tag == "packed" else ""
         output.subject, output.axis = sequence.subject, sequence.axis
-    hidden = Tensor(Place.MODEL, tag="hidden")
+        axis = None if output.tag else sequence.axis
+        if axis and (axis.dim, _batch_first(call.receiver)) in ((0, True), (1, False)):
+            hidden.axis = Axis(axis.argument, 1)
     last = Items("tuple", [hidden, hidden], exact=True) if ".LSTM." in call.name else hidden
     return Items("tuple", [output, last], exact=True)
 
 
-@models("torch.nn.TransformerEncoder.forward", signature="src mask")
-@models("torch.nn.TransformerEncoderLayer.forward", signature="src src_mask")
+@models("torch.nn.TransformerEncoder.forward", signature="src mask src_key_padding_mask")
+@models("torch.nn.TransformerEncoderLayer.forward", signature="src src_mask src_key_padding_mask")
+@models("torch.nn.Transformer.forward", signature="src tgt src_mask tgt_mask")
 @models(
-    *within("torch.nn", ["Transformer.forward", "TransformerDecoder.forward"]),
-    *within("torch.nn", ["TransformerDecoderLayer.forward", "MultiheadAttention.forward"]),
+    *within("torch.nn", "TransformerDecoder.forward TransformerDecoderLayer.forward"),
+    signature="tgt memory tgt_mask",
 )
+@models("torch.nn.MultiheadAttention.forward", signature="query key value key_padding_mask")
 def _attend(frame: Frame, call: Event) -> Value:
     is_bare_attention = ".MultiheadAttention." in call.name
     result = apply_layer(frame, call, required=3 if is_bare_attention else 1)
     if result is None:
         return Tensor(Place.UNKNOWN)
-    _note_sequence(frame, call, call.arguments.first)
+    for name in filter(call.operand, _SEQUENCES):
+        _note_sequence(frame, call, call[name])
+    for name in filter(call.operand, _PADDING_MASKS):  # Their batch always comes first.
+        frame.note(Happening.SEQUENCE, call.node, call[name], TRUE)
     for mask in (call[name] for name in _MASKS):
         if type(mask) is Tensor and mask.subject:
             mask.subject.is_unbatched = True
-    return Items("tuple", [result, result], exact=True) if is_bare_attention else result
+    queries = call["tgt"] if call.operand("tgt") else call.arguments.first
+    output = replace(result, axis=getattr(queries, "axis", None))
+    return Items("tuple", [output, result], exact=True) if is_bare_attention else output
 
 
 def _note_sequence(frame: Frame, call: Event, sequence: Value) -> None:

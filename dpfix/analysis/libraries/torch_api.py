@@ -197,7 +197,8 @@ TUPLE_LAYERS = RECURRENT | _words("LSTMCell MultiheadAttention")
 
 
 KEEPS_LEADING_DIMS = re.compile(
-    r"^(?:Embedding|Linear|Tanh|Sigmoid|GELU)$|^(?:Conv|Dropout)|Norm|Pool|ReLU"
+    r"^(?:Embedding|Linear|Tanh|Sigmoid|SiLU|Mish|Flatten|Upsample|Identity)$"
+    r"|^(?:Conv|Dropout|Hard)|Norm|Pool|ReLU|ELU|Soft|Pad"
 )
 
 

@@ -1,0 +1,147 @@
+"""In which dim each argument and each result of a forward has its batch."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from dpfix.analysis import hints
+from dpfix.analysis.domain.events import Event, Happening
+from dpfix.analysis.domain.evidence import Subject
+from dpfix.analysis.domain.facts import Facts
+from dpfix.analysis.domain.values import (
+    Items,
+    Plain,
+    Tensor,
+    Value,
+    constant_of,
+    force,
+    leaves,
+    options,
+    tensors_in,
+)
+from dpfix.analysis.libraries.rnn import PACK, RECURRENT_CALLS
+from dpfix.analysis.program import Program
+from dpfix.analysis.queries.batch_trace import FOLDED, Trace, trace_batch
+from dpfix.analysis.queries.forward_calls import forward_calls
+from dpfix.analysis.queries.wrapping import named_arguments
+from dpfix.analysis.runs.starts import Summary
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    dim: int | None
+    """None where nothing shows it."""
+    form: Literal["tensor", "tuple", "nested", "scalar", "shared", "folded"] = "tensor"
+    """A `tuple` is flat, as an LSTM's state is. A `shared` tensor, such as an attention mask, is
+    the same for every sample. A `folded` one is `(steps * batch, width)`."""
+    is_state: bool = False
+
+
+def argument_layouts(program: Program, summary: Summary) -> dict[str, Layout]:
+    """For the arguments that may hold tensors."""
+
+    def find() -> dict[str, Layout]:
+        facts = trace_batch(program, summary, {}).facts
+        shown: dict[Subject, set[Layout]] = defaultdict(set)
+        for subject, layout in (*_sequences(facts), *_states(facts)):
+            shown[subject].add(layout)
+        layouts = {}
+        for name, subject in facts.arguments.items():
+            if found := shown[subject]:
+                layouts[name] = found.pop() if len(found) == 1 else Layout(None)
+            elif subject.is_unbatched:
+                layouts[name] = Layout(None, "shared")
+            elif layout := _as_passed(program, summary, facts, subject):
+                layouts[name] = layout
+        return layouts
+
+    return program.remember(("layouts", summary), find)
+
+
+def has_time_major_input(layouts: dict[str, Layout]) -> bool:
+    return any(layout.dim == 1 and not layout.is_state for layout in layouts.values())
+
+
+def trace_of(program: Program, summary: Summary) -> Trace:
+    """The trace with the batch where the arguments have it."""
+    layouts = argument_layouts(program, summary)
+    is_usual = not has_time_major_input(layouts)
+    dims = {
+        name: layout.dim
+        for name, layout in layouts.items()
+        if not (is_usual and layout == Layout(None))
+    }
+    return trace_batch(program, summary, dims)
+
+
+def result_layout(value: Value) -> Layout | None:
+    """That of something in a trace's result, or None if it holds no tensor."""
+    held = [leaf for leaf in leaves(value) if type(leaf) is not Plain]
+    if not held:
+        return None
+    found = {_tensor_layout(leaf) if type(leaf) is Tensor else Layout(None) for leaf in held}
+    layout = found.pop() if len(found) == 1 else Layout(None)
+    if type(value) is Tensor and not value.otherwise:
+        return layout
+    if layout.form != "tensor":
+        return Layout(None)
+    is_flat = type(value) is Items and value.kind == "tuple" and value.members == held
+    return Layout(layout.dim, "tuple" if is_flat else "nested", layout.is_state)
+
+
+def _tensor_layout(tensor: Tensor) -> Layout:
+    if tensor.tag == "hidden":
+        return Layout(1, is_state=True)
+    if tensor.rank == 0:
+        return Layout(0, "scalar")
+    if tensor.axis and tensor.axis.argument is FOLDED:
+        return Layout(1, "folded") if tensor.axis.dim == 0 else Layout(None)
+    return Layout(tensor.axis.dim if tensor.axis else None)
+
+
+def _sequences(facts: Facts) -> Iterator[tuple[Subject, Layout]]:
+    uses = [
+        (event.receiver, constant_of(event.result))
+        for event in facts.of(Happening.SEQUENCE)
+        if getattr(event.receiver, "tag", "") != "packed"
+    ]
+    uses += [(call["input"], call.constant("batch_first", False)) for call in facts.of(PACK)]
+    for sequence, batch_first in uses:
+        axis = sequence.axis if type(sequence) is Tensor else None
+        if axis and axis.argument and axis.dim < 2 and isinstance(batch_first, bool):
+            yield axis.argument, Layout(int(axis.dim == batch_first))
+
+
+def _states(facts: Facts) -> Iterator[tuple[Subject, Layout]]:
+    for call in facts.of(*RECURRENT_CALLS):
+        state = call["hx"]
+        is_pair = ".LSTM." in call.name and type(state) is Tensor
+        for tensor in tensors_in(state):
+            axis, subject = tensor.axis, tensor.subject
+            if subject and subject.any_of and (axis is None or axis.argument is subject):
+                # `h, c = state`, or `states[layer]`
+                yield subject.any_of[0], Layout(1, "tuple" if axis else "nested", is_state=True)
+            elif axis and axis.argument and axis.dim == 0:
+                yield axis.argument, Layout(1, "tuple" if is_pair else "tensor", is_state=True)
+
+
+def _as_passed(program: Program, summary: Summary, facts: Facts, subject: Subject) -> Layout | None:
+    """For an argument that no sequence layer takes. None if it is no tensor."""
+    calls = forward_calls(program, summary.cls).calls
+    given = [v for call in calls for v in passed(call, summary, subject.name)]
+    tensors = [tensor for value in given for tensor in tensors_in(value)]
+    if given and all(type(leaf) is Plain for value in given for leaf in leaves(value)):
+        return None
+    is_used_as_one = subject.is_tensor_somewhere() or subject.array_like or subject.has_parts
+    is_lengths = hints.looks_like_lengths(subject.name) and not subject.is_number
+    is_lengths |= any(subject in t.roots for p in facts.of(PACK) for t in tensors_in(p["lengths"]))
+    if is_lengths or (tensors and all(tensor.rank == 1 for tensor in tensors)):
+        return Layout(0)
+    return Layout(None) if tensors or is_used_as_one or subject.on_device else None
+
+
+def passed(call: Event, summary: Summary, parameter: str) -> list[Value]:
+    """What a call to forward may give for a parameter."""
+    named = named_arguments(call, summary.entry)
+    return [v for name, _, value in named if name == parameter for v in options(force(value))]

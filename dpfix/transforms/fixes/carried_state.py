@@ -1,0 +1,103 @@
+"""A recurrent state that a caller only hands from one call to the next.
+
+It can keep its new layout all the way round, so that only its first value needs a transpose.
+"""
+
+import ast
+from dataclasses import dataclass
+
+from dpfix.analysis import Event, File, Function, named_arguments, syntax
+from dpfix.analysis.queries.layouts import Layout
+
+_ANY_LAYOUT = {"detach", "detach_", "clone", "data", "to", "cuda", "numel", "tuple", "Variable"}
+
+
+@dataclass(frozen=True, slots=True)
+class CarriedState:
+    file: File
+    layout: Layout
+    initial: list[ast.expr]
+    settled: set[ast.expr]
+    """The arguments that pass it, and the targets that receive it."""
+
+
+def is_none_test(use: syntax.Mention) -> bool:
+    return isinstance(use.parent, ast.Compare) and syntax.literal(use.parent.comparators[0]) is None
+
+
+def unpacked_to(call: syntax.Mention) -> list[ast.expr]:
+    """`a` and `b` in `a, b = call()`."""
+    targets = call.parent.targets if isinstance(call.parent, ast.Assign) else []
+    parts = getattr(targets[0], "elts", []) if len(targets) == 1 else []
+    return [] if any(isinstance(part, ast.Starred) for part in parts) else parts
+
+
+def find(
+    calls: list[Event],
+    forward: Function,
+    arguments: dict[str, Layout],
+    results: dict[int | None, Layout],
+) -> list[CarriedState]:
+    receiving: dict[tuple[File, Function | None, str], dict[ast.expr, Layout]] = {}
+    passing: dict[ast.expr, Layout] = {}
+    for call in calls:
+        site = call.site
+        for position, node in enumerate(
+            unpacked_to(syntax.mention_of(site.file.source, call.node))
+        ):
+            if isinstance(node, ast.Name) and (layout := results.get(position)) and layout.is_state:
+                receiving.setdefault((site.file, site.function, node.id), {})[node] = layout
+        named = named_arguments(call, forward)
+        passing.update((node, arguments[name]) for name, node, _ in named if name in arguments)
+    found = (_follow(*variable, targets, passing) for variable, targets in receiving.items())
+    return [state for state in found if state]
+
+
+def _follow(
+    file: File,
+    function: Function | None,
+    name: str,
+    targets: dict[ast.expr, Layout],
+    passing: dict[ast.expr, Layout],
+) -> CarriedState | None:
+    if name in file.global_words or (function and any(p.arg == name for p in function.parameters)):
+        return None
+    state = CarriedState(file, next(iter(targets.values())), [], set(targets))
+    for use in file.mentions(name, function.node if function else None):
+        scope = file.enclosing(use.parents)
+        if use.receiver or (scope is not function and scope and name in scope.local_names):
+            continue
+        rebinding = _value_given_to(use.statement, name)
+        argument = next((n for n in (use.node, *use.parents) if n in passing), None)
+        if use.is_store:
+            if rebinding is None and use.node not in targets:
+                return None
+            if rebinding and name not in syntax.identifiers(rebinding):
+                state.initial.extend([rebinding] if syntax.literal(rebinding) is ... else [])
+        elif isinstance(argument, ast.expr):
+            if passing[argument] != state.layout or not _keeps_the_layout(argument, name):
+                return None
+            state.settled.add(argument)
+        elif not (is_none_test(use) or syntax.last_name(use.parent) == "numel"):
+            if rebinding is None or not _keeps_the_layout(rebinding, name):
+                return None
+    return state
+
+
+def _value_given_to(statement: ast.stmt, name: str) -> ast.expr | None:
+    if isinstance(statement, ast.Assign) and len(statement.targets) == 1:
+        return statement.value if getattr(statement.targets[0], "id", "") == name else None
+    return None
+
+
+def _keeps_the_layout(node: ast.expr, name: str) -> bool:
+    """`state.detach()` does, and so does a helper that is given nothing else, to detach it."""
+    for inner in ast.walk(node):
+        if isinstance(inner, ast.BinOp):
+            return False
+        if isinstance(inner, ast.Subscript) and type(syntax.literal(inner.slice)) is not int:
+            return False
+        if isinstance(inner, ast.Call) and syntax.last_name(inner.func) not in _ANY_LAYOUT:
+            if [getattr(argument, "id", "") for argument in inner.args] != [name] or inner.keywords:
+                return False
+    return True

@@ -1,0 +1,272 @@
+"""Takes a size from a replica's own input, in place of one that is wrong for its share."""
+
+import ast
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from dpfix.analysis import (
+    Event,
+    File,
+    Function,
+    Site,
+    Summary,
+    Tensor,
+    called_paths,
+    has_unseen_callers,
+    hints,
+    is_sure_tensor,
+    named_arguments,
+    syntax,
+)
+from dpfix.analysis.queries.batch_trace import Entry, Trace
+from dpfix.analysis.queries.editable_calls import editable_calls
+from dpfix.analysis.queries.layouts import trace_of
+from dpfix.analysis.queries.size_sources import defaulted_parameter
+from dpfix.source.edits import Edit
+from dpfix.transforms.fixes import rewrite
+from dpfix.transforms.fixes.boundary import (
+    NoFixError,
+    add_parameter,
+    at_the_top,
+    fresh_name,
+    remove_from_list,
+)
+from dpfix.transforms.target import Target
+
+Step = tuple[File, list[Edit]]
+Measure = tuple[str, int]
+"""A parameter, and one of its dims."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Need:
+    """A place that wants the size, and the edits that put an expression for it there."""
+
+    node: ast.expr
+    fill: Callable[[str], list[Edit]]
+
+
+def traces_through(target: Target, summary: Summary) -> Iterator[Trace]:
+    """Those that start at a wrapper and reach a module's forward."""
+    wrapper = target.wrapper_of(summary)
+    for root in called_paths(target.program, wrapper) if wrapper else [summary]:
+        trace = trace_of(target.program, root)
+        if summary.entry in trace.facts.entered:
+            yield trace
+
+
+def _trace(target: Target, summary: Summary) -> Trace:
+    if trace := next(traces_through(target, summary), None):
+        return trace
+    raise NoFixError("the batch could not be followed to here")
+
+
+def rows_for_stored(target: Target, summary: Summary, read: Site) -> list[Step]:
+    """Replaces a stored batch size, wherever the forward path reads it."""
+    trace, needs = _trace(target, summary), defaultdict(list)
+    is_own = "self" in syntax.identifiers(read.node)
+    classes = target.program.lineage(summary.cls).classes
+    for function in summary.facts.entered:
+        if function.outer or not (
+            function.owner in classes if is_own else function.file is read.file
+        ):
+            continue
+        for use in function.mentions(syntax.last_name(read.node)):
+            if syntax.same_code(use.node, read.node) and not _divides(use):
+                if use.is_store or isinstance(use.parent, ast.Compare):
+                    raise NoFixError(f"line {use.node.lineno} also sets or tests the size")
+                fill = partial(rewrite.replace, function.file.source, use.node)
+                needs[function].append(_Need(use.node, fill))
+    if not needs:
+        raise NoFixError("the size is read out of reach")
+    code = read.file.source.segment(read.node)
+    return list(_supply(target, trace, needs, partial(_rows, trace), "batch_size", code))
+
+
+def _divides(use: syntax.Mention) -> bool:
+    """A sum that is divided by the whole batch's size is right as it is."""
+    return isinstance(getattr(use.parent, "op", None), ast.Div) and (
+        use.node is not getattr(use.parent, "left", None)
+    )
+
+
+def rows_for_passed(target: Target, summary: Summary, name: str) -> list[Step]:
+    """Forward measures its input, and no longer takes the parameter."""
+    trace, forward = _trace(target, summary), summary.entry
+    measures = _rows(trace, trace.entries[0])
+    calls = editable_calls(target.program, summary)
+    if not measures:
+        raise NoFixError("forward has no tensor to take the size from")
+    position = next((i for i, p in enumerate(forward.positional) if p.arg == name), 0)
+    if calls is None or position < 2 or not all(_passes_rows(c, forward, name) for c in calls):
+        raise NoFixError("other callers may pass another size")
+
+    def end_of(parameter: ast.arg) -> ast.arg | ast.expr:
+        return forward.defaults.get(parameter.arg, parameter)
+
+    before, own = map(end_of, forward.positional[position - 1 : position + 1])
+    edits = remove_from_list(forward.file.source, before, own)
+    steps = [(forward.file, edits + at_the_top(forward, [f"{name} = {_spelled(measures[0])}"]))]
+    for call in calls:
+        given = [*call.node.args, *(keyword.value for keyword in call.node.keywords)]
+        node = next(node for other, node, _ in named_arguments(call, forward) if other == name)
+        if node not in given[1:]:
+            raise NoFixError("a call passes the size in a way that cannot be edited")
+        file = call.site.file
+        steps.append((file, remove_from_list(file.source, given[given.index(node) - 1], node)))
+    return steps
+
+
+def _passes_rows(call: Event, forward: Function, name: str) -> bool:
+    """A constant may be meant for something else, such as how many samples to draw."""
+    given = (node for other, node, _ in named_arguments(call, forward) if other == name)
+    return any(syntax.literal(node) is ... for node in given)
+
+
+def width_for_longest(target: Target, summary: Summary, source: Site, lengths: Event) -> list[Step]:
+    """Replaces `lengths.max()` with the padded input's width."""
+    function, file = source.function, source.file
+    assert function and isinstance(source.node, ast.expr)
+    if isinstance(syntax.parents_of(file.source, source.node)[-1], ast.Slice):
+        raise NoFixError("the slice would have to go, with whatever relies on it")
+    counted, value = lengths.arguments.positional[0]
+    if padded := _counted_in(counted):
+        return [(file, rewrite.replace(file.source, source.node, _spelled(padded)))]
+    subject = value.subject if type(value) is Tensor else None
+    if not (subject and subject.position is not None):
+        raise NoFixError("the lengths are computed, and may not be those of an input")
+    trace = _trace(target, summary)
+    widths = partial(_widths, trace, subject.name)
+    needs = {function: [_Need(source.node, partial(rewrite.replace, file.source, source.node))]}
+    if source.caller and (parameter := defaulted_parameter(source)):
+        needs = defaultdict(list)
+        _pass_to(function, parameter, trace, needs)
+    return list(_supply(target, trace, needs, widths, "max_len", file.source.segment(source.node)))
+
+
+def _counted_in(lengths: ast.expr) -> Measure | None:
+    """What `mask.sum(1)` or `(ids != 0).sum(1)` counts in."""
+    if not isinstance(lengths, ast.Call) or syntax.last_name(lengths.func) != "sum":
+        return None
+    dim, node = syntax.literal(syntax.argument(lengths, 0, "dim")), lengths.func
+    while isinstance(node, ast.Attribute | ast.Call | ast.Compare):
+        if (
+            isinstance(node, ast.Call)
+            and node.args
+            and syntax.last_name(node.func) not in ("ne", "sum")
+        ):
+            return None
+        node = next(ast.iter_child_nodes(node))  # type: ignore[assignment]
+    return (node.id, dim) if isinstance(node, ast.Name) and type(dim) is int else None
+
+
+def _supply(
+    target: Target,
+    trace: Trace,
+    needs: dict[Function, list[_Need]],
+    measure: Callable[[Entry], list[Measure]],
+    name: str,
+    old: str,
+) -> Iterator[Step]:
+    """A function measures one of its arguments once, or else its callers pass the size."""
+    needs = defaultdict(list, needs)
+
+    def depth(function: Function) -> int:
+        callers = (e.caller for e in trace.entries if e.function is function and e.caller)
+        return max((1 + len(list(caller.callers())) for caller in callers), default=0)
+
+    while needs:
+        function = max(needs, key=depth)
+        places, local, edits = needs.pop(function), fresh_name(function, name), []
+        first, *others = [measure(e) for e in trace.entries if e.function is function] or [[]]
+        found = next((m for m in first if all(m in other for other in others)), None)
+        if (
+            found
+            and len(places) == 1
+            and not _is_rebound_before(function, found[0], places[0].node)
+        ):
+            local = _spelled(found)
+        elif found:
+            edits = at_the_top(function, [f"{local} = {_spelled(found)}"])
+        elif not depth(function) or function.name in ("forward", "<lambda>"):
+            raise NoFixError(f"no argument of `{function.name}` is known to have that size")
+        else:
+            seen = _pass_to(function, local, trace, needs)
+            if function.defaults or has_unseen_callers(target.program, function, seen):
+                edits = add_parameter(function, f"{local}=None")
+                edits += at_the_top(function, [f"{local} = {local} or {old}"])
+            else:
+                edits = add_parameter(function, local)
+        yield function.file, edits + [edit for place in places for edit in place.fill(local)]
+
+
+def _pass_to(
+    function: Function, parameter: str, trace: Trace, needs: dict[Function, list[_Need]]
+) -> set[ast.AST]:
+    """Makes each call to a helper need the size, and gives those calls."""
+    sites = {e.caller.node: e.caller for e in trace.entries if e.function is function and e.caller}
+    for call, site in sites.items():
+        if not (isinstance(call, ast.Call) and site.function):
+            raise NoFixError(f"`{function.name}` is not called directly")
+        if (
+            parameter not in function.defaults
+            or len(call.args) < len(function.positional) - function.is_method
+        ):
+            is_plain = not (call.keywords or function.defaults)
+            fill = partial(_with_argument, site.file, call, "" if is_plain else f"{parameter}=")
+            needs[site.function] += [] if syntax.keyword(call, parameter) else [_Need(call, fill)]
+    return set(sites)
+
+
+def _with_argument(file: File, call: ast.Call, keyword: str, size: str) -> list[Edit]:
+    return rewrite.add_argument(file.source, call, keyword + size)
+
+
+def _is_rebound_before(function: Function, name: str, node: ast.expr) -> bool:
+    parents = syntax.parents_of(function.file.source, node)
+    in_a_loop = any(isinstance(parent, ast.For | ast.While) for parent in parents)
+    line = syntax.statement_among(parents).lineno
+    stores = (use for use in function.mentions(name) if use.is_store and not use.receiver)
+    return any(in_a_loop or use.node.lineno < line for use in stores)
+
+
+def _spelled(measure: Measure) -> str:
+    return f"{measure[0]}.size({measure[1]})"
+
+
+def _rows(trace: Trace, entry: Entry) -> list[Measure]:
+    """The arguments of one call that are tensors with the batch in a known dim."""
+    start = Site(entry.function.file, entry.function.node)  # type: ignore[arg-type]
+    site, inputs = entry.caller or start, trace.facts.arguments.values()
+    return [
+        (name, value.axis.dim)
+        for name, value in entry.names.items()
+        if type(value) is Tensor and value.axis and value.axis.argument in inputs
+        if is_sure_tensor(value, site) or _is_an_array(value, name, entry.function)
+    ]
+
+
+def _is_an_array(tensor: Tensor, name: str, function: Function) -> bool:
+    subject = tensor.subject
+    is_always_given = not (tensor.otherwise or tensor.tag or name in function.defaults)
+    return bool(subject and subject.array_like and not subject.fields and is_always_given)
+
+
+def _widths(trace: Trace, lengths: str, entry: Entry) -> list[Measure]:
+    """The time dim of the one argument that the lengths can be about."""
+    # A convolution has its channels before its steps.
+    convolved = [
+        call.arguments.first
+        for name, calls in trace.facts.events.items()
+        for call in (calls if "conv" in name.lower() else ())
+    ]
+    padded = [
+        (name, 1 - dim)
+        for name, dim in _rows(trace, entry)
+        if dim < 2 and name != lengths and not hints.looks_like_lengths(name)
+    ]
+    if len(padded) > 1:  # `source` for `source_lengths`
+        padded = [(n, dim) for n, dim in padded if n.split("_")[0] == lengths.split("_")[0]][:1]
+    return [(name, dim) for name, dim in padded if entry.names[name] not in convolved]
