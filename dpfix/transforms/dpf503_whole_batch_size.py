@@ -25,6 +25,7 @@ from dpfix.analysis import (
     torch_api,
     wrapped_calls,
 )
+from dpfix.analysis.queries.forward_calls import forward_calls
 from dpfix.analysis.queries.size_sources import (
     argument_for,
     defaulted_parameter,
@@ -121,7 +122,7 @@ def _reports(target: Target, summary: Summary) -> Iterator[Diagnostic]:
         if is_whole:
             if not _is_whole_batch(size, batches) or _is_a_coincidence(summary, event):
                 continue
-            is_proved = batches == {stored_constant(size)}
+            is_proved = _fits_every_call(target, wrapper, size)
             plan = partial(_take_rows, target, summary, event, batches)
             note = _ROWS_NOTE if is_proved else _ROWS_NOTE + _ROWS_RISK
             fix, obstacle = _attempt(target, "safe" if is_proved else "unsafe", note, plan)
@@ -144,6 +145,16 @@ def _reports(target: Target, summary: Summary) -> Iterator[Diagnostic]:
             fix=fix,
             advice=obstacle and f"{advice} {obstacle}",
         )
+
+
+def _fits_every_call(target: Target, wrapper: Wrapper | None, size: Value) -> bool:
+    """Whether the model, wrapped or bare, only ever gets batches of this size."""
+    if wrapper is None or split_dim(wrapper) != 0 or type(rows := stored_constant(size)) is not int:
+        return False
+    found = [forward_calls(target.program, p.cls) for p in called_paths(target.program, wrapper)]
+    inputs = (force(call.arguments.first) for calls in found for call in calls.calls)
+    is_complete = all(calls.is_complete for calls in found)
+    return is_complete and {getattr(tensor, "rows", None) for tensor in inputs} == {rows}
 
 
 def _is_a_coincidence(summary: Summary, event: Event) -> bool:

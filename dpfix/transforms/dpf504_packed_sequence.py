@@ -177,8 +177,7 @@ def _with_total_length(target: Target, summary: Summary, site: Site) -> list[Edi
         return None
     padded_input = source.segment(node)
     if not syntax.is_pure(node):  # It must not be computed twice.
-        if "\n" in padded_input:
-            return None
+        padded_input = f"({padded_input})" if "\n" in padded_input else padded_input
         name = fresh_name(function, "padded")
         edits = rewrite.insert_before(source, statement, f"{name} = {padded_input}")
         edits += rewrite.replace(source, node, name)

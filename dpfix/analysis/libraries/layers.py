@@ -1,6 +1,10 @@
 """Constructing torch's layers, and calling them."""
 
+import ast
+
+from dpfix.analysis.domain.conditions import simple_tests
 from dpfix.analysis.domain.events import Arguments, Event, Happening, Operand
+from dpfix.analysis.domain.joins import join_all
 from dpfix.analysis.domain.values import (
     UNKNOWN,
     External,
@@ -19,8 +23,9 @@ from dpfix.analysis.interpreter.behaviours import element
 from dpfix.analysis.interpreter.frame import Frame
 from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.libraries.mixing import combine, new_origin, prove
-from dpfix.analysis.libraries.registry import models, within
+from dpfix.analysis.libraries.registry import apply_model, models, within
 from dpfix.analysis.libraries.tensor_functions import reduced_rank
+from dpfix.analysis.project import syntax
 from dpfix.analysis.project.syntax import Located
 
 _SIGNATURES = {
@@ -62,7 +67,11 @@ def _construct(frame: Frame, call: Event) -> Value | None:
     """With a receiver, a subclass is calling its base's constructor."""
     name = call.name.split(".")[2]
     if name == "Module" and call.receiver is UNKNOWN:
-        return foreign_module(frame, call.arguments, certain=True)
+        kinds = _recurrent_kinds(frame, call)
+        built = [
+            apply_model(frame, f"torch.nn.{kind}", call.arguments) or UNKNOWN for kind in kinds
+        ]
+        return join_all(built) if built else foreign_module(frame, call.arguments, certain=True)
     if not name[0].isupper():
         return None
     module = call.receiver if type(call.receiver) is Module else Module(None, made_by=frame.run)
@@ -86,6 +95,16 @@ def _construct(frame: Frame, call: Event) -> Value | None:
 
 for _names, _signature in _SIGNATURES.items():
     models(*within("torch.nn", _names), signature=_signature)(_construct)
+
+
+def _recurrent_kinds(frame: Frame, call: Event) -> list[str]:
+    """What `getattr(nn, kind)(...)` builds, where a test or a keyword shows that it is an RNN."""
+    if syntax.last_name(getattr(call.node.func, "func", None)) != "getattr":
+        return []
+    passed = (test for test, result in simple_tests(frame.branch) if result)
+    named = {getattr(node, "value", None) for test in passed for node in ast.walk(test)}
+    has_options = not call.arguments.named.keys().isdisjoint(("bidirectional", "num_layers"))
+    return sorted(torch_api.RECURRENT & named) or (["GRU", "LSTM"] if has_options else [])
 
 
 def _members(frame: Frame, name: str, arguments: Arguments) -> Items:

@@ -72,7 +72,12 @@ def _reduce(frame: Frame, call: Event, tensor: Tensor) -> Tensor:
         if call.function == "norm"
         else after_removal(tensor, dims, kept=call.constant("keepdim", False))
     )
-    return with_axis_at(tensor, None, dim)
+    return with_axis_at(tensor, None, None if _is_padded(tensor) else dim)
+
+
+def _is_padded(tensor: Tensor) -> bool:
+    """To this replica's longest row. A reduction, or more padding, is taken to undo that."""
+    return bool(tensor.axis and tensor.axis.argument and tensor.axis.argument.padded_at)
 
 
 @models(*within("torch", torch_api.EXTREMES), signature="input!~ dim~ keepdim * other~")
@@ -150,7 +155,8 @@ def _flatten(frame: Frame, call: Event, tensor: Tensor) -> Value:
 
 @on_one_tensor(_KEEP_THE_BATCH_IN_PLACE)
 def _resample(frame: Frame, call: Event, tensor: Tensor) -> Value:
-    return with_axis_at(tensor, None, tensor.axis.dim if tensor.axis else None)
+    axis = None if _is_padded(tensor) else tensor.axis
+    return with_axis_at(tensor, None, axis.dim if axis else None)
 
 
 @on_one_tensor(torch_api.SHAPE_OF_OTHER, "input other")

@@ -1,5 +1,6 @@
 """In which dim each argument and each result of a forward has its batch."""
 
+import ast
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from dpfix.analysis.domain.values import (
 )
 from dpfix.analysis.libraries.rnn import PACK, RECURRENT_CALLS
 from dpfix.analysis.program import Program
+from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.batch_trace import FOLDED, Trace, trace_batch
 from dpfix.analysis.queries.forward_calls import forward_calls
 from dpfix.analysis.queries.wrapping import named_arguments
@@ -44,19 +46,40 @@ def argument_layouts(program: Program, summary: Summary) -> dict[str, Layout]:
     def find() -> dict[str, Layout]:
         facts = trace_batch(program, summary, {}).facts
         shown: dict[Subject, set[Layout]] = defaultdict(set)
-        for subject, layout in (*_sequences(facts), *_states(facts)):
-            shown[subject].add(layout)
+        for subject, evidence in (*_sequences(facts), *_states(facts)):
+            shown[subject].add(evidence)
         layouts = {}
         for name, subject in facts.arguments.items():
             if found := shown[subject]:
-                layouts[name] = found.pop() if len(found) == 1 else Layout(None)
+                layouts[name] = _common(found)
             elif subject.is_unbatched:
                 layouts[name] = Layout(None, "shared")
             elif layout := _as_passed(program, summary, facts, subject):
                 layouts[name] = layout
+        if has_time_major_input(layouts):
+            unknown = [name for name, layout in layouts.items() if layout == Layout(None)]
+            layouts |= {name: Layout(1) for name in unknown if _takes_first_step(summary, name)}
         return layouts
 
     return program.remember(("layouts", summary), find)
+
+
+def _takes_first_step(summary: Summary, name: str) -> bool:
+    """`target[0]` or `target.data[0, :]`. Forward has no use for the first sample alone."""
+    uses = summary.entry.mentions(name)
+    for use in (u.outward() if syntax.last_name(u.parent) == "data" else u for u in uses):
+        if isinstance(use.parent, ast.Subscript) and use.parent.value is use.node:
+            if syntax.literal(getattr(use.parent.slice, "elts", [use.parent.slice])[0]) == 0:
+                return True
+    return False
+
+
+def _common(layouts: set[Layout]) -> Layout:
+    if len(layouts) == 1:
+        return next(iter(layouts))
+    # An LSTM's pair or a GRU's tensor, as an option chooses.
+    is_state = all(layout.is_state for layout in layouts)
+    return Layout(1, "nested", is_state=True) if is_state else Layout(None)
 
 
 def has_time_major_input(layouts: dict[str, Layout]) -> bool:
@@ -81,7 +104,7 @@ def result_layout(value: Value) -> Layout | None:
     if not held:
         return None
     found = {_tensor_layout(leaf) if type(leaf) is Tensor else Layout(None) for leaf in held}
-    layout = found.pop() if len(found) == 1 else Layout(None)
+    layout = _common(found)
     if type(value) is Tensor and not value.otherwise:
         return layout
     if layout.form != "tensor":
@@ -95,9 +118,14 @@ def _tensor_layout(tensor: Tensor) -> Layout:
         return Layout(1, is_state=True)
     if tensor.rank == 0:
         return Layout(0, "scalar")
-    if tensor.axis and tensor.axis.argument is FOLDED:
-        return Layout(1, "folded") if tensor.axis.dim == 0 else Layout(None)
-    return Layout(tensor.axis.dim if tensor.axis else None)
+    if tensor.axis is None:
+        return Layout(None)
+    argument, dim = tensor.axis.argument, tensor.axis.dim
+    if argument is FOLDED:
+        return Layout(1, "folded") if dim == 0 else Layout(None)
+    # What code that cannot be read returns has a dim 0 too, which need not be the batch.
+    is_foreign = type(argument) is Subject and not (argument.from_caller or argument.padded_at)
+    return Layout(None if is_foreign else dim)
 
 
 def _sequences(facts: Facts) -> Iterator[tuple[Subject, Layout]]:

@@ -12,12 +12,14 @@ from dpfix.analysis import (
     Event,
     File,
     Items,
+    Module,
     Site,
     Summary,
     Tensor,
     Value,
     Wrapper,
     called_paths,
+    forced_leaves,
     named_arguments,
     split_dim,
     syntax,
@@ -71,10 +73,8 @@ def fix_for(target: Target, summary: Summary) -> Fix:
     changed = [wrapper for wrapper in wrappers if split_dim(wrapper) != boundary.dim]
     steps = [_split_on(wrapper, boundary.dim) for wrapper in changed]
     notes = [f"Split and gather on dim {boundary.dim}."] if changed else []
-    others = {path for wrapper in changed for path in called_paths(target.program, wrapper)}
-    for other in (_survey(target, path) for path in others - {summary}):
-        if other.dim != boundary.dim or other.arguments or other.results:
-            raise NoFixError(f"the same wrapper also takes a `{other.summary.cls.name}`")
+    for wrapper in changed:
+        _check_other_models(target, wrapper, boundary)
     if boundary.arguments or boundary.results:
         steps += [*_in_forward(boundary), *_in_callers(target, boundary)]
         names = [*(f"`{n}`" for n in boundary.arguments), *["the result"][: len(boundary.results)]]
@@ -87,6 +87,15 @@ def fix_for(target: Target, summary: Summary) -> Fix:
     else:
         raise NoFixError("the batch could not be followed through forward")
     return target.fix("unsafe", " ".join(notes), steps)
+
+
+def _check_other_models(target: Target, wrapper: Wrapper, boundary: _Boundary) -> None:
+    """One wrap may serve a choice of models, which all have to suit its new dim."""
+    paths = called_paths(target.program, wrapper)
+    others = (_survey(target, path) for path in paths if path is not boundary.summary)
+    is_foreign = any(type(m) is Module and not m.cls for m in forced_leaves(wrapper.inner))
+    if is_foreign or any(o.dim != boundary.dim or o.arguments or o.results for o in others):
+        raise NoFixError("the same wrapper also takes another model, with another layout")
 
 
 def _survey(target: Target, summary: Summary) -> _Boundary:

@@ -59,11 +59,7 @@ def remove_from_list(
 ) -> list[Edit]:
     """Removes an argument or a parameter: from the end of the one `before` to its `last` node."""
     start, end = source.span(before)[1], source.span(last)[1]
-    removed = source.text[start:end]
-    if (
-        "#" in removed
-        or not removed.lstrip().startswith(",")
-        or (removed.count("(") != removed.count(")"))
-    ):
-        raise NoFixError("the argument has a comment or brackets of its own")
+    code = "".join(line.partition("#")[0] for line in source.text[start:end].split("\n"))
+    if not code.lstrip().startswith(",") or code.count("(") != code.count(")"):
+        raise NoFixError("the argument has brackets of its own")
     return [Edit(start, end, "")]

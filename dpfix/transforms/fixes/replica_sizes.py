@@ -13,6 +13,7 @@ from dpfix.analysis import (
     Site,
     Summary,
     Tensor,
+    Value,
     called_paths,
     has_unseen_callers,
     hints,
@@ -23,7 +24,7 @@ from dpfix.analysis import (
 from dpfix.analysis.queries.batch_trace import Entry, Trace
 from dpfix.analysis.queries.editable_calls import editable_calls
 from dpfix.analysis.queries.layouts import trace_of
-from dpfix.analysis.queries.size_sources import defaulted_parameter
+from dpfix.analysis.queries.size_sources import defaulted_parameter, size_sources
 from dpfix.source.edits import Edit
 from dpfix.transforms.fixes import rewrite
 from dpfix.transforms.fixes.boundary import (
@@ -134,11 +135,13 @@ def width_for_longest(target: Target, summary: Summary, source: Site, lengths: E
     counted, value = lengths.arguments.positional[0]
     if padded := _counted_in(counted):
         return [(file, rewrite.replace(file.source, source.node, _spelled(padded)))]
-    subject = value.subject if type(value) is Tensor else None
-    if not (subject and subject.position is not None):
+    trace, subject = _trace(target, summary), value.subject if type(value) is Tensor else None
+    if isinstance(counted, ast.GeneratorExp | ast.ListComp):
+        widths = partial(_width_of_whole_rows, size_sources(source.at(counted.generators[0].iter)))
+    elif subject and subject.position is not None:
+        widths = partial(_widths, trace, subject.name)
+    else:
         raise NoFixError("the lengths are computed, and may not be those of an input")
-    trace = _trace(target, summary)
-    widths = partial(_widths, trace, subject.name)
     needs = {function: [_Need(source.node, partial(rewrite.replace, file.source, source.node))]}
     if source.caller and (parameter := defaulted_parameter(source)):
         needs = defaultdict(list)
@@ -238,7 +241,7 @@ def _spelled(measure: Measure) -> str:
 
 def _rows(trace: Trace, entry: Entry) -> list[Measure]:
     """The arguments of one call that are tensors with the batch in a known dim."""
-    start = Site(entry.function.file, entry.function.node)  # type: ignore[arg-type]
+    start = Site(entry.function.file, entry.function.node)
     site, inputs = entry.caller or start, trace.facts.arguments.values()
     return [
         (name, value.axis.dim)
@@ -254,6 +257,12 @@ def _is_an_array(tensor: Tensor, name: str, function: Function) -> bool:
     return bool(subject and subject.array_like and not subject.fields and is_always_given)
 
 
+def _source_name(tensor: Value) -> str:
+    """The argument of the outermost forward that a tensor has its batch from."""
+    axis = tensor.axis if type(tensor) is Tensor else None
+    return axis.argument.name if axis and axis.argument else ""
+
+
 def _widths(trace: Trace, lengths: str, entry: Entry) -> list[Measure]:
     """The time dim of the one argument that the lengths can be about."""
     # A convolution has its channels before its steps.
@@ -265,8 +274,23 @@ def _widths(trace: Trace, lengths: str, entry: Entry) -> list[Measure]:
     padded = [
         (name, 1 - dim)
         for name, dim in _rows(trace, entry)
-        if dim < 2 and name != lengths and not hints.looks_like_lengths(name)
+        if dim < 2 and name != lengths and _source_name(entry.names[name]) != lengths
     ]
+    if len(padded) > 1:
+        padded = [(name, dim) for name, dim in padded if not hints.looks_like_lengths(name)]
     if len(padded) > 1:  # `source` for `source_lengths`
         padded = [(n, dim) for n, dim in padded if n.split("_")[0] == lengths.split("_")[0]][:1]
     return [(name, dim) for name, dim in padded if entry.names[name] not in convolved]
+
+
+def _width_of_whole_rows(rows: list[Site], entry: Entry) -> list[Measure]:
+    """No row in `[row[keep] for row in tokens]` is longer than `tokens` is wide."""
+    node = rows[0].node if len(rows) == 1 and rows[0].function is entry.function else None
+    if not (isinstance(node, ast.ListComp) and isinstance(node.elt, ast.Subscript)):
+        return []
+    row, whole = node.generators[0].target, node.generators[0].iter
+    if isinstance(whole, ast.Call) and syntax.last_name(whole.func) == "zip":
+        row, whole = getattr(row, "elts", [row])[0], whole.args[0]
+    is_a_part = syntax.same_code(node.elt.value, row) and isinstance(whole, ast.Name)
+    name = syntax.last_name(whole)
+    return [(name, 1)] if is_a_part and type(entry.names.get(name)) is Tensor else []
