@@ -9,6 +9,7 @@ from dpfix.analysis import (
     Value,
     constant_of,
     is_switched_off,
+    options,
     tensors_in,
     wrapped_calls,
 )
@@ -80,7 +81,8 @@ def _arguments(target: Target, summary: Summary, dim: object) -> Iterator[Fault]
                 "or wrap a time-major model with `dim=1`.",
             )
     for event in summary.facts.of(Happening.HIDDEN_STATE) if dim == 0 else ():
-        if (state := _argument_at(event.receiver, 0)) and not _is_rearranged(event.receiver, state):
+        state = _argument_at(event.receiver, 0)
+        if state and not _is_rearranged(summary, event.receiver, state):
             yield (
                 event.site,
                 f"the hidden state `{state}` has its batch in dim 1, but is split on dim 0",
@@ -88,10 +90,11 @@ def _arguments(target: Target, summary: Summary, dim: object) -> Iterator[Fault]
             )
 
 
-def _is_rearranged(state: Value, argument: str) -> bool:
+def _is_rearranged(summary: Summary, state: Value, argument: str) -> bool:
     """After `if state is not None: state = tuple(...)`, the argument itself can only be None."""
-    made = (t for t in tensors_in(state) if not (t.subject or t.axis))
-    return any(root.name == argument for tensor in made for root in tensor.roots)
+    swaps = summary.facts.of("torch.transpose", "torch.permute", "torch.swapaxes")
+    roots = (root for swap in swaps for t in tensors_in(swap.result) for root in t.roots)
+    return len(options(state)) > 1 and any(root.name == argument for root in roots)
 
 
 def _arrives_packed(target: Target, summary: Summary, argument: str) -> bool:

@@ -37,6 +37,7 @@ def advice(workbench, source):
         ("return self.fc(self.rnn(x)[1].squeeze(0))", FIRST, "x"),
         ("return self.rnn(x)[1].permute(1, 0, 2)", FIRST, "x"),
         ("return self.rnn(x)[1].view(-1, 4)", FIRST, "x"),
+        ("if x.dim() == 2:\n    x = x.unsqueeze(0)\nreturn self.rnn(x)[0]", FIRST, "x"),
         ("return self.rnn(x, [s.permute(1, 0, 2) for s in state])[0]", LSTM, "x, state"),
         (
             "return self.attend(*[x.transpose(0, 1)] * 3, key_padding_mask=pad)[1]",
@@ -64,6 +65,13 @@ def test_a_layer_on_the_state_is_reported(workbench):
     assert codes(workbench, model("return self.fc(self.rnn(x)[1])", FIRST, after=WRAP)) == [
         "DPF502"
     ]
+
+
+def test_a_state_that_is_only_rebuilt_is_reported(workbench):
+    forward = (
+        "if noisy:\n    state = state[0].relu(), state[1].relu()\nreturn self.rnn(x, state)[0]"
+    )
+    assert codes(workbench, model(forward, LSTM, args="x, state, noisy", after=WRAP)) == ["DPF502"]
 
 
 def test_a_layer_that_an_option_names_is_recurrent(workbench):

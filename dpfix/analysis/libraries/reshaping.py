@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from dpfix.analysis import hints
+from dpfix.analysis.domain.conditions import simple_tests
 from dpfix.analysis.domain.events import Event
 from dpfix.analysis.domain.values import (
     Axis,
@@ -138,7 +139,11 @@ def _permute(frame: Frame, call: Event, tensor: Tensor) -> Value:
 @on_one_tensor("unsqueeze", "input dim")
 def _unsqueeze(frame: Frame, call: Event, tensor: Tensor) -> Value:
     rank = None if tensor.rank is None else tensor.rank + 1
-    return with_axis_at(tensor, rank, after_insertion(tensor, call.constant("dim")))
+    dim, tests = call.constant("dim"), (test for test, _ in simple_tests(frame.branch))
+    # `if x.dim() == 2: x = x.unsqueeze(0)` is for one sample, whose dim 0 is no batch.
+    if dim == 0 and any(syntax.identifiers(test) & {"dim", "ndim", "ndimension"} for test in tests):
+        return tensor.derived(rank)
+    return with_axis_at(tensor, rank, after_insertion(tensor, dim))
 
 
 @on_one_tensor("squeeze", "input dim")
