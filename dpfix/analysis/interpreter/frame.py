@@ -47,6 +47,8 @@ class Run:
 
     in_replica: ClassVar[bool] = False
     """Whether this is a forward path. Constructors and scripts are not."""
+    enters_children: ClassVar[bool] = False
+    """Whether a child module's forward is run for each call, in place of its summary."""
 
     program: Program
     is_script: bool = False

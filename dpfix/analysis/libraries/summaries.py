@@ -39,7 +39,8 @@ def call_forward(frame: Frame, module: Module, forward: Function, arguments: Arg
     run.facts.add(Event(Happening.MODULE_CALL, frame.site(arguments.node), module, arguments))
     if summary is None:
         return opaque(frame, arguments.all())
-    if is_unusual(summary.result) or any(is_unusual(value) for _, value in arguments.all()):
+    given = (value for _, value in arguments.all())
+    if run.enters_children or is_unusual(summary.result) or any(map(is_unusual, given)):
         return call_routine(frame, Routine(forward, module), arguments)
     run.facts.weight_uses += summary.uses_weights
     bound = bind(frame, forward, arguments, module)
