@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from dpfix.analysis import hints
+from dpfix.analysis.domain.conditions import simple_tests
 from dpfix.analysis.domain.events import Event
 from dpfix.analysis.domain.values import (
     Axis,
@@ -72,7 +73,12 @@ def _reduce(frame: Frame, call: Event, tensor: Tensor) -> Tensor:
         if call.function == "norm"
         else after_removal(tensor, dims, kept=call.constant("keepdim", False))
     )
-    return with_axis_at(tensor, None, dim)
+    return with_axis_at(tensor, None, None if _is_padded(tensor) else dim)
+
+
+def _is_padded(tensor: Tensor) -> bool:
+    """To this replica's longest row. A reduction, or more padding, is taken to undo that."""
+    return bool(tensor.axis and tensor.axis.argument and tensor.axis.argument.padded_at)
 
 
 @models(*within("torch", torch_api.EXTREMES), signature="input!~ dim~ keepdim * other~")
@@ -103,7 +109,9 @@ def _several(frame: Frame, call: Event, tensor: Tensor) -> Value:
 def _resize(frame: Frame, call: Event, tensor: Tensor) -> Value:
     given = call.arguments.positional[1:]
     sizes, is_view = sizes_in(given), call.function in ("view", "reshape")
-    note_sizes(frame, call.node, sizes, tensor.axis.dim if is_view and tensor.axis else None)
+    # In `view(-1, width)` of a time-major tensor, the batch has gone into the first size.
+    keeps_batch = is_view and tensor.axis and tensor.axis.dim < len(sizes) - 1
+    note_sizes(frame, call.node, sizes, tensor.axis.dim if tensor.axis and keeps_batch else None)
     result = tensor.derived()
     if is_view and not call.arguments.spread:
         result.axis = position_of_rows(sizes)
@@ -131,7 +139,11 @@ def _permute(frame: Frame, call: Event, tensor: Tensor) -> Value:
 @on_one_tensor("unsqueeze", "input dim")
 def _unsqueeze(frame: Frame, call: Event, tensor: Tensor) -> Value:
     rank = None if tensor.rank is None else tensor.rank + 1
-    return with_axis_at(tensor, rank, after_insertion(tensor, call.constant("dim")))
+    dim, tests = call.constant("dim"), (test for test, _ in simple_tests(frame.branch))
+    # `if x.dim() == 2: x = x.unsqueeze(0)` is for one sample, whose dim 0 is no batch.
+    if dim == 0 and any(syntax.identifiers(test) & {"dim", "ndim", "ndimension"} for test in tests):
+        return tensor.derived(rank)
+    return with_axis_at(tensor, rank, after_insertion(tensor, dim))
 
 
 @on_one_tensor("squeeze", "input dim")
@@ -148,7 +160,8 @@ def _flatten(frame: Frame, call: Event, tensor: Tensor) -> Value:
 
 @on_one_tensor(_KEEP_THE_BATCH_IN_PLACE)
 def _resample(frame: Frame, call: Event, tensor: Tensor) -> Value:
-    return with_axis_at(tensor, None, tensor.axis.dim if tensor.axis else None)
+    axis = None if _is_padded(tensor) else tensor.axis
+    return with_axis_at(tensor, None, axis.dim if axis else None)
 
 
 @on_one_tensor(torch_api.SHAPE_OF_OTHER, "input other")
