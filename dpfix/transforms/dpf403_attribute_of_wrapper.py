@@ -2,7 +2,7 @@
 
 import ast
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from dpfix.analysis import (
     UNKNOWN,
@@ -20,24 +20,35 @@ from dpfix.analysis import (
     syntax,
     wrappers_in,
 )
+from dpfix.analysis.queries.inspections import inspections
+from dpfix.analysis.queries.training import bypasses
 from dpfix.transforms.diagnostic import Diagnostic, Fix
-from dpfix.transforms.fixes import rewrite, spelling
+from dpfix.transforms.fixes import routing, unwrapping
+from dpfix.transforms.fixes.unwrapping import Sightings
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target, once_per_node, quoted
 
 CODE = "DPF403"
+_REFLECTION = ("getattr", "hasattr", "isinstance", "type")
 
 
 def check(target: Target) -> Iterable[Diagnostic]:
     groups: dict[ast.AST, list[tuple[Site, Value]]] = defaultdict(list)
+    inspected: set[ast.AST] = set()
     for facts in target.scripts:
-        for site, value in _accesses(target, facts):
+        asked = list(inspections(target.program, target.file, facts))
+        inspected.update(site.node for site, _ in asked)
+        for site, value in [*_accesses(target, facts), *asked]:
             if not _is_for_training(target, facts, value):
                 groups[site.node].append((site, value))
-    reads = [
-        _report(target, group) for group in groups.values() if not _is_guarded(target, group[0][0])
+    faults = [g for node, g in groups.items() if node in inspected or not _is_guarded(target, g)]
+    routed = {id(group): fix for group in faults if (fix := _routed(target, group[0][0]))}
+    plain = [group for group in faults if id(group) not in routed]
+    reports = [
+        _report(target, group, routed.get(id(group)) or _unwrapped(group, plain))
+        for group in faults
     ]
-    return once_per_node([*reads, *_unwrapped_calls(target)])
+    return once_per_node([*reports, *_unwrapped_calls(target)])
 
 
 def _accesses(target: Target, facts: Facts) -> Iterator[tuple[Site, Value]]:
@@ -80,8 +91,10 @@ def _belongs_to_model(target: Target, value: Value, name: str) -> bool:
     return any(name in target.program.attributes(m.cls) for m in inner if m.cls)
 
 
-def _is_guarded(target: Target, site: Site) -> bool:
+def _is_guarded(target: Target, group: Sightings) -> bool:
     """The code has another branch for a wrapped model."""
+    site = group[0][0]
+    may_be_bare = any(type(value) is not Wrapper for _, value in group)
     for parent in syntax.parents_of(target.source, site.node):
         if isinstance(parent, ast.Try):
             if any(
@@ -93,7 +106,9 @@ def _is_guarded(target: Target, site: Site) -> bool:
                 return True
         elif not isinstance(parent, ast.If | ast.IfExp):
             continue
-        elif syntax.calls_in(parent.test, "hasattr"):
+        elif syntax.calls_in(parent.test, "hasattr") or (
+            may_be_bare and _other_side_unwraps(parent, site.node)
+        ):
             return True
         unwrapped = (use.parent for use in target.file.mentions("module", parent) if use.receiver)
         if any(
@@ -102,6 +117,25 @@ def _is_guarded(target: Target, site: Site) -> bool:
         ):
             return True
     return False
+
+
+def _other_side_unwraps(choice: ast.If | ast.IfExp, access: ast.AST) -> bool:
+    """`model.module.fit_all() if parallel else model.fit()`: the test tells which it is."""
+    model = _receiver(access)
+    sides = [
+        [node for part in (side if isinstance(side, list) else [side]) for node in ast.walk(part)]
+        for side in (choice.body, choice.orelse)
+    ]
+    unwraps = [
+        any(
+            isinstance(node, ast.Attribute)
+            and node.attr == "module"
+            and syntax.same_code(node.value, model or access)
+            for node in side
+        )
+        for side in sides
+    ]
+    return any(access in sides[i] and unwraps[1 - i] and not unwraps[i] for i in (0, 1))
 
 
 def _is_for_training(target: Target, facts: Facts, value: Value) -> bool:
@@ -129,34 +163,43 @@ def _asks_for_training(facts: Facts, test: ast.expr) -> bool:
 def _receiver(node: ast.AST) -> ast.expr | None:
     """`model` in `model.fc`, `model[0]` and `getattr(model, name)`."""
     if isinstance(node, ast.Call):
-        return node.args[0] if syntax.last_name(node.func) == "getattr" else None
+        return node.args[0] if node.args and syntax.last_name(node.func) in _REFLECTION else None
     return node.value if isinstance(node, ast.Attribute | ast.Subscript) else None
 
 
-def _report(target: Target, group: list[tuple[Site, Value]]) -> Diagnostic:
+def _report(target: Target, group: Sightings, fix: Fix | None) -> Diagnostic:
     site = group[0][0]
-    receiver = _receiver(site.node)
-    assert receiver
     wrappers = [wrapper for _, value in group for wrapper in wrappers_in(value)]
-    if all(type(value) is Wrapper for _, value in group) and site.caller is None:
-        edits = rewrite.append(target.source, receiver, ".module")
-    else:
-        model = target.source.segment(receiver)
-        fallback = f", {spelling.string(site, 'module')}, {model})"
-        edits = (
-            rewrite.surround(target.source, receiver, "getattr(", fallback)
-            if syntax.is_pure(receiver)
-            else []
-        )
-    note = "Reach it through `.module`. A method called this way runs on one GPU only."
     return target.report(
         CODE,
         site,
         f"{quoted(site)} reaches the wrapper, but is meant for the model inside it",
         related=[(wrapper.site, "wrapped here") for wrapper in wrappers],
-        fix=Fix("unsafe", note, tuple(edits)) if edits else None,
-        advice="" if edits else "Reach it through `.module` when the model is wrapped.",
+        fix=fix,
+        advice="" if fix else "Reach it through `.module` when the model is wrapped.",
     )
+
+
+def _routed(target: Target, site: Site) -> Fix | None:
+    """The fix for a method that the model is trained through."""
+    found = (b for b in bypasses(target.program, target.file) if b.call.func is site.node)
+    return next((routing.through_the_wrapper(target, bypass) for bypass in found), None)
+
+
+def _unwrapped(group: Sightings, faults: Sequence[Sightings]) -> Fix | None:
+    site = group[0][0]
+    model = _receiver(site.node)
+    assert model
+    alike = (
+        _receiver(other[0][0].node)
+        for other in faults
+        if other[0][0].function is site.function and not unwrapping.is_always_wrapped(other)
+    )
+    uses = [use for use in alike if use and syntax.same_code(use, model)]
+    edits = unwrapping.unwrap_once(site, model, uses) if model in uses else None
+    edits = edits or unwrapping.unwrap(model, group)
+    note = "Reach it through `.module`. A method called this way runs on one GPU only."
+    return Fix("unsafe", note, tuple(edits)) if edits else None
 
 
 def _unwrapped_calls(target: Target) -> Iterator[Diagnostic]:
@@ -193,9 +236,13 @@ RULE = Rule(
     ),
     why=(
         "DataParallel forwards only the call. Everything else is on `.module`, so the access "
-        "raises AttributeError."
+        "raises AttributeError. Reflection raises nothing: `hasattr`, `isinstance`, "
+        "`named_children` and the signature of `forward` describe the wrapper."
     ),
-    fix_safety="Unsafe: a method that is reached through `.module` runs on one GPU.",
+    fix_safety=(
+        "Unsafe: a method that is reached through `.module` runs on one GPU. If training would "
+        "then never call the wrapper, the call goes through `forward` as for DPF406."
+    ),
     before="""\
 model = nn.DataParallel(nn.Linear(4, 2).cuda())
 print(model.out_features)

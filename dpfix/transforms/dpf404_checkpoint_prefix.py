@@ -1,48 +1,134 @@
 """DPF404: a checkpoint saved with `module.` keys and loaded without, or the reverse."""
 
-from collections.abc import Iterable
+import ast
+from collections.abc import Iterable, Iterator
 
 from dpfix.analysis import (
-    LOAD,
     UNKNOWN,
     Event,
     Facts,
-    checkpoints_for,
-    may_change_keys,
-    model_kinds,
+    File,
+    Site,
+    contents,
+    options,
     runs_that_load,
     wrappers_in,
 )
-from dpfix.transforms.diagnostic import Diagnostic
+from dpfix.analysis.queries.checkpoint_keys import (
+    Mismatch,
+    dependent_loads,
+    has_prefix,
+    mismatches,
+    reads_own_files,
+    receivers_at,
+)
+from dpfix.source.edits import Edit
+from dpfix.transforms.diagnostic import Diagnostic, Fix
+from dpfix.transforms.fixes import rewrite, spelling, unwrapping
 from dpfix.transforms.rule import Rule
-from dpfix.transforms.target import Target, once_per_node
+from dpfix.transforms.target import Related, Target, once_per_node
 
 CODE = "DPF404"
+Step = tuple[File, list[Edit] | None]
 
 
 def check(target: Target) -> Iterable[Diagnostic]:
+    if "state_dict" not in target.source.text and not target.scripts:
+        return []
     runs = runs_that_load(target.program, target.file)
-    loads = (load for facts in runs for load in facts.of(LOAD) if target.holds(load.site))
-    return once_per_node(
-        d for load in loads if model_kinds(load.receiver) and (d := _report(target, load, runs))
-    )
+    found = mismatches(target.program, target.file)
+    here = [(m, m.load.site) for m in found if target.holds(m.load.site)]
+    if not here:
+        here = [(m, site) for m in found for site in _causes(m, runs) if target.holds(site)][:1]
+    return once_per_node(_report(target, runs, mismatch, site) for mismatch, site in here)
 
 
-def _report(target: Target, load: Event, runs: list[Facts]) -> Diagnostic | None:
-    saved = checkpoints_for(target.program, load, runs)
-    is_wrapped = bool(wrappers_in(load.receiver))
-    if not saved or any(bool(wrappers_in(c.owner or UNKNOWN)) == is_wrapped for c in saved):
-        return None
-    if may_change_keys(target.program, load):
-        return None
-    has, wants = ("lacks", "expects") if is_wrapped else ("has", "does not expect")
+def _causes(mismatch: Mismatch, runs: list[Facts]) -> Iterator[Site]:
+    """Where a wrapper is saved, or is handed to the helper that loads."""
+    if reads_own_files(mismatch, runs):
+        if not has_prefix(mismatch.load.receiver):
+            yield from (checkpoint.site for checkpoint in mismatch.saved)
+        elif mismatch.load.site.caller:
+            yield mismatch.load.site.caller
+
+
+def _report(target: Target, runs: list[Facts], mismatch: Mismatch, site: Site) -> Diagnostic:
+    load = mismatch.load
+    has, wants = ("lacks", "expects") if has_prefix(load.receiver) else ("has", "does not expect")
+    model = "this model" if site is load.site else "the model which loads it"
+    related: list[Related] = [(checkpoint.site, "saved here") for checkpoint in mismatch.saved]
+    fix = _fix(target, runs, mismatch)
     return target.report(
         CODE,
-        load.site,
-        f"the checkpoint {has} the `module.` prefix that this model {wants}",
-        related=[(checkpoint.site, "saved here") for checkpoint in saved],
-        advice="Save `model.module.state_dict()`, and load it before wrapping.",
+        site,
+        f"the checkpoint {has} the `module.` prefix that {model} {wants}",
+        related=[*related, (load.site, "loaded here")],
+        fix=fix,
+        advice="" if fix else "Save `model.module.state_dict()`, and load it before wrapping.",
     )
+
+
+def _fix(target: Target, runs: list[Facts], mismatch: Mismatch) -> Fix | None:
+    if _has_more_prefixes(target, mismatch):
+        return None
+    for note, steps in _plans(target, runs, mismatch):
+        if all(edits is not None for _, edits in steps):
+            return target.fix("unsafe", note, ((file, edits or []) for file, edits in steps))
+    return None
+
+
+def _has_more_prefixes(target: Target, mismatch: Mismatch) -> bool:
+    """A second wrapper, or a child that is called `module`, has keys that start the same."""
+    models = [mismatch.load.receiver, *(c.owner or UNKNOWN for c in mismatch.saved)]
+    inner = [w.inner for model in models for w in wrappers_in(model)]
+    classes = (getattr(model, "cls", None) for value in inner for model in options(value))
+    return any(
+        wrappers_in(part) for value in inner for part in contents(target.program, value)
+    ) or any(cls and "module" in target.program.attributes(cls) for cls in classes)
+
+
+def _plans(
+    target: Target, runs: list[Facts], mismatch: Mismatch
+) -> Iterator[tuple[str, list[Step]]]:
+    load = mismatch.load
+    saves = [_on_bare_model(runs, checkpoint.site) for checkpoint in mismatch.saved]
+    if mismatch.is_copy:
+        given = load.operand("state_dict")
+        if given and all(checkpoint.site.node is given[0] for checkpoint in mismatch.saved):
+            yield "Copy between the bare models.", [*saves, _on_bare_model(runs, load.site)]
+    elif not has_prefix(load.receiver) and reads_own_files(mismatch, runs):
+        if loads := dependent_loads(target.program, mismatch, runs):
+            note = (
+                "Save the bare model, and load files with or without the prefix. "
+                "Code outside the project that expects the prefix will not find it in new files."
+            )
+            yield note, [*saves, *(s for other in loads for s in _either_form(target, runs, other))]
+    note = "Load files with or without the prefix. The argument has to be a mapping of keys."
+    yield note, _either_form(target, runs, load)
+
+
+def _on_bare_model(runs: list[Facts], site: Site) -> Step:
+    sightings, method = receivers_at(runs, site), getattr(site.node, "func", None)
+    if not any(has_prefix(model) for _, model in sightings):
+        return site.file, []
+    if not isinstance(method, ast.Attribute):
+        return site.file, None
+    return site.file, unwrapping.unwrap(method.value, sightings)
+
+
+def _either_form(target: Target, runs: list[Facts], load: Event) -> list[Step]:
+    site, given = load.site, load.operand("state_dict")
+    if given is None or isinstance(given[0], ast.Starred):
+        return [(site.file, None)]
+    source, prefix = site.file.source, spelling.string(site, "module.")
+    # torch 2.5 is the first to need a Python that has `removeprefix`.
+    key = f"k.removeprefix({prefix})"
+    if not target.options.supports(2, 5):
+        key = f"k[7:] if k.startswith({prefix}) else k"
+    is_loose = not isinstance(given[0], ast.Name | ast.Attribute | ast.Subscript | ast.Call)
+    before, after = f"{{{key}: v for k, v in " + "(" * is_loose, ")" * is_loose + ".items()}"
+    edits = rewrite.surround(source, given[0], before, after)
+    return [_on_bare_model(runs, site), (site.file, edits)]
 
 
 RULE = Rule(
@@ -53,7 +139,10 @@ RULE = Rule(
         "A wrapper's `state_dict` puts `module.` before every key. Strict loading into a model "
         "that is wrapped differently raises."
     ),
-    fix_safety="None: existing checkpoint files decide which side has to change.",
+    fix_safety=(
+        "Unsafe, as new files get other keys. The bare model is saved, and each load takes files "
+        "of either form. Where other code may rely on the prefix, only the failing load changes."
+    ),
     before="""\
 def build():
     return nn.Linear(4, 2).cuda()
@@ -70,7 +159,7 @@ def build():
 
 model = nn.DataParallel(build())
 torch.save(model.module.state_dict(), "net.pt")
-build().load_state_dict(torch.load("net.pt"))
+build().load_state_dict({k.removeprefix("module."): v for k, v in torch.load("net.pt").items()})
 """,
     check=check,
 )

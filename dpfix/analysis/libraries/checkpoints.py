@@ -1,14 +1,15 @@
 """State dicts, and the files that hold them."""
 
 import ast
+from dataclasses import dataclass
 
 from dpfix.analysis.domain.events import Arguments, Event, Operand
 from dpfix.analysis.domain.values import (
     NONE,
+    TEXT,
     UNKNOWN,
     Checkpoint,
     Items,
-    Plain,
     Value,
     constant_of,
     options,
@@ -26,6 +27,13 @@ from dpfix.analysis.libraries.mixing import note_escapes
 from dpfix.analysis.libraries.registry import models
 
 CHECKPOINT_METHODS = ("state_dict", "load_state_dict")
+
+
+@dataclass(slots=True, eq=False)
+class Key(Value):
+    """One of a state dict's keys. It has the `module.` prefix just if it was saved with it."""
+
+    checkpoint: Checkpoint
 
 
 @models("torch.nn.Module.state_dict")
@@ -59,7 +67,17 @@ def _consume_prefix(frame: Frame, call: Event) -> Value:
 
 @ELEMENT.of(Checkpoint)
 def _key(frame: Frame, node: ast.expr, checkpoint: Checkpoint) -> Value:
-    return Plain("text", role="key", source=checkpoint)
+    return Key(checkpoint)
+
+
+@METHOD.of(Key)
+def _rename(frame: Frame, node: ast.Attribute, key: Key, arguments: Arguments) -> Value:
+    """`key.replace("gamma", "weight")` leaves the prefix as it is."""
+    texts = [constant_of(value) for _, value in arguments.positional[:2]]
+    is_unrelated = all(isinstance(text, str) and "module" not in text for text in texts)
+    if node.attr in ("replace", "removeprefix", "removesuffix") and texts and is_unrelated:
+        return TEXT if str(texts[0]) in "module." else key
+    return TEXT
 
 
 @UNPACK.of(Checkpoint)
@@ -78,7 +96,7 @@ def _part(frame: Frame, node: ast.Subscript, checkpoint: Checkpoint, key: Value)
 def _store(
     frame: Frame, node: ast.Subscript, checkpoint: Checkpoint, key: Value, stored: Operand
 ) -> None:
-    is_kept = isinstance(constant_of(key), str) or getattr(key, "role", "") == "key"
+    is_kept = isinstance(constant_of(key), str) or _is_as_saved(key)
     checkpoint.is_rekeyed |= not is_kept or has_new_keys(stored[1])
 
 
@@ -94,11 +112,24 @@ def _method(
     return checkpoint if node.attr == "copy" else call_method(frame, node, UNKNOWN, arguments)
 
 
+def _is_as_saved(key: Value) -> bool:
+    return all(type(option) is Key for option in options(key))
+
+
+def sources_of(value: Value) -> list[Value]:
+    """What a value can be, with a filtered or renamed copy taken for the state dict it is from."""
+    found: list[Value] = []
+    for option in options(value):
+        keys = [k for key in option.keys for k in options(key)] if type(option) is Items else []
+        found += [key.checkpoint if type(key) is Key else option for key in keys] or [option]
+    return found
+
+
 def has_new_keys(value: Value) -> bool:
     """Whether a state dict's keys have been computed, and so are not those that were saved."""
     return any(
         option.is_rekeyed
         if type(option) is Checkpoint
-        else type(option) is Items and any(getattr(key, "role", "") != "key" for key in option.keys)
+        else type(option) is Items and not all(map(_is_as_saved, option.keys))
         for option in options(value)
     )

@@ -18,6 +18,7 @@ from dpfix.analysis.domain.values import (
     Value,
     constant_of,
     force,
+    wrappers_in,
 )
 from dpfix.analysis.interpreter.behaviours import (
     ELEMENT,
@@ -40,6 +41,15 @@ from dpfix.analysis.libraries.module_calls import call_module
 from dpfix.analysis.libraries.modules import set_on_module
 from dpfix.analysis.libraries.registry import Model, apply_model, models, within
 from dpfix.analysis.libraries.stale import OWN_LAYER
+from dpfix.analysis.project import syntax
+
+METHOD_CALL = "method call"
+"""The event for a script's call to one of the project's own methods of a model."""
+
+INSPECT = "inspect wrapper"
+"""The event for a question that a wrapper answers about itself. The result is what was asked."""
+
+_LISTINGS = ("children", "named_children", "named_modules", "named_parameters")
 
 
 @METHOD.of(Module)
@@ -53,12 +63,24 @@ def _method(frame: Frame, node: ast.Attribute, module: Module, arguments: Argume
         if not overridden or (name in torch_api.MODULE_ATTRIBUTES and not run.in_replica):
             if result := module_method(frame, module, name, arguments):
                 return result
+        elif run.has_choices and not run.in_replica:
+            frame.note(METHOD_CALL, arguments.node, module)
     return call_attribute(frame, node, module, arguments)
 
 
 def module_method(frame: Frame, module: Module, name: str, arguments: Arguments) -> Value | None:
     """The result, or None if `name` is no method of `nn.Module` or of its containers."""
+    if name in _LISTINGS and frame.run.has_choices:
+        # A wrapper hands these calls on to its model, so only the expression still shows it.
+        receiver = getattr(arguments.node.func, "value", None)
+        if receiver and syntax.is_pure(receiver):
+            note_inspection(frame, arguments.node, frame.eval(receiver))
     return apply_model(frame, f"torch.nn.Module.{name}", arguments, module)
+
+
+def note_inspection(frame: Frame, node: ast.Call, value: Value, asked: Value = UNKNOWN) -> None:
+    if wrappers_in(value):
+        frame.note(INSPECT, node, value, asked)
 
 
 def _module_model(

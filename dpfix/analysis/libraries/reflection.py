@@ -33,6 +33,8 @@ from dpfix.analysis.interpreter.frame import Frame
 from dpfix.analysis.interpreter.objects import ANY_NAME
 from dpfix.analysis.interpreter.plain import FALSE, TRUE
 from dpfix.analysis.libraries import torch_api
+from dpfix.analysis.libraries.dispatch import methods_named
+from dpfix.analysis.libraries.module_methods import note_inspection
 from dpfix.analysis.libraries.parallel import is_set_on_a_wrapper
 from dpfix.analysis.libraries.registry import models, within
 from dpfix.analysis.project import syntax
@@ -58,6 +60,8 @@ def _is_instance(frame: Frame, call: Event) -> Value:
         return _test_tensor(value, asked)
     if not asked.isdisjoint(_WRAPPER_CLASSES.values()):
         value = force(value)
+    else:
+        note_inspection(frame, call.node, value, classes[1])
     return _type_test(frame, value, lambda option: _is_one_of(option, asked))
 
 
@@ -96,6 +100,7 @@ def _is_one_of(value: Value, asked: set[str]) -> bool | None:
 def _has_attribute(frame: Frame, call: Event) -> Value:
     name = call.constant("name")
     value = force(call["object"]) if name == "module" else call["object"]
+    note_inspection(frame, call.node, value, call["name"])
     if not (isinstance(name, str) and any(type(v) in _WRAPPER_CLASSES for v in options(value))):
         return NUMBER
 
@@ -123,6 +128,7 @@ def _type_test(frame: Frame, value: Value, passes: Callable[[Value], bool | None
 @models("builtins.type", signature="object")
 def _type(frame: Frame, call: Event) -> Value | None:
     instance = call["object"]
+    note_inspection(frame, call.node, instance)
     return Type(instance.cls) if isinstance(instance, Module | Object) and instance.cls else None
 
 
@@ -142,12 +148,15 @@ def _get_by_name(frame: Frame, call: Event) -> Value:
         owner = force(owner)
     if wrappers_in(owner):
         if call.operand("default") and name != "module":
+            note_inspection(frame, call.node, owner, call["name"])
             return UNKNOWN
         first = constant_of(options(call["name"])[0])
         name = first if isinstance(first, str) else name
     if name == ANY_NAME and not isinstance(owner, Module | Stale):
         is_nn = type(owner) is External and owner.name == "torch.nn"
         return External("torch.nn.Module") if is_nn else UNKNOWN
+    if name == ANY_NAME and (methods := methods_named(frame, call)):
+        return join_all(get_attribute(frame, call.node, owner, method) for method in methods)
     value = get_attribute(frame, call.node, owner, name)
     if name == ANY_NAME and any(isinstance(leaf, Items | Lazy) for leaf in leaves(value)):
         return UNKNOWN

@@ -155,6 +155,29 @@ def _supplied_method(frame: Frame, node: ast.Attribute, lazy: Lazy, arguments: A
     return call_method(frame, node, UNKNOWN, arguments)
 
 
+@CALL.of(Value)
+def _call(frame: Frame, callee: Value, arguments: Arguments) -> Value:
+    result = frame.run.call_unknown(frame, arguments)
+    if frame.run.root is None and _is_built_by_a_factory(frame, arguments.node):
+        return foreign_module(frame, arguments, certain=False)
+    return result
+
+
+def _is_built_by_a_factory(frame: Frame, call: ast.Call) -> bool:
+    """`return classes[name](**options)` in `get_model`: every caller gets one kind of model."""
+    function = frame.function
+    if function is None or not hints.looks_like_model(function.name):
+        return False
+    is_given = any(p.arg == getattr(call.func, "id", "") for p in function.parameters)
+    if is_given or isinstance(call.func, ast.Attribute):
+        return False
+    statements = list(syntax.statements(function.node))
+    holders = (s for s in statements if isinstance(s, ast.Assign) and s.value is call)
+    names = {store.id for s in holders for store in s.targets if isinstance(store, ast.Name)}
+    returned = (s.value for s in statements if isinstance(s, ast.Return))
+    return any(value is call or getattr(value, "id", "") in names for value in returned)
+
+
 @CALL.of(Lazy)
 def _call_supplied(frame: Frame, callee: Lazy, arguments: Arguments) -> Value:
     if frame.run.in_replica:

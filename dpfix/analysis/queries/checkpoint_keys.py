@@ -1,12 +1,17 @@
 """Which saved state dicts a `load_state_dict` may be given, with their keys as they were saved."""
 
 import ast
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import PurePosixPath
 
 from dpfix.analysis import hints
 from dpfix.analysis.domain.events import Event
 from dpfix.analysis.domain.facts import Facts
 from dpfix.analysis.domain.values import (
+    UNKNOWN,
     Checkpoint,
+    Distributed,
     Module,
     Site,
     Value,
@@ -14,15 +19,17 @@ from dpfix.analysis.domain.values import (
     force,
     forced_leaves,
     options,
+    wrappers_in,
 )
-from dpfix.analysis.libraries.checkpoints import has_new_keys
+from dpfix.analysis.libraries.checkpoints import has_new_keys, sources_of
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
-from dpfix.analysis.project.scopes import Class, File, Function
-from dpfix.analysis.queries.wrapping import wrapping
+from dpfix.analysis.project.scopes import File, Function
+from dpfix.analysis.queries.wrapping import may_wrap, runs_calling, wrapping
 
 _SAVED = "torch.nn.Module.state_dict"
 LOAD = "torch.nn.Module.load_state_dict"
+_OPTIMIZER = "torch.optim.Optimizer"
 _PREFIX = "module."
 _ADAPTERS = (
     "consume_prefix_in_state_dict_if_present",
@@ -31,22 +38,123 @@ _ADAPTERS = (
 )
 
 
+@dataclass(frozen=True, slots=True)
+class Mismatch:
+    """A load that is given keys of the other form, whichever of the state dicts it gets."""
+
+    load: Event
+    saved: list[Checkpoint]
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether the weights come straight from another model, and not from a file."""
+        return self.saved[0] in sources_of(force(self.load["state_dict"]))
+
+
 def runs_that_load(program: Program, file: File) -> list[Facts]:
-    """A file's own runs, and those of the scripts that wrap the models which it loads."""
-    loads = [use for use in file.mentions("load_state_dict") if use.call]
-    if not loads:
-        return []
-    starts = dict.fromkeys(file.enclosing(use.parents) or file for use in loads)
-    own = wrapping(program, file).scripts or [
-        program.setup(start) for start in starts if _constructs_something(start)
+    """A file's own runs, and those of the scripts that save or load the same models."""
+
+    def find() -> list[Facts]:
+        runs = list(wrapping(program, file).scripts)
+        if not runs and "state_dict" in file.source.text and may_wrap(program):
+            loads = (use for use in file.mentions("load_state_dict") if use.call)
+            starts = dict.fromkeys(file.enclosing(use.parents) or file for use in loads)
+            runs = [program.setup(start) for start in starts if _constructs_something(start)]
+        for home in _homes(event.receiver for event in _events(runs)):
+            runs += wrapping(program, home).scripts
+        # Only where a wrapper's keys are in play can a script that wraps nothing go wrong.
+        for home in _homes(e.receiver for e in _events(runs) if wrappers_in(e.receiver)):
+            for path in (home.path, *program.imports.dependents(home.path)):
+                runs += runs_calling(program, path, "load_state_dict")
+        return list(dict.fromkeys(runs))
+
+    return program.remember(("loading", file), find, [])
+
+
+def _events(runs: list[Facts]) -> list[Event]:
+    return [event for facts in runs for event in facts.of(LOAD, _SAVED)]
+
+
+def _homes(values: Iterable[Value]) -> list[File]:
+    """The files that define these models."""
+    places = (model.cls or model.site for value in values for model in _models_in(value))
+    return list(dict.fromkeys(place.file for place in places if place))
+
+
+def mismatches(program: Program, file: File) -> list[Mismatch]:
+    """The loads that fail, in the runs that share models with a file."""
+    runs, found = runs_that_load(program, file), []
+    for load in (load for facts in runs for load in facts.of(LOAD)):
+        saved = checkpoints_for(program, load, runs) if model_kinds(load.receiver) else []
+        owners = [checkpoint.owner or UNKNOWN for checkpoint in saved]
+        differ = owners and all(has_prefix(owner) != has_prefix(load.receiver) for owner in owners)
+        if differ and any(map(wrappers_in, (load.receiver, *owners))):
+            if not may_change_keys(program, load):
+                found.append(Mismatch(load, saved))
+    return found
+
+
+def has_prefix(model: Value) -> bool:
+    return any(isinstance(option, Wrapper | Distributed) for option in options(model))
+
+
+def reads_own_files(mismatch: Mismatch, runs: list[Facts]) -> bool:
+    """False for a download, or a file of a fixed name that the saving code does not know."""
+    given = sources_of(force(mismatch.load["state_dict"]))
+    reads = (read for facts in runs for read in facts.of("torch.load") if read.result in given)
+    paths = [read.constant("f") for read in reads]
+    names = [PurePosixPath(path).name for path in paths if isinstance(path, str)]
+    return len(names) < len(paths) or any(
+        syntax.strings(site.file.source, name)
+        for name in names
+        for saved in mismatch.saved
+        for site in (saved.site, *saved.site.callers())
+        if site.file is not mismatch.load.site.file
+        or len(syntax.strings(site.file.source, name)) > 1
+    )
+
+
+def dependent_loads(program: Program, mismatch: Mismatch, runs: list[Facts]) -> list[Event] | None:
+    """Every load that may get these saved keys. None if other code may rely on their form."""
+    kinds = model_kinds(mismatch.load.receiver)
+    loads = [load for facts in runs for load in facts.of(LOAD)]
+    taken = [load for load in loads if model_kinds(load.receiver) & kinds]
+    # A copy that is kept in memory may also be what is saved.
+    sites = {checkpoint.site.node for checkpoint in mismatch.saved}
+    dependent = [
+        load
+        for load in dict.fromkeys([*taken, *(x for x in loads if _copied_from(x) & sites)])
+        if _copied_from(load) & sites or not _copied_from(load)
     ]
-    models = (
-        model for facts in own for load in facts.of(LOAD) for model in model_kinds(load.receiver)
-    )
-    files = dict.fromkeys(model.file for model in models if isinstance(model, Class))
-    return list(
-        dict.fromkeys([*own, *(facts for f in files for facts in wrapping(program, f).scripts)])
-    )
+    if any(may_change_keys(program, load) for load in dependent):
+        return None
+    known = {load.site.node for load in loads if model_kinds(load.receiver)}
+    known.update(e.site.node for facts in runs for e in facts.of(f"{_OPTIMIZER}.load_state_dict"))
+    for home in _homes([mismatch.load.receiver]):
+        for _, use in program.references(home, "load_state_dict", nearby=True):
+            if use.call not in known and not _looks_like_training_state(use.receiver):
+                return None
+    return dependent
+
+
+def _looks_like_training_state(receiver: ast.expr | None) -> bool:
+    return any(word in syntax.last_name(receiver).lower() for word in ("opt", "sched", "scaler"))
+
+
+def _copied_from(load: Event) -> set[syntax.Located]:
+    return {checkpoint.site.node for checkpoint in _direct(load)}
+
+
+def _direct(load: Event) -> list[Checkpoint]:
+    given = sources_of(force(load["state_dict"]))
+    return [
+        checkpoint for checkpoint in given if type(checkpoint) is Checkpoint and checkpoint.owner
+    ]
+
+
+def receivers_at(runs: list[Facts], site: Site) -> list[tuple[Site, Value]]:
+    """The models that one `state_dict` or `load_state_dict` call is made on."""
+    return [(e.site, e.receiver) for e in _events(runs) if e.site.node is site.node]
 
 
 def _constructs_something(start: Function | File) -> bool:
@@ -63,7 +171,7 @@ def _constructs_something(start: Function | File) -> bool:
 def may_change_keys(program: Program, load: Event) -> bool:
     """Whether the keys may be changed between the saving and this load."""
     given = force(load["state_dict"])
-    is_followed = all(type(option) is Checkpoint for option in options(given))
+    is_followed = all(type(option) is Checkpoint for option in sources_of(given))
     file = load.site.file
     if has_new_keys(given) or any(program.references(file, *_ADAPTERS)):
         return True
@@ -73,11 +181,9 @@ def may_change_keys(program: Program, load: Event) -> bool:
 
 def checkpoints_for(program: Program, load: Event, runs: list[Facts]) -> list[Checkpoint]:
     """The state dict that is passed, or else those that the runs save for this kind of model."""
-    given = force(load["state_dict"])
-    direct = [c for c in options(given) if type(c) is Checkpoint and c.owner]
     kinds = model_kinds(load.receiver)
     saved = (c for facts in runs for c in _saved_in(program, facts))
-    return direct or [c for c in saved if c.owner and model_kinds(c.owner) & kinds]
+    return _direct(load) or [c for c in saved if c.owner and model_kinds(c.owner) & kinds]
 
 
 def _saved_in(program: Program, facts: Facts) -> list[Checkpoint]:
@@ -114,6 +220,8 @@ def _handles_the_prefix(program: Program, site: Site, *, anywhere: bool) -> bool
     uses = [use for use in program.strings(site.file, "module") if _is_the_prefix(use[1])]
 
     scope = site.function.node if site.function else site.file.source.tree
+    # What another load does to its own argument is of no help to this one.
+    uses = [(file, use) for file, use in uses if _load_around(use.parents) in (None, site.node)]
     if any(anywhere or scope in use.parents for _, use in uses):
         return True
     return any(
@@ -122,6 +230,11 @@ def _handles_the_prefix(program: Program, site: Site, *, anywhere: bool) -> bool
         and not node.upper
         for node in ast.walk(site.file.source.tree if anywhere else scope)
     )
+
+
+def _load_around(parents: tuple[ast.AST, ...]) -> ast.Call | None:
+    calls = (parent for parent in parents if isinstance(parent, ast.Call))
+    return next((call for call in calls if syntax.last_name(call.func) == "load_state_dict"), None)
 
 
 def _is_the_prefix(string: syntax.Mention) -> bool:
@@ -134,10 +247,13 @@ def _is_the_prefix(string: syntax.Mention) -> bool:
 
 def model_kinds(value: Value) -> set[object]:
     """Equal for models that can share a checkpoint: a class, or the code that builds a layer."""
-    found: set[object] = set()
-    for option in options(value):
-        if type(option) is Wrapper:
-            found |= model_kinds(option.inner)
-        elif type(option) is Module and (option.cls or option.site):
-            found.add(option.cls or (option.site and ast.unparse(option.site.node)))
-    return found
+    kinds = (m.cls or (m.site and ast.unparse(m.site.node)) for m in _models_in(value))
+    return {kind for kind in kinds if kind}
+
+
+def _models_in(value: Value) -> Iterator[Module]:
+    for option in options(force(value)):
+        if isinstance(option, Wrapper | Distributed):
+            yield from _models_in(option.inner)
+        elif type(option) is Module:
+            yield option

@@ -1,11 +1,26 @@
 """Modules that choose their layers' devices themselves."""
 
 import ast
+from collections.abc import Iterator
 from functools import partial
 
 from dpfix.analysis import hints
-from dpfix.analysis.domain.events import Happening
-from dpfix.analysis.domain.values import Device, Module, Place, Site, Tensor, Value
+from dpfix.analysis.domain.conditions import simple_tests
+from dpfix.analysis.domain.events import Event, Happening
+from dpfix.analysis.domain.facts import Facts
+from dpfix.analysis.domain.values import (
+    Device,
+    Module,
+    Place,
+    Site,
+    Tensor,
+    Value,
+    Wrapper,
+    options,
+)
+from dpfix.analysis.libraries.devices import as_device
+from dpfix.analysis.libraries.parallel import WRAP
+from dpfix.analysis.libraries.torch_api import RETURNS_MODULE
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Class, File
@@ -117,3 +132,80 @@ def may_place_itself(program: Program, model: Module) -> bool:
             if (module is not model and module.placed) or any(map(places_weights, code)):
                 return True
     return False
+
+
+def default_moves_of_wrappers(file: File) -> Iterator[tuple[ast.Call, ast.expr]]:
+    """Each bare `model.cuda()` under a test that shows `model` to be a wrapper, with `model`."""
+    for use in file.mentions("cuda") if "DataParallel" in file.source.text else ():
+        call, model = use.call, use.receiver
+        if call is None or model is None or call.args or call.keywords or not syntax.is_pure(model):
+            continue
+        for branch in (parent for parent in use.parents if isinstance(parent, ast.If)):
+            taken = any(statement in use.parents for statement in branch.body)
+            for test, passed in simple_tests(((branch.test, taken),)):
+                if passed and _asks_for_a_wrapper(file, test, model):
+                    # `model = model.module` may come first.
+                    stores = file.mentions(syntax.last_name(model), branch)
+                    if not any(m.is_store and m.node.lineno < call.lineno for m in stores):
+                        yield call, model
+
+
+def _asks_for_a_wrapper(file: File, test: ast.expr, model: ast.expr) -> bool:
+    return (
+        isinstance(test, ast.Call)
+        and syntax.last_name(test.func) == "isinstance"
+        and len(test.args) == 2
+        and syntax.same_code(test.args[0], model)
+        and file.dotted(test.args[1]) == WRAP
+    )
+
+
+def unpickled_on_the_cpu(program: Program, facts: Facts, wrapper: Wrapper) -> Site | None:
+    """The `torch.load` that gives a wrapper a whole model on the CPU, if nothing moves that."""
+    for load in facts.of("torch.load"):
+        if load.result in options(wrapper.inner) and _gives_cpu_weights(program, facts, load):
+            if not _may_be_moved(program, facts, wrapper, load):
+                return load.site
+    return None
+
+
+def _gives_cpu_weights(program: Program, facts: Facts, load: Event) -> bool:
+    if load.operand("map_location"):
+        device = as_device(load["map_location"], certain=False)
+        return device is not None and device.place is Place.CPU
+    saved = [
+        v
+        for save in facts.of("torch.save")
+        if save["f"] is load["f"]
+        or (isinstance(save.constant("f"), str) and save.constant("f") == load.constant("f"))
+        for v in options(save["obj"])
+    ]
+    return bool(saved) and all(
+        type(model) is Module and not (model.placed or may_place_itself(program, model))
+        for model in saved
+    )
+
+
+def _may_be_moved(program: Program, facts: Facts, wrapper: Wrapper, load: Event) -> bool:
+    """A loaded value keeps no record of its moves, so the names that hold it are searched."""
+    names: set[str] = set()
+    for site in (load.site, wrapper.site, *load.site.callers(), *wrapper.site.callers()):
+        parents = syntax.parents_of(site.file.source, site.node)
+        if syntax.last_name(parents[-1]) in ("to", "cuda") or places_weights(site.node):
+            return True
+        names.update(map(syntax.last_name, syntax.stores(syntax.statement_among(parents))))
+    for arguments in (bound for calls in facts.calls.values() for bound in calls):
+        names.update(n for n, v in arguments.items() if {wrapper, load.result} & {*options(v)})
+    moves = program.references(wrapper.site.file, "to", "cuda", nearby=True)
+    return any(_variable_of(use.receiver) in names - {""} for _, use in moves)
+
+
+def _variable_of(node: ast.expr | None) -> str:
+    """`model` in `model.module.eval()`."""
+    while True:
+        if isinstance(node, ast.Call) and syntax.last_name(node.func) in RETURNS_MODULE:
+            node = getattr(node.func, "value", None)
+        elif isinstance(node, ast.Attribute) and node.attr == "module":
+            node = node.value
+        else:
+            return syntax.last_name(node)

@@ -86,9 +86,27 @@ def _script_runs(program: Program, path: Path) -> list[Facts]:
         near = (path, *sorted(program.imports.imported_by(path)))
         helpers = [f for p in near if _mentions_wrapper(program, p) and (f := program.file(p))]
         script = program.file(path) if helpers else None
-        return _runs_of(program, script, helpers) if script else []
+        return _runs_of(program, script, helpers, _WRAPPERS) if script else []
 
     return program.remember(("scripts", path), find, [])
+
+
+def runs_calling(program: Program, path: Path, method: str) -> list[Facts]:
+    """The runs of a file that may call a method, itself or through a helper that it imports."""
+
+    def find() -> list[Facts]:
+        near = (path, *sorted(program.imports.imported_by(path)))
+        helpers = [f for p in near if program.may_mention(p, method) and (f := program.file(p))]
+        script = program.file(path) if helpers else None
+        return _runs_of(program, script, helpers, [method]) if script else []
+
+    return program.remember(("calling", path, method), find, [])
+
+
+def may_wrap(program: Program) -> bool:
+    """False if the project has no wrapper anywhere. It takes no run to tell."""
+    paths = program.workspace.paths()
+    return program.remember("may wrap", lambda: any(_mentions_wrapper(program, p) for p in paths))
 
 
 def _mentions_wrapper(program: Program, path: Path) -> bool:
@@ -104,9 +122,11 @@ def _mentions_wrapper(program: Program, path: Path) -> bool:
     return program.remember(("wraps", path), search)
 
 
-def _runs_of(program: Program, script: File, helpers: list[File]) -> list[Facts]:
-    """Runs the script's top level, then what it did not reach of the code that may wrap."""
-    names = set(_WRAPPERS)
+def _runs_of(
+    program: Program, script: File, helpers: list[File], sought: Iterable[str]
+) -> list[Facts]:
+    """Runs the script's top level, then what it did not reach of the code that may use a name."""
+    names = set(sought)
     for file in [*helpers, script, script]:
         for statement in file.source.tree.body:
             if isinstance(statement, ast.FunctionDef | ast.ClassDef) and _uses(

@@ -1,0 +1,180 @@
+"""Which calls a model is trained through, and whether they pass its wrapper."""
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from dpfix.analysis.domain.conditions import exclude_each_other
+from dpfix.analysis.domain.events import Happening
+from dpfix.analysis.domain.facts import Facts
+from dpfix.analysis.domain.values import Module, Site, Wrapper, options, wrappers_in
+from dpfix.analysis.libraries.module_methods import METHOD_CALL
+from dpfix.analysis.libraries.parallel import wraps_in
+from dpfix.analysis.program import Program
+from dpfix.analysis.project import syntax
+from dpfix.analysis.project.scopes import File, Function
+from dpfix.analysis.queries.checkpoint_keys import LOAD
+from dpfix.analysis.queries.uses import is_without_gradients
+from dpfix.analysis.queries.wrapping import contents, uses_one_gpu, wrapping
+from dpfix.analysis.runs.starts import Summary, run_forward
+
+
+@dataclass(frozen=True, slots=True)
+class Bypass:
+    """A training call that runs a wrapped model, or a part of it, on one GPU."""
+
+    site: Site
+    call: ast.Call
+    wrapper: Wrapper
+    model: Module
+    method: Function | None
+    """The model's own method that is called. None for a part."""
+    raises: bool
+    """The wrapper is asked for the method or the part, and does not have it."""
+
+
+def bypasses(program: Program, file: File) -> list[Bypass]:
+    """The training calls of the models whose wrappers training never calls."""
+
+    def find() -> list[Bypass]:
+        scripts = wrapping(program, file).scripts
+        found = {b.call: b for facts in scripts for b in _in_run(program, facts, scripts)}
+        return list(found.values())
+
+    return program.remember(("bypasses", file), find, [])
+
+
+def _in_run(program: Program, facts: Facts, scripts: list[Facts]) -> Iterator[Bypass]:
+    for wrapper in wraps_in(facts):
+        models = [m for m in options(wrapper.inner) if type(m) is Module and not m.escaped]
+        if not (wrapper.built and models) or uses_one_gpu(wrapper):
+            continue
+        calls = [
+            (call.site, run)
+            for run in scripts
+            for call in run.of(Happening.WRAPPED_CALL)
+            if any(w.site.node is wrapper.site.node for w in wrappers_in(call.receiver))
+        ]
+        if any(_reaches_backward(run, site, if_kept=True) for site, run in calls):
+            continue
+        if any(drop.receiver is wrapper for drop in facts.of(Happening.UNWRAP)):
+            continue
+        # A wrapper may serve only for evaluation, or to load keys that have its prefix.
+        has_a_use = bool(calls) or any(wrapper in options(e.receiver) for e in facts.of(LOAD))
+        for bypass in _direct_calls(program, facts, wrapper, models):
+            if not has_a_use or bypass.raises or "module" in _words(bypass.call.func):
+                if _reaches_backward(facts, bypass.site) or _steps_itself(bypass.method):
+                    if bypass.method is None or _applies_weights(program, bypass):
+                        yield bypass
+
+
+def _words(node: ast.expr) -> set[object]:
+    return {getattr(part, "attr", None) or getattr(part, "value", None) for part in ast.walk(node)}
+
+
+def _steps_itself(method: Function | None) -> bool:
+    return method is not None and bool(method.calls("backward"))
+
+
+def _direct_calls(
+    program: Program, facts: Facts, wrapper: Wrapper, models: list[Module]
+) -> Iterator[Bypass]:
+    through = {call.site.node for call in facts.of(Happening.WRAPPED_CALL)}
+    refused = {r.site.node for r in facts.of(Happening.WRAPPER_READ)}
+    sites = facts.receivers(Module, METHOD_CALL) + facts.receivers(Module, Happening.MODULE_CALL)
+    for read in facts.of(Happening.WRAPPER_READ):
+        if wrapper in options(read.receiver) and isinstance(read.site.node, ast.Attribute):
+            made = syntax.mention_of(read.site.file.source, read.site.node).call
+            sites += [(read.site.at(made), model) for model in models if made]
+    parts = [part for part in contents(program, wrapper.inner) if part not in models]
+    for site, module in sites:
+        call = site.node
+        if not isinstance(call, ast.Call) or call in through or not (call.args or call.keywords):
+            continue
+        if exclude_each_other(site.branch, wrapper.site.branch) or _is_inside(
+            program, site, models
+        ):
+            continue
+        if module in models and module.cls:
+            name = call.func.attr if isinstance(call.func, ast.Attribute) else ""
+            method = program.lineage(module.cls).method(name)
+            if method or call.func not in refused:
+                method = method or program.entry(module.cls)
+                yield Bypass(site, call, wrapper, module, method, call.func in refused)
+        elif module in models and call.func not in refused:
+            yield Bypass(site, call, wrapper, module, None, False)
+        elif module in parts and program.has_state(module):
+            if call.func in refused or "module" in _words(call.func):
+                yield Bypass(site, call, wrapper, module, None, call.func in refused)
+
+
+def _is_inside(program: Program, site: Site, models: list[Module]) -> bool:
+    own = {cls for model in models if model.cls for cls in program.lineage(model.cls).classes}
+    return any(s.function and s.function.owner in own for s in (site, *site.callers()))
+
+
+def as_forward(program: Program, bypass: Bypass) -> Summary:
+    """What the method would do in a replica."""
+    cls, method = bypass.model.cls, bypass.method
+    assert cls and method
+    return program.remember(("as forward", cls, method), lambda: run_forward(program, cls, method))
+
+
+def _applies_weights(program: Program, bypass: Bypass) -> bool:
+    """Unlike a penalty on the weights, or a loss on outputs, which gain nothing from a split."""
+    assert bypass.method
+    if not bypass.method.is_method:
+        return False
+    path = as_forward(program, bypass)
+    calls_itself = any(syntax.is_self(call.func) for call in syntax.calls_in(bypass.method.node))
+    return calls_itself or any(argument.on_device for argument in path.facts.arguments.values())
+
+
+def _reaches_backward(facts: Facts, site: Site, *, if_kept: bool = False) -> bool:
+    """Whether a call's result goes into a `backward`. With `if_kept`, storing it is enough."""
+    steps = {"backward", *(f.name for f in facts.entered if f.may_mention("backward"))}
+    chain = [s for s in (site, *site.callers()) if isinstance(s.node, ast.expr)]
+    uses = [syntax.mention_of(s.file.source, s.node) for s in chain]  # type: ignore[arg-type]
+    if any(map(is_without_gradients, uses)):
+        return False
+    for at, use in zip(chain, uses, strict=True):
+        is_returned = False
+        for statement, carriers in _flow(at, use):
+            for call in syntax.calls_in(statement, *steps):
+                given = [call] if syntax.last_name(call.func) == "backward" else call.args
+                if any(node in carriers for part in given for node in ast.walk(part)):
+                    return True
+            is_kept = any(not isinstance(t, ast.Name) for t in syntax.stores(statement))
+            if if_kept and is_kept:
+                return True
+            is_returned |= isinstance(statement, ast.Return)
+        if not is_returned:
+            return False
+    return if_kept
+
+
+def _flow(site: Site, use: syntax.Mention) -> Iterator[tuple[ast.AST, set[ast.AST]]]:
+    """The later statements of a function that use a result, with the nodes that stand for it."""
+    scope = site.function.node if site.function else site.file.source.tree
+    names: set[str] = set()
+    for statement in syntax.statements(scope):
+        if getattr(statement, "lineno", 0) < use.statement.lineno:
+            continue
+        heads: list[ast.AST] = getattr(statement, "items", [])
+        heads = heads if hasattr(statement, "body") else [statement]
+        nodes = [node for head in heads for node in _with_gradients(head)]
+        reads = (n for n in nodes if isinstance(getattr(n, "ctx", None), ast.Load))
+        carriers = {n for n in reads if syntax.last_name(n) in names} | ({use.node} & set(nodes))
+        stored = {syntax.last_name(n) for n in nodes if isinstance(getattr(n, "ctx", 0), ast.Store)}
+        if carriers:
+            appended = (c.func for head in heads for c in syntax.calls_in(head, "append"))
+            names |= stored | {syntax.last_name(getattr(func, "value", None)) for func in appended}
+            names.discard("")
+            yield from ((head, carriers) for head in heads)
+
+
+def _with_gradients(node: ast.AST) -> Iterator[ast.AST]:
+    if getattr(node, "attr", "") not in ("detach", "item", "data", "size", "shape"):
+        yield node
+        for child in ast.iter_child_nodes(node):
+            yield from _with_gradients(child)
