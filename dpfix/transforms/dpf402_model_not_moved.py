@@ -51,7 +51,7 @@ def _given_wrappers(target: Target) -> Iterator[Diagnostic]:
         wrappers = [wrapper for facts in target.scripts for wrapper in wraps_in(facts)]
         if wrappers and all(_first_gpu(target, wrapper) == 0 for wrapper in wrappers):
             return
-        if _sets_the_current_gpu(target):
+        if target.file.mentions("set_device"):
             return
         first = f"{target.source.segment(model)}.device_ids[0]"
         note = "Move it to the first of its GPUs. Code that calls `.module` finds it there too."

@@ -8,10 +8,12 @@ from dpfix.analysis import (
     Event,
     Facts,
     File,
+    Located,
     Site,
     contents,
     options,
     runs_that_load,
+    syntax,
     wrappers_in,
 )
 from dpfix.analysis.queries.checkpoint_keys import (
@@ -29,6 +31,7 @@ from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Related, Target, once_per_node
 
 CODE = "DPF404"
+_WIDEST = 100
 Step = tuple[File, list[Edit] | None]
 
 
@@ -125,10 +128,32 @@ def _either_form(target: Target, runs: list[Facts], load: Event) -> list[Step]:
     key = f"k.removeprefix({prefix})"
     if not target.options.supports(2, 5):
         key = f"k[7:] if k.startswith({prefix}) else k"
-    is_loose = not isinstance(given[0], ast.Name | ast.Attribute | ast.Subscript | ast.Call)
-    before, after = f"{{{key}: v for k, v in " + "(" * is_loose, ")" * is_loose + ".items()}"
-    edits = rewrite.surround(source, given[0], before, after)
-    return [_on_bare_model(runs, site), (site.file, edits)]
+    keys = source.segment(given[0])
+    if not isinstance(given[0], ast.Name | ast.Attribute | ast.Subscript | ast.Call):
+        keys = f"({keys})"
+    stripped = f"{{{key}: v for k, v in {keys}.items()}}"
+    bare = _on_bare_model(runs, site)
+    return [bare, (site.file, _pass(site, given[0], stripped, bare[1] or []))]
+
+
+def _pass(load: Site, argument: ast.expr, code: str, beside: list[Edit]) -> list[Edit]:
+    """Gives the load another argument, from a line of its own if it would be hard to read."""
+    source, statement = load.file.source, syntax.parents_of(load.file.source, load.node)[-1]
+    inline = rewrite.replace(source, argument, code)
+    width = len(syntax.lines_text(source, argument)) + sum(e.growth for e in inline + beside)
+    scope = load.function.node if load.function else None
+    free = (name for name in ("state_dict", "bare_state") if not _is_a_variable(load, name, scope))
+    name = next(free, None) if width > _WIDEST else None
+    if name and isinstance(statement, ast.Expr | ast.Assign):
+        if rewrite.stands_alone(source, statement):
+            named = rewrite.insert_before(source, statement, f"{name} = {code}")
+            return named + rewrite.replace(source, argument, name)
+    return inline
+
+
+def _is_a_variable(site: Site, name: str, scope: Located | None) -> bool:
+    is_a_parameter = site.function and name in site.function.local_names
+    return bool(is_a_parameter) or any(not use.receiver for use in site.file.mentions(name, scope))
 
 
 RULE = Rule(

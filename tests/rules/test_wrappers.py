@@ -240,7 +240,11 @@ def test_a_copy_needs_no_new_keys(workbench):
 def test_an_old_torch_gets_no_removeprefix(workbench):
     source = script(SAVE + "Net().load_state_dict(torch.load(path))")
     lines = added(workbench, source, "--unsafe-fixes", "--torch-version", "1.4")
-    assert 'k[7:] if k.startswith("module.") else k' in lines[-1]
+    assert lines[1:] == [
+        'state_dict = {k[7:] if k.startswith("module.") else k: v '
+        "for k, v in torch.load(path).items()}",
+        "Net().load_state_dict(state_dict)",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -260,7 +264,8 @@ def test_every_file_takes_either_form(workbench, factory):
     }
     fixed = workbench.fixed_together(files, "--unsafe-fixes")
     either = STRIPPED % 'torch.load(path)["net"]'
-    assert f"{BARE}.load_state_dict({either})" in fixed["train.py"].decode()
+    assert f"{BARE}.load_state_dict(" in fixed["train.py"].decode()
+    assert either in fixed["train.py"].decode()
     assert f"{BARE}.state_dict()" in fixed["train.py"].decode()
     assert either in fixed["serve.py"].decode()
     assert workbench.codes() == []

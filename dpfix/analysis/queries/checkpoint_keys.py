@@ -104,13 +104,12 @@ def reads_own_files(mismatch: Mismatch, runs: list[Facts]) -> bool:
     reads = (read for facts in runs for read in facts.of("torch.load") if read.result in given)
     paths = [read.constant("f") for read in reads]
     names = [PurePosixPath(path).name for path in paths if isinstance(path, str)]
+    savers = {site.file for c in mismatch.saved for site in (c.site, *c.site.callers())}
+    # The load spells the name once itself.
     return len(names) < len(paths) or any(
-        syntax.strings(site.file.source, name)
+        len(syntax.strings(file.source, name)) > (file is mismatch.load.site.file)
         for name in names
-        for saved in mismatch.saved
-        for site in (saved.site, *saved.site.callers())
-        if site.file is not mismatch.load.site.file
-        or len(syntax.strings(site.file.source, name)) > 1
+        for file in savers
     )
 
 
@@ -118,13 +117,12 @@ def dependent_loads(program: Program, mismatch: Mismatch, runs: list[Facts]) -> 
     """Every load that may get these saved keys. None if other code may rely on their form."""
     kinds = model_kinds(mismatch.load.receiver)
     loads = [load for facts in runs for load in facts.of(LOAD)]
-    taken = [load for load in loads if model_kinds(load.receiver) & kinds]
     # A copy that is kept in memory may also be what is saved.
     sites = {checkpoint.site.node for checkpoint in mismatch.saved}
     dependent = [
         load
-        for load in dict.fromkeys([*taken, *(x for x in loads if _copied_from(x) & sites)])
-        if _copied_from(load) & sites or not _copied_from(load)
+        for load in loads
+        if (_copied_from(load) & sites if _direct(load) else model_kinds(load.receiver) & kinds)
     ]
     if any(may_change_keys(program, load) for load in dependent):
         return None
@@ -138,6 +136,7 @@ def dependent_loads(program: Program, mismatch: Mismatch, runs: list[Facts]) -> 
 
 
 def _looks_like_training_state(receiver: ast.expr | None) -> bool:
+    """An optimizer, scheduler or gradient scaler that no run has shown."""
     return any(word in syntax.last_name(receiver).lower() for word in ("opt", "sched", "scaler"))
 
 
@@ -176,7 +175,9 @@ def may_change_keys(program: Program, load: Event) -> bool:
     if has_new_keys(given) or any(program.references(file, *_ADAPTERS)):
         return True
     may_retry = any(isinstance(node, ast.Try) for node in syntax.parents_of(file.source, load.node))
-    return _handles_the_prefix(program, load.site, anywhere=may_retry or not is_followed)
+    if is_followed and not may_retry:
+        return _tests_for_the_prefix(program, load.site)
+    return _handles_the_prefix(program, load.site, anywhere=True)
 
 
 def checkpoints_for(program: Program, load: Event, runs: list[Facts]) -> list[Checkpoint]:
@@ -217,12 +218,9 @@ def _may_be_saved_unseen(program: Program, site: Site) -> bool:
 
 def _handles_the_prefix(program: Program, site: Site, *, anywhere: bool) -> bool:
     """Whether the site's function, or with `anywhere` a user of its file, knows the prefix."""
-    uses = [use for use in program.strings(site.file, "module") if _is_the_prefix(use[1])]
-
+    uses = [use for _, use in program.strings(site.file, "module") if _is_the_prefix(use)]
     scope = site.function.node if site.function else site.file.source.tree
-    # What another load does to its own argument is of no help to this one.
-    uses = [(file, use) for file, use in uses if _load_around(use.parents) in (None, site.node)]
-    if any(anywhere or scope in use.parents for _, use in uses):
+    if any(anywhere or scope in use.parents for use in uses):
         return True
     return any(
         isinstance(node, ast.Slice)
@@ -232,9 +230,14 @@ def _handles_the_prefix(program: Program, site: Site, *, anywhere: bool) -> bool
     )
 
 
-def _load_around(parents: tuple[ast.AST, ...]) -> ast.Call | None:
-    calls = (parent for parent in parents if isinstance(parent, ast.Call))
-    return next((call for call in calls if syntax.last_name(call.func) == "load_state_dict"), None)
+def _tests_for_the_prefix(program: Program, site: Site) -> bool:
+    """Unlike a comprehension, which only changes the keys of its own result."""
+    scope = site.function.node if site.function else site.file.source.tree
+    return any(
+        scope in use.parents and not any(isinstance(p, ast.DictComp) for p in use.parents)
+        for _, use in program.strings(site.file, "module")
+        if _is_the_prefix(use)
+    )
 
 
 def _is_the_prefix(string: syntax.Mention) -> bool:

@@ -160,7 +160,7 @@ def _redirect(bypass: Bypass, method: Function, order: list[str], route: _Route)
             raise _CannotRoute
         if slots[: position + 1] != order[: position + 1]:
             start = source.span(argument)[0]
-            if source.text[:start].rstrip().endswith("(") and position:
+            if source.text[:start].rstrip().endswith("("):  # It has parentheses of its own.
                 raise _CannotRoute
             edits.append(Edit(start, start, f"{slots[position]}="))
     for keyword in call.keywords:
@@ -264,4 +264,12 @@ def _reduction(facts: Facts, method: Function, node: ast.AST, depth: int = 4) ->
 
 def _is_a_setting(method: Function, node: ast.expr) -> bool:
     """A factor that does not depend on the batch."""
-    return syntax.is_pure(node) and syntax.identifiers(node) & method.local_names <= {"self"}
+    numbers = {
+        name
+        for name, value in method.defaults.items()
+        if syntax.literal(value, ...) not in (None, ...)
+    }
+    return syntax.is_pure(node) and syntax.identifiers(node) & method.local_names <= {
+        "self",
+        *numbers,
+    }
