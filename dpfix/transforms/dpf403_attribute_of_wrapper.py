@@ -94,6 +94,10 @@ def _belongs_to_model(target: Target, value: Value, name: str) -> bool:
 def _is_guarded(target: Target, group: Sightings) -> bool:
     """The code has another branch for a wrapped model."""
     site = group[0][0]
+    if any(
+        passed and _asks_for_a_container(test, site) for test, passed in simple_tests(site.branch)
+    ):
+        return True
     may_be_bare = any(type(value) is not Wrapper for _, value in group)
     for parent in syntax.parents_of(target.source, site.node):
         if isinstance(parent, ast.Try):
@@ -117,6 +121,17 @@ def _is_guarded(target: Target, group: Sightings) -> bool:
         ):
             return True
     return False
+
+
+def _asks_for_a_container(test: ast.expr, access: Site) -> bool:
+    """No wrapper gets past `isinstance(x, dict)`."""
+    if not (isinstance(test, ast.Call) and syntax.last_name(test.func) == "isinstance"):
+        return False
+    return (
+        len(test.args) == 2
+        and syntax.same_code(test.args[0], _receiver(access.node) or access.node)
+        and syntax.identifiers(test.args[1]) <= {"dict", "list", "tuple"}
+    )
 
 
 def _other_side_unwraps(choice: ast.If | ast.IfExp, access: ast.AST) -> bool:

@@ -4,6 +4,7 @@ import ast
 from collections.abc import Iterable, Iterator
 
 from dpfix.analysis import (
+    LOAD,
     UNKNOWN,
     Event,
     Facts,
@@ -36,7 +37,8 @@ Step = tuple[File, list[Edit] | None]
 
 
 def check(target: Target) -> Iterable[Diagnostic]:
-    if "state_dict" not in target.source.text and not target.scripts:
+    callers = (load.site.caller for facts in target.scripts for load in facts.of(LOAD))
+    if "state_dict" not in target.source.text and not any(map(target.holds, callers)):
         return []
     runs = runs_that_load(target.program, target.file)
     found = mismatches(target.program, target.file)

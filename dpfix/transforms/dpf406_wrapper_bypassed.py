@@ -1,12 +1,12 @@
 """DPF406: a wrapper that training never calls."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from dpfix.analysis.queries.training import bypasses
 from dpfix.transforms.diagnostic import Diagnostic
 from dpfix.transforms.fixes import routing
 from dpfix.transforms.rule import Rule
-from dpfix.transforms.target import Target, quoted
+from dpfix.transforms.target import Target, once_per_node, quoted
 
 CODE = "DPF406"
 _ADVICE = (
@@ -15,7 +15,11 @@ _ADVICE = (
 )
 
 
-def check(target: Target) -> Iterator[Diagnostic]:
+def check(target: Target) -> Iterable[Diagnostic]:
+    return once_per_node(_reports(target))
+
+
+def _reports(target: Target) -> Iterator[Diagnostic]:
     for bypass in bypasses(target.program, target.file) if target.scripts else ():
         # One that raises is DPF403's.
         if target.holds(bypass.site) and not bypass.raises:

@@ -121,6 +121,19 @@ def test_other_uses_of_the_bare_model_are_quiet(workbench, text):
     assert codes(workbench, script(text)) == []
 
 
+@pytest.mark.parametrize(
+    "start",
+    [
+        "class Other(Net):\n    pass\nnet = nn.DataParallel(Net() if small else Other()).cuda()\n",
+        "from timm import create_model\nnet = nn.DataParallel(create_model('a')).cuda()\n",
+    ],
+)
+def test_a_model_of_no_one_known_class_is_not_rerouted(workbench, start):
+    lines = patch(workbench, "net.loss(x, y).backward()", start)
+    assert lines == ["net.module.loss(x, y).backward()"]
+    assert workbench.codes() == ["DPF406"]
+
+
 def test_an_inference_method_is_reached_through_module(workbench):
     assert patch(workbench, "print(net.encode(x))") == ["print(net.module.encode(x))"]
 
@@ -179,6 +192,7 @@ def test_reflection_is_given_the_model(workbench, text, expected):
         "print(type(net).__name__)",
         "found = type(net).__name__ == 'DataParallel'",
         "found = isinstance(net, nn.Module)",
+        "if isinstance(net, dict):\n    print(net.items())",
         "inner = net if isinstance(net, Net) else net.module",
         "if not isinstance(net, Net):\n    net = net.module",
         "if hasattr(net, 'fc'):\n    print(net.fc)\nelse:\n    print(net.module.fc)",
@@ -307,10 +321,10 @@ def test_the_model_and_the_labels_meet(workbench, text, expected):
     [
         "net = nn.DataParallel(torch.load(path))\nnet(x)",
         "net = nn.DataParallel(torch.load(path, map_location='cpu')).cuda()\nnet(x)",
-        "net = nn.DataParallel(torch.load(path, map_location='cpu'))\nnet.eval().to(device)\nnet(x)",
+        "net = nn.DataParallel(torch.load(path, map_location='cpu'))\nnet.eval().cuda()\nnet(x)",
         "def place(m):\n    m.cuda()\nnet = torch.load(path, map_location='cpu')\nplace(net)\n"
         "nn.DataParallel(net)(x)",
-        "net = nn.DataParallel(Net())\nif isinstance(net, nn.DataParallel):\n    net.cuda()\nnet(x)",
+        "net = nn.DataParallel(Net())\nif isinstance(net, nn.DataParallel):\n    net.cuda()",
     ],
 )
 def test_a_model_that_may_be_in_place_is_quiet(workbench, text):

@@ -44,7 +44,7 @@ from dpfix.analysis.libraries.stale import OWN_LAYER
 from dpfix.analysis.project import syntax
 
 METHOD_CALL = "method call"
-"""The event for a script's call to one of the project's own methods of a model."""
+"""The event for a script's call to a model's own method, and not one of `nn.Module`'s."""
 
 INSPECT = "inspect wrapper"
 """The event for a question that a wrapper answers about itself. The result is what was asked."""
@@ -63,7 +63,7 @@ def _method(frame: Frame, node: ast.Attribute, module: Module, arguments: Argume
         if not overridden or (name in torch_api.MODULE_ATTRIBUTES and not run.in_replica):
             if result := module_method(frame, module, name, arguments):
                 return result
-        elif run.has_choices and not run.in_replica:
+        if run.has_choices and not run.in_replica and (overridden or not module.cls):
             frame.note(METHOD_CALL, arguments.node, module)
     return call_attribute(frame, node, module, arguments)
 

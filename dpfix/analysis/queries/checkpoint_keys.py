@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import PurePosixPath
 
 from dpfix.analysis import hints
@@ -25,6 +26,7 @@ from dpfix.analysis.libraries.checkpoints import has_new_keys, sources_of
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import File, Function
+from dpfix.analysis.queries.callers import MAX_SCRIPTS
 from dpfix.analysis.queries.wrapping import may_wrap, runs_calling, wrapping
 
 _SAVED = "torch.nn.Module.state_dict"
@@ -62,10 +64,15 @@ def runs_that_load(program: Program, file: File) -> list[Facts]:
             runs = [program.setup(start) for start in starts if _constructs_something(start)]
         for home in _homes(event.receiver for event in _events(runs)):
             runs += wrapping(program, home).scripts
-        # Only where a wrapper's keys are in play can a script that wraps nothing go wrong.
-        for home in _homes(e.receiver for e in _events(runs) if wrappers_in(e.receiver)):
-            for path in (home.path, *program.imports.dependents(home.path)):
-                runs += runs_calling(program, path, "load_state_dict")
+        # A script that wraps nothing can go wrong only where a wrapper's keys are saved.
+        owners = (c.owner for facts in dict.fromkeys(runs) for c in _saved_in(program, facts))
+        for home in _homes(owner for owner in owners if owner and wrappers_in(owner)):
+            users = sorted(
+                (home.path, *program.imports.dependents(home.path)),
+                key=lambda path: not program.may_mention(path, "load_state_dict"),
+            )
+            loading = filter(None, (runs_calling(program, p, "load_state_dict") for p in users))
+            runs += (facts for found in islice(loading, MAX_SCRIPTS) for facts in found)
         return list(dict.fromkeys(runs))
 
     return program.remember(("loading", file), find, [])

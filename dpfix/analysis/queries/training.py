@@ -28,7 +28,7 @@ class Bypass:
     wrapper: Wrapper
     model: Module
     method: Function | None
-    """The model's own method that is called. None for a part."""
+    """The model's own method that is called. None for a part, or if it cannot be read."""
     raises: bool
     """The wrapper is asked for the method or the part, and does not have it."""
 
@@ -38,34 +38,41 @@ def bypasses(program: Program, file: File) -> list[Bypass]:
 
     def find() -> list[Bypass]:
         scripts = wrapping(program, file).scripts
-        found = {b.call: b for facts in scripts for b in _in_run(program, facts, scripts)}
-        return list(found.values())
+        found = (bypass for facts in scripts for bypass in _in_run(program, facts, scripts))
+        return list({(b.call, b.model.cls): b for b in found}.values())
 
     return program.remember(("bypasses", file), find, [])
 
 
 def _in_run(program: Program, facts: Facts, scripts: list[Facts]) -> Iterator[Bypass]:
-    for wrapper in wraps_in(facts):
-        models = [m for m in options(wrapper.inner) if type(m) is Module and not m.escaped]
-        if not (wrapper.built and models) or uses_one_gpu(wrapper):
-            continue
+    for bypass in program.remember(("direct", facts), lambda: _direct_training(program, facts), []):
+        wrapper = bypass.wrapper
         calls = [
             (call.site, run)
             for run in scripts
             for call in run.of(Happening.WRAPPED_CALL)
             if any(w.site.node is wrapper.site.node for w in wrappers_in(call.receiver))
         ]
-        if any(_reaches_backward(run, site, if_kept=True) for site, run in calls):
-            continue
-        if any(drop.receiver is wrapper for drop in facts.of(Happening.UNWRAP)):
-            continue
         # A wrapper may serve only for evaluation, or to load keys that have its prefix.
         has_a_use = bool(calls) or any(wrapper in options(e.receiver) for e in facts.of(LOAD))
-        for bypass in _direct_calls(program, facts, wrapper, models):
-            if not has_a_use or bypass.raises or "module" in _words(bypass.call.func):
-                if _reaches_backward(facts, bypass.site) or _steps_itself(bypass.method):
-                    if bypass.method is None or _applies_weights(program, bypass):
-                        yield bypass
+        if not has_a_use or bypass.raises or "module" in _words(bypass.call.func):
+            if not any(_reaches_backward(run, site, if_kept=True) for site, run in calls):
+                if bypass.method is None or _applies_weights(program, bypass):
+                    yield bypass
+
+
+def _direct_training(program: Program, facts: Facts) -> list[Bypass]:
+    dropped = [drop.receiver for drop in facts.of(Happening.UNWRAP)]
+    found: dict[tuple[object, ...], Bypass] = {}
+    for wrapper in wraps_in(facts):
+        models = [m for m in options(wrapper.inner) if type(m) is Module and not m.escaped]
+        if wrapper.built and models and not (uses_one_gpu(wrapper) or wrapper in dropped):
+            for call in _direct_calls(program, facts, wrapper, models):
+                chain = (site.node for site in (call.site, *call.site.callers()))
+                found.setdefault((wrapper.site.node, call.model.cls, *chain), call)
+    return [
+        b for b in found.values() if _steps_itself(b.method) or _reaches_backward(facts, b.site)
+    ]
 
 
 def _words(node: ast.expr) -> set[object]:
@@ -86,7 +93,6 @@ def _direct_calls(
         if wrapper in options(read.receiver) and isinstance(read.site.node, ast.Attribute):
             made = syntax.mention_of(read.site.file.source, read.site.node).call
             sites += [(read.site.at(made), model) for model in models if made]
-    parts = [part for part in contents(program, wrapper.inner) if part not in models]
     for site, module in sites:
         call = site.node
         if not isinstance(call, ast.Call) or call in through or not (call.args or call.keywords):
@@ -101,16 +107,31 @@ def _direct_calls(
             if method or call.func not in refused:
                 method = method or program.entry(module.cls)
                 yield Bypass(site, call, wrapper, module, method, call.func in refused)
-        elif module in models and call.func not in refused:
-            yield Bypass(site, call, wrapper, module, None, False)
-        elif module in parts and program.has_state(module):
-            if call.func in refused or "module" in _words(call.func):
+        elif module in models:
+            yield Bypass(site, call, wrapper, module, None, call.func in refused)
+        elif call.func in refused or "module" in _words(call.func):
+            if module in contents(program, wrapper.inner) and program.has_state(module):
                 yield Bypass(site, call, wrapper, module, None, call.func in refused)
 
 
 def _is_inside(program: Program, site: Site, models: list[Module]) -> bool:
     own = {cls for model in models if model.cls for cls in program.lineage(model.cls).classes}
     return any(s.function and s.function.owner in own for s in (site, *site.callers()))
+
+
+def may_get_another_model(program: Program, bypass: Bypass) -> bool:
+    """Whether the call may also be made on a model of another class."""
+    if (
+        bypass.method is None
+        or len({getattr(m, "cls", None) for m in options(bypass.wrapper.inner)}) > 1
+    ):
+        return True
+    name, file = bypass.method.name, bypass.site.file
+    users = (file.path, *program.imports.dependents(file.path)) if bypass.site.caller else ()
+    paths = {path for user in users for path in (user, *program.imports.imported_by(user))}
+    files = (program.file(path) for path in paths if program.may_mention(path, name))
+    methods = (cls.methods.get(name) for other in files if other for cls in other.classes)
+    return name != "forward" and any(method not in (None, bypass.method) for method in methods)
 
 
 def as_forward(program: Program, bypass: Bypass) -> Summary:
@@ -132,11 +153,11 @@ def _applies_weights(program: Program, bypass: Bypass) -> bool:
 
 def _reaches_backward(facts: Facts, site: Site, *, if_kept: bool = False) -> bool:
     """Whether a call's result goes into a `backward`. With `if_kept`, storing it is enough."""
-    steps = {"backward", *(f.name for f in facts.entered if f.may_mention("backward"))}
     chain = [s for s in (site, *site.callers()) if isinstance(s.node, ast.expr)]
     uses = [syntax.mention_of(s.file.source, s.node) for s in chain]  # type: ignore[arg-type]
     if any(map(is_without_gradients, uses)):
         return False
+    steps = {"backward", *(f.name for f in facts.entered if f.may_mention("backward"))}
     for at, use in zip(chain, uses, strict=True):
         is_returned = False
         for statement, carriers in _flow(at, use):

@@ -97,7 +97,9 @@ def runs_calling(program: Program, path: Path, method: str) -> list[Facts]:
     def find() -> list[Facts]:
         near = (path, *sorted(program.imports.imported_by(path)))
         helpers = [f for p in near if program.may_mention(p, method) and (f := program.file(p))]
-        script = program.file(path) if helpers else None
+        names = {d.name for file in helpers for d in file.definitions if _uses(file, d, {method})}
+        is_a_user = not program.imports.words(path).isdisjoint((method, *names))
+        script = program.file(path) if is_a_user else None
         return _runs_of(program, script, helpers, [method]) if script else []
 
     return program.remember(("calling", path, method), find, [])

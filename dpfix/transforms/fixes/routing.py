@@ -17,7 +17,7 @@ from dpfix.analysis import (
     split_dim,
     syntax,
 )
-from dpfix.analysis.queries.training import Bypass, as_forward, bypasses
+from dpfix.analysis.queries.training import Bypass, as_forward, bypasses, may_get_another_model
 from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Fix
 from dpfix.transforms.fixes import rewrite, spelling
@@ -47,9 +47,15 @@ class _Route:
 def through_the_wrapper(target: Target, bypass: Bypass) -> Fix | None:
     """One fix for all of a wrapper's bypasses, since the first would hide the others."""
     wrap = bypass.wrapper.site.node
-    group = [b for b in bypasses(target.program, target.file) if b.wrapper.site.node is wrap]
+    group = [
+        b
+        for b in bypasses(target.program, target.file)
+        if b.wrapper.site.node is wrap or b.call is bypass.call
+    ]
     cls, methods = bypass.model.cls, [b.method for b in group if b.method]
-    if cls is None or len(methods) < len(group) or any(b.model.cls is not cls for b in group):
+    if cls is None or any(
+        b.model.cls is not cls or may_get_another_model(target.program, b) for b in group
+    ):
         return None
     try:
         if split_dim(bypass.wrapper) != 0 or any(m.calls("backward") for m in methods):
