@@ -11,7 +11,6 @@ class Vae(nn.Module):
         self.decoder = nn.Linear(2, 4)
 
     def forward(self, x):
-        """Reconstructs a batch."""
         # The code is not sampled.
         return self.decoder(self.encoder(x))
 

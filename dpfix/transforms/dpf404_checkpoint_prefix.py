@@ -32,7 +32,6 @@ from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Related, Target, once_per_node
 
 CODE = "DPF404"
-_WIDEST = 100
 Step = tuple[File, list[Edit] | None]
 
 
@@ -134,23 +133,20 @@ def _either_form(target: Target, runs: list[Facts], load: Event) -> list[Step]:
     if not isinstance(given[0], ast.Name | ast.Attribute | ast.Subscript | ast.Call):
         keys = f"({keys})"
     stripped = f"{{{key}: v for k, v in {keys}.items()}}"
-    bare = _on_bare_model(runs, site)
-    return [bare, (site.file, _pass(site, given[0], stripped, bare[1] or []))]
+    return [_on_bare_model(runs, site), (site.file, _pass(site, given[0], stripped))]
 
 
-def _pass(load: Site, argument: ast.expr, code: str, beside: list[Edit]) -> list[Edit]:
-    """Gives the load another argument, from a line of its own if it would be hard to read."""
+def _pass(load: Site, argument: ast.expr, code: str) -> list[Edit]:
+    """Gives the load another argument, from a line of its own where there can be one."""
     source, statement = load.file.source, syntax.parents_of(load.file.source, load.node)[-1]
-    inline = rewrite.replace(source, argument, code)
-    width = len(syntax.lines_text(source, argument)) + sum(e.growth for e in inline + beside)
     scope = load.function.node if load.function else None
     free = (name for name in ("state_dict", "bare_state") if not _is_a_variable(load, name, scope))
-    name = next(free, None) if width > _WIDEST else None
+    name = next(free, None)
     if name and isinstance(statement, ast.Expr | ast.Assign):
         if rewrite.stands_alone(source, statement):
             named = rewrite.insert_before(source, statement, f"{name} = {code}")
             return named + rewrite.replace(source, argument, name)
-    return inline
+    return rewrite.replace(source, argument, code)
 
 
 def _is_a_variable(site: Site, name: str, scope: Located | None) -> bool:
@@ -186,7 +182,8 @@ def build():
 
 model = nn.DataParallel(build())
 torch.save(model.module.state_dict(), "net.pt")
-build().load_state_dict({k.removeprefix("module."): v for k, v in torch.load("net.pt").items()})
+state_dict = {k.removeprefix("module."): v for k, v in torch.load("net.pt").items()}
+build().load_state_dict(state_dict)
 """,
     check=check,
 )

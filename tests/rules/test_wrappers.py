@@ -37,6 +37,10 @@ DATA = "x, y = torch.ones(8, 4).cuda(), torch.ones(8, 4).cuda()\n"
 WRAPPED = "net = nn.DataParallel(Net().cuda())\n"
 MAYBE = "net = Net().cuda()\nif torch.cuda.device_count() > 1:\n    net = nn.DataParallel(net)\n"
 STRIPPED = '{k.removeprefix("module."): v for k, v in %s.items()}'
+LOADS_EITHER_FORM = [
+    f"state_dict = {STRIPPED % 'torch.load(path)'}",
+    "Net().load_state_dict(state_dict)",
+]
 BARE = 'getattr(net, "module", net)'
 
 
@@ -132,6 +136,13 @@ def test_a_model_of_no_one_known_class_is_not_rerouted(workbench, start):
     lines = patch(workbench, "net.loss(x, y).backward()", start)
     assert lines == ["net.module.loss(x, y).backward()"]
     assert workbench.codes() == ["DPF406"]
+
+
+def test_forward_keeps_its_docstring(workbench):
+    forward = '"""Scores."""\nreturn self.fc(x)'
+    source = model(forward, methods=METHODS, after=DATA + WRAPPED + "net.loss(x, y).backward()")
+    fixed = workbench.fixed("model.py", source, "--unsafe-fixes").decode()
+    assert '"""Scores."""\n        if y is not None:' in fixed
 
 
 def test_an_inference_method_is_reached_through_module(workbench):
@@ -238,12 +249,12 @@ def test_keys_that_may_lose_the_prefix_are_quiet(workbench, keys):
 def test_a_load_that_relies_on_the_prefix_keeps_the_save(workbench):
     text = SAVE + "Net().load_state_dict({k[7:]: v for k, v in torch.load(path).items()})\n"
     lines = patch(workbench, text + "def serve():\n    Net().load_state_dict(torch.load(path))")
-    assert lines == [f"Net().load_state_dict({STRIPPED % 'torch.load(path)'})"]
+    assert lines == LOADS_EITHER_FORM
 
 
 def test_a_load_into_an_unknown_model_keeps_the_save(workbench):
     text = SAVE + "Net().load_state_dict(torch.load(path))\nother.load_state_dict(torch.load(path))"
-    assert patch(workbench, text) == [f"Net().load_state_dict({STRIPPED % 'torch.load(path)'})"]
+    assert patch(workbench, text) == LOADS_EITHER_FORM
 
 
 def test_a_copy_needs_no_new_keys(workbench):

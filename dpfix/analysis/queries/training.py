@@ -45,7 +45,7 @@ def bypasses(program: Program, file: File) -> list[Bypass]:
 
 
 def _in_run(program: Program, facts: Facts, scripts: list[Facts]) -> Iterator[Bypass]:
-    for bypass in program.remember(("direct", facts), lambda: _direct_training(program, facts), []):
+    for bypass in program.remember(("direct", facts), lambda: _direct_training(program, facts)):
         wrapper = bypass.wrapper
         calls = [
             (call.site, run)
