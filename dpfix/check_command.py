@@ -59,7 +59,8 @@ def run(request: Request) -> int:
     if result.skipped:
         return ERROR
     standing = result.remaining if request.fix else result.findings
-    return FINDINGS if standing and not request.exit_zero else CLEAN
+    fails = any(not finding.is_note for finding in standing)
+    return FINDINGS if fails and not request.exit_zero else CLEAN
 
 
 def _check_usage(request: Request) -> None:

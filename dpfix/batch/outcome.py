@@ -31,8 +31,8 @@ class Outcome:
 
     @property
     def faults(self) -> list[Finding]:
-        """What remains, less the warnings."""
-        return [finding for finding in self.remaining if not finding.is_warning]
+        """What remains, less the warnings and notes."""
+        return [f for f in self.remaining if not (f.is_warning or f.is_note)]
 
     @property
     def warnings(self) -> list[Finding]:
@@ -50,7 +50,7 @@ class Outcome:
             return "failed"
         if self.skipped:
             return "incomplete"
-        if self.remaining:
+        if self.faults or self.warnings:
             return "manual"
         return "patched" if self.diffs else "clean"
 

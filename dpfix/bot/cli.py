@@ -108,4 +108,5 @@ def _finish(review: Review, exit_zero: bool) -> int:
         log.say(f"GitHub did not list {review.unlisted_files} of the changed files")
     if review.skipped:
         return 2
-    return 1 if review.remarks and not exit_zero else 0
+    fails = any(not finding.is_note for finding in review.findings)
+    return 1 if fails and not exit_zero else 0

@@ -90,6 +90,11 @@ class Finding:
         return self.severity == "warning"
 
     @property
+    def is_note(self) -> bool:
+        """A note is about code that works, and changes no exit status."""
+        return self.severity == "note"
+
+    @property
     def full_message(self) -> str:
         """The message and the advice, for formats that have one field for both."""
         return f"{self.message.rstrip('.')}. {self.advice}" if self.advice else self.message

@@ -15,7 +15,7 @@ _PAGE_INTRODUCTION = """\
 
 All rules are on by default. `dpfix explain CODE` prints the same text as this page. An `error`
 breaks a model on several GPUs. A `portability` finding works under DataParallel, but ties the model
-to the current CUDA device."""
+to the current CUDA device. A `note` is about code that works, and changes no exit status."""
 _ABOUT_WARNINGS = " A `warning` marks code that dpfix could not check."
 
 

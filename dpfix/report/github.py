@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from dpfix.engine.findings import Finding, Skipped
 
-_LEVELS = {"error": "error", "portability": "warning", "warning": "warning"}
+_LEVELS = {"error": "error", "portability": "warning", "warning": "warning", "note": "notice"}
 _MESSAGE_ESCAPES = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})
 _PROPERTY_ESCAPES = _MESSAGE_ESCAPES | str.maketrans({":": "%3A", ",": "%2C"})
 

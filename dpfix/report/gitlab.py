@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from dpfix.engine.findings import Finding, Skipped
 
-_SEVERITIES = {"error": "major", "portability": "minor", "warning": "info"}
+_SEVERITIES = {"error": "major", "portability": "minor", "warning": "info", "note": "info"}
 
 
 def render(findings: Sequence[Finding], skipped: Sequence[Skipped]) -> str:

@@ -12,7 +12,7 @@ from dpfix.transforms.rule import Rule
 _SCHEMA = (
     "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 )
-_LEVELS = {"error": "error", "portability": "warning", "warning": "warning"}
+_LEVELS = {"error": "error", "portability": "warning", "warning": "warning", "note": "note"}
 _MAX_DESCRIPTION = 1024
 
 _Json = dict[str, object]

@@ -17,8 +17,9 @@ def count(things: Sized, noun: str) -> str:
 def tally(findings: Sequence[Finding]) -> str:
     """Such as "2 findings and 1 warning"."""
     kinds = {
-        "finding": [finding for finding in findings if not finding.is_warning],
+        "finding": [f for f in findings if not (f.is_warning or f.is_note)],
         "warning": [finding for finding in findings if finding.is_warning],
+        "note": [finding for finding in findings if finding.is_note],
     }
     return " and ".join(count(found, noun) for noun, found in kinds.items() if found)
 

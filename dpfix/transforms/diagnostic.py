@@ -6,8 +6,8 @@ from typing import Literal
 from dpfix.source.edits import Edit
 from dpfix.source.files import SourceFile
 
-Severity = Literal["error", "portability", "warning"]
-"""A warning says that dpfix could not check something."""
+Severity = Literal["error", "portability", "warning", "note"]
+"""A warning says that dpfix could not check something. A note fails no check."""
 Safety = Literal["safe", "unsafe"]
 
 

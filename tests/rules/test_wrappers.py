@@ -357,3 +357,9 @@ def test_a_model_that_may_be_in_place_is_quiet(workbench, text):
 def test_a_computed_name_leads_to_every_method_that_fits(workbench, forward, expected):
     methods = "def run_noisy(self, x):\n    return self.fc(x) + torch.ones(4)"
     assert codes(workbench, model(forward, args="x, task", methods=methods)) == expected
+
+
+@pytest.mark.parametrize("output", ["full", "github", "gitlab", "sarif"])
+def test_a_wrapper_that_loads_its_own_keys_gets_a_note_and_passes(workbench, output):
+    assert codes(workbench, script(SAVE + "net.load_state_dict(torch.load(path))")) == ["DPF405"]
+    assert workbench.dpfix("--output-format", output).status == 0
