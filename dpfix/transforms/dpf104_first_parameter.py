@@ -11,12 +11,13 @@ from dpfix.analysis import (
     Site,
     Weight,
     casts_a_model,
+    contents,
     syntax,
     torch_api,
     weight_anchor,
 )
 from dpfix.transforms.diagnostic import Diagnostic, Fix
-from dpfix.transforms.fixes import rewrite
+from dpfix.transforms.fixes import rewrite, spelling
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target, call_chain, once_per_node, quoted
 
@@ -97,13 +98,26 @@ def _fix(
         exact = weight_anchor(target.program, sites, is_the_first)
         anchor, mixes_types = exact or anchor, exact is None
     if anchor is None:
-        return None
+        return _any_weight(target, group, owner)
     assert isinstance(site.node, ast.expr)
     use = syntax.Mention(target.source, site.node, parents)
     safe = _only_asks_for_placement(target, use) and not mixes_types
     note = f"Use `{anchor}`." + ("" if safe else " It may differ from the first parameter.")
     edits = rewrite.replace(target.source, site.node, anchor)
     return Fix("safe" if safe else "unsafe", note, tuple(edits))
+
+
+def _any_weight(target: Target, group: list[tuple[Site, Module]], owner: str) -> Fix | None:
+    """For subclasses that share no weight's name. A replica still lists its own layers."""
+    site = group[0][0]
+    built = [module for _, module in group if target.program.has_state(module)]
+    layers = ({getattr(part, "layer", "") for part in contents(target.program, m)} for m in built)
+    if not built or not all("Linear" in names for names in layers):
+        return None
+    linear, imports = spelling.spell(site, "torch.nn.Linear")
+    code = f"next(m.weight for m in {owner}.modules() if isinstance(m, {linear}))"
+    note = "Use the first linear layer's weight. It may differ from the first parameter."
+    return Fix("unsafe", note, (*imports, *rewrite.replace(target.source, site.node, code)))
 
 
 def _may_mix_types(target: Target, module: Module) -> bool:
