@@ -15,6 +15,7 @@ from dpfix.analysis import (
 )
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.fixes import aliases, moves
+from dpfix.transforms.fixes.respelling import REPLACED
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target
 
@@ -79,26 +80,28 @@ def _report(target: Target, holder: Holder, site: Site, found: list[Holder]) -> 
     if is_recorded and not any(target.holds(use) for use in _pending(holder)):
         return None
     edits = None
+    risk = REPLACED if aliases.outlives_a_layer(target.program, cls, attribute) else ""
     if not _ways(target, holder).isdisjoint(_OWN):
-        edits = aliases.as_property(target, cls, attribute)
-        if edits is None and not holder.reads:
-            edits = aliases.by_name(
-                target, holder, [h for h in found if _are_relatives(target, h, cls)]
-            )
+        change = aliases.as_property(target, attribute)
+        # A safe lookup by name is better than an unsafe property.
+        if not holder.reads and (change is None or (change.risk and not risk)):
+            relatives = [other for other in found if _are_relatives(target, other, cls)]
+            edits = aliases.by_name(target, holder, relatives)
+        if change and edits is None:
+            edits, risk = change.edits, risk or change.risk
+        elif edits is None:
+            edits = aliases.at_reads(target, cls, holder)
     if edits is None and holder.reads and not holder.uses:
         plan = moves.at_uses(target.program, holder.reads)
         if plan and all(target.holds(step) for step, _ in plan.steps):
             edits = [edit for _, step in plan.steps for edit in step]
-    note = "Look the layers up through `self`. Checkpoints do not change."
-    risky = aliases.outlives_a_layer(target.program, cls, attribute)
-    if risky:
-        note += " Other code replaces one of the layers, and forward would now use the new one."
+    note = f"Look the layers up through `self`. Checkpoints do not change. {risk}".strip()
     return target.report(
         CODE,
         site,
         f"`self.{attribute.name}` holds the original module's layers, not a replica's copies",
         related=[(holder.home, "assigned here"), *((use, "used here") for use in holder.sites)],
-        fix=Fix("unsafe" if risky else "safe", note, tuple(edits)) if edits else None,
+        fix=Fix("unsafe" if risk else "safe", note, tuple(edits)) if edits else None,
         advice=""
         if edits
         else "Keep the layers' names, not the layers, and look each one up through `self` in "
@@ -121,9 +124,10 @@ RULE = Rule(
         "the layers twice and break existing checkpoints."
     ),
     fix_safety=(
-        "Safe, and checkpoints do not change. A literal list of attributes becomes a property. "
-        "Otherwise the constructor notes each layer's name, and forward looks it up through a "
-        "small `_own_layer` method."
+        "Safe, and checkpoints do not change. The container becomes a property, which finds the "
+        "layers by their names or in the ModuleList that holds them. If other code changes the "
+        "container, forward looks each layer up through a small `_own_layer` method instead. "
+        "Unsafe if other code replaces one of the layers."
     ),
     before="""\
 class Net(nn.Module):

@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 from dpfix.analysis import (
     Class,
@@ -18,31 +19,65 @@ from dpfix.analysis import (
     syntax,
     tensors_in,
 )
-from dpfix.transforms.diagnostic import Diagnostic
+from dpfix.analysis.queries import dropped
+from dpfix.transforms.diagnostic import Diagnostic, Fix
+from dpfix.transforms.fixes import lasting, results
+from dpfix.transforms.hooks import replicated_hooks
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Related, Target, call_chain, once_per_node, quoted
 
 CODE = "DPF303"
 
+# Why a value is needed later.
+_PARAMETER, _COUNTER, _FLAG = "a Parameter", "a counter", "a flag"
+_CARRIED, _REGISTERED = "the next call reads it here", "registered here"
+
+_BUILD_EARLY = (
+    "Build it in `__init__`. `nn.LazyLinear` and its kin infer their input size, but need one "
+    "call to the bare model before it is wrapped."
+)
+_INITIALISE_EARLY = "Run the first batch through the bare model, before the wrapper is called."
+_RETURN_IT = "The original keeps its old value. Return it from forward, so that it is gathered."
+_KEEP_IT = (
+    "Every call starts from the old value again. Keep it in a buffer and update that in place, "
+    "which keeps the first GPU's share, or return it and update it outside the wrapper."
+)
+_ADVICE = {
+    _PARAMETER: "It is made anew on every call, and never trained. Create it in `__init__`.",
+    _COUNTER: "It never advances. Count outside the wrapper, or in a buffer, in place.",
+    _FLAG: f"It stays unset, so every call initialises again. {_INITIALISE_EARLY}",
+    _CARRIED: _KEEP_IT,
+    _REGISTERED: _KEEP_IT,
+}
+
 
 def check(target: Target) -> Iterable[Diagnostic]:
-    return once_per_node(
-        d for summary in target.replicated_paths for d in _reports(target, summary)
-    )
+    found = [d for summary in target.replicated_paths for d in _reports(target, summary)]
+    return once_per_node([*found, *_in_hooks(target)])
 
 
 def _reports(target: Target, summary: Summary) -> Iterator[Diagnostic]:
     for _, layer in summary.facts.receivers(Module, Happening.BUILD):
         if layer.site and target.holds(layer.site) and _is_trainable(layer):
+            fix = lasting.build_once(target, summary, layer)
             yield target.report(
                 CODE,
                 layer.site,
                 f"{quoted(layer.site)} is built in forward, so it has new weights on every "
                 "call and is never trained",
                 related=call_chain(layer.site),
-                advice="Build it in `__init__`. A lazy layer such as `nn.LazyLinear` can "
-                "infer its input size.",
+                fix=fix,
+                advice="" if fix else _BUILD_EARLY,
             )
+    for site in filter(target.holds, dropped.initialisations(target.program, summary)):
+        yield target.report(
+            CODE,
+            site,
+            f"{quoted(site)} sets a weight from one replica's share of the batch, "
+            "and only the first replica's is kept",
+            related=call_chain(site),
+            advice=_INITIALISE_EARLY,
+        )
     for site in target.sites(summary.facts, Happening.STORE_IN_WEIGHT):
         yield target.report(
             CODE,
@@ -62,15 +97,44 @@ def _reports(target: Target, summary: Summary) -> Iterator[Diagnostic]:
         )
     for write in summary.facts.writes:
         if target.holds(write.site) and (reason := _later_use(target, summary, write)):
+            fix = _returned(target, write) or lasting.update_in_place(target, summary, write)
             yield target.report(
                 CODE,
                 write.site,
                 f"`self.{write.name}` is assigned in a replica, "
                 "which is thrown away after the call",
                 related=[reason, *call_chain(write.site)],
-                advice="Create it in `__init__`, or return it from forward and store it "
-                "outside the wrapper.",
+                fix=fix,
+                advice="" if fix else _ADVICE.get(reason[1], _RETURN_IT),
             )
+
+
+def _returned(target: Target, write: Write) -> Fix | None:
+    for outer, dim in target.outermost_paths if write.is_state else ():
+        if dim == 0 and write.owner.cls in (outer.cls, *outer.children):
+            find = partial(results.fixes, target, outer)
+            if fix := target.program.remember(("results", target, outer), find).get(
+                write.site.node
+            ):
+                return fix
+    return None
+
+
+def _in_hooks(target: Target) -> Iterator[Diagnostic]:
+    for registered, hook in replicated_hooks(target):
+        for store, name, read in dropped.stores_on_the_layer(target.program, hook):
+            site = store if target.holds(store) else registered
+            if target.holds(site):
+                fix = lasting.update_in_hook(target, store, name) if site is store else None
+                yield target.report(
+                    CODE,
+                    site,
+                    f"the hook assigns `{name}` on a replica's layer, "
+                    "which is thrown away after the call",
+                    related=[(read, "read later here"), (registered, "registered here")],
+                    fix=fix,
+                    advice="" if fix else _ADVICE[_CARRIED],
+                )
 
 
 def _is_trainable(layer: Module) -> bool:
@@ -92,22 +156,24 @@ def _is_changed(data: syntax.Mention) -> bool:
 
 def _later_use(target: Target, summary: Summary, write: Write) -> Related | None:
     if any(type(leaf) is Tensor and leaf.tag == "parameter" for leaf in leaves(write.value)):
-        return None, "a Parameter"
+        return None, _PARAMETER
     if isinstance(write.site.node, ast.AugAssign) and not tensors_in(write.value):
-        return None, "a counter"
+        return None, _COUNTER
     if _marks_an_initialisation(summary, write):
-        return None, "a flag"
+        return None, _FLAG
     if write.owner.cls is None:
         return None
+    if read := dropped.read_by_next_call(target.program, summary, write):
+        return read, _CARRIED
     attribute = target.program.attributes(write.owner.cls).get(write.name)
     if not write.is_state:
         stays_unset = attribute is None or getattr(attribute.value, "kind", "") == "none"
         return _read_outside(target, write.owner.cls, write.name) if stays_unset else None
     for origin in summary.facts.origins:
         if origin.attribute and origin.attribute.name == write.name:
-            return origin.site, "the next call reads it here"
+            return origin.site, _CARRIED
     if attribute and attribute.registered:
-        return attribute.assignments[0].site, "registered here"
+        return attribute.assignments[0].site, _REGISTERED
     return _read_outside(target, write.owner.cls, write.name)
 
 
@@ -149,7 +215,11 @@ RULE = Rule(
         "to them. Nothing raises: the original just keeps its old value. A cache that forward "
         "rebuilds is harmless and is not reported."
     ),
-    fix_safety="None. Needs a wrapped model, or `--assume-wrapped`.",
+    fix_safety=(
+        "Unsafe. A result that callers read is returned, and each call is changed to take it. A "
+        "running average is updated in place, and so follows the first GPU's share. A layer whose "
+        "sizes the constructor knows is built there. Needs a wrapped model, or `--assume-wrapped`."
+    ),
     before="""\
 class Net(nn.Module):
     def __init__(self):

@@ -2,10 +2,11 @@
 
 import ast
 from dataclasses import replace
+from functools import partial
 
 from dpfix.analysis import hints
 from dpfix.analysis.domain.conditions import narrowed, value_on
-from dpfix.analysis.domain.events import Happening
+from dpfix.analysis.domain.events import Arguments, Happening
 from dpfix.analysis.domain.evidence import passes_through
 from dpfix.analysis.domain.joins import join
 from dpfix.analysis.domain.strays import Write
@@ -18,11 +19,13 @@ from dpfix.analysis.domain.values import (
     Module,
     Partial,
     Place,
+    Plain,
     Routine,
     Tensor,
     Value,
     Wrapper,
     constant_of,
+    force,
     options,
     shared,
     tensors_in,
@@ -41,6 +44,9 @@ from dpfix.analysis.libraries.unknowns import device_setting
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Class
 from dpfix.analysis.project.syntax import Located
+
+UNSET_READ = "unset read"
+"""Forward read an attribute that starts as None, before assigning it. The result is its name."""
 
 
 def attributes_of(run: Run, module: Module) -> dict[str, Attribute]:
@@ -62,6 +68,8 @@ def _module_attribute(frame: Frame, node: ast.expr, module: Module, name: str) -
     value = _stored_attribute(frame, node, module, name)
     if written:
         return written[1] if value is UNKNOWN else join(value, written[1])
+    if run.in_replica and type(value) is Plain and value.kind == "none":
+        frame.note(UNSET_READ, node, module, Plain("text", name))
     return value
 
 
@@ -98,6 +106,8 @@ def _guessed_attribute(frame: Frame, node: ast.expr, module: Module, name: str) 
         # With no library base to define it, `setattr` or a script has stored it.
         if set(run.program.lineage(module.cls).external) <= {"torch.nn.Module", "builtins.object"}:
             return device_setting(frame, node, name)
+    if name == "forward" and not module.cls:
+        return Partial(module, Arguments(ast.Call(node, [], []), [], {}))
     if hints.looks_like_weight(name):
         run.facts.weight_uses += 1
         weight = Tensor(
@@ -134,12 +144,22 @@ def _assign(
             value = replace(value, tag="buffer")
         elif value.tag == "buffer" and not is_new_buffer:
             value = replace(value, tag="")
+    elif type(value) is Items and value.kind == "list" and value.exact:
+        if len(value.members) == 1 and type(given := value.members[0]) is Lazy:
+            value.members[0] = Lazy(given.name, partial(_hidden_module, given))
     record_assignment(frame, node, attribute, value)
     tags = {tensor.tag for tensor in options(attribute.value) if type(tensor) is Tensor}
     is_weight = bool(tags or attribute.registered_on) and tags <= {"parameter", "buffer"}
-    attribute.registered = is_weight and is_named
+    is_ever_a_container = any(type(option) is Items for option in options(attribute.value))
+    attribute.registered = is_weight and is_named and not is_ever_a_container
     if type(value) is not Items:
         register(frame, node, value, direct=True)
+
+
+def _hidden_module(given: Lazy) -> Value:
+    """`self.net = [net]` keeps a module that has another parent from being registered twice."""
+    is_hinted = force(given) is UNKNOWN and hints.looks_like_model(given.name)
+    return Module(None, certain=False, registered=True) if is_hinted else force(given)
 
 
 def _change_from_outside(

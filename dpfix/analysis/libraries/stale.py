@@ -135,3 +135,13 @@ def _own_layer(frame: Frame, call: Event) -> Value | None:
         if type(layer) is Stale:
             frame.run.facts.stale_uses.append(StaleUse(site, layer.attribute, layer.value, True))
     return join_all(layer.value if type(layer) is Stale else layer for layer in layers)
+
+
+@models("torch.jit.trace", signature="func")
+def _trace(frame: Frame, call: Event) -> Value | None:
+    """Tracing runs the module, and the trace shares its weights."""
+    node, traced = call.operand("func") or (call.node, UNKNOWN)
+    for layer in options(force(traced)) if frame.run.in_replica else ():
+        if type(layer) is Stale:
+            note_stale_use(frame, node, layer)
+    return None

@@ -19,7 +19,7 @@ from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Class, File
 from dpfix.analysis.project.syntax import Located
 from dpfix.analysis.queries.holders import Holder, held_layers
-from dpfix.analysis.queries.uses import attribute_uses, is_without_gradients
+from dpfix.analysis.queries.uses import are_related, attribute_uses, is_without_gradients
 from dpfix.analysis.queries.wrapping import contents
 
 _FROZEN = "The layers are frozen, and `train()` and optimizers would now reach them."
@@ -49,7 +49,7 @@ def reason_to_stay_hidden(program: Program, cls: Class, holder: Holder) -> str:
         return reason
     if _registers_weights_by_hand(cls):
         return "Their weights seem to be registered already, and would get a second set of keys."
-    if _walks_children(program, cls.file):
+    if _walks_children(program, cls.file) or _lists_children(program, cls):
         return "Other code loops over a model's children, and would meet the container."
     if _were_given(blueprint.facts, Happening.PRESET, made) and _may_reinitialise(
         program, cls.file
@@ -137,6 +137,19 @@ def _walks_children(program: Program, file: File) -> bool:
             and isinstance(use.parents[-2], ast.For)
         ):
             return True
+    return False
+
+
+def _lists_children(program: Program, cls: Class) -> bool:
+    """`list(model.children())`, unless the model is known to be of another class."""
+    for file, use in program.references(cls.file, "children", "named_children"):
+        if use.call and use.receiver and not use.is_own:
+            facts = program.setup(file.enclosing(use.parents) or file)
+            calls = facts.of(f"torch.nn.Module.{syntax.last_name(use.node)}")
+            models = [call.receiver for call in calls if call.node is use.call]
+            classes = (getattr(model, "cls", None) for model in models)
+            if not models or any(other and are_related(program, cls, other) for other in classes):
+                return True
     return False
 
 

@@ -70,6 +70,18 @@ def are_related(program: Program, first: Class, second: Class) -> bool:
     return first in program.lineage(second).classes or second in program.lineage(first).classes
 
 
+def subclasses(program: Program, cls: Class) -> list[Class]:
+    """At any depth."""
+    found = [cls]
+    for base in found:
+        for file, use in program.references(base.file, base.name):
+            if isinstance(use.parent, ast.ClassDef):
+                subclass = file.class_at(use.parent, file.enclosing(use.parents[:-1]))
+                if subclass not in found and base in program.lineage(subclass).classes:
+                    found.append(subclass)
+    return found[1:]
+
+
 def is_reflected(program: Program, cls: Class, name: str, access: Literal["get", "set"]) -> bool:
     """Whether `getattr` or `setattr` may reach an attribute whose name stands in a string."""
     strings = [s for _, s in program.strings(cls.file, name) if syntax.literal(s.node) == name]

@@ -3,9 +3,19 @@
 import ast
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
+from dpfix.analysis.domain.conditions import simple_tests
 from dpfix.analysis.domain.events import Happening
-from dpfix.analysis.domain.values import Attribute, Module, Site, Tensor, Value, constant_of
+from dpfix.analysis.domain.values import (
+    Attribute,
+    Module,
+    Site,
+    Tensor,
+    Value,
+    constant_of,
+    forced_leaves,
+)
 from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
@@ -78,13 +88,21 @@ def _receiver(program: Program, site: Site) -> tuple[str, Module] | None:
     return None
 
 
-def is_replaced(program: Program, cls: Class, name: str) -> bool:
-    """Whether code that the constructor's run did not see may change an attribute's layers."""
+def is_replaced(program: Program, cls: Class, name: str, *, within: bool = True) -> bool:
+    """Whether code that the constructor's run did not see may change an attribute's layers.
+
+    Without `within`, a walk that swaps only other kinds of layer does not count.
+    """
     attribute = program.attributes(cls).get(name)
     if attribute is None:
         return False
-    if not attribute.registered and _swaps_layers(program, cls.file):
-        return True
+    for kinds in [] if attribute.registered else _swaps(program, cls.file):
+        if (
+            within
+            or not kinds
+            or any(_may_be(program, v, kinds) for v in forced_leaves(attribute.value))
+        ):
+            return True
     if is_reflected(program, cls, name, "set"):
         return True
     summary = program.forward(cls)
@@ -109,10 +127,10 @@ def is_replaced(program: Program, cls: Class, name: str) -> bool:
     return False
 
 
-def _swaps_layers(program: Program, file: File) -> bool:
-    """Whether code walks a model's layers, and it or a helper puts others in their place."""
+def _swaps(program: Program, file: File) -> list[set[str]]:
+    """For each walk over a model that puts layers in others' place, the classes that it picks."""
 
-    def search() -> bool:
+    def search() -> Iterator[set[str]]:
         for other, walk in program.references(file, "named_children", "named_modules"):
             for swap in filter(
                 _replaces_a_child, other.mentions("setattr") + other.mentions("_modules")
@@ -121,10 +139,39 @@ def _swaps_layers(program: Program, file: File) -> bool:
                 if helper is walk.function or (
                     helper and other.mentions(helper.name, walk.function)
                 ):
-                    return True
-        return False
+                    yield _picked_layers(other, swap)
 
-    return program.remember(("swaps", file), search)
+    return program.remember(("swaps", file), lambda: list(search()))
+
+
+def _picked_layers(file: File, swap: syntax.Mention) -> set[str]:
+    """`BatchNorm2d` under `if isinstance(child, nn.BatchNorm2d):`. Empty if any may be picked."""
+    for branch, inner in pairwise(swap.parents):
+        if isinstance(branch, ast.If) and inner in branch.body:
+            for test, holds in simple_tests(((branch.test, True),)):
+                asked = [file.dotted(node) for node in _classes_asked_for(test)] if holds else []
+                layers = {name.removeprefix("torch.nn.") for name in asked}
+                if asked and all(name.startswith("torch.nn.") for name in asked):
+                    return set() if "Module" in layers else layers
+    return set()
+
+
+def _classes_asked_for(test: ast.expr) -> list[ast.expr]:
+    match test:
+        case ast.Call(ast.Name("isinstance"), [_, classes]) | ast.Compare(
+            ast.Call(ast.Name("type")), [ast.Eq() | ast.Is() | ast.In()], [classes]
+        ):
+            return getattr(classes, "elts", [classes])
+    return []
+
+
+def _may_be(program: Program, value: Value, layers: set[str]) -> bool:
+    if type(value) is not Module:
+        return True
+    if value.cls:
+        return program.lineage(value.cls).torch_layer is not None
+    # A private base class, such as `_BatchNorm`, stands for several layers.
+    return not value.layer or any(name.strip("_Nd") in value.layer for name in layers)
 
 
 def _replaces_a_child(use: syntax.Mention) -> bool:

@@ -9,68 +9,80 @@ from dpfix.analysis import (
     Class,
     Function,
     Holder,
+    Items,
     Program,
     Site,
     attribute_uses,
+    exclude_each_other,
     held_layers,
     is_replaced,
-    only_reads,
     registration_of,
     syntax,
 )
 from dpfix.source.edits import Edit
-from dpfix.transforms.fixes import rewrite, spelling
+from dpfix.transforms.fixes import layer_lists, members, rewrite, spelling
+from dpfix.transforms.fixes.deferring import Change, Deferral
+from dpfix.transforms.fixes.respelling import NotMovableError
 from dpfix.transforms.target import Target
 
 NAMES = "_layer_names"
 
 
-def as_property(target: Target, cls: Class, attribute: Attribute) -> list[Edit] | None:
+def as_property(target: Target, attribute: Attribute) -> Change | None:
     """`self.blocks = [self.a, self.b]` becomes a property that builds the list on each read."""
-    site = attribute.assignments[0].site
-    node, function, source = site.node, site.function, target.source
-    if not (target.holds(site) and function and function.name == "__init__" and function.owner):
+    try:
+        return Deferral(target, attribute).as_property()
+    except NotMovableError:
+        edits = layer_lists.as_property(target, attribute)
+        return Change(edits) if edits else None
+
+
+def at_reads(target: Target, cls: Class, holder: Holder) -> list[Edit] | None:
+    """Writes `(self.a, self.b)` where it is read, if a Parameter has its name in another mode."""
+    program, attribute, source = target.program, holder.attribute, target.source
+    listed = [step for step in attribute.assignments if type(step.value) is Items]
+    others = [step for step in attribute.assignments if step not in listed]
+    if len(listed) != 1 or not others or not target.holds(listed[0].site):
         return None
-    assert isinstance(function.node, ast.FunctionDef)
-    if not isinstance(node, ast.Assign) or node not in function.node.body or len(node.targets) > 1:
+    site = listed[0].site
+    value = syntax.assigned_value(site.node, attribute.name)
+    if not (isinstance(value, ast.Tuple | ast.List) and site.function):
         return None
-    if not isinstance(node.value, ast.List | ast.Tuple) or not rewrite.stands_alone(source, node):
+    assert isinstance(site.node, ast.stmt)
+    if not rewrite.stands_alone(source, site.node) or not all(
+        isinstance(member, ast.Attribute) and syntax.is_self(member.value) for member in value.elts
+    ):
         return None
-    attributes = target.program.blueprint(cls).module.attributes or {}
-    for member in node.value.elts:
-        named = (
-            attributes.get(member.attr)
-            if isinstance(member, ast.Attribute) and syntax.is_self(member.value)
-            else None
-        )
-        if named is None or len(named.assignments) > 1:
+    code = ("({})" if isinstance(value, ast.Tuple) else "[{}]").format(
+        ", ".join(map(source.segment, value.elts)) + "," * (len(value.elts) == 1)
+    )
+    branches = {
+        origin.site.node: origin.site.branch
+        for path in target.forward_paths
+        for origin in path.facts.origins
+    }
+    assigned = {step.site.node for step in attribute.assignments}
+    edits = rewrite.remove_statement(source, site.node)
+    for file, use in attribute_uses(program, cls, attribute.name):
+        if use.parent in assigned:
+            continue
+        branch = branches.get(use.node)
+        if branch is None or file is not target.file:
             return None
-    for file, mention in attribute_uses(target.program, cls, attribute.name):
-        if mention.parent is not node and (
-            mention.is_store or not only_reads(target.program, file, mention)
-        ):
+        if all(exclude_each_other(branch, other.site.branch) for other in others):
+            edits += rewrite.replace(source, use.node, code)
+        elif not exclude_each_other(branch, site.branch):
             return None
-    outer = rewrite.indentation(source, function.node)
-    start, end = rewrite.line_span(source, node)
-    value = source.text[source.span(node.value)[0] : end]
-    lines = [
-        "",
-        f"{outer}@property",
-        f"{outer}def {attribute.name}(self):",
-        f"{rewrite.indentation(source, node)}return {value}",
-    ]
-    if node is function.node.body[-1]:
-        blank_before = source.text[start - 2 : start] == "\n\n"
-        return [Edit(start, end, "\n".join(lines[blank_before:]))]
-    return [Edit(start, end + 1, ""), *rewrite.insert_after(source, function.node, lines)]
+    return edits if len(members.block_of(site.function, site.node)) > 1 else None
 
 
 def outlives_a_layer(program: Program, cls: Class, attribute: Attribute) -> bool:
     """Whether other code replaces a registered layer, of which the container keeps the old one."""
-    members = held_layers(program, attribute)
+    layers = held_layers(program, attribute)
     attributes = program.attributes(cls).values()
     return any(
-        other.value in members and is_replaced(program, cls, other.name) for other in attributes
+        other.value in layers and is_replaced(program, cls, other.name, within=False)
+        for other in attributes
     )
 
 
@@ -85,9 +97,9 @@ def is_recorded(program: Program, cls: Class, attribute: Attribute) -> bool:
 
 def _last_step(program: Program, cls: Class, attribute: Attribute) -> Assignment:
     """The last assignment of the container, or of a layer in it."""
-    members = held_layers(program, attribute)
+    layers = held_layers(program, attribute)
     others = program.attributes(cls).values()
-    steps = [a for other in others for a in other.assignments if a.value in members and not a.late]
+    steps = [a for other in others for a in other.assignments if a.value in layers and not a.late]
     return max([*steps, *attribute.assignments], key=lambda assignment: assignment.order)
 
 
@@ -105,12 +117,11 @@ def by_name(target: Target, holder: Holder, siblings: list[Holder]) -> list[Edit
     edits: list[Edit] = []
     constructor = _outermost(_last_step(program, cls, attribute).site)
     if not is_recorded(program, cls, attribute):
-        if constructor is None or not _ends_plainly(constructor):
+        if constructor is None or not members.ends_plainly(constructor):
             return None
         if constructor.file is target.file:
             walk = "named_modules()" if nested else "named_children()"
-            edits += _at_end(
-                target,
+            edits += members.add_at_end(
                 constructor,
                 f"self.{NAMES} = {{layer: name for name, layer in self.{walk}}}",
             )
@@ -152,17 +163,6 @@ def _outermost(site: Site) -> Function | None:
         if owner
         else None
     )
-
-
-def _ends_plainly(function: Function) -> bool:
-    returns = any(isinstance(node, ast.Return) for node in ast.walk(function.node))
-    return not returns and [parameter.arg for parameter in function.positional[:1]] == ["self"]
-
-
-def _at_end(target: Target, function: Function, line: str) -> list[Edit]:
-    assert isinstance(function.node, ast.FunctionDef)
-    indent = rewrite.indentation(target.source, function.node.body[0])
-    return rewrite.insert_after(target.source, function.node, [indent + line])
 
 
 def _lookup_method(target: Target, cls: Class, nested: bool) -> list[Edit]:

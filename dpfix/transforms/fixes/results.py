@@ -1,0 +1,313 @@
+"""Returns what forward leaves on `self` for its caller, so that it is gathered."""
+
+import ast
+from dataclasses import dataclass
+
+from dpfix.analysis import (
+    Class,
+    File,
+    Happening,
+    Located,
+    Module,
+    Site,
+    Summary,
+    Tensor,
+    Write,
+    attribute_uses,
+    is_reflected,
+    options,
+    syntax,
+    torch_api,
+)
+from dpfix.analysis.queries.forward_calls import forward_calls
+from dpfix.analysis.queries.uses import subclasses
+from dpfix.source.edits import Edit
+from dpfix.transforms.diagnostic import Fix
+from dpfix.transforms.fixes import rewrite
+from dpfix.transforms.target import Target
+
+_AVERAGES = ("mean", "cross_entropy", "binary_cross_entropy", "binary_cross_entropy_with_logits")
+
+
+@dataclass(frozen=True, slots=True)
+class _Result:
+    write: Write
+    path: str
+    """From the wrapped module to the value, such as `attention.weights`."""
+    reduction: str
+    """What makes one number of the replicas' numbers."""
+    readers: list[tuple[syntax.Mention, ast.Call]]
+    """Each read outside forward, with the call whose result it wants."""
+
+
+def fixes(target: Target, outer: Summary) -> dict[ast.AST, Fix]:
+    """One fix for all that a wrapped module's callers read, by the assignments that it mends."""
+    program = target.program
+    paths = [outer, *filter(None, map(program.forward, dict.fromkeys(outer.children)))]
+    writes = [write for path in paths for write in path.facts.writes if write.is_state]
+    calls = _all_calls(target, outer) if writes else []
+    found = [r for write in writes if calls and (r := _result(target, outer, write, writes, calls))]
+    if not found:
+        return {}
+    returned = [site.node for site, _ in outer.facts.returns]
+    statements = [syntax.mention_of(call.file.source, call.node).parent for call in calls]  # type: ignore[arg-type]
+    unpacked = [s.targets[0] if isinstance(s, ast.Assign) else None for s in statements]
+    lengths = {len(n.elts) if isinstance(n, ast.Tuple) else 0 for n in (*returned, *unpacked)}
+    is_flat = len(lengths) == 1 and min(lengths) > 1
+    steps = [(outer.entry.file, _returns(target, outer, found, is_flat))]
+    for call in calls:
+        edits = _receive(call, found, is_flat)
+        if edits is None:
+            return {}
+        steps.append((call.file, edits))
+    listed = ", ".join(f"`{result.path}`" for result in found)
+    note = f"Return {listed} from forward. Callers that dpfix cannot see get a longer result."
+    if any(result.reduction == ".mean()" for result in found):
+        note += " The mean of the replicas' means is exact only if their shares are equal."
+    return dict.fromkeys((r.write.site.node for r in found), target.fix("unsafe", note, steps))
+
+
+def _all_calls(target: Target, outer: Summary) -> list[Site]:
+    """Empty unless they are all known, and each calls this module and no other."""
+    program, cls = target.program, outer.cls
+    found = forward_calls(program, cls)
+    if not found.is_complete or outer.entry.owner is not cls or subclasses(program, cls):
+        return []
+    if not _always_returns(outer) or any(use.is_own for use in cls.mentions("forward")):
+        return []
+    nodes = {call.site.node for call in found.calls}
+    if any(use.call and use.call not in nodes for use in cls.mentions("self")):
+        return []
+    for facts in target.scripts:
+        for site, module in facts.receivers(Module, Happening.MODULE_CALL):
+            if site.node in nodes and module.cls is not cls:
+                return []
+    for file, use in program.references(cls.file, cls.name):
+        function = file.enclosing(use.parents)
+        if use.call and function and function.owner and program.lineage(function.owner).is_module:
+            return []
+    return [] if _has_unseen_calls(target, cls, nodes) else [c.site for c in found.calls]
+
+
+def _has_unseen_calls(target: Target, cls: Class, seen: set[Located]) -> bool:
+    """A function that no run enters may call the model, under the name that others use."""
+    entered = {function.node for facts in target.scripts for function in facts.entered}
+    names = {syntax.last_name(getattr(node, "func", None)) for node in seen}
+    return any(
+        use.call
+        and use.call not in seen
+        and use.function
+        and use.function not in entered
+        and not _is_in_a_module(target, file, use)
+        for file, use in target.program.references(cls.file, *names - {"forward", ""}, nearby=True)
+    )
+
+
+def _is_in_a_module(target: Target, file: File, use: syntax.Mention) -> bool:
+    function = file.enclosing(use.parents)
+    return bool(function and function.owner and target.program.lineage(function.owner).is_module)
+
+
+def _always_returns(outer: Summary) -> bool:
+    def ends(block: list[ast.stmt]) -> bool:
+        last = block[-1] if block else None
+        if isinstance(last, ast.If):
+            return ends(last.body) and ends(last.orelse)
+        return (
+            ends(last.body)
+            if isinstance(last, ast.With)
+            else isinstance(last, ast.Return | ast.Raise)
+        )
+
+    written = [s for s in syntax.statements(outer.entry.node) if isinstance(s, ast.Return)]
+    followed = {site.node for site, _ in outer.facts.returns}
+    return ends(outer.entry.node.body) and {s.value for s in written} == followed  # type: ignore[arg-type]
+
+
+def _result(
+    target: Target, outer: Summary, write: Write, writes: list[Write], calls: list[Site]
+) -> _Result | None:
+    program, owner, value = target.program, write.owner.cls, write.value
+    if owner is None or type(value) is not Tensor or value.otherwise or write.site.branch:
+        return None
+    attribute = program.attributes(owner).get(write.name)
+    same = [other for other in writes if (other.owner.cls, other.name) == (owner, write.name)]
+    if len(same) > 1 or (attribute and attribute.registered):
+        return None
+    path, reduction = _path_to(target, outer, owner, write.name), _reduction(write, value)
+    if not path or reduction is None or is_reflected(program, owner, write.name, "get"):
+        return None
+    running = {f.node for summary in target.replicated_paths for f in summary.facts.entered}
+    readers = []
+    for file, use in attribute_uses(program, owner, write.name):
+        if use.function in running:
+            # A value that forward reads first is carried from call to call, and is no result.
+            if not use.is_store and use.function is getattr(write.site.function, "node", None):
+                if use.node.lineno <= (write.site.node.end_lineno or 0):
+                    return None
+        elif not use.is_store:
+            call = _call_before(file, use, calls)
+            if call is None or not f".{ast.unparse(use.node)}".endswith(f".{path}"):
+                return None
+            readers.append((use, call))
+    return _Result(write, path, reduction, readers) if readers else None
+
+
+def _path_to(target: Target, outer: Summary, owner: Class, name: str) -> str:
+    if owner is outer.cls:
+        return name
+    children = [
+        attribute
+        for attribute in target.program.attributes(outer.cls).values()
+        if any(getattr(value, "cls", None) is owner for value in options(attribute.value))
+    ]
+    calls = outer.facts.receivers(Module, Happening.MODULE_CALL)
+    always_runs = any(not site.branch and module.cls is owner for site, module in calls)
+    is_named = len(children) == 1 and children[0].name.isidentifier()
+    return f"{children[0].name}.{name}" if is_named and always_runs else ""
+
+
+def _reduction(write: Write, value: Tensor) -> str | None:
+    """Empty for a value with a row for each sample. None if the parts cannot be put together."""
+    if value.rank != 0:
+        is_reduced = any(
+            syntax.literal(syntax.argument(call, 0, "dim"), ...) == 0
+            for call in syntax.calls_in(write.site.node, *torch_api.REDUCTIONS)
+        )
+        return None if is_reduced or (value.axis and value.axis.dim != 0) else ""
+    code = _unscaled(getattr(write.site.node, "value", write.site.node))
+    if not isinstance(code, ast.Call) or syntax.keyword(code, "reduction"):
+        return None
+    name = syntax.last_name(code.func)
+    return (
+        ".sum()"
+        if name == "sum"
+        else ".mean()"
+        if name in _AVERAGES or name.endswith("_loss")
+        else None
+    )
+
+
+def _unscaled(node: ast.AST) -> ast.AST:
+    """`a` in `-a`, `0.5 * a`, `a / self.scale` and `a.detach()`."""
+    match node:
+        case (
+            ast.UnaryOp(ast.USub(), inner)
+            | ast.Call(ast.Attribute(inner, "detach"))
+            | ast.BinOp(inner, ast.Mult() | ast.Div(), ast.Constant() | ast.Attribute())
+            | ast.BinOp(
+                ast.Constant() | ast.Attribute() | ast.UnaryOp(_, ast.Constant()), ast.Mult(), inner
+            )
+        ):
+            return _unscaled(inner)
+    return node
+
+
+def _call_before(file: File, read: syntax.Mention, calls: list[Site]) -> ast.Call | None:
+    """The last call ahead of a read in the same function, if it always runs first."""
+    scope = file.enclosing(read.parents)
+    earlier = [
+        call.node
+        for call in calls
+        if call.file is file and call.function is scope and call.node.lineno < read.statement.lineno
+    ]
+    last = max(earlier, key=lambda node: node.lineno, default=None)
+    if not isinstance(last, ast.Call) or any(isinstance(p, ast.Lambda) for p in read.parents):
+        return None
+    call = syntax.mention_of(file.source, last)
+    blocks = [p for p in call.parents[:-1] if not isinstance(p, ast.With)]
+    branches = (block for block in blocks if isinstance(block, ast.If))
+    is_same_side = all(
+        any(s in read.parents for s in b.body) == any(s in call.parents for s in b.body)
+        for b in branches
+    )
+    return last if is_same_side and all(block in read.parents for block in blocks) else None
+
+
+def _returns(target: Target, outer: Summary, results: list[_Result], is_flat: bool) -> list[Edit]:
+    source, edits, extra = outer.entry.file.source, [], ""
+    for result in results:
+        uses = _only_in_forward(target, outer, result)
+        edits += [e for use in uses for e in rewrite.replace(source, use.node, result.path)]
+        extra += f", {result.path}" if uses else f", self.{result.path}"
+    for site, _ in outer.facts.returns:
+        edits += _extend(outer.entry.file, site.node, extra, is_flat)
+    return edits
+
+
+def _only_in_forward(target: Target, outer: Summary, result: _Result) -> list[syntax.Mention]:
+    """An attribute's uses, if a local variable can take its place."""
+    entry, name = outer.entry, result.path
+    if not name.isidentifier() or any(not use.receiver for use in entry.mentions(name)):
+        return []
+    read = {use.node for use, _ in result.readers}
+    uses = [u for _, u in attribute_uses(target.program, outer.cls, name) if u.node not in read]
+    is_local = all(use.function is entry.node and use.is_own for use in uses)
+    return uses if is_local and name not in entry.local_names else []
+
+
+def _extend(file: File, node: Located, extra: str, is_flat: bool) -> list[Edit]:
+    """Adds members to a tuple, or makes a tuple of a value and them."""
+    source = file.source
+    if not isinstance(node, ast.Tuple):
+        return rewrite.surround(source, node, "", extra)
+    end = source.span(node.elts[-1])[1]
+    if is_flat and source.text[end : source.span(node)[1]].count(")") <= _is_closed(file, node):
+        return [Edit(end, end, extra)]
+    if is_flat:
+        return rewrite.surround(source, node, "*(", f"){extra}")
+    bare = not _is_closed(file, node)
+    return rewrite.surround(source, node, "(" * bare, ")" * bare + extra)
+
+
+def _is_closed(file: File, node: ast.Tuple) -> bool:
+    """Whether a tuple has its own parentheses."""
+    listed = ast.parse(f"[{file.source.segment(node)}]", mode="eval").body
+    return isinstance(listed, ast.List) and [type(e) for e in listed.elts] == [ast.Tuple]
+
+
+def _receive(call: Site, results: list[_Result], is_flat: bool) -> list[Edit] | None:
+    """Unpacks the longer result at one call, and has the reads after it use the variables."""
+    assert isinstance(call.node, ast.Call)
+    source, edits, names = call.file.source, [], []
+    for result in results:
+        reads = [use for use, wanted in result.readers if wanted is call.node]
+        name = _variable_for(call, result, reads) if reads else "_"
+        if name is None:
+            return None
+        names.append(name)
+        for read in reads:
+            reduction = "" if syntax.last_name(read.parent) in ("mean", "sum") else result.reduction
+            if (
+                not reduction
+                and syntax.lines_text(source, read.statement).strip()
+                == f"{name} = {source.segment(read.node)}"
+            ):
+                edits += rewrite.remove_statement(source, read.statement)
+            else:
+                edits += rewrite.replace(source, read.node, name + reduction)
+    statement = syntax.parents_of(source, call.node)[-1]
+    extra = "".join(f", {name}" for name in names)
+    if isinstance(statement, ast.Assign) and len(statement.targets) == 1 and (edits or is_flat):
+        return edits + _extend(call.file, statement.targets[0], extra, is_flat)
+    if isinstance(statement, ast.Expr):
+        return edits + rewrite.surround(source, statement, f"_{extra} = " if edits else "", "")
+    return None if edits else rewrite.append(source, call.node, "[0]")
+
+
+def _variable_for(call: Site, result: _Result, reads: list[syntax.Mention]) -> str | None:
+    """The variable that the caller has for it, or else a new one."""
+    first = reads[0].parent
+    scope = call.function.node if call.function else None
+    stem = result.write.name.lstrip("_")
+    own = [t.id for t in getattr(first, "targets", ()) if isinstance(t, ast.Name)]
+    for name in (*own, stem, f"batch_{stem}"):
+        uses = [use for use in call.file.mentions(name, scope) if not use.receiver]
+        if name in own:
+            block = syntax.parents_of(call.file.source, call.node)[-2]
+            is_free = len(reads) == 1 and reads[0].parents[-2] is block
+            if is_free and not any(call.node.lineno <= u.node.lineno < first.lineno for u in uses):  # type: ignore[attr-defined]
+                return name
+        elif not uses and not (call.function and name in call.function.local_names):
+            return name
+    return None
