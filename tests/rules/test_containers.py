@@ -79,7 +79,8 @@ def test_a_list_that_is_also_a_sequential_is_looked_up_by_path(workbench):
     init = (
         "self.layers = [nn.Linear(4, 4) for _ in range(2)]\nself.body = nn.Sequential(*self.layers)"
     )
-    lines = added(workbench, model(LOOP, init))
+    assert "return list(self.body)" in added(workbench, model(LOOP, init))
+    lines = added(workbench, model(LOOP, init, after="Net().layers.reverse()"))
     assert "x = self._own_layer(layer)(x)" in lines
     assert "return layer if name is None else self.get_submodule(name)" in lines
 
@@ -115,11 +116,11 @@ def test_a_hook_that_forward_registers_is_shared_too(workbench):
     assert codes(workbench, model(forward, methods=keep), "--assume-wrapped") == ["DPF203"]
 
 
-def test_a_lambda_takes_the_replica_as_an_argument(workbench):
+def test_a_lambda_becomes_a_method(workbench):
     init = "self.fc = nn.Linear(4, 4)\nself.step = lambda h: h + self.fc(h)"
-    assert added(workbench, model("return self.step(x)", init), "--unsafe-fixes") == [
-        "self.step = lambda self, h: h + self.fc(h)",
-        "return self.step(self, x)",
+    assert added(workbench, model("return self.step(x)", init)) == [
+        "def step(self, h):",
+        "return h + self.fc(h)",
     ]
     closed = "fc = self.fc = nn.Linear(4, 4)\nself.step = lambda h: fc(h)"
-    assert safeties(workbench, model("return self.step(x)", closed)) == [None]
+    assert "return self.fc(h)" in added(workbench, model("return self.step(x)", closed))

@@ -3,7 +3,7 @@
 import ast
 from dataclasses import dataclass, field
 
-from dpfix.analysis.domain.events import Happening
+from dpfix.analysis.domain.events import Event, Happening
 from dpfix.analysis.domain.strays import Origin, StaleUse
 from dpfix.analysis.domain.values import (
     Attribute,
@@ -120,7 +120,7 @@ def registration_of(program: Program, cls: Class, value: Value) -> str:
     """How a class has registered a value: "direct", "nested", "elsewhere" or ""."""
     blueprint = program.blueprint(cls)
     registered = blueprint.facts.of(Happening.REGISTER, Happening.REGISTER_WITHIN)
-    ways = {event.name for event in registered if _holds(event.receiver, value)}
+    ways = {event.name for event in registered if _registers(event, value)}
     if ways:
         return "direct" if Happening.REGISTER in ways else "nested"
     if type(value) is Module:
@@ -143,8 +143,12 @@ def registration_of(program: Program, cls: Class, value: Value) -> str:
     return ""
 
 
-def _holds(held: Value, value: Value) -> bool:
-    return any(leaf is value for leaf in forced_leaves(held))
+def _registers(event: Event, value: Value) -> bool:
+    """Assigning a list registers nothing, also if only the callers show that it is one."""
+    given = options(force(event.receiver))
+    if event.name == Happening.REGISTER:
+        given = tuple(option for option in given if type(force(option)) is not Items)
+    return any(leaf is value for option in given for leaf in forced_leaves(option))
 
 
 def _is_a_descendant(program: Program, module: Module, value: Module, depth: int) -> bool:

@@ -64,12 +64,10 @@ def update_in_hook(target: Target, store: Site, name: str) -> Fix | None:
         syntax.literal(syntax.argument(c, 0, "name")) == name for _, c in registrations
     )
     data = [parameter.arg for parameter in hook.positional[hook.is_method + 1 :]]
-    sources = [
-        u for u in hook.mentions(syntax.last_name(statement.value)) if u.is_store and not u.receiver
-    ]
-    is_cut = all(
-        map(is_without_gradients, sources or [syntax.mention_of(target.source, statement.value)])
-    )
+    value = statement.value
+    made = hook.mentions(value.id) if isinstance(value, ast.Name) else []
+    sources = [use for use in made if use.is_store and not use.receiver]
+    is_cut = all(map(is_without_gradients, sources or [syntax.mention_of(target.source, value)]))
     if not (is_a_buffer and is_cut) or hook.mentions(*data):
         return None
     edits = _copy_into(target, statement)

@@ -146,9 +146,11 @@ def _is_own(node: ast.expr) -> bool:
 
 
 def _is_assigned_once(filling: _Filling, node: ast.expr) -> bool:
+    if not _is_own(node):
+        return False
     uses = attribute_uses(filling.target.program, filling.cls, syntax.last_name(node))
     stores = [use for _, use in uses if use.is_store]
-    return _is_own(node) and len(stores) == 1 and not _is_in_a_loop(stores[0].parents)
+    return len(stores) == 1 and not _is_in_a_loop(stores[0].parents)
 
 
 def _returning(filling: _Filling, code: str) -> list[Edit]:

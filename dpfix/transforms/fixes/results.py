@@ -75,6 +75,8 @@ def _all_calls(target: Target, outer: Summary) -> list[Site]:
         return []
     if not _always_returns(outer) or any(use.is_own for use in cls.mentions("forward")):
         return []
+    if any(getattr(call.receiver, "registered", False) for call in found.calls):
+        return []  # A container, such as a Sequential, calls it too.
     nodes = {call.site.node for call in found.calls}
     if any(use.call and use.call not in nodes for use in cls.mentions("self")):
         return []
@@ -299,7 +301,7 @@ def _variable_for(call: Site, result: _Result, reads: list[syntax.Mention]) -> s
     """The variable that the caller has for it, or else a new one."""
     first = reads[0].parent
     scope = call.function.node if call.function else None
-    stem = result.write.name.lstrip("_")
+    stem = result.write.name.lstrip("_") or "result"
     own = [t.id for t in getattr(first, "targets", ()) if isinstance(t, ast.Name)]
     for name in (*own, stem, f"batch_{stem}"):
         uses = [use for use in call.file.mentions(name, scope) if not use.receiver]
