@@ -105,8 +105,14 @@ def _reports(target: Target, summary: Summary) -> Iterator[Diagnostic]:
                 "which is thrown away after the call",
                 related=[reason, *call_chain(write.site)],
                 fix=fix,
-                advice="" if fix else _ADVICE.get(reason[1], _RETURN_IT),
+                advice="" if fix else _advice(write, reason[1]),
             )
+
+
+def _advice(write: Write, reason: str) -> str:
+    if reason == _REGISTERED and isinstance(write.site.node, ast.AugAssign):
+        return "Only the first GPU's share counts. Return the values, and update it after the call."
+    return _ADVICE.get(reason, _RETURN_IT)
 
 
 def _returned(target: Target, write: Write) -> Fix | None:

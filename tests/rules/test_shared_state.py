@@ -180,7 +180,10 @@ def test_a_result_left_on_self_is_returned(workbench, forward, after, lines):
     [
         (KEEPS, "out = model(x)\ndef show():\n    print(net.features)"),
         (KEEPS, "if len(x):\n    out = model(x)\nprint(net.features)"),
-        (KEEPS, "out = model(x)\nprint(net.features)\nboth = nn.Sequential(net, nn.ReLU())\nboth(x)"),
+        (
+            KEEPS,
+            "out = model(x)\nprint(net.features)\nboth = nn.Sequential(net, nn.ReLU())\nboth(x)",
+        ),
         (KEEPS, "out = model(x)\nprint(net.features)\nimport lib\nlib.evaluate(model)"),
         ("self.features = self.fc(x).std()\nreturn x", "out = model(x)\nprint(net.features)"),
         ("self.features = self.fc(x).mean(0)\nreturn x", "out = model(x)\nprint(net.features)"),
@@ -219,7 +222,8 @@ def test_state_for_the_next_call_is_reported(workbench, forward):
         "    self.state = torch.ones_like(x)\nreturn x * self.state",
         "if self.state is not None:\n    self.state = self.state.to(x.device)\nreturn x",
         "self.state = x.relu()\nself.state = self.state * 2\nreturn self.state",
-        "for row in x.unbind(1):\n    self.state = row if self.state is None else self.state + row\n"
+        "for row in x.unbind(1):\n"
+        "    self.state = row if self.state is None else self.state + row\n"
         "total, self.state = self.state, None\nreturn total",
         "if self.state is None:\n    self.state = self.fc.weight.mean(0)\nreturn x * self.state",
     ],
@@ -246,7 +250,10 @@ def test_what_a_hook_assigns_on_its_layer_is_dropped(workbench, hook, reader, ex
 
 
 def test_initialisation_from_the_first_batch_is_reported(workbench):
-    init = "self.shift = nn.Parameter(torch.zeros(4))\nself.register_buffer('ready', torch.tensor(0))"
+    init = """
+        self.shift = nn.Parameter(torch.zeros(4))
+        self.register_buffer("ready", torch.tensor(0))
+    """
     forward = "if self.ready.item() == 0:\n    self.start(x)\nreturn x + self.shift"
     methods = "def start(self, x):\n    self.shift.data.copy_(-x.mean(0))\n    self.ready.fill_(1)"
     assert codes(workbench, model(forward, init, methods=methods, after=WRAP)) == ["DPF303"]

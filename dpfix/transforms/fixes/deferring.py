@@ -22,7 +22,8 @@ from dpfix.transforms.fixes import members, rewrite
 from dpfix.transforms.fixes.respelling import NotMovableError, Respelling
 from dpfix.transforms.target import Target
 
-PICKLED = "A model that was pickled whole lacks the new attribute."
+_SIMPLE = (ast.Assign, ast.AnnAssign, ast.Raise)
+_PICKLED = "A model that was pickled whole lacks the new attribute."
 
 
 @dataclass(frozen=True, slots=True)
@@ -177,11 +178,12 @@ class Deferral:
         """Those on lines of their own in an `if` that goes, or beside its tests."""
         source, found = self.target.source, []
         for branch in self._whole_branches():
-            simple = [s for s in syntax.statements(branch) if not isinstance(s, ast.If)]
-            taken = {n for s in simple for n in range(s.lineno, s.end_lineno + 1)}  # type: ignore[attr-defined]
+            simple = (s for s in syntax.statements(branch) if isinstance(s, _SIMPLE))
+            taken = {n for s in simple for n in range(s.lineno, (s.end_lineno or 0) + 1)}
             for number, line in enumerate(syntax.lines_text(source, branch).split("\n")):
-                if branch.lineno + number not in taken and "#" in line:
-                    found.append(line[line.index("#") :])
+                code, mark, comment = line.partition("#")
+                if mark and branch.lineno + number not in taken and code.strip()[-1:] in ":":
+                    found.append(mark + comment)
         return found
 
     def _whole_branches(self) -> list[ast.stmt]:
@@ -216,7 +218,7 @@ class Deferral:
                 ]
         edits += members.replace_statements(self.constructor, changes)
         is_pickled = bool(stores) and pickles_a_model(self.target.program, self.target.file)
-        return Change([*edits, *member], self.spelling.risk or (PICKLED if is_pickled else ""))
+        return Change([*edits, *member], self.spelling.risk or (_PICKLED if is_pickled else ""))
 
 
 def _split(value: ast.expr, statement: ast.stmt) -> Tree:

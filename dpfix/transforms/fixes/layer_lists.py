@@ -314,7 +314,8 @@ def _new_attribute(filling: _Filling, suffix: str) -> str | None:
     if pickles_a_model(program, filling.target.file):
         return None
     wanted = (f"_{stem.removesuffix('s')}_{suffix}", f"_{stem}_{suffix}")
-    name = members.free_name(program, filling.cls, *wanted[stem in ("layers", "layer") :])
+    # `_layer_names` belongs to the fix that looks each layer up.
+    name = members.free_name(program, filling.cls, *(w for w in wanted if w != "_layer_names"))
     return name and f"self.{name}"
 
 
@@ -370,7 +371,8 @@ def _is_set_by_hand(filling: _Filling, name: ast.expr) -> bool:
     uses = filling.method.mentions(name.id) if isinstance(name, ast.Name) else []
     code = [name, *(use.statement for use in uses if use.is_store)]
     parts = (node.value for c in code for node in ast.walk(c) if isinstance(node, ast.Constant))
-    stem = next((re.match(r"\w*", part)[0] for part in parts if isinstance(part, str)), "")  # type: ignore[index]
+    text = next((part for part in parts if isinstance(part, str)), "")
+    stem = re.split(r"\W", text)[0]
     users = (file.path, *program.imports.dependents(file.path)) if stem else ()
     words = {w for path in users for w in program.imports.words(path) if w.startswith(stem)}
     return any(program.calls(file, "delattr")) or any(

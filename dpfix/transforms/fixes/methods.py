@@ -85,8 +85,8 @@ def _is_partial(node: ast.Call) -> bool:
 
 def _candidates(node: ast.expr) -> list[ast.expr]:
     """The functions in `{"a": a, "b": b}[key]`."""
-    is_a_table = isinstance(node, ast.Subscript) and isinstance(node.value, ast.Dict)
-    return node.value.values if is_a_table else [node]  # type: ignore[attr-defined]
+    table = node.value if isinstance(node, ast.Subscript) else None
+    return table.values if isinstance(table, ast.Dict) else [node]
 
 
 def _parameters(deferral: Deferral, function: ast.expr) -> list[str] | None:

@@ -50,7 +50,7 @@ def fixes(target: Target, outer: Summary) -> dict[ast.AST, Fix]:
     if not found:
         return {}
     returned = [site.node for site, _ in outer.facts.returns]
-    statements = [syntax.mention_of(call.file.source, call.node).parent for call in calls]  # type: ignore[arg-type]
+    statements = [syntax.parents_of(call.file.source, call.node)[-1] for call in calls]
     unpacked = [s.targets[0] if isinstance(s, ast.Assign) else None for s in statements]
     lengths = {len(n.elts) if isinstance(n, ast.Tuple) else 0 for n in (*returned, *unpacked)}
     is_flat = len(lengths) == 1 and min(lengths) > 1
@@ -64,6 +64,8 @@ def fixes(target: Target, outer: Summary) -> dict[ast.AST, Fix]:
     note = f"Return {listed} from forward. Callers that dpfix cannot see get a longer result."
     if any(result.reduction == ".mean()" for result in found):
         note += " The mean of the replicas' means is exact only if their shares are equal."
+    if not all(result.reduction or getattr(result.write.value, "axis", None) for result in found):
+        note += " Gathering takes dim 0 to be the batch."
     return dict.fromkeys((r.write.site.node for r in found), target.fix("unsafe", note, steps))
 
 
@@ -123,7 +125,8 @@ def _always_returns(outer: Summary) -> bool:
 
     written = [s for s in syntax.statements(outer.entry.node) if isinstance(s, ast.Return)]
     followed = {site.node for site, _ in outer.facts.returns}
-    return ends(outer.entry.node.body) and {s.value for s in written} == followed  # type: ignore[arg-type]
+    body = outer.entry.node.body
+    return isinstance(body, list) and ends(body) and {s.value for s in written} == followed
 
 
 def _result(
@@ -172,10 +175,9 @@ def _path_to(target: Target, outer: Summary, owner: Class, name: str) -> str:
 def _reduction(write: Write, value: Tensor) -> str | None:
     """Empty for a value with a row for each sample. None if the parts cannot be put together."""
     if value.rank != 0:
-        is_reduced = any(
-            syntax.literal(syntax.argument(call, 0, "dim"), ...) == 0
-            for call in syntax.calls_in(write.site.node, *torch_api.REDUCTIONS)
-        )
+        reductions = syntax.calls_in(write.site.node, *torch_api.REDUCTIONS)
+        dims = (node for call in reductions for node in (*call.args, syntax.keyword(call, "dim")))
+        is_reduced = any(syntax.literal(node) == 0 for node in dims)
         return None if is_reduced or (value.axis and value.axis.dim != 0) else ""
     code = _unscaled(getattr(write.site.node, "value", write.site.node))
     if not isinstance(code, ast.Call) or syntax.keyword(code, "reduction"):
@@ -308,7 +310,9 @@ def _variable_for(call: Site, result: _Result, reads: list[syntax.Mention]) -> s
         if name in own:
             block = syntax.parents_of(call.file.source, call.node)[-2]
             is_free = len(reads) == 1 and reads[0].parents[-2] is block
-            if is_free and not any(call.node.lineno <= u.node.lineno < first.lineno for u in uses):  # type: ignore[attr-defined]
+            if is_free and not any(
+                call.node.lineno <= u.node.lineno < reads[0].node.lineno for u in uses
+            ):
                 return name
         elif not uses and not (call.function and name in call.function.local_names):
             return name
