@@ -8,9 +8,11 @@ from dpfix.analysis import (
     Class,
     Holder,
     Site,
+    Tensor,
     are_related,
     find_holders,
     held_layers,
+    options,
     registration_of,
 )
 from dpfix.transforms.diagnostic import Diagnostic, Fix
@@ -37,6 +39,11 @@ def check(target: Target) -> Iterable[Diagnostic]:
     reported: set[ast.AST] = set()
     diagnostics = []
     for holder in found:
+        # What is a Parameter in another mode can only be mended in its own class.
+        if not target.holds(holder.home) and any(
+            type(value) is Tensor for value in options(holder.attribute.value)
+        ):
+            continue
         pending = [site for site in _pending(holder) if target.holds(site)]
         site = (
             holder.home
