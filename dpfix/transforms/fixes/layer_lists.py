@@ -199,7 +199,7 @@ def _from_numbers(filling: _Filling, statement: ast.stmt, local: str) -> list[Ed
                 return None
             if syntax.identifiers(name) - {"str", "format"} == {index}:
                 source = filling.target.source
-                code = f"[getattr(self, {source.segment(name)}) for {index} in range({count})]"
+                code = f"[getattr(self, {_copied(filling, name)}) for {index} in range({count})]"
                 counted = rewrite.insert_before(source, statement, f"{count} = len({local})")
                 return counted + _returning(filling, code)
     return None
@@ -231,13 +231,19 @@ def _as_literal(filling: _Filling, additions: list[_Addition]) -> list[Edit] | N
     return _without(filling, additions, _returning(filling, f"[{listed}]"))
 
 
-def _without(filling: _Filling, additions: list[_Addition], edits: list[Edit]) -> list[Edit] | None:
-    """Takes out the container's statements, unless that would lose a comment."""
-    source = filling.target.source
-    statements = [filling.creation, *(addition.statement for addition in additions)]
-    if any(syntax.lines_text(source, s).strip() != source.segment(s) for s in statements):
-        return None
-    return members.replace_statements(filling.method, {s: [] for s in statements}) + edits
+def _without(filling: _Filling, additions: list[_Addition], edits: list[Edit]) -> list[Edit]:
+    """Takes out the container's statements. Their comments stay."""
+    source, changes = filling.target.source, {}
+    for statement in (filling.creation, *(addition.statement for addition in additions)):
+        lines = syntax.lines_text(source, statement).split("\n")
+        changes[statement] = [line[line.index("#") :] for line in lines if "#" in line]
+    return members.replace_statements(filling.method, changes) + edits
+
+
+def _copied(filling: _Filling, node: ast.expr) -> str:
+    """A node's code, without the comments that it may have if it spans lines."""
+    code = filling.target.source.segment(node)
+    return ast.unparse(node) if "\n" in code else code
 
 
 def _beside_a_module_list(filling: _Filling, additions: list[_Addition]) -> list[Edit] | None:
@@ -347,7 +353,7 @@ def _name_of(filling: _Filling, addition: _Addition) -> str:
     if _is_assigned_once(filling, layer):
         return spelling.string(site, syntax.last_name(layer))
     if isinstance(layer, ast.Call) and syntax.last_name(layer.func) == "getattr":
-        return source.segment(layer.args[1]) if syntax.is_self(layer.args[0]) else ""
+        return _copied(filling, layer.args[1]) if syntax.is_self(layer.args[0]) else ""
     for statement in _neighbours(method, addition.statement, layer):
         value = getattr(statement, "value", layer)
         stored = list(syntax.stores(statement))
@@ -361,7 +367,7 @@ def _name_of(filling: _Filling, addition: _Addition) -> str:
         ):
             if _is_in_a_loop(syntax.parents_of(source, name)) and not syntax.identifiers(name):
                 return ""  # Each layer takes the place of the one before.
-            return "" if _is_set_by_hand(filling, name) else source.segment(name)
+            return "" if _is_set_by_hand(filling, name) else _copied(filling, name)
     return ""
 
 

@@ -61,8 +61,9 @@ def replace_statements(function: Function, changes: dict[ast.stmt, list[str]]) -
         start, end = rewrite.line_span(source, statement)
         if not remaining and statement is block[0]:
             above = source.line_starts[statement.lineno - 2]
-            if source.text[above:start].strip() == "else:" and _is_an_else(function, block):
-                start = above
+            code, mark, comment = source.text[above : start - 1].partition("#")
+            if code.strip() == "else:" and _is_an_else(function, block):
+                start, lines = above, [mark + comment] if mark else []
             else:
                 lines = ["pass"]
         if lines:
