@@ -1,44 +1,79 @@
-"""DPF505: an output that gather cannot merge."""
+"""DPF505: an output that gather cannot merge, or that it makes a vector of."""
 
 import ast
 from collections.abc import Iterable, Iterator
 
-from dpfix.analysis import Object, Plain, Site, Summary, Tensor, Value, forced_leaves
-from dpfix.transforms.diagnostic import Diagnostic
+from dpfix.analysis import Site, Summary, forced_leaves
+from dpfix.analysis.queries.per_gpu import Use, per_gpu
+from dpfix.transforms.diagnostic import Diagnostic, Fix
+from dpfix.transforms.fixes import outputs, results
+from dpfix.transforms.fixes.reducing import Merge, helper_for, merge_for
 from dpfix.transforms.rule import Rule
-from dpfix.transforms.target import Target, once_per_node
+from dpfix.transforms.target import Related, Target, once_per_node, quoted
 
 CODE = "DPF505"
 
 
 def check(target: Target) -> Iterable[Diagnostic]:
     found = [d for summary, _ in target.outermost_paths for d in _returned(target, summary)]
-    for facts in target.scripts:
-        for site, loss in facts.receivers(Tensor, "torch.Tensor.backward"):
-            assert isinstance(site.node, ast.Call)
-            if (
-                target.holds(site)
-                and loss.tag == "gathered"
-                and not (site.node.args or site.node.keywords)
-            ):
-                found.append(
-                    target.report(
-                        CODE,
-                        site,
-                        "the loss comes back with one value for each GPU, "
-                        "and `backward` needs a scalar",
-                        related=[(loss.made, "gathered here")],
-                        advice="Reduce it first: `.mean()` for an averaged loss, "
-                        "`.sum()` for a summed one.",
-                    )
-                )
-    return once_per_node(found)
+    return once_per_node([*found, *_used_as_numbers(target)])
+
+
+def _used_as_numbers(target: Target) -> Iterator[Diagnostic]:
+    """Each `backward` is reported, and of an output's other uses the first."""
+    runs = per_gpu(target.program, target.scripts)
+    uses = [use for run in runs for use in run.as_numbers]
+    reduced = {key for run in runs for use in run.reductions for key in _outputs(use)}
+    shown: set[object] = set()
+    for use in sorted(uses, key=lambda use: (use.purpose != "`backward`", use.site.node.lineno)):
+        is_new = use.purpose == "`backward`" or not _outputs(use) <= shown
+        shown |= _outputs(use)
+        if is_new and target.holds(use.site):
+            group = [u for u in uses if u.site.node is use.site.node or _outputs(u) & _outputs(use)]
+            fix = _reduce(target, group, reduced)
+            related: list[Related] = [(e.output.call.site, "gathered here") for e in use.entries]
+            related += ((other.site, "also needs one number") for other in group)
+            subject = "the loss" if use.purpose == "`backward`" else quoted(use.operand)
+            yield target.report(
+                CODE,
+                use.site,
+                f"{subject} comes back with one value for each GPU, and {use.purpose} needs a scalar",
+                related=related,
+                fix=fix,
+                advice=""
+                if fix
+                else "Reduce it first: `.mean()` for an averaged loss, `.sum()` for a summed one. "
+                "Return the two kinds apart, if it has both.",
+            )
+
+
+def _outputs(use: Use) -> set[object]:
+    return {entry.output.key for entry in use.entries}
+
+
+def _reduce(target: Target, uses: list[Use], reduced: set[object]) -> Fix | None:
+    places: dict[ast.AST, tuple[Site, Merge]] = {}
+    risks: list[str] = []
+    for entry in (entry for use in uses for entry in use.entries):
+        # Code that merges the values itself still needs all of them.
+        site = entry.site if entry.output.key in reduced else results.where_bound(entry.site)
+        merge = merge_for(entry.output, site)
+        if merge is None or places.setdefault(site.node, (site, merge))[1] != merge:
+            return None
+        risks.append(merge.risk)
+    steps: list[results.Step] = []
+    for site, merge in places.values():
+        if (edits := results.convert(site, merge.conversion)) is None:
+            return None
+        steps.append((site.file, helper_for(merge, site) + edits))
+    notes = dict.fromkeys([*(merge.note for _, merge in places.values()), *filter(None, risks)])
+    return target.fix("unsafe" if any(risks) else "safe", " ".join(notes), steps)
 
 
 def _returned(target: Target, summary: Summary) -> Iterator[Diagnostic]:
     for returned, value in summary.facts.returns:
         for leaf in forced_leaves(value):
-            if described := _describe(target, leaf):
+            if described := outputs.describe(target.program, leaf):
                 what, made = described
                 site = (
                     made
@@ -46,29 +81,21 @@ def _returned(target: Target, summary: Summary) -> Iterator[Diagnostic]:
                     else returned
                 )
                 if target.holds(site):
+                    steps = outputs.as_tensors(target.program, summary)
+                    note = (
+                        "Return a tensor, and convert it back after each call. A caller that "
+                        "dpfix cannot see will get the tensor."
+                    )
                     yield target.report(
                         CODE,
                         site,
                         f"forward returns {what}, which DataParallel cannot gather",
                         related=[(returned, "returned here"), (made, "made here")],
-                        advice="Return a tensor on the input's device, "
-                        "and convert it after the call.",
+                        fix=target.fix("unsafe", note, steps) if steps else None,
+                        advice=""
+                        if steps
+                        else "Return a tensor on the input's device, and convert it after the call.",
                     )
-
-
-def _describe(target: Target, value: Value) -> tuple[str, Site | None] | None:
-    if type(value) is Plain and value.kind in ("number", "array"):
-        return "a Python number" if value.kind == "number" else "a NumPy array", value.site
-    if type(value) is Plain and value.kind == "data" and value.site:
-        return "a list of Python numbers", value.site
-    if type(value) is Tensor and value.tag == "distribution":
-        return "a distribution", None
-    if type(value) is Tensor:
-        sent = next((origin.site for origin in value.origins if origin.kind == "sent"), None)
-        return ("a CPU tensor", sent) if sent else None
-    if type(value) is Object and not target.program.lineage(value.cls).external:
-        return f"a `{value.cls.name}` object", value.site
-    return None
 
 
 RULE = Rule(
@@ -78,9 +105,16 @@ RULE = Rule(
     why=(
         "Gather concatenates GPU tensors, also inside tuples, lists and dicts. It raises on "
         "numbers, arrays, other objects and CPU tensors. Scalars come back as a vector with one "
-        "value for each GPU, on which `backward` raises."
+        "value for each GPU, which is of no use where one number is needed: in `backward`, "
+        "`.item()`, a format, a test or a broadcast."
     ),
-    fix_safety="None. Needs a wrapped model, or `--assume-wrapped`.",
+    fix_safety=(
+        "Safe for a scalar that forward is shown to average, to sum or to take from its weights "
+        "alone: it gets `.mean()` or `.sum()` where it comes back. Unsafe where that cannot be "
+        "seen, and where the GPUs' values have to be weighted as in DPF507. Unsafe for numbers, "
+        "arrays, distributions and CPU tensors: forward returns a tensor, and the callers in sight "
+        "convert it back. Needs a wrapped model, or `--assume-wrapped`."
+    ),
     before="""\
 class Net(nn.Module):
     def __init__(self):
@@ -93,6 +127,8 @@ class Net(nn.Module):
 
 
 model = nn.DataParallel(Net().cuda())
+out, level = model(torch.ones(8, 4))
+print(level)
 """,
     after="""\
 class Net(nn.Module):
@@ -102,10 +138,13 @@ class Net(nn.Module):
 
     def forward(self, x):
         out = self.fc(x)
-        return out, out.mean()
+        return out, out.mean().detach()
 
 
 model = nn.DataParallel(Net().cuda())
+out, level = model(torch.ones(8, 4))
+level = level.mean().item()
+print(level)
 """,
     check=check,
 )

@@ -10,6 +10,7 @@ from dpfix.analysis.domain.values import (
     Choice,
     Device,
     External,
+    Gathered,
     Items,
     Lazy,
     Module,
@@ -73,6 +74,8 @@ def join(a: Value, b: Value) -> Value:
         return min(a, b, key=lambda device: _PRECEDENCE.index(device.place))
     if type(a) is External and type(b) is External and a.name == b.name:
         return a
+    if Gathered in (type(a), type(b)) and UNKNOWN in (a, b):  # A model that is not always wrapped.
+        return b if a is UNKNOWN else a
     merged = union(options(a), options(b))
     return Choice(merged) if len(merged) <= MAX_OPTIONS else UNKNOWN
 
@@ -110,6 +113,7 @@ def _join_tensors(a: Tensor, b: Tensor) -> Tensor:
         union(a.freed_from, b.freed_from),
         a.made or b.made,
         a.rows or b.rows,
+        step=(a, b),
     )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from dpfix.analysis.domain.evidence import Branch, Coverage, Subject
 from dpfix.analysis.project.scopes import Class, File, Function
@@ -161,6 +161,8 @@ class Tensor(Value):
     """Where it was created or placed. In a replica, set only if no input went into it."""
     rows: int | None = None
     """The size of dim 0, where that is a constant."""
+    step: Step = None
+    """How it was computed. `queries/computation.py` reads these."""
 
     def derived(self, rank: int | None = None, keeps_dims: bool = False) -> Tensor:
         """The result of an operation on this tensor alone."""
@@ -175,7 +177,30 @@ class Tensor(Value):
             freed_from=self.freed_from,
             made=self.made,
             rows=self.rows if keeps_dims else None,
+            step=(self,),
         )
+
+
+@dataclass(slots=True, eq=False)
+class Returned:
+    """What a call to one of the project's modules gave: `value`, in the run of its forward."""
+
+    call: Event
+    value: Value
+
+
+@dataclass(slots=True, eq=False)
+class Gathered(Value):
+    """What a wrapper merged from each replica's `share`. As a value, it is of unknown kind."""
+
+    call: Event
+    share: Value
+    position: tuple[object, ...] = ()
+    """Tells apart the results of one call."""
+
+
+Step: TypeAlias = "Event | Returned | Gathered | tuple[Value, ...] | None"
+"""A tuple holds what a tensor is a view of, or its values on different paths."""
 
 
 @dataclass(slots=True, eq=False)
@@ -187,6 +212,8 @@ class Items(Value):
     exact: bool = False
     keys: list[Value] = field(default_factory=list)
     parameters_of: Module | None = None
+    head: int = 0
+    """Without `exact`, how many of a tuple's first members are in their places all the same."""
 
 
 @dataclass(slots=True, eq=False)
@@ -426,5 +453,7 @@ def wrappers_in(value: Value) -> list[Wrapper]:
 def shared(value: Value) -> Value:
     """A value of another run's, safe to change and to branch on."""
     if type(value) is Items:
-        return Items(value.kind, list(value.members), value.exact, list(value.keys))
+        return Items(
+            value.kind, list(value.members), value.exact, list(value.keys), head=value.head
+        )
     return Plain("none") if is_none(value) else value

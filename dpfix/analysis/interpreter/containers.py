@@ -26,6 +26,7 @@ from dpfix.analysis.interpreter.behaviours import (
     unpack,
 )
 from dpfix.analysis.interpreter.frame import Frame
+from dpfix.analysis.project import syntax
 
 
 @ELEMENT.of(Items)
@@ -48,7 +49,8 @@ def loop_over(frame: Frame, node: ast.expr, value: Value) -> Value:
 def _unpack(frame: Frame, node: ast.expr, items: Items, names: list[str]) -> list[Value]:
     if items.exact and items.kind != "dict" and len(items.members) == len(names):
         return list(items.members)
-    return [element(frame, node, items)] * len(names)
+    first = items.members[: min(items.head, len(names))]
+    return first + [element(frame, node, items)] * (len(names) - len(first))
 
 
 @UNPACK.of(Choice)
@@ -60,7 +62,13 @@ def _unpack_choice(frame: Frame, node: ast.expr, choice: Choice, names: list[str
 def item_of(node: ast.Subscript, items: Items, key: Value) -> Value:
     constant = constant_of(key)
     if isinstance(node.slice, ast.Slice):
+        end = syntax.literal(node.slice.upper)
+        is_a_start = not (node.slice.lower or node.slice.step)
+        if is_a_start and type(end) is int and end <= _in_place(items):
+            return Items("tuple", items.members[:end], exact=True)
         return Items(items.kind, list(items.members))
+    if type(constant) is int and 0 <= constant < items.head:
+        return items.members[constant]
     if items.kind == "dict" and constant is not ...:
         pairs = zip(items.keys, items.members, strict=True)
         return join_all(value for held, value in pairs if constant_of(held) in (constant, ...))
@@ -71,6 +79,13 @@ def item_of(node: ast.Subscript, items: Items, key: Value) -> Value:
     ):
         return items.members[constant]
     return join_all(items.members)
+
+
+def _in_place(value: Value) -> int:
+    """How many of a tuple's first members are known."""
+    if type(value) is not Items or value.kind != "tuple":
+        return 0
+    return len(value.members) if value.exact else value.head
 
 
 @ITEM.of(Choice)
@@ -167,6 +182,10 @@ def combine_sequences(frame: Frame, operator: ast.operator, *operands: Operand) 
     if isinstance(operator, ast.Mult) and exact:
         if all(getattr(member, "rows", None) == 0 for member in exact[0].members):
             return result
+    first = operands[0][1]
+    if type(first) is Items and isinstance(operator, ast.Add):  # `(loss,) + outputs[2:]`
+        result.head = _in_place(first)
+        result.members = first.members[: result.head]
     for node, value in operands:
         if type(value) is Items or isinstance(operator, ast.Add):
             extend(frame, node, result, value)

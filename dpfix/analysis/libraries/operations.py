@@ -50,8 +50,10 @@ def apply_to_one_tensor(frame: Frame, call: Event, meaning: Reshaping) -> Value:
     if proves:
         prove(frame, tensor)
     result = meaning(frame, call, tensor)
-    for part in tensors_in(result) if proves else ():
-        part.subject = None
+    for part in tensors_in(result):
+        part.step = call
+        if proves:
+            part.subject = None
     _note_effects(frame, call, first)
     return result
 
@@ -101,6 +103,7 @@ def mix(frame: Frame, call: Event) -> Tensor:
         written=written,
         cpu_scalars=cpu_scalars,
     ) or Tensor(Place.UNKNOWN)
+    result.step = call
     if proves:
         result.subject = None
     if first:

@@ -7,12 +7,14 @@ from dpfix.analysis.domain.values import (
     UNKNOWN,
     Axis,
     Choice,
+    Gathered,
     Items,
     Place,
     Plain,
     Tensor,
     Value,
     force,
+    options,
     tensors_in,
 )
 from dpfix.analysis.interpreter.behaviours import (
@@ -32,12 +34,13 @@ from dpfix.analysis.interpreter.frame import Frame
 from dpfix.analysis.libraries.axes import axis_after_index
 from dpfix.analysis.libraries.mixing import combine, meet, note_array_use, parts, prove, use_on_host
 from dpfix.analysis.libraries.sizes import is_longest
+from dpfix.analysis.libraries.steps import COMPARISON, INDEX, OPERATORS, OTHER_OPERATOR, ROW, record
 from dpfix.analysis.libraries.stored import presume_tensor
 from dpfix.analysis.libraries.tensors import part_of
 from dpfix.analysis.project.syntax import Located
 
 
-@ARITHMETIC.of(Tensor, Choice)
+@ARITHMETIC.of(Tensor, Choice, Gathered)
 def _arithmetic(
     frame: Frame, node: Located, operator: ast.operator, first: Operand, second: Operand
 ) -> Value:
@@ -64,12 +67,14 @@ def _arithmetic(
         written=first[0] if in_place else None,
     )
     if result is None:
-        return UNKNOWN
+        if not any(type(v) is Gathered for _, value in operands for v in options(value)):
+            return UNKNOWN
+        result = Tensor(Place.UNKNOWN)
     tensors = [value for _, value in operands if type(value) is Tensor]
     if len(tensors) == 1:
         result.otherwise = "other" if tensors[0].otherwise == "other" else ""
-        result.tag = tensors[0].tag if tensors[0].tag in ("gathered", "trainable") else ""
-    return result
+        result.tag = "trainable" if tensors[0].tag == "trainable" else ""
+    return record(frame, OPERATORS.get(type(operator), OTHER_OPERATOR), node, operands, result)
 
 
 @IN_PLACE.of(Tensor)
@@ -84,11 +89,12 @@ def _in_place(frame: Frame, node: ast.AugAssign, tensor: Tensor, value: Value) -
     return False
 
 
-@COMPARE.of(Tensor)
+@COMPARE.of(Tensor, Gathered)
 def _compare(frame: Frame, node: ast.Compare, left: Operand, right: Operand) -> Value | None:
     if isinstance(node.ops[0], ast.In | ast.NotIn | ast.Is | ast.IsNot):
         return None
-    return combine(frame, node, [left, right], pointwise=True) or UNKNOWN
+    result = combine(frame, node, [left, right], pointwise=True) or Tensor(Place.UNKNOWN)
+    return record(frame, COMPARISON, node, [left, right], result)
 
 
 @IS_NONE.of(Tensor)
@@ -114,8 +120,9 @@ def _bound(frame: Frame, node: ast.expr, value: Tensor | Plain) -> None:
 def _element(frame: Frame, node: ast.expr, tensor: Tensor) -> Value:
     if tensor.subject:
         tensor.subject.iterated = tensor.subject.iterated or frame.site(node)
-        return part_of(tensor)
-    return tensor.derived(tensor.rank - 1 if tensor.rank else None)
+        return record(frame, ROW, node, [(node, tensor)], part_of(tensor))
+    row = tensor.derived(tensor.rank - 1 if tensor.rank else None)
+    return record(frame, ROW, node, [(node, tensor)], row)
 
 
 @UNPACK.of(Tensor)
@@ -130,6 +137,11 @@ def _unpack(frame: Frame, node: ast.expr, tensor: Tensor, names: list[str]) -> l
 
 @ITEM.of(Tensor)
 def _index_tensor(frame: Frame, node: ast.Subscript, tensor: Tensor, key: Value) -> Value:
+    operands: list[Operand] = [(node.value, tensor), (node.slice, key)]
+    return record(frame, INDEX, node, operands, _indexed(frame, node, tensor, key))
+
+
+def _indexed(frame: Frame, node: ast.Subscript, tensor: Tensor, key: Value) -> Tensor:
     subject, multiple = tensor.subject, isinstance(node.slice, ast.Tuple)
     if subject and not multiple and not isinstance(node.slice, ast.Slice):
         name = getattr(key, "constant", ...)

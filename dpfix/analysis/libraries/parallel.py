@@ -34,6 +34,7 @@ from dpfix.analysis.interpreter.behaviours import (
 from dpfix.analysis.interpreter.frame import Frame
 from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.libraries.checkpoints import CHECKPOINT_METHODS
+from dpfix.analysis.libraries.gathering import gather
 from dpfix.analysis.libraries.hooks import note_hook
 from dpfix.analysis.libraries.mixing import note_escapes
 from dpfix.analysis.libraries.module_methods import module_method
@@ -170,9 +171,8 @@ def _call(frame: Frame, wrapper: Wrapper, arguments: Arguments) -> Value:
             for root in (root for tensor in tensors_in(value) for root in tensor.roots):
                 root.stays_behind = True
     call.result = call_value(frame, wrapper.inner, arguments)
-    for tensor in () if frame.run.in_replica else tensors_in(call.result):
-        if tensor.rank == 0:
-            tensor.rank, tensor.tag, tensor.made = 1, "gathered", call.site
+    if frame.run.is_script:
+        call.result = gather(call)
     return call.result
 
 

@@ -13,6 +13,7 @@ from dpfix.analysis.domain.values import (
     Checkpoint,
     Device,
     External,
+    Gathered,
     Items,
     Lazy,
     Module,
@@ -156,12 +157,13 @@ def _fold(frame: Frame, call: Event) -> Value:
         if holds_lengths(operands[0][0]) or _measures_samples(frame, operands[0][0]):
             return Plain("number", site=call.site, role="longest")
     if len(operands) == 1 and name != "abs" and type(operands[0][1]) is not Items:
-        return element(frame, *operands[0])
+        folded = element(frame, *operands[0])
+        return replace(folded, step=call) if type(folded) is Tensor else folded
     members = [leaf for _, value in operands for leaf in leaves(value)]
-    if tensors := [member for member in members if type(member) is Tensor]:
-        if name == "sum" and all(tensor.tag == "gathered" for tensor in tensors):
-            return tensors[0]
-        return combine(frame, call.node, operands, pointwise=True) or UNKNOWN
+    if any(isinstance(member, Tensor | Gathered) for member in members):
+        result = combine(frame, call.node, operands, pointwise=True) or Tensor(Place.UNKNOWN)
+        result.step = call
+        return result
     if not all(isinstance(member, Plain | Lazy) for member in members):
         return opaque(frame, operands)
     if all(type(member) is Plain for member in members):

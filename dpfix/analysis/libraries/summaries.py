@@ -16,6 +16,7 @@ from dpfix.analysis.domain.values import (
     Module,
     Place,
     Plain,
+    Returned,
     Routine,
     Stale,
     Tensor,
@@ -27,6 +28,7 @@ from dpfix.analysis.domain.values import (
 from dpfix.analysis.interpreter.frame import Frame, Names
 from dpfix.analysis.interpreter.functions import bind, call_routine
 from dpfix.analysis.libraries.mixing import opaque, prove
+from dpfix.analysis.libraries.steps import FORWARD_CALL
 from dpfix.analysis.project.scopes import Function
 
 
@@ -34,8 +36,9 @@ def call_forward(frame: Frame, module: Module, forward: Function, arguments: Arg
     assert module.cls
     run = frame.run
     summary = run.program.forward(module.cls)
+    call = Event(FORWARD_CALL, frame.site(arguments.node), module, arguments)
     if not run.in_replica:
-        return _outside(summary.result) if summary else UNKNOWN
+        return _outside(summary.result, call) if summary else UNKNOWN
     run.facts.add(Event(Happening.MODULE_CALL, frame.site(arguments.node), module, arguments))
     if summary is None:
         return opaque(frame, arguments.all())
@@ -48,7 +51,8 @@ def call_forward(frame: Frame, module: Module, forward: Function, arguments: Arg
     for tensor in inputs:
         for move in tensor.moves:
             move.used_in.append(frame.function)
-    return _instantiate(summary.result, summary.facts, bound, inputs, 3)
+    run.facts.add(call)
+    return _instantiate(summary.result, summary.facts, bound, inputs, 3, call)
 
 
 def is_unusual(value: Value) -> bool:
@@ -118,13 +122,19 @@ def _composed(argument: Tensor, in_callee: Axis | None) -> Axis | None:
 
 
 def _instantiate(
-    value: Value, facts: Facts, bound: dict[str, Value], inputs: list[Tensor], depth: int
+    value: Value,
+    facts: Facts,
+    bound: dict[str, Value],
+    inputs: list[Tensor],
+    depth: int,
+    call: Event | None = None,
 ) -> Value:
     """A summary's result, in terms of one caller's arguments."""
     if type(value) is Tensor:
         source = _argument_behind(value, facts, bound)
         result = Tensor(value.place, rank=value.rank, otherwise=value.otherwise, tag=value.tag)
         result.axis = _composed(source, value.axis) if source else None
+        result.step = call and Returned(call, value)
         if value.axis and value.axis.argument and value.axis.argument.padded_at:
             result.axis = value.axis
         if value.subject and not value.subject.is_tensor(()):
@@ -137,21 +147,23 @@ def _instantiate(
         return result
     if depth and isinstance(value, Items | Choice):
         inner = value.members if isinstance(value, Items) else value.options
-        members = [_instantiate(member, facts, bound, inputs, depth - 1) for member in inner]
+        members = [_instantiate(member, facts, bound, inputs, depth - 1, call) for member in inner]
         if isinstance(value, Choice):
             return join_all(members)
-        return Items(value.kind, members, value.exact, list(value.keys))
+        return Items(value.kind, members, value.exact, list(value.keys), head=value.head)
     return Plain(value.kind, site=value.site) if type(value) is Plain else UNKNOWN
 
 
-def _outside(value: Value, depth: int = 3) -> Value:
+def _outside(value: Value, call: Event, depth: int = 3) -> Value:
     """A summary's result as a script sees it."""
     if type(value) is Tensor:
-        return Tensor(Place.UNKNOWN, rank=value.rank, freed_from=value.origins)
+        step = Returned(call, value)
+        return Tensor(Place.UNKNOWN, rank=value.rank, freed_from=value.origins, step=step)
     if depth and type(value) is Items:
-        members = [_outside(member, depth - 1) for member in value.members]
-        return Items(value.kind, members, value.exact, list(value.keys))
+        members = [_outside(member, call, depth - 1) for member in value.members]
+        return Items(value.kind, members, value.exact, list(value.keys), head=value.head)
     if depth and type(value) is Choice:
         # Of results that differ in length, training asks for the longest: the one with the loss.
-        return _outside(max(value.options, key=lambda v: len(getattr(v, "members", ()))), depth - 1)
+        longest = max(value.options, key=lambda v: len(getattr(v, "members", ())))
+        return _outside(longest, call, depth - 1)
     return UNKNOWN

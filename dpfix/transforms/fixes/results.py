@@ -1,0 +1,135 @@
+"""Changes what a caller makes of one of forward's results, once, where it takes hold of it."""
+
+import ast
+from dataclasses import dataclass
+
+from dpfix.analysis import Event, File, Site, syntax
+from dpfix.source.edits import Edit
+from dpfix.transforms.fixes import rewrite
+
+Step = tuple[File, list[Edit]]
+Path = tuple[object, ...]
+"""The indices and keys that lead to a value in what forward returns."""
+
+
+@dataclass(frozen=True, slots=True)
+class Conversion:
+    """The code to put around a value."""
+
+    before: str
+    after: str
+
+
+def convert(site: Site, conversion: Conversion) -> list[Edit] | None:
+    """`site` is an expression, or a name that an assignment unpacks into."""
+    source, node = site.file.source, site.node
+    if not isinstance(node, ast.expr) or isinstance(node, ast.Starred):
+        return None
+    if not isinstance(getattr(node, "ctx", None), ast.Store):
+        if conversion.before:
+            return rewrite.surround(source, node, conversion.before, conversion.after)
+        return rewrite.append(source, node, conversion.after)
+    statement, name = syntax.mention_of(source, node).statement, source.segment(node)
+    if not isinstance(statement, ast.Assign) or not rewrite.stands_alone(source, statement):
+        return None
+    line = f"{name} = {conversion.before}{name}{conversion.after}"
+    return rewrite.insert_after(source, statement, [rewrite.indentation(source, statement) + line])
+
+
+def where_bound(site: Site) -> Site:
+    """Follows a variable back to the expression that it was given, or to its unpacking."""
+    node = site.node
+    if not isinstance(node, ast.Name | ast.Attribute):
+        return site
+    use = syntax.mention_of(site.file.source, node)
+    stores = [
+        store
+        for store in _same_variable(site)
+        if store.is_store
+        and (store.statement.end_lineno or 0) < node.lineno
+        and not isinstance(getattr(store.parent, "value", None), ast.Constant)
+    ]
+    if not stores:
+        passed = _passed_for(site)
+        return where_bound(passed) if passed else site
+    last = stores[-1]
+    statement = last.statement
+    always_runs = last.parents[last.parents.index(statement) - 1] in use.parents
+    if not isinstance(statement, ast.Assign) or len(statement.targets) > 1:
+        return site
+    if not always_runs and (len(stores) > 1 or _passed_for(site)):
+        return site
+    if last.parent is statement:
+        return where_bound(site.at(statement.value))
+    return site.at(last.node) if rewrite.stands_alone(site.file.source, statement) else site
+
+
+def _same_variable(site: Site) -> list[syntax.Mention]:
+    function = site.function.node if site.function else None
+    return [
+        use
+        for use in site.file.mentions(syntax.last_name(site.node), function)
+        if use.function is function and syntax.same_code(use.node, site.node)
+    ]
+
+
+def _passed_for(site: Site) -> Site | None:
+    """The argument for a parameter, in the call by which a run got here."""
+    function, caller, name = site.function, site.caller, getattr(site.node, "id", "")
+    names = [parameter.arg for parameter in function.parameters] if function else []
+    if not (function and caller and isinstance(caller.node, ast.Call) and name in names):
+        return None
+    if any(isinstance(argument, ast.Starred) for argument in caller.node.args):
+        return None
+    position = names.index(name) - function.is_method
+    argument = syntax.argument(caller.node, position, name) if position >= 0 else None
+    return caller.at(argument) if argument else None
+
+
+def where_taken(call: Event, path: Path) -> list[Site] | None:
+    """Where a caller takes one result out of a call's. None if it gets away with the others."""
+    return _taken_from(call.site, path)
+
+
+def _taken_from(site: Site, path: Path) -> list[Site] | None:
+    assert isinstance(site.node, ast.expr)
+    use = syntax.mention_of(site.file.source, site.node)
+    parent = use.parent
+    if isinstance(parent, ast.Expr):
+        return []
+    if use.is_store and not any(not other.is_store for other in _same_variable(site)):
+        is_local = isinstance(site.node, ast.Name)
+        return [] if is_local else None if path else [site]
+    if not path:
+        return [site]
+    if use.is_store:
+        return _taken_from_variable(site, path)
+    if isinstance(parent, ast.Subscript) and parent.value is site.node:
+        key = syntax.literal(parent.slice)
+        if key is ... or use.outward().is_store:
+            return None
+        return _taken_from(site.at(parent), path[1:]) if key == path[0] else []
+    if not isinstance(parent, ast.Assign) or len(parent.targets) > 1:
+        return None
+    target = parent.targets[0]
+    if not isinstance(target, ast.Tuple | ast.List):
+        return _taken_from(site.at(target), path)
+    names, index = target.elts, path[0]
+    if type(index) is not int or any(isinstance(n, ast.Starred) for n in names[: index + 1]):
+        return None
+    return _taken_from(site.at(names[index]), path[1:]) if index < len(names) else []
+
+
+def _taken_from_variable(site: Site, path: Path) -> list[Site] | None:
+    """The reads of a local variable, up to its next assignment."""
+    if not isinstance(site.node, ast.Name):
+        return None
+    found: list[Site] = []
+    for use in _same_variable(site):
+        if use.node.lineno > site.node.lineno:
+            if use.is_store:
+                return found if found else None
+            if (taken := _taken_from(site.at(use.node), path)) is None:
+                return None
+            found += taken
+    return found
