@@ -271,5 +271,7 @@ def test_a_caller_in_another_file_is_adapted(workbench):
     forward = "out = {}\nout['level'] = self.fc(x).mean().item()\nreturn out"
     workbench.write("net.py", model(forward))
     main = f"{HEADER}from net import Net\n{WRAP}result = net(x)\nprint(result['level'])\n"
-    fixed = workbench.fixed("main.py", main, "--unsafe-fixes").decode()
+    workbench.write("main.py", main)
+    workbench.dpfix("--fix", "--unsafe-fixes")
+    fixed = (workbench.root / "main.py").read_text()
     assert "print(result['level'].mean().item())" in fixed

@@ -55,6 +55,8 @@ def join(a: Value, b: Value) -> Value:
     if type(a) is Tensor:
         if type(b) is Tensor:
             return _join_tensors(a, b)
+        if type(b) is Gathered:
+            return replace(a, otherwise="other", step=(a, b))
         if type(b) is Plain or b is UNKNOWN:
             only_none = is_none(b) and a.otherwise != "other"
             return replace(a, otherwise="none" if only_none else "other")

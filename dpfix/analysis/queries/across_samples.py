@@ -190,7 +190,7 @@ def batch_dim(
         )
     if value.axis and value.axis.argument:
         argument = value.axis.argument
-        if scope.caller is None:
+        if scope.is_outermost:
             return value.axis.dim if argument.from_caller else None
         passed, given = scope.given.get(argument.name, (None, None))
         is_first = given is not None and batch_dim(given, passed, scope.called_at, steps - 1) == 0

@@ -44,8 +44,14 @@ class Scope:
     given: dict[str, Input] = field(default_factory=dict)
     """By parameter name."""
     called_at: Site | None = None
+    is_script: bool = False
     _terms: dict[Value, Term] = field(default_factory=dict)
     _callees: dict[Event, Scope | None] = field(default_factory=dict)
+
+    @property
+    def is_outermost(self) -> bool:
+        """Whether this forward's arguments are those that are split."""
+        return self.caller is None or self.caller.is_script
 
     def term(self, value: Value) -> Term:
         if value not in self._terms:
@@ -140,7 +146,7 @@ class Term:
         if type(step) is Returned:
             callee = scope.callee(step.call)
             return [(None, callee.term(step.value))] if callee else []
-        if self.argument in scope.given:
+        if self.argument in scope.given and not scope.is_outermost:
             return [(None, scope.given[self.argument][1])]
         if isinstance(value, Items | Choice):
             step = tuple(value.members) if isinstance(value, Items) else value.options
@@ -167,7 +173,10 @@ class Term:
     def is_from_weights(self) -> bool:
         """Whether it is certain that no input went into it."""
         for term in self.history():
-            if term.layer or getattr(term.value, "role", "") == "rows":
+            is_hidden = term.argument and not all(
+                type(t.value) in (Tensor, Plain) for t in term.operands
+            )
+            if term.layer or is_hidden or getattr(term.value, "role", "") == "rows":
                 return False
             for node, operand in term.inputs:
                 value = operand.value

@@ -268,7 +268,7 @@ class PerGpu:
 
 def per_gpu(program: Program, scripts: list[Facts]) -> list[PerGpu]:
     return [
-        program.remember(("per GPU", facts), lambda: PerGpu(Scope(program, facts)))  # noqa: B023
+        program.remember(("per GPU", facts), lambda: PerGpu(Scope(program, facts, is_script=True)))  # noqa: B023
         for facts in scripts
         if facts.has(Happening.WRAPPED_CALL)
     ]

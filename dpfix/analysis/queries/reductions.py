@@ -14,9 +14,11 @@ from dpfix.analysis.domain.values import (
     constant_of,
     leaves,
     stored_constant,
+    tensors_in,
 )
 from dpfix.analysis.libraries import torch_api
-from dpfix.analysis.queries.computation import EITHER, MAX_STEPS, MEMBERS, Term
+from dpfix.analysis.project import syntax
+from dpfix.analysis.queries.computation import EITHER, MAX_STEPS, MEMBERS, Input, Term
 
 Kind = Literal["constant", "mean", "masked", "sum", "max", "min", "mixed", "unknown"]
 """`masked` is a mean over a number of items that depends on the data. `mixed` adds a sum to a mean."""
@@ -60,16 +62,29 @@ def reduction_of(term: Term) -> Reduction:
         if term not in known:
             known[term] = _UNKNOWN
             direct = _made_by(term) if steps else _UNKNOWN
-            known[term] = direct or _passed_on(term, [of(t, steps - 1) for t in _values_in(term)])
+            parts = (
+                _CONSTANT if _is_a_setting(node, operand, term) else of(operand, steps - 1)
+                for node, operand in _values_in(term)
+            )
+            known[term] = direct or _passed_on(term, list(parts))
         return known[term]
 
     return of(term, MAX_STEPS)
 
 
-def _values_in(term: Term) -> list[Term]:
+def _is_a_setting(node: ast.expr | None, operand: Term, step: Term) -> bool:
+    """`-0.5` or `self.args.beta / 2`: a number that none of the call's variables went into."""
+    function = step.site.function if step.site else None
+    if node is None or function is None or tensors_in(operand.value) or syntax.calls_in(node):
+        return False
+    names = {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
+    return names & function.local_names <= {"self"}
+
+
+def _values_in(term: Term) -> list[Input]:
     if term.function in (EITHER, MEMBERS, "add", "sub", "mul", "div", "python sum"):
-        return term.operands
-    return term.operands[:1]
+        return term.inputs
+    return term.inputs[:1]
 
 
 def _made_by(term: Term) -> Reduction | None:
@@ -85,7 +100,7 @@ def _made_by(term: Term) -> Reduction | None:
         return loss_reduction(term.layer.built, term) if term.layer.built else _UNKNOWN
     if call and (function.endswith(("_loss", "entropy", "with_logits")) or function == "kl_div"):
         return loss_reduction(call, term)
-    if term.is_from_weights() if type(value) is not Plain else False:
+    if type(value) is not Plain and term.is_from_weights():
         return _CONSTANT
     if call and function in ("mean", "sum", "max", "min") and term.rank == 0 and term.operands:
         source = term.operands[0]
@@ -140,7 +155,7 @@ def _mean_of(source: Term, site: Site) -> Reduction:
 
 
 def _is_a_mask(term: Term) -> bool:
-    while term.function in _RESHAPES and term.operands:
+    while term.function in _RESHAPES | {EITHER} and term.operands:
         term = term.operands[0]
     return term.function in ("compare", "bool", *_COMPARISONS) and not term.is_from_weights()
 
@@ -220,7 +235,7 @@ def _summed_in(count: Term) -> Term | None:
 def _counted(term: Term) -> Counted | None:
     """Code by which a caller gets a tensor with the same sum for each sample."""
     scope, call = term.scope, term.call
-    if term.argument and scope.caller and not scope.caller.facts.arguments:
+    if term.argument and scope.is_outermost:
         passed = scope.given.get(term.argument, (None, None))[0]
         return Counted(passed, term.argument) if passed else None
     if not term.operands or (term.function == EITHER and len(term.operands) > 1):
