@@ -154,6 +154,7 @@ def test_a_helper_that_trains_two_kinds_of_loss_has_no_shared_fix(workbench):
         (MEAN, "loss = net(x, y)\nloss.backward(torch.ones_like(loss) / len(loss))", WRAP),
         (MEAN, "loss = net(x, y)\nprint(f'{loss}', '%s' % loss, loss.tolist())", WRAP),
         (MEAN, "net.module(x, y).backward()", WRAP),
+        ("return self.fc(x)", "nn.MSELoss(**options)(net(x, y), y).backward()", WRAP),
         (MEAN, "net(x, y).backward()", "net = nn.DataParallel(Net().cuda(), device_ids=[0])\n"),
         (MEAN, "print(net(torch.ones(1, 4), y).item())", WRAP),
         (MEAN, "print(net(image).item())", FOREIGN),

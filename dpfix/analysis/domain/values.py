@@ -177,7 +177,7 @@ class Tensor(Value):
             freed_from=self.freed_from,
             made=self.made,
             rows=self.rows if keeps_dims else None,
-            step=(self,),
+            step=(self,) if keeps_dims else self,
         )
 
 
@@ -199,8 +199,9 @@ class Gathered(Value):
     """Tells apart the results of one call."""
 
 
-Step: TypeAlias = "Event | Returned | Gathered | tuple[Value, ...] | None"
-"""A tuple holds what a tensor is a view of, or its values on different paths."""
+Step: TypeAlias = "Event | Returned | Gathered | Tensor | tuple[Value, ...] | None"
+"""A tensor is the only operand of a step that left no other trace. A tuple holds the operand of
+such a step that keeps the shape, or the values on different paths."""
 
 
 @dataclass(slots=True, eq=False)

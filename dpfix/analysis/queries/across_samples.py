@@ -10,8 +10,9 @@ from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.libraries.steps import FORWARD_CALL, OPERATORS
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
-from dpfix.analysis.queries.computation import EITHER, MAX_STEPS, MEMBERS, Scope, Term
+from dpfix.analysis.queries.computation import DERIVED, EITHER, MAX_STEPS, MEMBERS, Scope, Term
 from dpfix.analysis.queries.reductions import KEEP_THE_VALUE
+from dpfix.analysis.queries.uses import is_without_gradients
 from dpfix.analysis.runs.starts import Summary
 
 # The widely copied synchronized BatchNorm has this, and shares its statistics between replicas.
@@ -99,8 +100,7 @@ def _is_a_matrix(term: Term) -> bool:
         term = term.operands[0]
     if term.function == "transpose" and term.call:
         return {term.call.constant("dim0"), term.call.constant("dim1")} == {0, 1}
-    is_a_view = term.function == EITHER and len(term.operands) == 1
-    return is_a_view or term.function in ("t", "permute", "Linear", "flatten")
+    return term.function in (DERIVED, "t", "permute", "Linear", "flatten")
 
 
 def _fed_back(scope: Scope) -> Iterator[Mixing]:
@@ -136,8 +136,11 @@ def _fed_back(scope: Scope) -> Iterator[Mixing]:
 
 def _is_only_tracked(site: Site) -> bool:
     """Work without gradients keeps running averages and the like, which DPF303 is about."""
-    blocks = (p for p in syntax.parents_of(site.file.source, site.node) if isinstance(p, ast.With))
-    return any("no_grad" in syntax.identifiers(item) for block in blocks for item in block.items)
+    return any(
+        is_without_gradients(syntax.mention_of(at.file.source, at.node))
+        for at in (site, *site.callers())
+        if isinstance(at.node, ast.expr)
+    )
 
 
 def _across_the_batch(term: Term) -> Term | None:
@@ -173,7 +176,7 @@ def _combines_samples(term: Term) -> bool:
         operand for name, operand in call.arguments.named.items() if name in (keyword, "axis")
     ]
     if not given:
-        return dim is not None and function in _STATISTICS
+        return dim is not None and function in _STATISTICS and not call.arguments.open_ended
     return dim is not None and dim in [constant_of(leaf) for leaf in leaves(given[0][1])]
 
 
@@ -209,8 +212,7 @@ def _from_operands(term: Term, steps: int) -> int | None:
     if function in _ARITHMETIC:
         node, first = max(term.inputs, key=lambda input: _is_varied(input[1]))
     elif function == EITHER:
-        is_a_view = type(getattr(term.value, "step", None)) is tuple and len(term.inputs) == 1
-        return None if is_a_view else batch_dim(first, None, None, steps)
+        return batch_dim(first, None, None, steps)
     elif function == "cat" and first.operands:
         return batch_dim(first.operands[0], None, None, steps)
     dim = (

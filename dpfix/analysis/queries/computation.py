@@ -27,7 +27,9 @@ from dpfix.analysis.queries.wrapping import named_arguments
 MAX_STEPS = 100
 """How far back a question follows one chain of steps."""
 EITHER = "either"
-"""The function of a view of another value, and of a value that differs between paths."""
+"""The function of a value that differs between paths, or that is another with its shape kept."""
+DERIVED = "derived"
+"""The function of a step of which only the operand is known, such as `x.T`."""
 MEMBERS = "members"
 """The function of a list, tuple or dict."""
 
@@ -121,6 +123,8 @@ class Term:
         if self.call:
             name = self.call.function.rstrip("_")
             return f"python {name}" if self.call.name.startswith("builtins.") else name
+        if type(getattr(self.value, "step", None)) is Tensor:
+            return DERIVED
         return MEMBERS if type(self.value) is Items else EITHER if self.inputs else ""
 
     @property
@@ -148,6 +152,8 @@ class Term:
             return [(None, callee.term(step.value))] if callee else []
         if self.argument in scope.given and not scope.is_outermost:
             return [(None, scope.given[self.argument][1])]
+        if type(step) is Tensor:
+            return [(None, scope.term(step))]
         if isinstance(value, Items | Choice):
             step = tuple(value.members) if isinstance(value, Items) else value.options
         return [(None, scope.term(part)) for part in step] if type(step) is tuple else []

@@ -28,7 +28,7 @@ from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.libraries.steps import COMPARISON, FORMAT, INDEX, OPERATORS, ROW
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
-from dpfix.analysis.queries.computation import EITHER, MAX_STEPS, MEMBERS, Scope, Term
+from dpfix.analysis.queries.computation import DERIVED, EITHER, MAX_STEPS, MEMBERS, Scope, Term
 from dpfix.analysis.queries.reductions import (
     KEEP_THE_VALUE,
     Reduction,
@@ -217,7 +217,13 @@ class PerGpu:
                 is_known = any(share.axis or share.rank for _, share in inner)
                 if not output.is_scalar and (is_known or presumed):
                     return True
-            elif step.function in _KEEP_THE_LENGTH | _ARITHMETIC | {"matmul", "mm", "t", EITHER}:
+            elif step.function in _KEEP_THE_LENGTH | _ARITHMETIC | {
+                "matmul",
+                "mm",
+                "t",
+                DERIVED,
+                EITHER,
+            }:
                 queue += step.operands
         return False
 
