@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterable, Iterator
 
 from dpfix.analysis import Site, Summary, forced_leaves
-from dpfix.analysis.queries.per_gpu import Use, per_gpu
+from dpfix.analysis.queries.per_gpu import Entry, Use, per_gpu
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.fixes import outputs, results
 from dpfix.transforms.fixes.reducing import Merge, helper_for, merge_for
@@ -20,16 +20,16 @@ def check(target: Target) -> Iterable[Diagnostic]:
 
 
 def _used_as_numbers(target: Target) -> Iterator[Diagnostic]:
-    """Each `backward` is reported, and of an output's other uses the first."""
+    """Each `backward` is reported, and of the other uses of a call's results the first."""
     runs = per_gpu(target.program, target.scripts)
     uses = [use for run in runs for use in run.as_numbers]
-    reduced = {key for run in runs for use in run.reductions for key in _outputs(use)}
+    reduced = {e.output.key for run in runs for use in run.reductions for e in use.entries}
     shown: set[object] = set()
     for use in sorted(uses, key=lambda use: (use.purpose != "`backward`", use.site.node.lineno)):
-        is_new = use.purpose == "`backward`" or not _outputs(use) <= shown
-        shown |= _outputs(use)
+        is_new = use.purpose == "`backward`" or not _calls(use) <= shown
+        shown |= _calls(use)
         if is_new and target.holds(use.site):
-            group = [u for u in uses if u.site.node is use.site.node or _outputs(u) & _outputs(use)]
+            group = [u for u in uses if u.site.node is use.site.node or _calls(u) & _calls(use)]
             fix = _reduce(target, group, reduced)
             related: list[Related] = [(e.output.call.site, "gathered here") for e in use.entries]
             related += ((other.site, "also needs one number") for other in group)
@@ -37,7 +37,8 @@ def _used_as_numbers(target: Target) -> Iterator[Diagnostic]:
             yield target.report(
                 CODE,
                 use.site,
-                f"{subject} comes back with one value for each GPU, and {use.purpose} needs a scalar",
+                f"{subject} comes back with one value for each GPU, "
+                f"and {use.purpose} needs a scalar",
                 related=related,
                 fix=fix,
                 advice=""
@@ -47,27 +48,35 @@ def _used_as_numbers(target: Target) -> Iterator[Diagnostic]:
             )
 
 
-def _outputs(use: Use) -> set[object]:
-    return {entry.output.key for entry in use.entries}
+def _calls(use: Use) -> set[object]:
+    return {entry.output.call.site.node for entry in use.entries}
 
 
 def _reduce(target: Target, uses: list[Use], reduced: set[object]) -> Fix | None:
     places: dict[ast.AST, tuple[Site, Merge]] = {}
     risks: list[str] = []
     for entry in (entry for use in uses for entry in use.entries):
-        # Code that merges the values itself still needs all of them.
-        site = entry.site if entry.output.key in reduced else results.where_bound(entry.site)
+        site = _place(entry, reduced)
         merge = merge_for(entry.output, site)
         if merge is None or places.setdefault(site.node, (site, merge))[1] != merge:
             return None
         risks.append(merge.risk)
     steps: list[results.Step] = []
-    for site, merge in places.values():
+    for site, merge in sorted(places.values(), key=lambda place: place[0].node.col_offset):
         if (edits := results.convert(site, merge.conversion)) is None:
             return None
         steps.append((site.file, helper_for(merge, site) + edits))
     notes = dict.fromkeys([*(merge.note for _, merge in places.values()), *filter(None, risks)])
     return target.fix("unsafe" if any(risks) else "safe", " ".join(notes), steps)
+
+
+def _place(entry: Entry, reduced: set[object]) -> Site:
+    """Where the output comes back, unless other code needs it as it is."""
+    output = entry.output
+    is_guarded = len(entry.site.branch) > len(output.call.site.branch)
+    if output.key in reduced or (is_guarded and not output.is_always_a_tensor):
+        return entry.site
+    return results.where_bound(entry.site)
 
 
 def _returned(target: Target, summary: Summary) -> Iterator[Diagnostic]:
@@ -94,7 +103,8 @@ def _returned(target: Target, summary: Summary) -> Iterator[Diagnostic]:
                         fix=target.fix("unsafe", note, steps) if steps else None,
                         advice=""
                         if steps
-                        else "Return a tensor on the input's device, and convert it after the call.",
+                        else "Return a tensor on the input's device, "
+                        "and convert it after the call.",
                     )
 
 

@@ -4,7 +4,7 @@ import ast
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from dpfix.analysis import syntax
+from dpfix.analysis import constant_of, syntax
 from dpfix.analysis.queries.per_gpu import Output, PerGpu, Use, per_gpu
 from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Diagnostic, Fix
@@ -28,7 +28,7 @@ def _report(target: Target, group: list[tuple[PerGpu, Use]]) -> Iterator[Diagnos
     for run, use in group:
         outputs = [entry.output for entry in use.entries]
         faulty = [(o, problem) for o in outputs if (problem := _problem(o, use.purpose))]
-        if not faulty or run.is_weighted(use) or run.is_rescaled(use):
+        if not faulty or run.is_weighted(use) or _may_be_made_up_for(run, use, faulty[0][0]):
             continue
         output, problem = faulty[0]
         if run.trains(use) or output.reduction.is_a_loss:
@@ -41,6 +41,17 @@ def _report(target: Target, group: list[tuple[PerGpu, Use]]) -> Iterator[Diagnos
             advice = "" if fix else MASKED_ADVICE
             yield target.report(CODE, use.site, message, related=related, fix=fix, advice=advice)
             return
+
+
+def _may_be_made_up_for(run: PerGpu, use: Use, output: Output) -> bool:
+    """As in `loss.mean() / count.mean()`, `loss.sum() / 2` or `loss.mean() * len(gpus)`."""
+    is_off_by_a_factor = "sum" in (use.purpose, output.reduction.kind)
+    return any(
+        any(term.gathered for term in factor.history())
+        or (use.purpose, operation) == ("sum", "div")
+        or (is_off_by_a_factor and constant_of(factor.value) is ...)
+        for operation, factor in run.factors(use)
+    )
 
 
 def _problem(output: Output, applied: str) -> str:

@@ -60,7 +60,9 @@ RULE = Rule(
         "from one GPU's samples too. Nothing raises, and the results change with the number of "
         "GPUs. torch's own batch-norm layers are not reported."
     ),
-    fix_safety="None: the step has to move out of forward. Needs a wrapped model, or `--assume-wrapped`.",
+    fix_safety=(
+        "None: the step has to move out of forward. Needs a wrapped model, or `--assume-wrapped`."
+    ),
     before="""\
 class Net(nn.Module):
     def __init__(self):

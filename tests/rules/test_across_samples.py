@@ -27,11 +27,13 @@ def wrapped(forward, wrap="nn.DataParallel(Net().cuda())"):
         "return F.cosine_similarity(self.fc(x).unsqueeze(1), self.fc(y).unsqueeze(0), dim=-1)",
         "z = self.fc(x)\nreturn (z[:, None] - z[None, :]).norm(dim=-1)",
         "return torch.cdist(self.fc(x), self.fc(y))",
-        "a = self.backbone(x)\nb = self.backbone(y)\nb = b / b.norm(dim=1, keepdim=True)\nreturn a @ b.t()",
+        "a = self.backbone(x)\nb = self.backbone(y)\nreturn a @ (b / b.norm(dim=1)).t()",
         "z = torch.cat([self.fc(x), self.fc(y)])\nreturn z @ z.T",
         "h = self.fc(x)\nreturn h - h.mean(0)",
         "h = self.fc(x)\nreturn h / torch.sqrt(h.var(dim=(0, 2), keepdim=True) + 1e-5)",
         "return self.fc(x / x.std())",
+        "return self.fc(x).max(1)[0] @ self.fc(y).max(1)[0].permute(1, 0)",
+        "s = x.view(4, -1, 1, 4, 4).var(0).mean([2]).repeat(4, 1)\nreturn torch.cat([x, s], 1)",
         "s = x.std(dim=0).mean().expand(x.size(0), 1)\nreturn self.fc(torch.cat([x, s], 1))",
         "h = self.fc(x)\nreturn 0.7 * h + 0.3 * h.roll(1, 0)",
         "h = self.fc(x)\nreturn 0.7 * h + 0.3 * h[torch.randperm(x.size(0))]",
@@ -67,11 +69,11 @@ def test_work_within_a_sample_is_quiet(workbench, forward):
     assert "DPF508" not in codes(workbench, wrapped(forward))
 
 
-@pytest.mark.parametrize(("given", "expected"), [("self.fc(x)", ["DPF508"]), ("self.table", [])])
+@pytest.mark.parametrize(("given", "expected"), [("self.fc(x)", ["DPF508"]), ("self.centres", [])])
 def test_a_child_in_another_file_is_judged_by_what_it_is_given(workbench, given, expected):
     child = "class Centre(nn.Module):\n    def forward(self, h):\n        return h - h.mean(0)\n"
     workbench.write("layers.py", HEADER + child)
-    init = "self.fc = nn.Linear(4, 4)\nself.table = nn.Parameter(torch.ones(4, 4))\nself.centre = Centre()"
+    init = INIT + "self.centre = Centre()"
     source = model(
         f"return self.centre({given})",
         init,

@@ -112,6 +112,16 @@ def test_each_use_as_a_number_is_mended_at_the_call(workbench, use):
             "loss = net(x, y)\nprint(loss[0], loss.item())",
             ["print(loss[0], loss.mean().item())"],
         ),
+        (
+            "loss = None\nif y is not None:\n    loss = F.l1_loss(self.fc(x), y)\nreturn x, loss",
+            "out, loss = net(x, y)\nif training:\n    loss.backward()",
+            ["loss.mean().backward()"],
+        ),
+        (
+            "return self.fc(x).sum(), self.fc(y).mean()",
+            "total, level = net(x, y)\nprint(level.item())\ntotal.backward()",
+            ["total = total.sum()", "level = level.mean()"],
+        ),
     ],
 )
 def test_a_scalar_is_mended_where_it_is_singled_out(workbench, forward, script, expected):
@@ -154,6 +164,12 @@ def test_a_helper_that_trains_two_kinds_of_loss_has_no_shared_fix(workbench):
         (MEAN, "loss = net(x, y)\nloss.backward(torch.ones_like(loss) / len(loss))", WRAP),
         (MEAN, "loss = net(x, y)\nprint(f'{loss}', '%s' % loss, loss.tolist())", WRAP),
         (MEAN, "net.module(x, y).backward()", WRAP),
+        (MEAN, "out = net(x)\nout.loss = out.loss.mean()\nout.loss.backward()", FOREIGN),
+        (
+            "return {'a': self.fc(x).mean(), 'b': self.fc(y).mean()}",
+            "d = net(x, y)\nfor k in d:\n    d[k] = d[k].mean()\nsum(d.values()).backward()",
+            WRAP,
+        ),
         ("return self.fc(x)", "nn.MSELoss(**options)(net(x, y), y).backward()", WRAP),
         (MEAN, "net(x, y).backward()", "net = nn.DataParallel(Net().cuda(), device_ids=[0])\n"),
         (MEAN, "print(net(torch.ones(1, 4), y).item())", WRAP),
@@ -249,6 +265,12 @@ def test_an_odd_last_batch_weighs_the_gpus_differently(workbench, options, expec
         ("out.detach().cpu().numpy()", "out.detach()", "extra.cpu().numpy()"),
         ("out.argmax(1).tolist()", "out.argmax(1).detach()", "extra.tolist()"),
         ("out.cpu()", "out", "extra.cpu()"),
+        ("float(out.max())", "out.max().detach()", "extra.max().item()"),
+        (
+            "out.sum().item() / len(x)",
+            "torch.tensor(out.sum().item() / len(x), device=x.device)",
+            "extra.mean().item()",
+        ),
         (
             "torch.distributions.Categorical(logits=out)",
             "torch.distributions.Categorical(logits=out).logits",

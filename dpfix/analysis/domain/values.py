@@ -197,6 +197,8 @@ class Gathered(Value):
     share: Value
     position: tuple[object, ...] = ()
     """Tells apart the results of one call."""
+    is_changed: bool = False
+    """The script has stored into it, so its parts may be reduced already."""
 
 
 Step: TypeAlias = "Event | Returned | Gathered | Tensor | tuple[Value, ...] | None"

@@ -16,7 +16,15 @@ from dpfix.analysis.domain.values import (
     constant_of,
     tensors_in,
 )
-from dpfix.analysis.interpreter.behaviours import ATTRIBUTE, ITEM, METHOD, UNPACK, call_method
+from dpfix.analysis.interpreter.behaviours import (
+    ATTRIBUTE,
+    ITEM,
+    METHOD,
+    SET_ATTRIBUTE,
+    SET_ITEM,
+    UNPACK,
+    call_method,
+)
 from dpfix.analysis.interpreter.frame import Frame
 from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.libraries.registry import models, within
@@ -43,8 +51,14 @@ def _may_be_a_container(result: Value) -> bool:
     return type(inner) is Tensor and inner.subject is not None and inner.step is None
 
 
-def _part(whole: Gathered, key: object) -> Gathered:
-    return Gathered(whole.call, UNKNOWN, (*whole.position, key))
+def _part(whole: Gathered, key: object) -> Value:
+    return UNKNOWN if whole.is_changed else Gathered(whole.call, UNKNOWN, (*whole.position, key))
+
+
+@SET_ITEM.of(Gathered)
+@SET_ATTRIBUTE.of(Gathered)
+def _store(frame: Frame, node: ast.AST, whole: Gathered, key: object, stored: object) -> None:
+    whole.is_changed = True
 
 
 @ITEM.of(Gathered)
@@ -67,6 +81,7 @@ def _attribute(frame: Frame, node: ast.expr, whole: Gathered, name: str) -> Valu
 
 @METHOD.of(Gathered)
 def _method(frame: Frame, node: ast.Attribute, whole: Gathered, arguments: Arguments) -> Value:
+    whole.is_changed |= node.attr == "update"
     if node.attr == "values":
         return Items("iterator", [_part(whole, ...)])
     is_a_tensor = node.attr in torch_api.METHODS

@@ -51,7 +51,7 @@ def apply_to_one_tensor(frame: Frame, call: Event, meaning: Reshaping) -> Value:
         prove(frame, tensor)
     result = meaning(frame, call, tensor)
     for part in tensors_in(result):
-        part.step = call
+        part.step = part.step if part is tensor else call
         if proves:
             part.subject = None
     _note_effects(frame, call, first)

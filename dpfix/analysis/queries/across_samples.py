@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from dpfix.analysis.domain.values import Plain, Site, Tensor, constant_of, leaves
-from dpfix.analysis.libraries import torch_api
+from dpfix.analysis.domain.values import Site, Tensor, constant_of, leaves
 from dpfix.analysis.libraries.steps import FORWARD_CALL, OPERATORS
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
+from dpfix.analysis.queries.batch_dims import ARITHMETIC, KEEP_THE_DIMS, batch_dim
 from dpfix.analysis.queries.computation import DERIVED, EITHER, MAX_STEPS, MEMBERS, Scope, Term
 from dpfix.analysis.queries.reductions import KEEP_THE_VALUE
 from dpfix.analysis.queries.uses import is_without_gradients
@@ -18,8 +18,6 @@ from dpfix.analysis.runs.starts import Summary
 # The widely copied synchronized BatchNorm has this, and shares its statistics between replicas.
 _SYNCHRONIZED = "__data_parallel_replicate__"
 _PRODUCTS = ("operator.matmul", "torch.matmul", "torch.mm")
-_ARITHMETIC = {"add", "sub", "mul", "div", "other", "pow", "lerp"}
-_KEEP_THE_DIMS = KEEP_THE_VALUE | torch_api.ELEMENTWISE | {"clamp", "linear"}
 _SPREAD = {"view", "reshape", "expand", "expand_as", "repeat", "unsqueeze", "index", "tile"}
 _STATISTICS = {"mean", "std", "var"}
 _SHUFFLES = {"roll", "flip"}
@@ -96,7 +94,7 @@ def _is_a_matrix(term: Term) -> bool:
     """In a product of more dims, the leading ones are not paired."""
     if term.rank is not None:
         return term.rank == 2
-    while term.function in _KEEP_THE_DIMS and term.operands:
+    while term.function in KEEP_THE_DIMS and term.operands:
         term = term.operands[0]
     if term.function == "transpose" and term.call:
         return {term.call.constant("dim0"), term.call.constant("dim1")} == {0, 1}
@@ -151,11 +149,11 @@ def _across_the_batch(term: Term) -> Term | None:
             continue
         if _combines_samples(step):
             return step
-        if step.function in _ARITHMETIC | {EITHER, MEMBERS}:
+        if step.function in ARITHMETIC | {EITHER, MEMBERS}:
             tensors = [(n, t) for n, t in step.inputs if type(t.value) is Tensor]
             if len(tensors) == 1 or step.function == EITHER:
                 queue += (operand for _, operand in tensors)
-        elif step.function in _KEEP_THE_DIMS | _SPREAD | _STATISTICS | {"squeeze"}:
+        elif step.function in KEEP_THE_DIMS | _SPREAD | _STATISTICS | {"squeeze"}:
             queue += step.operands[:1]
     return None
 
@@ -178,103 +176,3 @@ def _combines_samples(term: Term) -> bool:
     if not given:
         return dim is not None and function in _STATISTICS and not call.arguments.open_ended
     return dim is not None and dim in [constant_of(leaf) for leaf in leaves(given[0][1])]
-
-
-def batch_dim(
-    term: Term, node: ast.expr | None, site: Site | None, steps: int = MAX_STEPS
-) -> int | None:
-    """The dim that counts this replica's samples. `node` gives the term to the step at `site`."""
-    value, scope = term.value, term.scope
-    if type(value) is not Tensor or not steps or value.rank == 0:
-        return None
-    if isinstance(node, ast.Attribute) and node.attr == "T" and term.operands:
-        return {0: 1, 1: 0, None: None}.get(
-            batch_dim(term.operands[0], node.value, site, steps - 1)
-        )
-    if value.axis and value.axis.argument:
-        argument = value.axis.argument
-        if scope.is_outermost:
-            return value.axis.dim if argument.from_caller else None
-        passed, given = scope.given.get(argument.name, (None, None))
-        is_first = given is not None and batch_dim(given, passed, scope.called_at, steps - 1) == 0
-        return value.axis.dim if is_first else None
-    if site and _was_given_the_batch(term, node, site):
-        return 0
-    return _from_operands(term, steps - 1)
-
-
-def _from_operands(term: Term, steps: int) -> int | None:
-    """Where the interpreter has lost the axis, as it does after a layer that it does not know."""
-    function, call = term.function, term.call
-    if not term.inputs:
-        return None
-    node, first = term.inputs[0]
-    if function in _ARITHMETIC:
-        node, first = max(term.inputs, key=lambda input: _is_varied(input[1]))
-    elif function == EITHER:
-        return batch_dim(first, None, None, steps)
-    elif function == "cat" and first.operands:
-        return batch_dim(first.operands[0], None, None, steps)
-    dim = (
-        batch_dim(first, node, term.site, steps)
-        if function in _FOLLOWED or term.layer or function in _ARITHMETIC
-        else None
-    )
-    if dim is None or call is None:
-        return None
-    if function in ("t", "transpose"):
-        swapped = {call.constant("dim0", 0), call.constant("dim1", 1)}
-        return 1 - dim if swapped == {0, 1} and dim < 2 else None
-    if function == "unsqueeze":
-        at = call.constant("dim")
-        return dim + (0 <= at <= dim) if type(at) is int else None
-    if function == "index":
-        parts = getattr(getattr(call.site.node, "slice", None), "elts", [])
-        if parts and syntax.literal(parts[0]) is None:
-            return dim + 1
-        return 0 if dim == 0 and parts and isinstance(parts[0], ast.Slice) else None
-    if function in ("mean", "sum", "flatten"):
-        dims = [
-            constant_of(leaf)
-            for leaf in leaves(call["start_dim" if function == "flatten" else "dim"])
-        ]
-        return 0 if dim == 0 and all(type(d) is int and d != 0 for d in dims) else None
-    if function in ("view", "reshape"):
-        sizes = call.arguments.positional[1:]
-        return 0 if dim == 0 and sizes and _counts_rows(*sizes[0]) else None
-    return dim
-
-
-_FOLLOWED = _KEEP_THE_DIMS | {
-    *("t", "transpose", "unsqueeze", "index", "mean", "sum", "flatten", "view", "reshape"),
-    *("matmul", "mm", "adaptive_avg_pool2d", "avg_pool2d", "max_pool2d"),
-}
-
-
-def _counts_rows(node: ast.expr, size: object) -> bool:
-    return syntax.size_query(node)[1] == 0 or (type(size) is Plain and size.role == "rows")
-
-
-def _is_varied(term: Term) -> bool:
-    return type(term.value) is Tensor and term.rank != 0 and not term.is_from_weights()
-
-
-def _was_given_the_batch(term: Term, node: ast.expr | None, site: Site) -> bool:
-    """For `h = self.backbone(x)`, which cannot be read and is taken to keep the batch first."""
-    value = term.value
-    if type(value) is not Tensor or term.function or term.argument or site.function is None:
-        return False
-    if isinstance(node, ast.Name):
-        stores = [
-            use.parent
-            for use in site.function.mentions(node.id)
-            if use.is_store and use.statement.lineno < site.node.lineno
-        ]
-        node = getattr(stores[-1], "value", None) if stores else None
-    while isinstance(node, ast.Attribute | ast.Subscript):  # `self.bert(ids).pooler_output`
-        node = node.value
-    if not (isinstance(node, ast.Call) and syntax.is_self(getattr(node.func, "value", node))):
-        return False
-    given = {*node.args, *(keyword.value for keyword in node.keywords)}
-    names = {argument.id for argument in given if isinstance(argument, ast.Name)}
-    return not names.isdisjoint(parameter.arg for parameter in site.function.parameters[1:])

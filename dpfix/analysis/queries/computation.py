@@ -80,7 +80,8 @@ class Scope:
                 is_new = (
                     type(event.result) is Tensor or getattr(event.result, "site", 0) is event.site
                 )
-                if is_new and "." in event.name and event.result is not event.arguments.first:
+                given = (value for _, value in event.arguments.all())
+                if is_new and "." in event.name and event.result not in given:
                     found.setdefault(event.result, event)
             return found
 

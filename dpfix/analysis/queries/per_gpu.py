@@ -1,11 +1,9 @@
 """What scripts do with the scalars that come back from a wrapper with one value for each GPU."""
 
 import ast
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
-from string import Formatter
+from functools import cached_property, partial
 
 from dpfix.analysis.domain.conditions import exclude_each_other
 from dpfix.analysis.domain.events import Event, Happening, Operand
@@ -13,21 +11,16 @@ from dpfix.analysis.domain.facts import Facts
 from dpfix.analysis.domain.values import (
     Gathered,
     Items,
-    Lazy,
     Loader,
     Module,
-    Plain,
     Site,
-    Tensor,
     Wrapper,
     constant_of,
-    leaves,
     tensors_in,
 )
 from dpfix.analysis.libraries import torch_api
-from dpfix.analysis.libraries.steps import COMPARISON, FORMAT, INDEX, OPERATORS, ROW
+from dpfix.analysis.libraries.steps import INDEX, OPERATORS, ROW
 from dpfix.analysis.program import Program
-from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.computation import DERIVED, EITHER, MAX_STEPS, MEMBERS, Scope, Term
 from dpfix.analysis.queries.reductions import (
     KEEP_THE_VALUE,
@@ -35,17 +28,15 @@ from dpfix.analysis.queries.reductions import (
     loss_reduction,
     reduction_of,
 )
+from dpfix.analysis.queries.single_numbers import BACKWARD, needs_for_a_number
 from dpfix.analysis.queries.wrapping import batch_rows, device_ids, uses_one_gpu
 
-BACKWARD = "torch.Tensor.backward"
 _ARITHMETIC = {"add", "sub", "mul", "div", "other", "pow", "compare", "python sum"}
 _KEEP_THE_LENGTH = (KEEP_THE_VALUE | torch_api.ELEMENTWISE | {"scale", "isfinite", "squeeze"}) - {
     *("item", "python float", "python int")
 }
 _LINEAR = KEEP_THE_VALUE | {"add", "sub", "mul", "div", "python sum", "scale", EITHER, MEMBERS}
-_NEED_A_NUMBER = ("torch.Tensor.item", "builtins.float", "builtins.int", "builtins.round")
 _REDUCE = ("torch.mean", "torch.sum", "torch.max", "torch.min", "builtins.sum")
-_PERCENT_FIELD = re.compile(r"%[-+ #\d.]*([a-zA-Z%])")
 
 
 @dataclass(eq=False)
@@ -74,6 +65,14 @@ class Output:
     @property
     def is_scalar(self) -> bool:
         return self.share.rank == 0 or self.reduction.kind not in ("unknown", "constant")
+
+    @property
+    def is_always_a_tensor(self) -> bool:
+        """Forward may give None or a number for its loss, as when it gets no labels."""
+        term = self.share
+        while term.function == EITHER and not getattr(term.value, "otherwise", ""):
+            term = term.operands[0]
+        return self.reduction.kind != "unknown" and not getattr(term.value, "otherwise", "")
 
     @cached_property
     def uneven_batch(self) -> int | None:
@@ -132,7 +131,7 @@ class PerGpu:
     @cached_property
     def as_numbers(self) -> list[Use]:
         """Where one number is needed, and there are several."""
-        uses = [self._use(*found) for found in _needs_for_a_number(self.scope.facts)]
+        uses = [self._use(*found) for found in needs_for_a_number(self.scope.facts)]
         uses += self._broadcasts()
         # A result of unknown shape may be that of a single sample, unless it is a loss.
         losses = {e.output for use in uses if use.purpose == "`backward`" for e in use.entries}
@@ -159,34 +158,24 @@ class PerGpu:
         return found
 
     def is_weighted(self, reduction: Use) -> bool:
-        """`(loss * counts).sum()`: the values were multiplied by some other tensor."""
+        """`(loss * counts).sum()` or `(loss / len(gpus)).sum()` may well be right."""
         queue = self.scope.term(reduction.event.result).operands[:1]
         for term in queue:
             if term.function in ("mul", "div"):
-                if not any(type(factor.value) in (Plain, Lazy) for factor in term.operands):
-                    return True
-                if term.call and any(
-                    _may_count_gpus(node) for node, _ in term.call.arguments.all()
-                ):
+                if all(constant_of(factor.value) is ... for factor in term.operands):
                     return True
             if term.function in _LINEAR and len(queue) < MAX_STEPS:
                 queue += term.operands
         return False
 
-    def is_rescaled(self, reduction: Use) -> bool:
-        """`loss.sum() / len(gpus)` or `loss.mean() / count.mean()` may well be right."""
+    def factors(self, reduction: Use) -> Iterator[tuple[str, Term]]:
+        """What the result is then multiplied or divided by, with `mul` or `div`."""
         result = self.scope.term(reduction.event.result)
-        summed = reduction.purpose == "sum"
         for event in self.scope.facts.of("operator.div", "operator.mul", "torch.div", "torch.mul"):
             terms = [self.scope.term(value) for _, value in event.arguments.all()]
             others = [term for term in terms if result not in term.history()]
-            if len(others) < len(terms) and (
-                any(t.gathered for other in others for t in other.history())
-                or (summed and event.function == "div")
-                or any(map(_may_count_gpus, (node for node, _ in event.arguments.all())))
-            ):
-                return True
-        return False
+            if len(others) < len(terms):
+                yield from ((event.function, other) for other in others)
 
     def _is_for_one_gpu(self, use: Use) -> bool:
         """The other side of a test reduces it, or wraps the model."""
@@ -212,9 +201,8 @@ class PerGpu:
             if len(queue) > MAX_STEPS or step.rank == 0:
                 continue
             if output := self._output(step):
-                shares = (t.value for t in output.share.history() if type(t.value) is Tensor)
-                inner = list(zip(range(2), shares, strict=False))
-                is_known = any(share.axis or share.rank for _, share in inner)
+                in_forward = [output.share, *output.share.operands]
+                is_known = any(t.rank or getattr(t.value, "axis", None) for t in in_forward)
                 if not output.is_scalar and (is_known or presumed):
                     return True
             elif step.function in _KEEP_THE_LENGTH | _ARITHMETIC | {
@@ -244,6 +232,7 @@ class PerGpu:
     def _entering(self, term: Term, site: Site, steps: int) -> list[Entry]:
         """The outputs that make the value at `site` as long as they are."""
         if (term, site.node) not in self._entries:
+            self._entries[term, site.node] = []  # A list may hold its own sum.
             found = self._find_entries(term, site, steps - 1) if steps else []
             self._entries[term, site.node] = list(dict.fromkeys(found))
         return self._entries[term, site.node]
@@ -258,7 +247,7 @@ class PerGpu:
             reduced = {
                 self._output(earlier)
                 for side, entries in sides.items()
-                if term.function == EITHER and len(sides) > 1 and not entries
+                if len(sides) > 1 and not entries
                 for earlier in side.history()
             }
             return [e for entries in sides.values() for e in entries if e.output not in reduced]
@@ -274,79 +263,7 @@ class PerGpu:
 
 def per_gpu(program: Program, scripts: list[Facts]) -> list[PerGpu]:
     return [
-        program.remember(("per GPU", facts), lambda: PerGpu(Scope(program, facts, is_script=True)))  # noqa: B023
+        program.remember(("per GPU", facts), partial(PerGpu, Scope(program, facts, is_script=True)))
         for facts in scripts
         if facts.has(Happening.WRAPPED_CALL)
     ]
-
-
-def _may_count_gpus(node: ast.expr) -> bool:
-    names = syntax.identifiers(node)
-    return "len" in names or any(map(looks_like_gpu_count, names))
-
-
-def looks_like_gpu_count(name: str) -> bool:
-    return any(word in name.lower() for word in ("gpu", "device", "world"))
-
-
-def _needs_for_a_number(facts: Facts) -> Iterator[tuple[Event, Operand, str]]:
-    for event in facts.of(BACKWARD):
-        if isinstance(event.node.func, ast.Attribute) and _has_no_gradient(event.node, 0):
-            yield event, (event.node.func.value, event.receiver), "`backward`"
-    for event in facts.of("torch.autograd.backward"):
-        if event.arguments.positional and _has_no_gradient(event.node, 1):
-            yield event, event.arguments.positional[0], "`backward`"
-    on_numbers = [name for name in facts.events if name.startswith("math.")]
-    for event in facts.of(*_NEED_A_NUMBER, *on_numbers):
-        if type(event.receiver) is Tensor and isinstance(event.node.func, ast.Attribute):
-            yield event, (event.node.func.value, event.receiver), "`item`"
-        elif event.arguments.positional:
-            yield event, event.arguments.positional[0], f"`{event.function}`"
-    for event in facts.of(COMPARISON, "torch.isnan", "torch.isinf", "torch.isfinite"):
-        if event.site.node in facts.tests:
-            yield from ((event, operand, "this test") for operand in event.arguments.positional)
-    for event in facts.of(FORMAT):
-        yield from ((event, operand, "this format") for operand in _numeric_fields(event))
-
-
-def _has_no_gradient(call: ast.Call, position: int) -> bool:
-    keywords = {keyword.arg for keyword in call.keywords}
-    return len(call.args) <= position and keywords.isdisjoint(("gradient", "grad_tensors", None))
-
-
-def _numeric_fields(event: Event) -> Iterator[Operand]:
-    """The fields of a format that a tensor with several values does not suit."""
-    node, template = event.site.node, constant_of(event.result)
-    values = event.receiver.members if type(event.receiver) is Items else []
-    if not (
-        isinstance(template, str)
-        and any(isinstance(v, Tensor | Gathered) for v in leaves(event.receiver))
-    ):
-        return
-    nodes: list[ast.expr] = []
-    numeric: list[bool] = []
-    if isinstance(node, ast.JoinedStr):
-        fields = [part for part in node.values if isinstance(part, ast.FormattedValue)]
-        nodes = [part.value for part in fields]
-        numeric = [part.format_spec is not None and part.conversion == -1 for part in fields]
-    elif isinstance(node, ast.Call):
-        nodes = [*node.args, *(keyword.value for keyword in node.keywords)]
-        names = [*map(str, range(len(node.args))), *(keyword.arg for keyword in node.keywords)]
-        numeric = [name in _fields_with_a_spec(template) for name in names]
-    elif isinstance(parent := syntax.parents_of(event.site.file.source, node)[-1], ast.BinOp):
-        nodes, values = (
-            getattr(parent.right, "elts", [parent.right]),
-            getattr(values[0], "members", values),
-        )
-        numeric = [kind not in "sra" for kind in _PERCENT_FIELD.findall(template) if kind != "%"]
-    if len(nodes) == len(values) == len(numeric):
-        yield from ((n, v) for n, v, wanted in zip(nodes, values, numeric, strict=True) if wanted)
-
-
-def _fields_with_a_spec(template: str) -> set[str]:
-    try:
-        fields = [part[1:] for part in Formatter().parse(template) if part[1] is not None]
-    except ValueError:
-        return set()
-    numbered = enumerate(fields)
-    return {name or str(n) for n, (name, spec, conversion) in numbered if spec and not conversion}

@@ -21,7 +21,7 @@ from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.computation import EITHER, MAX_STEPS, MEMBERS, Input, Term
 
 Kind = Literal["constant", "mean", "masked", "sum", "max", "min", "mixed", "unknown"]
-"""`masked` is a mean over a number of items that depends on the data. `mixed` adds a sum to a mean."""
+"""`masked` is a mean over as many items as the data selects. `mixed` adds a sum to a mean."""
 
 KEEP_THE_VALUE = {name.rstrip("_") for name in torch_api.CASTS} | {
     *("to", "cpu", "cuda", "type", "type_as", "item", "python float", "python int", "neg")
@@ -29,6 +29,7 @@ KEEP_THE_VALUE = {name.rstrip("_") for name in torch_api.CASTS} | {
 """Up to its sign."""
 _RESHAPES = {"view", "reshape", "flatten", "squeeze", "unsqueeze", "expand", "expand_as", "view_as"}
 _COMPARISONS = {"ne": "!=", "eq": "==", "gt": ">", "ge": ">=", "lt": "<", "le": "<="}
+_KEEP_THE_COUNT = {*KEEP_THE_VALUE, *_RESHAPES, *_COMPARISONS, "compare", "index"}
 _SPELLINGS = {ast.NotEq: "!=", ast.Eq: "==", ast.Gt: ">", ast.GtE: ">=", ast.Lt: "<", ast.LtE: "<="}
 
 
@@ -238,7 +239,8 @@ def _counted(term: Term) -> Counted | None:
     if term.argument and scope.is_outermost:
         passed = scope.given.get(term.argument, (None, None))[0]
         return Counted(passed, term.argument) if passed else None
-    if not term.operands or (term.function == EITHER and len(term.operands) > 1):
+    is_single = term.function == EITHER and len(term.operands) == 1
+    if not (term.operands and (is_single or term.function in _KEEP_THE_COUNT)):
         return None
     inner = _counted(term.operands[0])
     if term.function == "bool":

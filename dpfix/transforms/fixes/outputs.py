@@ -1,4 +1,4 @@
-"""Makes forward return tensors in place of what cannot be gathered, and callers convert them back."""
+"""Makes forward return tensors for what cannot be gathered, and callers convert them back."""
 
 import ast
 from collections.abc import Iterator
@@ -141,16 +141,28 @@ def _change(site: Site, term: Term) -> _Change | None:
         return _parameters_of(site, term)
     kind = value.kind if type(value) is Plain else "tensor"
     suffix = {"array": ".cpu().numpy()", "data": ".tolist()", "tensor": ".cpu()"}.get(kind)
-    suffix = suffix or _merged_number(term)
+    suffix = suffix or _merged_number(term, where_bound(site))
     if suffix is None:
         return None
     made = _only_made_for(site)
-    if (tensor := _before_the_host(made)) is not None:
+    if term.function in ("python float", "python int") and term.site and term.site.node is made:
+        tensor = term.inputs[0][0] if type(term.operands[0].value) is Tensor else None
+    else:
+        tensor = _before_the_host(made)
+    if tensor is not None:
         (start, end), (inner_start, inner_end) = source.span(made), source.span(tensor)
         keeps_gradient = kind == "tensor" and not syntax.calls_in(made, "detach")
         is_detached = keeps_gradient or syntax.last_name(tensor) == "data"
-        if start == inner_start:
-            return _Change([Edit(inner_end, end, "" if is_detached else ".detach()")], suffix)
+        opening = source.text[start:inner_start]
+        if (
+            isinstance(tensor, ast.Call | ast.Name | ast.Attribute | ast.Subscript)
+            and "#" not in opening
+        ):
+            edits = [
+                Edit(start, inner_start, ""),
+                Edit(inner_end, end, "" if is_detached else ".detach()"),
+            ]
+            return _Change([edit for edit in edits if edit.start < edit.end], suffix)
     anchor = anchor_for(term.scope.program, [Context(site)])
     if anchor is None or kind == "data":
         return None
@@ -163,13 +175,20 @@ def _change(site: Site, term: Term) -> _Change | None:
     return _Change(imports + edits, suffix)
 
 
-def _merged_number(term: Term) -> str | None:
-    kind = reduction_of(term).kind
+def _merged_number(term: Term, made: Site) -> str | None:
+    kind, node = reduction_of(term).kind, made.node
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Div):  # `correct / len(labels)`
+        kind = "mean" if _counts_rows(made.at(node.right)) else kind
     if kind in ("sum", "max", "min"):
         return f".{kind}().item()"
     if kind == "constant":
         return ".max().item()"  # The copies are equal, and unlike `mean`, this takes integers.
     return ".mean().item()" if kind in ("mean", "masked") else None
+
+
+def _counts_rows(site: Site) -> bool:
+    size = where_bound(site).node
+    return isinstance(size, ast.expr) and syntax.size_query(size)[1] == 0
 
 
 def _only_made_for(site: Site) -> ast.expr:

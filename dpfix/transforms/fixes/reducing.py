@@ -118,10 +118,11 @@ def helper_for(merge: Merge, site: Site) -> list[Edit]:
     )
     inner = (s.body[0] for s in file.definitions if s.body[0].lineno > s.lineno)
     indent = next((rewrite.indentation(source, statement) for statement in inner), "    ")
+    counts = f"[{count} for part in {parameter}.chunk(means.numel())]"
     lines = [
         f"def {merge.helper}(means, {parameter}):",
         f'{indent}"""Merges the means of the GPUs, which differ in their number of {what}."""',
-        f"{indent}counts = means.new_tensor([{count} for part in {parameter}.chunk(means.numel())])",
+        f"{indent}counts = means.new_tensor({counts})",
         f"{indent}return (means * counts).sum() / counts.sum()",
     ]
     line = syntax.first_line(first) - 1
