@@ -82,14 +82,20 @@ def _fix(target: Target, use: Use, outputs: list[Output]) -> Fix | None:
     assert isinstance(call, ast.Call)
     is_plain = isinstance(use.operand.node, ast.Name | ast.Attribute | ast.Subscript | ast.Call)
     if merge.helper:
-        if "#" in source.text[start:inner_start] + source.text[inner_end:end]:
+        if len(call.args) + len(call.keywords) != (use.operand.node in call.args):
             return None
-        before, after = merge.conversion.before, merge.conversion.after
-        edits = [
-            *helper_for(merge, use.site),
-            Edit(start, inner_start, before),
-            Edit(inner_end, end, after),
-        ]
+        # The call's own parentheses stay, with any comment in them.
+        weights = merge.conversion.after.removesuffix(")")
+        if call.args:
+            edits = [
+                Edit(*source.span(call.func), merge.helper),
+                Edit(inner_end, inner_end, weights),
+            ]
+        else:
+            func_end = source.span(call.func)[1]
+            dot, opening = source.text.rindex(".", 0, func_end), source.text.index("(", func_end)
+            edits = [Edit(start, start, merge.conversion.before), Edit(dot, opening + 1, weights)]
+        edits += helper_for(merge, use.site)
     elif isinstance(call.func, ast.Attribute):
         name_end = source.span(call.func)[1]
         edits = [

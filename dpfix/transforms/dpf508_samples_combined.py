@@ -2,7 +2,15 @@
 
 from collections.abc import Iterable
 
-from dpfix.analysis import Summary, is_switched_off, split_dim, uses_one_gpu
+from dpfix.analysis import (
+    Summary,
+    called_paths,
+    is_switched_off,
+    split_dim,
+    tensors_in,
+    uses_one_gpu,
+    wrapped_calls,
+)
 from dpfix.analysis.queries.across_samples import mixings
 from dpfix.transforms.diagnostic import Diagnostic
 from dpfix.transforms.rule import Rule
@@ -47,7 +55,16 @@ def _split_on_dim_0(target: Target) -> list[Summary]:
     for cls, wrappers in target.wrapping.outermost.items():
         if any(split_dim(wrapper) == 0 and not uses_one_gpu(wrapper) for wrapper in wrappers):
             paths += filter(None, [target.program.forward(cls)])
-    return list(dict.fromkeys(paths))
+    return [path for path in dict.fromkeys(paths) if not _gets_other_rows(target, path)]
+
+
+def _gets_other_rows(target: Target, path: Summary) -> bool:
+    """An argument of another length, such as class prompts, holds no samples. DPF501 reports it."""
+    return any(
+        len({t.rows for _, value in call.arguments.all() for t in tensors_in(value)} - {None}) > 1
+        for call, wrapper in wrapped_calls(target.scripts)
+        if path in called_paths(target.program, wrapper)
+    )
 
 
 RULE = Rule(
