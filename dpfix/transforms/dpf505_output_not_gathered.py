@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dpfix.analysis import Site, Summary, forced_leaves
 from dpfix.analysis.queries.per_gpu import Entry, Use, per_gpu
 from dpfix.transforms.diagnostic import Diagnostic, Fix
-from dpfix.transforms.fixes import outputs, results
+from dpfix.transforms.fixes import call_results, outputs
 from dpfix.transforms.fixes.reducing import Merge, helper_for, merge_for
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Related, Target, once_per_node, quoted
@@ -61,9 +61,9 @@ def _reduce(target: Target, uses: list[Use], reduced: set[object]) -> Fix | None
         if merge is None or places.setdefault(site.node, (site, merge))[1] != merge:
             return None
         risks.append(merge.risk)
-    steps: list[results.Step] = []
+    steps: list[call_results.Step] = []
     for site, merge in sorted(places.values(), key=lambda place: place[0].node.col_offset):
-        if (edits := results.convert(site, merge.conversion)) is None:
+        if (edits := call_results.convert(site, merge.conversion)) is None:
             return None
         steps.append((site.file, helper_for(merge, site) + edits))
     notes = dict.fromkeys([*(merge.note for _, merge in places.values()), *filter(None, risks)])
@@ -76,7 +76,7 @@ def _place(entry: Entry, reduced: set[object]) -> Site:
     is_guarded = len(entry.site.branch) > len(output.call.site.branch)
     if output.key in reduced or (is_guarded and not output.is_always_a_tensor):
         return entry.site
-    return results.where_bound(entry.site)
+    return call_results.where_bound(entry.site)
 
 
 def _returned(target: Target, summary: Summary) -> Iterator[Diagnostic]:

@@ -134,6 +134,8 @@ class Happening:
     """This number, which may not fit a replica's share, is the size of a dim."""
     STORE_IN_WEIGHT = "store in weight"
     SHARED_APPEND = "shared append"
+    FORMAT = "format"
+    """After a wrapped call, these members were put into a string. The result is the template."""
     WRAPPER_READ = "wrapper read"
     WRAPPER_WRITE = "wrapper write"
     """The result is the attribute's name, as a string constant."""

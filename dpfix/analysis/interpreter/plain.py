@@ -3,13 +3,14 @@
 import ast
 from collections.abc import Callable
 
-from dpfix.analysis.domain.events import Arguments
+from dpfix.analysis.domain.events import Arguments, Happening
 from dpfix.analysis.domain.values import (
     DATA,
     NUMBER,
     SIZE,
     TEXT,
     UNKNOWN,
+    Items,
     Plain,
     Value,
     constant_of,
@@ -100,6 +101,8 @@ def plain_arithmetic(left: Plain, right: Plain) -> Value:
 def formatted(frame: Frame, node: ast.expr, template: Plain, fields: list[Value]) -> Value:
     """`"layer%d" % n` and the like."""
     values = [leaf for field in fields for leaf in leaves(field)]
+    if frame.run.facts.has(Happening.WRAPPED_CALL):
+        frame.note(Happening.FORMAT, node, Items("tuple", fields), template)
     for start, formatter in FORMATTERS.items():
         if isinstance(template.constant, str) and template.constant.startswith(start):
             return formatter(frame, node, values)

@@ -8,7 +8,7 @@ from dpfix.analysis.domain.values import Wrapper
 from dpfix.analysis.queries.per_gpu import Output
 from dpfix.source.edits import Edit
 from dpfix.transforms.fixes import rewrite, spelling
-from dpfix.transforms.fixes.results import Conversion
+from dpfix.transforms.fixes.call_results import Conversion
 
 _HELPERS = {
     "mean_over_samples": ("batch", "samples", "len(part)"),
