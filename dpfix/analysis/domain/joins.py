@@ -10,6 +10,7 @@ from dpfix.analysis.domain.values import (
     Choice,
     Device,
     External,
+    Gathered,
     Items,
     Lazy,
     Module,
@@ -54,6 +55,8 @@ def join(a: Value, b: Value) -> Value:
     if type(a) is Tensor:
         if type(b) is Tensor:
             return _join_tensors(a, b)
+        if type(b) is Gathered:
+            return replace(a, otherwise="other", step=(a, b))
         if type(b) is Plain or b is UNKNOWN:
             only_none = is_none(b) and a.otherwise != "other"
             return replace(a, otherwise="none" if only_none else "other")
@@ -73,6 +76,8 @@ def join(a: Value, b: Value) -> Value:
         return min(a, b, key=lambda device: _PRECEDENCE.index(device.place))
     if type(a) is External and type(b) is External and a.name == b.name:
         return a
+    if Gathered in (type(a), type(b)) and UNKNOWN in (a, b):  # A model that is not always wrapped.
+        return b if a is UNKNOWN else a
     merged = union(options(a), options(b))
     return Choice(merged) if len(merged) <= MAX_OPTIONS else UNKNOWN
 
@@ -110,6 +115,7 @@ def _join_tensors(a: Tensor, b: Tensor) -> Tensor:
         union(a.freed_from, b.freed_from),
         a.made or b.made,
         a.rows or b.rows,
+        step=(a, b),
     )
 
 
