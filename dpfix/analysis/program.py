@@ -130,13 +130,12 @@ class Program(Index):
 
         def find() -> list[Summary]:
             classes = dict.fromkeys([*file.classes, *outside_classes(self, file)])
-            wanted = (
-                cls for cls in classes if even_uneventful or _identity(cls) not in self._settled
-            )
+            wanted = (cls for cls in classes if not settled or _identity(cls) not in settled)
             paths = [summary for cls in wanted if (summary := self.forward(cls))]
             return paths + visiting_children(self, file, paths)
 
-        return self.remember(("paths", file, even_uneventful), find)
+        settled = () if even_uneventful else self._settled
+        return self.remember(("paths", file, bool(settled)), find)
 
     def calls_to(self, function: Function) -> list[Names]:
         """The arguments that constructors and scripts pass to a function."""

@@ -156,11 +156,12 @@ def _patched(source: SourceFile, stored_edits: list[Edit]) -> SourceFile | None:
 
 def _changed(source: SourceFile, other: SourceFile) -> list[ast.stmt]:
     """The top-level statements that `other` lacks, and those whose place in the file matters."""
-    same = {other.segment(statement) for statement in other.tree.body}
+    kept = set(other.tree.body)
+    moved = {other.segment(statement) for statement in kept.difference(source.tree.body)}
     return [
         statement
         for statement in source.tree.body
-        if source.segment(statement) not in same
+        if (statement not in kept and source.segment(statement) not in moved)
         or getattr(statement, "module", None) == "__future__"
     ]
 

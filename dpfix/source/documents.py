@@ -4,6 +4,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import accumulate
 from typing import Self
 
 from dpfix.source.edits import Edit, apply_edits, join_touching, narrow
@@ -11,6 +12,11 @@ from dpfix.source.errors import SourceError
 
 BOM = "\ufeff"
 LINE_END = re.compile(r"\r\n?|\n")
+
+
+def line_starts(text: str) -> list[int]:
+    """With one more for the end of the text."""
+    return [0, *accumulate([len(line) + 1 for line in text.split("\n")])]
 
 
 class Document:
@@ -88,4 +94,6 @@ class Document:
 
     @cached_property
     def _line_starts(self) -> list[int]:
+        if "\r" not in self.stored:
+            return [self._bom_length, *line_starts(self.stored)[1:-1]]
         return [self._bom_length, *(match.end() for match in LINE_END.finditer(self.stored))]

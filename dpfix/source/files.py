@@ -3,8 +3,8 @@
 import ast
 from pathlib import Path
 
-from dpfix.source.documents import Document
-from dpfix.source.parsing import check_nesting, line_starts, parse
+from dpfix.source.documents import Document, line_starts
+from dpfix.source.parsing import check_nesting, parse
 
 
 class SourceFile:

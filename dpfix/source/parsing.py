@@ -4,10 +4,9 @@ import ast
 import re
 import sys
 import warnings
-from itertools import accumulate
 from typing import Any
 
-from dpfix.source.documents import Document
+from dpfix.source.documents import Document, line_starts
 from dpfix.source.edits import Edit, apply_edits
 from dpfix.source.errors import SourceError
 from dpfix.source.limits import MAX_NESTING, TOO_DEEP
@@ -51,10 +50,6 @@ def compiles(statements: list[ast.stmt]) -> bool:
         except (SyntaxError, RecursionError, MemoryError, ValueError):
             return False
     return True
-
-
-def line_starts(text: str) -> list[int]:
-    return [0, *accumulate(len(line) + 1 for line in text.split("\n"))]
 
 
 def check_nesting(tree: ast.Module, starts: list[int]) -> None:

@@ -33,12 +33,12 @@ def evaluate_call(frame: Frame, node: ast.Call) -> Value:
     callee = node.func
     if type(callee) is not ast.Attribute:
         value = frame.eval(callee)
-        return call_value(frame, value, _arguments(frame, node))
+        return CALL[type(value)](frame, value, _arguments(frame, node))
     owner = callee.value
     if type(owner) is ast.Call and type(owner.func) is ast.Name and owner.func.id == "super":
         return _call_super(frame, callee.attr, _arguments(frame, node))
     receiver = frame.eval(owner)
-    return call_method(frame, callee, receiver, _arguments(frame, node))
+    return METHOD[type(receiver)](frame, callee, receiver, _arguments(frame, node))
 
 
 def _arguments(frame: Frame, call: ast.Call) -> Arguments:

@@ -1,6 +1,7 @@
 """The values of expressions other than calls."""
 
 import ast
+from functools import lru_cache
 
 from dpfix.analysis.domain.events import Operand
 from dpfix.analysis.domain.joins import join_all
@@ -26,8 +27,8 @@ from dpfix.analysis.interpreter.behaviours import (
     BOUND,
     COMPARE,
     IS_NONE,
+    ITEM,
     NEGATE,
-    get_item,
 )
 from dpfix.analysis.interpreter.branching import evaluate_test, outcome, take_side
 from dpfix.analysis.interpreter.containers import combine_sequences, extend, loop_over
@@ -38,7 +39,6 @@ from dpfix.analysis.project.syntax import Located
 
 EXPRESSIONS[ast.Name] = look_up
 
-_SMALL = [Plain("number", number) for number in range(16)]
 _MOST_MEMBERS = 64
 _SHORT_STRING = 8
 """Only such a string may name a device, and a finding then says where it stands."""
@@ -47,13 +47,18 @@ _SHORT_STRING = 8
 @handles(ast.Constant)
 def _constant(frame: Frame, node: ast.Constant) -> Value:
     value = node.value
+    if type(value) is str and len(value) < _SHORT_STRING:
+        return Plain("text", value, frame.site(node))
+    return _literal(value)
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _literal(value: object) -> Plain:
     if value is None:
         return NONE
     if type(value) is str:
-        return Plain("text", value, frame.site(node) if len(value) < _SHORT_STRING else None)
-    if type(value) is float:
-        return Plain("number", value, role="dotted")
-    return _SMALL[value] if type(value) is int and value < len(_SMALL) else Plain("number", value)
+        return Plain("text", value)
+    return Plain("number", value, role="dotted" if type(value) is float else "")
 
 
 @handles(ast.Attribute)
@@ -64,7 +69,8 @@ def _attribute(frame: Frame, node: ast.Attribute) -> Value:
 
 @handles(ast.Subscript)
 def _subscript(frame: Frame, node: ast.Subscript) -> Value:
-    return get_item(frame, node, frame.eval(node.value), frame.eval(node.slice))
+    owner = frame.eval(node.value)
+    return ITEM[type(owner)](frame, node, owner, frame.eval(node.slice))
 
 
 @handles(ast.Slice)
@@ -136,7 +142,8 @@ def _compare(frame: Frame, node: ast.Compare) -> Value:
     left = frame.eval(node.left)
     right, *_ = [frame.eval(comparator) for comparator in node.comparators]
     operator, operands = node.ops[0], ((node.left, left), (node.comparators[0], right))
-    if isinstance(operator, ast.Is | ast.IsNot) and right is NONE:
+    asks_identity = type(operator) in (ast.Is, ast.IsNot)
+    if asks_identity and right is NONE:
         known = left is NONE or IS_NONE[type(left)](frame, node.left, left)
         return NUMBER if known is None else TRUE if known == isinstance(operator, ast.Is) else FALSE
     if result := COMPARE[type(left)](frame, node, *operands) or COMPARE[type(right)](
@@ -144,7 +151,7 @@ def _compare(frame: Frame, node: ast.Compare) -> Value:
     ):
         return result
     is_plain = type(left) is Plain and left.kind != "array"
-    return NUMBER if is_plain or isinstance(operator, ast.Is | ast.IsNot) else UNKNOWN
+    return NUMBER if is_plain or asks_identity else UNKNOWN
 
 
 @handles(ast.BoolOp)

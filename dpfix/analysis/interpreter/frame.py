@@ -24,10 +24,12 @@ Names = dict[str, Value]
 Side = list[ast.stmt] | ast.expr
 """What one outcome of a test leads to."""
 
-EXPRESSIONS: dict[type[ast.AST], Callable[[Frame, Any], Value]] = {}
-
-
-STATEMENTS: dict[type[ast.AST], Callable[[Frame, Any], bool | None]] = {}
+EXPRESSIONS: dict[type[ast.AST], Callable[[Frame, Any], Value]] = dict.fromkeys(
+    ast.expr.__subclasses__(), lambda frame, node: UNKNOWN
+)
+STATEMENTS: dict[type[ast.AST], Callable[[Frame, Any], bool | None]] = dict.fromkeys(
+    ast.stmt.__subclasses__(), lambda frame, node: None
+)
 
 
 def handles(*node_types: type[ast.AST]) -> Callable[[Handler], Handler]:
@@ -147,14 +149,12 @@ class Frame:
         # Four nodes in ten are local names.
         if type(node) is ast.Name and (value := self.names.get(node.id)):
             return value
-        handler = EXPRESSIONS.get(type(node))
-        return handler(self, node) if handler else UNKNOWN
+        return EXPRESSIONS[type(node)](self, node)
 
     def execute(self, body: list[ast.stmt]) -> bool:
         """Runs statements, and tells whether control always leaves them early."""
         for statement in body:
-            handler = STATEMENTS.get(type(statement))
-            if handler and handler(self, statement):
+            if STATEMENTS[type(statement)](self, statement):
                 return True
         return False
 

@@ -20,34 +20,28 @@ def bind(
     frame: Frame, function: Function, arguments: Arguments, receiver: Value | None
 ) -> dict[str, Value]:
     """The value of each parameter in one call."""
-    names = [parameter.arg for parameter in function.positional]
-    signature = function.node.args
-    bound: dict[str, Value] = {}
-    if receiver is not None and names:
-        bound[names.pop(0)] = receiver
-    passed = frame.run.pass_argument
-    values = [passed(frame, arguments.node, operand) for operand in arguments.positional]
-    bound.update(zip(names, values, strict=False))
-    extra = Items("dict", [])
-    for name, operand in arguments.named.items():
-        value = passed(frame, arguments.node, operand)
-        if any(parameter.arg == name for parameter in function.parameters):
-            bound[name] = value
-        else:
-            extra.keys.append(Plain("text", name))
-            extra.members.append(value)
+    run, signature = frame.run, function.node.args
+    values = [run.pass_argument(frame, arguments.node, given) for given in arguments.positional]
+    if receiver is not None and function.positional:
+        values.insert(0, receiver)
+    bound = dict(zip(function.parameter_names[: len(function.positional)], values, strict=False))
+    extra: dict[str, Value] = {}
+    for name, given in arguments.named.items():
+        value = run.pass_argument(frame, arguments.node, given)
+        (bound if name in function.parameter_names else extra)[name] = value
+    is_exact = not arguments.open_ended
     if signature.vararg:
-        bound[signature.vararg.arg] = Items("tuple", values[len(names) :], not arguments.open_ended)
+        bound[signature.vararg.arg] = Items("tuple", values[len(function.positional) :], is_exact)
     if signature.kwarg:
-        extra.exact = not arguments.open_ended
-        bound[signature.kwarg.arg] = extra
-    for parameter in function.parameters:
-        if parameter.arg not in bound:
-            default = function.defaults.get(parameter.arg)
-            if arguments.open_ended or default is None:
-                bound[parameter.arg] = frame.run.unknown_result(frame, arguments.spread)
-            else:
-                bound[parameter.arg] = Frame(frame.run, function.file).eval(default)
+        keys: list[Value] = [Plain("text", name) for name in extra]
+        bound[signature.kwarg.arg] = Items("dict", list(extra.values()), is_exact, keys)
+    if missing := [name for name in function.parameter_names if name not in bound]:
+        scope = Frame(run, function.file)
+        for name in missing:
+            default = function.defaults.get(name) if is_exact else None
+            bound[name] = (
+                scope.eval(default) if default else run.unknown_result(frame, arguments.spread)
+            )
     return bound
 
 

@@ -210,6 +210,7 @@ class Function(Scope):
         }
         self.positional = node.args.posonlyargs + node.args.args
         self.parameters = self.positional + node.args.kwonlyargs
+        self.parameter_names = [parameter.arg for parameter in self.parameters]
 
     @cached_property
     def defaults(self) -> dict[str, ast.expr]:
@@ -224,7 +225,7 @@ class Function(Scope):
     def local_names(self) -> set[str]:
         stored = (n for n in ast.walk(self.node) if isinstance(n, ast.Name))
         names = {node.id for node in stored if isinstance(node.ctx, ast.Store)}
-        return names | {parameter.arg for parameter in self.parameters}
+        return names.union(self.parameter_names)
 
     @property
     def is_method(self) -> bool:

@@ -5,6 +5,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from dpfix.source.files import SourceFile
 
@@ -12,6 +13,7 @@ FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Located = ast.expr | ast.stmt
 
 _SHOWING = {"print", "debug", "info", "warn", "warning", "error", "critical", "exception", "log"}
+_LEAVES = {ast.Name, ast.Constant}
 _BLOCKS = ("body", "orelse", "finalbody", "handlers", "cases")
 
 
@@ -67,8 +69,10 @@ def mentions(source: SourceFile, name: str, within: Located | None = None) -> li
     return [
         Mention(source, node, parents)
         for node, parents in (nodes_on(source.tree, lines) if lines else ())
-        if isinstance(node, ast.Name | ast.Attribute)
-        and last_name(node) == name
+        if (
+            (type(node) is ast.Name and node.id == name)
+            or (type(node) is ast.Attribute and node.attr == name)
+        )
         and (within is None or within in parents)
     ]
 
@@ -119,30 +123,26 @@ def nodes_on(root: ast.Module, lines: list[int]) -> Iterator[tuple[ast.AST, tupl
     while stack:
         node, parents = stack.pop()
         yield node, parents
-        inner = (*parents, node)
-        children = _top_level(root, lines) if node is root else _children(node)
-        covering = []
-        for child in children:
-            last = getattr(child, "end_lineno", None)
-            if last is not None:
-                index = bisect_right(lines, last)
-                if not index or lines[index - 1] < first_line(child):
-                    continue
-            elif not child._fields:
-                continue
-            covering.append((child, inner))
-        stack += reversed(covering)
+        if type(node) not in _LEAVES:
+            inner = (*parents, node)
+            children = _top_level(root, lines) if node is root else _children_on(node, lines)
+            for child in reversed(children):
+                stack.append((child, inner))
 
 
-def _children(node: ast.AST) -> list[ast.AST]:
-    """Like `ast.iter_child_nodes`, whose nested generators are slow."""
-    found: list[ast.AST] = []
+def _children_on(node: ast.AST, lines: list[int]) -> list[Any]:
+    found = []
     for name in node._fields:
         value = getattr(node, name, None)
-        if type(value) is list:
-            found += [item for item in value if isinstance(item, ast.AST)]
-        elif name != "ctx" and isinstance(value, ast.AST):
-            found.append(value)
+        for child in value if type(value) is list else (value,):
+            last = getattr(child, "end_lineno", None)
+            if last is None:
+                if getattr(child, "_fields", None):  # Such as `arguments`, which has no position.
+                    found.append(child)
+            elif last >= lines[0]:
+                line = lines[bisect_right(lines, last) - 1]
+                if line >= child.lineno or line >= first_line(child):
+                    found.append(child)
     return found
 
 
