@@ -11,14 +11,14 @@ from pathlib import Path
 from dpfix.analysis import interpreter, libraries
 from dpfix.analysis.domain.facts import Facts
 from dpfix.analysis.domain.values import Attribute, Module, Routine, options
-from dpfix.analysis.interpreter.frame import Frame, Names
+from dpfix.analysis.interpreter.frame import Frame
+from dpfix.analysis.libraries.quick_run import QuickRun
 from dpfix.analysis.libraries.setup_run import SetupRun
 from dpfix.analysis.project.imports import Imports
 from dpfix.analysis.project.index import Index
 from dpfix.analysis.project.scopes import Class, File, Function, Lineage
 from dpfix.analysis.project.workspace import Workspace
 from dpfix.analysis.runs.classes import class_has_state, resolve_bases
-from dpfix.analysis.runs.parameters import find_calls
 from dpfix.analysis.runs.reach import outside_classes, visiting_children
 from dpfix.analysis.runs.starts import (
     Blueprint,
@@ -46,7 +46,7 @@ class Program(Index):
         self._lineages: dict[Class, Lineage] = {}
         self._blueprints: dict[Class, Blueprint] = {}
         self._summaries: dict[Class, Summary | None] = {}
-        self._setups: dict[tuple[Function | File, bool], Facts] = {}
+        self._setups: dict[tuple[Function | File, type[SetupRun], bool], Facts] = {}
 
     def with_source(self, source: SourceFile, *, after_fixes: bool = False) -> Program:
         """The same project with one file replaced.
@@ -115,15 +115,22 @@ class Program(Index):
 
     def setup(self, start: Function | File, *, is_script: bool = False) -> Facts:
         """What a function, or a file's top level, does outside any replica."""
+        return self._run_once(start, SetupRun, is_script)
+
+    def quick_setup(self, start: Function | File) -> Facts:
+        """The same, but with only those of its calls followed that have to be."""
+        return self._run_once(start, QuickRun, False)
+
+    def _run_once(self, start: Function | File, kind: type[SetupRun], is_script: bool) -> Facts:
         if isinstance(start, Function) and start.owner and self.lineage(start.owner).is_module:
             facts = self.blueprint(start.owner).facts
             if start in facts.entered or start.name == "__init__":
                 return facts
-        if (start, is_script) not in self._setups:
-            run = SetupRun(self, is_script=is_script)
-            self._setups[start, is_script] = run.facts
+        if (start, kind, is_script) not in self._setups:
+            run = kind(self, is_script=is_script)
+            self._setups[start, kind, is_script] = run.facts
             run_setup(run, start)
-        return self._setups[start, is_script]
+        return self._setups[start, kind, is_script]
 
     def forward_paths(self, file: File, *, even_uneventful: bool = False) -> list[Summary]:
         """The forward paths that can pass through a file: its own, and those of its users."""
@@ -136,13 +143,6 @@ class Program(Index):
 
         settled = () if even_uneventful else self._settled
         return self.remember(("paths", file, bool(settled)), find)
-
-    def calls_to(self, function: Function) -> list[Names]:
-        """The arguments that constructors and scripts pass to a function."""
-        find = partial(find_calls, self, function)
-        # A caller that is still running may itself need an argument. It gets the calls so far.
-        calls: list[Names] | None = self.remember(("calls", function), find)
-        return find() if calls is None else calls
 
 
 def _identity(cls: Class) -> tuple[Path, str]:

@@ -153,7 +153,7 @@ class Frame:
 
     def execute(self, body: list[ast.stmt]) -> bool:
         """Runs statements, and tells whether control always leaves them early."""
-        for statement in body:
+        for statement in body:  # noqa: SIM110 - a generator would slow every block down
             if STATEMENTS[type(statement)](self, statement):
                 return True
         return False

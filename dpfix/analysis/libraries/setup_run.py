@@ -1,24 +1,19 @@
 """Runs outside any replica: constructors, scripts, and the functions that those call."""
 
 import ast
-import builtins
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 
 from dpfix.analysis.domain.events import Arguments, Happening
 from dpfix.analysis.domain.values import (
     UNKNOWN,
     Lazy,
     Loader,
-    Module,
     Object,
     Plain,
     Routine,
     Tensor,
     Value,
-    Wrapper,
     constant_of,
     leaves,
     shared,
@@ -28,11 +23,7 @@ from dpfix.analysis.interpreter.frame import Frame, Names, Run, Side
 from dpfix.analysis.libraries.mixing import note_escapes
 from dpfix.analysis.libraries.parallel import WRAP
 from dpfix.analysis.libraries.subclasses import call_torchs_method, construct_subclass
-from dpfix.analysis.project.packages import HOST_LIBRARIES
 from dpfix.analysis.project.scopes import Class, Function
-
-_EAGER_DEPTH = 6
-"""Deeper than this, a function is followed only the first time, or if it is handed a model."""
 
 
 @dataclass(slots=True, eq=False)
@@ -51,42 +42,23 @@ class SetupRun(Run):
         return call_torchs_method(frame, owner, name, arguments)
 
     def follows(self, frame: Frame, routine: Routine, arguments: Arguments) -> bool:
-        """Most of what a script calls parses options and loads data, and cannot matter."""
-        given = [value for _, value in arguments.all()]
-        if len(self.stack) >= _EAGER_DEPTH and routine.function in self.facts.entered:
-            return any(isinstance(leaf, Module | Wrapper) for v in given for leaf in leaves(v))
-        if self.uneventful.get(routine.function) == self._wraps:
-            if all(map(_holds_only_data, [*given, routine.receiver or UNKNOWN])):
-                return False
-        if routine.receiver or not all(map(_is_dull, given)):
+        """Most of what a script calls again and again only handles plain data."""
+        if self.uneventful.get(routine.function) != self._wraps:
             return True
-        return self.program.remember(
-            ("builds", routine.function), partial(_may_build, routine.function)
-        )
+        given = [routine.receiver or UNKNOWN, *(value for _, value in arguments.all())]
+        return not all(map(_holds_only_data, given))
 
     def enter(
         self, frame: Frame, callee: Frame, arguments: Arguments, run: Callable[[], Value]
     ) -> Value:
+        if callee.function is None or callee.function not in self.last_calls:
+            return run()
         given, wraps = list(callee.names.values()), self._wraps
-        if callee.function and given and self._can_wait(callee.function, given[0]):
-            return Lazy("", run)
         result = run()
-        is_repeated = callee.function in self.last_calls
-        if (
-            callee.function
-            and is_repeated
-            and wraps == self._wraps
-            and _holds_only_data(result, lazy=False)
-        ):
+        if wraps == self._wraps and _holds_only_data(result, lazy=False):
             if all(map(_holds_only_data, given)):
                 self.uneventful[callee.function] = wraps
         return result
-
-    def _can_wait(self, function: Function, first: Value) -> bool:
-        """A run that only supplies arguments needs no more of a model's method than its result."""
-        if self.is_script or self.root or not (function.is_method and type(first) is Module):
-            return False
-        return not function.may_mention("requires_grad", "eval")
 
     @property
     def _wraps(self) -> int:
@@ -149,20 +121,3 @@ def _holds_only_data(value: Value, depth: int = 2, *, lazy: bool = True) -> bool
 
 def _is_a_gpu(constant: object) -> bool:
     return isinstance(constant, str) and constant.startswith("cuda")
-
-
-def _may_build(function: Function) -> bool:
-    """Whether it can make a tensor, a module or a device out of plain data."""
-    file = function.file
-    for node in ast.walk(function.node):
-        if type(node) is ast.Name and not hasattr(builtins, node.id):
-            library = file.dotted(node).partition(".")[0]
-            is_dull = library in HOST_LIBRARIES or library in sys.stdlib_module_names
-            if (library == "copy" or not is_dull) and node.id not in function.local_names:
-                return True
-        elif type(node) is ast.Call and type(node.func) is ast.Name:
-            if node.func.id in function.local_names:
-                return True
-        elif getattr(node, "attr", "") in ("to", "cuda") or _is_a_gpu(getattr(node, "value", "")):
-            return True
-    return False

@@ -10,8 +10,6 @@ from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Class, File, Function
 
-MAX_SCRIPTS = 8
-
 
 def constructing_scripts(program: Program, cls: Class) -> list[Facts]:
     def find() -> list[Facts]:
@@ -21,7 +19,7 @@ def constructing_scripts(program: Program, cls: Class) -> list[Facts]:
             in_a_module = function and function.owner and program.lineage(function.owner).is_module
             if mention.call and not in_a_module:
                 starts.update(dict.fromkeys([file, function or file]))
-        return [program.setup(start, is_script=True) for start in list(starts)[:MAX_SCRIPTS]]
+        return [program.setup(start, is_script=True) for start in starts]
 
     return program.remember(("constructing", cls), find, [])
 

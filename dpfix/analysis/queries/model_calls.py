@@ -141,7 +141,7 @@ def _is_on_a_model(program: Program, file: File, method: syntax.Mention) -> bool
         forward = program.forward(function.owner)
         return False if forward and function in forward.facts.entered else None
     name = syntax.last_name(method.node)
-    facts = program.setup(function or file)
+    facts = program.quick_setup(function or file)
     calls = facts.of(f"torch.nn.Module.{name}", f"torch.Tensor.{name}", f"torch.{name}")
     receivers = {type(call.receiver) for call in calls if call.site.node is method.call}
     return Module in receivers if receivers else None

@@ -28,11 +28,14 @@ from dpfix.analysis.domain.values import (
     Tensor,
     Type,
     Value,
+    Wrapper,
     force,
+    forced_leaves,
     shared,
 )
 from dpfix.analysis.interpreter.frame import Names
 from dpfix.analysis.libraries.layers import is_layer_class
+from dpfix.analysis.libraries.quick_run import QuickRun
 from dpfix.analysis.libraries.unknowns import or_guessed
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Class, File, Function
@@ -115,12 +118,32 @@ def _default_factory(program: Program, function: Function, name: str) -> Value |
 
 def _supplied(program: Program, function: Function, parameter: ast.arg) -> Value:
     name = parameter.arg
-    values = [shared(_looked_up(call[name])) for call in program.calls_to(function) if name in call]
+    callers = program.remember(("callers", function), partial(_callers, program, function), [])
+    values = [value for start in callers for value in _passed(program, start, function, name)]
     if not values:
         default = function.defaults.get(name)
         values = [shared(program.top_level(function.file).eval(default))] if default else []
         values.append(_annotated(function, parameter.annotation))
     return or_guessed(join_all(values), name)
+
+
+def _passed(
+    program: Program, caller: Function | File, function: Function, name: str
+) -> list[Value]:
+    def within(facts: Facts) -> list[Value]:
+        calls = tuple(facts.calls.get(function, ()))
+        return [shared(_looked_up(call[name])) for call in calls if name in call]
+
+    values = within(program.quick_setup(caller))
+    return within(program.setup(caller)) if any(map(_is_unfinished, values)) else values
+
+
+def _is_unfinished(value: Value) -> bool:
+    """Whether a call that was put off may have frozen, moved or changed something in it."""
+    return any(
+        type(leaf) is Wrapper or type(getattr(leaf, "made_by", None)) is QuickRun
+        for leaf in forced_leaves(value)
+    )
 
 
 def _looked_up(value: Value) -> Value:
@@ -143,38 +166,27 @@ def _annotated(function: Function, annotation: ast.expr | None) -> Value:
     )
 
 
-def find_calls(program: Program, function: Function) -> list[dict[str, Value]]:
-    """The arguments of every call to a function that a run outside the forward path makes."""
-    owner = function.owner
-    is_constructor = owner is not None and function.name == "__init__"
-    found = (
-        _constructing_runs(program, owner, 4)
-        if owner and is_constructor
-        else (
-            _run_around(program, file, mention)
-            for file, mention in program.references(function.file, function.name)
-            if mention.call
-        )
-    )
-    runs = dict.fromkeys(islice(found, MAX_CALLERS))
-    return [call for facts in runs for call in facts.calls.get(function, ())]
+def _callers(program: Program, function: Function) -> list[Function | File]:
+    """The code that may call a function."""
+    if function.owner and function.name == "__init__":
+        found = _constructing(program, function.owner, 4)
+    else:
+        uses = program.references(function.file, function.name)
+        found = (file.enclosing(use.parents) or file for file, use in uses if use.call)
+    return list(dict.fromkeys(islice(found, MAX_CALLERS)))
 
 
-def _constructing_runs(program: Program, cls: Class, depth: int) -> Iterator[Facts]:
+def _constructing(program: Program, cls: Class, depth: int) -> Iterator[Function | File]:
     for file, mention in program.references(cls.file, cls.name):
         parent = mention.parent
         if isinstance(parent, ast.ClassDef) and mention.node in parent.bases and depth:
             subclass = file.class_at(parent, file.enclosing(mention.parents[:-1]))
             if "__init__" in subclass.methods:
-                yield program.setup(subclass.methods["__init__"])
+                yield subclass.methods["__init__"]
             elif subclass is not cls:
-                yield from _constructing_runs(program, subclass, depth - 1)
+                yield from _constructing(program, subclass, depth - 1)
         elif isinstance(parent, ast.Call) and syntax.last_name(parent.func) not in (
             "super",
             "isinstance",
         ):
-            yield _run_around(program, file, mention)
-
-
-def _run_around(program: Program, file: File, mention: syntax.Mention) -> Facts:
-    return program.setup(file.enclosing(mention.parents) or file)
+            yield file.enclosing(mention.parents) or file
