@@ -24,6 +24,9 @@ Names = dict[str, Value]
 Side = list[ast.stmt] | ast.expr
 """What one outcome of a test leads to."""
 
+_NO_NAMES: Names = {}
+"""Shared by the many sites that keep none, so it must stay empty."""
+
 EXPRESSIONS: dict[type[ast.AST], Callable[[Frame, Any], Value]] = dict.fromkeys(
     ast.expr.__subclasses__(), lambda frame, node: UNKNOWN
 )
@@ -159,7 +162,7 @@ class Frame:
         return False
 
     def site(self, node: Located) -> Site:
-        return Site(self.file, node, self.function, self.branch, self.caller)
+        return Site(self.file, node, self.function, self.branch, self.caller, _NO_NAMES)
 
     def note(self, name: str, node: Located, receiver: Value, result: Value = UNKNOWN) -> None:
         self.run.facts.add(Event(name, self.site(node), receiver, result=result))

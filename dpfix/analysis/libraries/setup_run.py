@@ -75,10 +75,10 @@ class SetupRun(Run):
 
     def side_taken(self, frame: Frame, test: ast.expr, sides: tuple[Side, Side]) -> bool | None:
         constant = constant_of(self.facts.tests[test])
+        if constant is ...:
+            return None
         asks_none = isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.Is | ast.IsNot)
-        if constant is not ... and (asks_none or self._tests_a_given_flag(frame, test)):
-            return bool(constant)
-        return None
+        return bool(constant) if asks_none or self._tests_a_given_flag(frame, test) else None
 
     def assigned(self, frame: Frame, node: ast.Assign, value: Value) -> None:
         if self.has_choices and getattr(node.value, "attr", "") == "module":

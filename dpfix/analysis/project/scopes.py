@@ -215,6 +215,8 @@ class Function(Scope):
     @cached_property
     def defaults(self) -> dict[str, ast.expr]:
         arguments = self.node.args
+        if not (arguments.defaults or arguments.kw_defaults):
+            return {}
         pairs = [
             *zip(reversed(self.positional), reversed(arguments.defaults), strict=False),
             *zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True),

@@ -14,6 +14,7 @@ Located = ast.expr | ast.stmt
 
 _SHOWING = {"print", "debug", "info", "warn", "warning", "error", "critical", "exception", "log"}
 _LEAVES = {ast.Name, ast.Constant}
+_SIMPLE_STATEMENTS = {ast.Assign, ast.AugAssign, ast.Expr, ast.Return}
 _BLOCKS = ("body", "orelse", "finalbody", "handlers", "cases")
 
 
@@ -180,7 +181,8 @@ def statements(node: ast.AST) -> Iterator[ast.AST]:
         inner = getattr(node, block, None)
         for statement in inner if isinstance(inner, list) else ():
             yield statement
-            yield from statements(statement)
+            if type(statement) not in _SIMPLE_STATEMENTS:
+                yield from statements(statement)
 
 
 def calls_in(node: ast.AST, *names: str) -> list[ast.Call]:

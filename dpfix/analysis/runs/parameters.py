@@ -6,7 +6,6 @@ import ast
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from typing import TYPE_CHECKING
 
 from dpfix.analysis import hints
@@ -44,6 +43,7 @@ if TYPE_CHECKING:
     from dpfix.analysis.program import Program
 
 MAX_CALLERS = 6
+"""What further callers pass is unknown, which makes no fix safe."""
 _SEQUENCES = {"list", "List", "Sequence", "tuple", "Tuple"}
 _TENSORS = {"Tensor", "FloatTensor", "LongTensor", "BoolTensor"}
 
@@ -60,8 +60,10 @@ def _declared_types(annotation: ast.expr | None) -> set[str]:
 def _scalar(function: Function, parameter: ast.arg) -> Plain | None:
     """A parameter that its default or annotation shows to be a number or a string."""
     default = function.defaults.get(parameter.arg)
+    if default is None and parameter.annotation is None:
+        return None
     constant = syntax.literal(default.operand if isinstance(default, ast.UnaryOp) else default)
-    if isinstance(constant, int | float | str):
+    if type(constant) in (bool, int, float, str):
         return Plain("text" if isinstance(constant, str) else "number")
     declared = _declared_types(parameter.annotation)
     if len(declared) == 1 and declared <= {"int", "float", "bool", "str"}:
@@ -108,7 +110,7 @@ def supplied_arguments(program: Program, function: Function) -> Names:
 def _default_factory(program: Program, function: Function, name: str) -> Value | None:
     """`norm=nn.BatchNorm2d`: callers pass other layers, but layers all the same."""
     default = function.defaults.get(name)
-    if not isinstance(default, ast.Name | ast.Attribute):
+    if default is None or not isinstance(default, ast.Name | ast.Attribute):
         return None
     value = program.top_level(function.file).eval(default)
     if is_layer_class(value) or (type(value) is Type and program.lineage(value.cls).is_module):
@@ -119,7 +121,13 @@ def _default_factory(program: Program, function: Function, name: str) -> Value |
 def _supplied(program: Program, function: Function, parameter: ast.arg) -> Value:
     name = parameter.arg
     callers = program.remember(("callers", function), partial(_callers, program, function), [])
-    values = [value for start in callers for value in _passed(program, start, function, name)]
+    values = [
+        value
+        for start in callers[:MAX_CALLERS]
+        for value in _passed(program, start, function, name)
+    ]
+    if values and len(callers) > MAX_CALLERS:
+        values.append(UNKNOWN)
     if not values:
         default = function.defaults.get(name)
         values = [shared(program.top_level(function.file).eval(default))] if default else []
@@ -167,13 +175,18 @@ def _annotated(function: Function, annotation: ast.expr | None) -> Value:
 
 
 def _callers(program: Program, function: Function) -> list[Function | File]:
-    """The code that may call a function."""
+    """The code that may call a function, up to the first that is one too many."""
     if function.owner and function.name == "__init__":
         found = _constructing(program, function.owner, 4)
     else:
         uses = program.references(function.file, function.name)
         found = (file.enclosing(use.parents) or file for file, use in uses if use.call)
-    return list(dict.fromkeys(islice(found, MAX_CALLERS)))
+    callers: dict[Function | File, None] = {}
+    for caller in found:
+        callers[caller] = None
+        if len(callers) > MAX_CALLERS:
+            break
+    return list(callers)
 
 
 def _constructing(program: Program, cls: Class, depth: int) -> Iterator[Function | File]:
