@@ -4,12 +4,14 @@ import gc
 import os
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from dpfix.analysis import Program
 from dpfix.engine.diagnosing import diagnose, other_files, with_allowed_fix
 from dpfix.engine.findings import Finding, Skipped
 from dpfix.engine.fix_loop import Diagnoses, Diagnostics, Repair, Sources, repair
+from dpfix.engine.interpreter import with_room_for_frames
 from dpfix.engine.locating import locate
 from dpfix.engine.project import Project
 from dpfix.engine.results import FileResult
@@ -43,7 +45,7 @@ class Checker:
 
     def check(self, task: Task) -> Outcome:
         try:
-            return self._check(task, *self._open(task))
+            return with_room_for_frames(partial(self._check, task, *self._open(task)))
         except _LinksFound as found:
             return found.links
         except SourceError as error:

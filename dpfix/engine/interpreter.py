@@ -2,10 +2,13 @@
 
 import gc
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import TypeVar
 
 from dpfix.source.limits import MAX_NESTING, MEGABYTE
+
+T = TypeVar("T")
 
 _FRAMES_PER_LEVEL = 10
 _STACK_SIZE = 100 * MEGABYTE
@@ -28,6 +31,18 @@ def tuned_for_analysis() -> Iterator[None]:
         sys.setrecursionlimit(limit)
         if was_collecting:
             gc.enable()
+
+
+def with_room_for_frames(work: Callable[[], T]) -> T:
+    """Calls `work` where deep recursion is cheap.
+
+    CPython keeps frames in blocks of 16 KB, and maps and unmaps one whenever a call crosses the
+    end of the last. A frame that claims 1 MB gets a block of 2, and leaves the rest to its callees.
+    """
+    return work()
+
+
+with_room_for_frames.__code__ = with_room_for_frames.__code__.replace(co_stacksize=2**17)
 
 
 def _grow_stack() -> None:
