@@ -34,14 +34,18 @@ class QuickRun(SetupRun):
     def enter(
         self, frame: Frame, callee: Frame, arguments: Arguments, run: Callable[[], Value]
     ) -> Value:
+        if self._can_wait(callee, arguments):
+            return Lazy("", partial(self._resume, run, self.stack.copy()))
+        return super().enter(frame, callee, arguments, run)
+
+    def _can_wait(self, callee: Frame, arguments: Arguments) -> bool:
+        if callee.closure or (self.top and self.top.file is callee.file):
+            return False  # It shares variables with code that is still running.
         given = (leaf for value in callee.names.values() for leaf in leaves(value))
-        if (
-            callee.closure
-            or any(isinstance(leaf, Object | Type | Routine | Partial) for leaf in given)
+        return not (
+            any(isinstance(leaf, Object | Type | Routine | Partial) for leaf in given)
             or any(_is_changeable(value) for _, value in arguments.all())
-        ):
-            return super().enter(frame, callee, arguments, run)
-        return Lazy("", partial(self._resume, run, self.stack.copy()))
+        )
 
     def _resume(self, run: Callable[[], Value], stack: list[Function]) -> Value:
         # The calls that it makes are not kept, or they would depend on which results were needed.

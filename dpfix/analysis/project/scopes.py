@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _BEFORE_A_CALL = re.compile(r"\.\s*(\w+)(?=[\s)]*[(#\\])")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, eq=False)
 class Binding:
     """A top-level statement that gives a name its value."""
 
@@ -49,8 +49,8 @@ class File:
 
     def references(self, name: str, within: syntax.Located | None = None) -> list[syntax.Mention]:
         """The mentions of something, also under the names that `import ... as` gives it."""
-        aliases = [alias for alias, original in self.aliases.items() if original == name]
-        return [mention for word in (name, *aliases) for mention in self.mentions(word, within)]
+        words = (name, *self._aliases_of.get(name, ()))
+        return [mention for word in words for mention in self.mentions(word, within)]
 
     def dotted(self, node: ast.expr) -> str:
         """What `nn.Linear` is imported as, such as `torch.nn.Linear`. Empty for anything else."""
@@ -71,6 +71,13 @@ class File:
         """What each `import ... as name` calls the thing originally."""
         found = (binding.alias for bindings in self.bindings.values() for binding in bindings)
         return {alias.asname: alias.name for alias in found if alias and alias.asname}
+
+    @cached_property
+    def _aliases_of(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for alias, original in self.aliases.items():
+            found.setdefault(original, []).append(alias)
+        return found
 
     @cached_property
     def quote(self) -> str:

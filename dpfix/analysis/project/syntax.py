@@ -5,6 +5,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from dpfix.source.files import SourceFile
@@ -15,6 +16,7 @@ Located = ast.expr | ast.stmt
 _SHOWING = {"print", "debug", "info", "warn", "warning", "error", "critical", "exception", "log"}
 _LEAVES = {ast.Name, ast.Constant}
 _SIMPLE_STATEMENTS = {ast.Assign, ast.AugAssign, ast.Expr, ast.Return}
+_last_line = attrgetter("end_lineno")
 _BLOCKS = ("body", "orelse", "finalbody", "handlers", "cases")
 
 
@@ -126,8 +128,7 @@ def nodes_on(root: ast.Module, lines: list[int]) -> Iterator[tuple[ast.AST, tupl
         yield node, parents
         if type(node) not in _LEAVES:
             inner = (*parents, node)
-            children = _top_level(root, lines) if node is root else _children_on(node, lines)
-            for child in reversed(children):
+            for child in reversed(_children_on(node, lines)):
                 stack.append((child, inner))
 
 
@@ -135,27 +136,33 @@ def _children_on(node: ast.AST, lines: list[int]) -> list[Any]:
     found = []
     for name in node._fields:
         value = getattr(node, name, None)
-        for child in value if type(value) is list else (value,):
-            last = getattr(child, "end_lineno", None)
-            if last is None:
-                if getattr(child, "_fields", None):  # Such as `arguments`, which has no position.
-                    found.append(child)
-            elif last >= lines[0]:
-                line = lines[bisect_right(lines, last) - 1]
-                if line >= child.lineno or line >= first_line(child):
+        if name == "body" and type(value) is list:
+            found += _statements_on(value, lines)
+        elif name != "ctx" and value and type(value) is not str:
+            for child in value if type(value) is list else (value,):
+                last = getattr(child, "end_lineno", None)
+                if last is None:
+                    if getattr(child, "_fields", None):  # Such as `arguments`, with no position.
+                        found.append(child)
+                elif last >= lines[0] and lines[bisect_right(lines, last) - 1] >= first_line(child):
                     found.append(child)
     return found
 
 
-def _top_level(root: ast.Module, lines: list[int]) -> list[ast.stmt]:
-    """The statements that may cover the lines. A file can have thousands of others."""
-    found: dict[ast.stmt, None] = {}
-    for line in lines:
-        index = bisect_left(root.body, line, key=lambda statement: statement.end_lineno or 0)
-        while index < len(root.body) and first_line(root.body[index]) <= line:
-            found[root.body[index]] = None
+def _statements_on(body: list[ast.stmt], lines: list[int]) -> list[ast.stmt]:
+    """A file or a class can have hundreds of others, so this leaps from line to line."""
+    found, index = [], 0
+    while index < len(body):
+        statement = body[index]
+        ahead = bisect_left(lines, first_line(statement))
+        if ahead == len(lines):
+            break
+        if lines[ahead] <= _last_line(statement):
+            found.append(statement)
             index += 1
-    return list(found)
+        else:
+            index = bisect_left(body, lines[ahead], index, key=_last_line)
+    return found
 
 
 def parents_of(source: SourceFile, node: Located) -> tuple[ast.AST, ...]:
