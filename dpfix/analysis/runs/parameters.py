@@ -120,7 +120,7 @@ def _default_factory(program: Program, function: Function, name: str) -> Value |
 
 def _supplied(program: Program, function: Function, parameter: ast.arg) -> Value:
     name = parameter.arg
-    callers = program.remember(("callers", function), partial(_callers, program, function), [])
+    callers = program.remember(("callers", function), partial(_callers, program, function))
     values = [
         value
         for start in callers[:MAX_CALLERS]
