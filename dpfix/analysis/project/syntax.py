@@ -5,6 +5,8 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
 
 from dpfix.source.files import SourceFile
 
@@ -12,6 +14,9 @@ FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Located = ast.expr | ast.stmt
 
 _SHOWING = {"print", "debug", "info", "warn", "warning", "error", "critical", "exception", "log"}
+_LEAVES = {ast.Name, ast.Constant}
+_SIMPLE_STATEMENTS = {ast.Assign, ast.AugAssign, ast.Expr, ast.Return}
+_last_line = attrgetter("end_lineno")
 _BLOCKS = ("body", "orelse", "finalbody", "handlers", "cases")
 
 
@@ -67,8 +72,10 @@ def mentions(source: SourceFile, name: str, within: Located | None = None) -> li
     return [
         Mention(source, node, parents)
         for node, parents in (nodes_on(source.tree, lines) if lines else ())
-        if isinstance(node, ast.Name | ast.Attribute)
-        and last_name(node) == name
+        if (
+            (type(node) is ast.Name and node.id == name)
+            or (type(node) is ast.Attribute and node.attr == name)
+        )
         and (within is None or within in parents)
     ]
 
@@ -119,42 +126,43 @@ def nodes_on(root: ast.Module, lines: list[int]) -> Iterator[tuple[ast.AST, tupl
     while stack:
         node, parents = stack.pop()
         yield node, parents
-        inner = (*parents, node)
-        children = _top_level(root, lines) if node is root else _children(node)
-        covering = []
-        for child in children:
-            last = getattr(child, "end_lineno", None)
-            if last is not None:
-                index = bisect_right(lines, last)
-                if not index or lines[index - 1] < first_line(child):
-                    continue
-            elif not child._fields:
-                continue
-            covering.append((child, inner))
-        stack += reversed(covering)
+        if type(node) not in _LEAVES:
+            inner = (*parents, node)
+            for child in reversed(_children_on(node, lines)):
+                stack.append((child, inner))
 
 
-def _children(node: ast.AST) -> list[ast.AST]:
-    """Like `ast.iter_child_nodes`, whose nested generators are slow."""
-    found: list[ast.AST] = []
+def _children_on(node: ast.AST, lines: list[int]) -> list[Any]:
+    found = []
     for name in node._fields:
         value = getattr(node, name, None)
-        if type(value) is list:
-            found += [item for item in value if isinstance(item, ast.AST)]
-        elif name != "ctx" and isinstance(value, ast.AST):
-            found.append(value)
+        if name == "body" and type(value) is list:
+            found += _statements_on(value, lines)
+        elif name != "ctx" and value and type(value) is not str:
+            for child in value if type(value) is list else (value,):
+                last = getattr(child, "end_lineno", None)
+                if last is None:
+                    if getattr(child, "_fields", None):  # Such as `arguments`, with no position.
+                        found.append(child)
+                elif last >= lines[0] and lines[bisect_right(lines, last) - 1] >= first_line(child):
+                    found.append(child)
     return found
 
 
-def _top_level(root: ast.Module, lines: list[int]) -> list[ast.stmt]:
-    """The statements that may cover the lines. A file can have thousands of others."""
-    found: dict[ast.stmt, None] = {}
-    for line in lines:
-        index = bisect_left(root.body, line, key=lambda statement: statement.end_lineno or 0)
-        while index < len(root.body) and first_line(root.body[index]) <= line:
-            found[root.body[index]] = None
+def _statements_on(body: list[ast.stmt], lines: list[int]) -> list[ast.stmt]:
+    """A file or a class can have hundreds of others, so this leaps from line to line."""
+    found, index = [], 0
+    while index < len(body):
+        statement = body[index]
+        ahead = bisect_left(lines, first_line(statement))
+        if ahead == len(lines):
+            break
+        if lines[ahead] <= _last_line(statement):
+            found.append(statement)
             index += 1
-    return list(found)
+        else:
+            index = bisect_left(body, lines[ahead], index, key=_last_line)
+    return found
 
 
 def parents_of(source: SourceFile, node: Located) -> tuple[ast.AST, ...]:
@@ -180,7 +188,8 @@ def statements(node: ast.AST) -> Iterator[ast.AST]:
         inner = getattr(node, block, None)
         for statement in inner if isinstance(inner, list) else ():
             yield statement
-            yield from statements(statement)
+            if type(statement) not in _SIMPLE_STATEMENTS:
+                yield from statements(statement)
 
 
 def calls_in(node: ast.AST, *names: str) -> list[ast.Call]:

@@ -6,7 +6,6 @@ import ast
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from typing import TYPE_CHECKING
 
 from dpfix.analysis import hints
@@ -28,11 +27,14 @@ from dpfix.analysis.domain.values import (
     Tensor,
     Type,
     Value,
+    Wrapper,
     force,
+    forced_leaves,
     shared,
 )
 from dpfix.analysis.interpreter.frame import Names
 from dpfix.analysis.libraries.layers import is_layer_class
+from dpfix.analysis.libraries.quick_run import QuickRun
 from dpfix.analysis.libraries.unknowns import or_guessed
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Class, File, Function
@@ -41,6 +43,7 @@ if TYPE_CHECKING:
     from dpfix.analysis.program import Program
 
 MAX_CALLERS = 6
+"""What further callers pass is unknown, which makes no fix safe."""
 _SEQUENCES = {"list", "List", "Sequence", "tuple", "Tuple"}
 _TENSORS = {"Tensor", "FloatTensor", "LongTensor", "BoolTensor"}
 
@@ -57,8 +60,10 @@ def _declared_types(annotation: ast.expr | None) -> set[str]:
 def _scalar(function: Function, parameter: ast.arg) -> Plain | None:
     """A parameter that its default or annotation shows to be a number or a string."""
     default = function.defaults.get(parameter.arg)
+    if default is None and parameter.annotation is None:
+        return None
     constant = syntax.literal(default.operand if isinstance(default, ast.UnaryOp) else default)
-    if isinstance(constant, int | float | str):
+    if type(constant) in (bool, int, float, str):
         return Plain("text" if isinstance(constant, str) else "number")
     declared = _declared_types(parameter.annotation)
     if len(declared) == 1 and declared <= {"int", "float", "bool", "str"}:
@@ -105,7 +110,7 @@ def supplied_arguments(program: Program, function: Function) -> Names:
 def _default_factory(program: Program, function: Function, name: str) -> Value | None:
     """`norm=nn.BatchNorm2d`: callers pass other layers, but layers all the same."""
     default = function.defaults.get(name)
-    if not isinstance(default, ast.Name | ast.Attribute):
+    if default is None or not isinstance(default, ast.Name | ast.Attribute):
         return None
     value = program.top_level(function.file).eval(default)
     if is_layer_class(value) or (type(value) is Type and program.lineage(value.cls).is_module):
@@ -115,12 +120,38 @@ def _default_factory(program: Program, function: Function, name: str) -> Value |
 
 def _supplied(program: Program, function: Function, parameter: ast.arg) -> Value:
     name = parameter.arg
-    values = [shared(_looked_up(call[name])) for call in program.calls_to(function) if name in call]
+    callers = program.remember(("callers", function), partial(_callers, program, function))
+    values = [
+        value
+        for start in callers[:MAX_CALLERS]
+        for value in _passed(program, start, function, name)
+    ]
+    if values and len(callers) > MAX_CALLERS:
+        values.append(UNKNOWN)
     if not values:
         default = function.defaults.get(name)
         values = [shared(program.top_level(function.file).eval(default))] if default else []
         values.append(_annotated(function, parameter.annotation))
     return or_guessed(join_all(values), name)
+
+
+def _passed(
+    program: Program, caller: Function | File, function: Function, name: str
+) -> list[Value]:
+    def within(facts: Facts) -> list[Value]:
+        calls = tuple(facts.calls.get(function, ()))
+        return [shared(_looked_up(call[name])) for call in calls if name in call]
+
+    values = within(program.quick_setup(caller))
+    return within(program.setup(caller)) if any(map(_is_unfinished, values)) else values
+
+
+def _is_unfinished(value: Value) -> bool:
+    """Whether a call that was put off may have frozen, moved or changed something in it."""
+    return any(
+        type(leaf) is Wrapper or type(getattr(leaf, "made_by", None)) is QuickRun
+        for leaf in forced_leaves(value)
+    )
 
 
 def _looked_up(value: Value) -> Value:
@@ -143,38 +174,32 @@ def _annotated(function: Function, annotation: ast.expr | None) -> Value:
     )
 
 
-def find_calls(program: Program, function: Function) -> list[dict[str, Value]]:
-    """The arguments of every call to a function that a run outside the forward path makes."""
-    owner = function.owner
-    is_constructor = owner is not None and function.name == "__init__"
-    found = (
-        _constructing_runs(program, owner, 4)
-        if owner and is_constructor
-        else (
-            _run_around(program, file, mention)
-            for file, mention in program.references(function.file, function.name)
-            if mention.call
-        )
-    )
-    runs = dict.fromkeys(islice(found, MAX_CALLERS))
-    return [call for facts in runs for call in facts.calls.get(function, ())]
+def _callers(program: Program, function: Function) -> list[Function | File]:
+    """The code that may call a function, up to the first that is one too many."""
+    if function.owner and function.name == "__init__":
+        found = _constructing(program, function.owner, 4)
+    else:
+        uses = program.references(function.file, function.name)
+        found = (file.enclosing(use.parents) or file for file, use in uses if use.call)
+    callers: dict[Function | File, None] = {}
+    for caller in found:
+        callers[caller] = None
+        if len(callers) > MAX_CALLERS:
+            break
+    return list(callers)
 
 
-def _constructing_runs(program: Program, cls: Class, depth: int) -> Iterator[Facts]:
+def _constructing(program: Program, cls: Class, depth: int) -> Iterator[Function | File]:
     for file, mention in program.references(cls.file, cls.name):
         parent = mention.parent
         if isinstance(parent, ast.ClassDef) and mention.node in parent.bases and depth:
             subclass = file.class_at(parent, file.enclosing(mention.parents[:-1]))
             if "__init__" in subclass.methods:
-                yield program.setup(subclass.methods["__init__"])
+                yield subclass.methods["__init__"]
             elif subclass is not cls:
-                yield from _constructing_runs(program, subclass, depth - 1)
+                yield from _constructing(program, subclass, depth - 1)
         elif isinstance(parent, ast.Call) and syntax.last_name(parent.func) not in (
             "super",
             "isinstance",
         ):
-            yield _run_around(program, file, mention)
-
-
-def _run_around(program: Program, file: File, mention: syntax.Mention) -> Facts:
-    return program.setup(file.enclosing(mention.parents) or file)
+            yield file.enclosing(mention.parents) or file
