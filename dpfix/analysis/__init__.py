@@ -3,7 +3,7 @@
 from dpfix.analysis import hints
 from dpfix.analysis.domain.conditions import exclude_each_other, implies, simple_tests
 from dpfix.analysis.domain.events import Event, Happening
-from dpfix.analysis.domain.evidence import Subject, passes_through
+from dpfix.analysis.domain.evidence import passes_through
 from dpfix.analysis.domain.facts import Facts
 from dpfix.analysis.domain.strays import Meeting, Move, Origin, Write
 from dpfix.analysis.domain.values import (
@@ -25,6 +25,7 @@ from dpfix.analysis.domain.values import (
     Routine,
     Site,
     Tensor,
+    Type,
     Value,
     Wrapper,
     constant_of,
@@ -53,6 +54,8 @@ from dpfix.analysis.project.packages import canonical
 from dpfix.analysis.project.scopes import Class, File, Function
 from dpfix.analysis.project.syntax import Located
 from dpfix.analysis.project.workspace import Workspace
+from dpfix.analysis.queries import dropped, inputs, samples
+from dpfix.analysis.queries.across_samples import mixings
 from dpfix.analysis.queries.anchors import (
     Context,
     anchor_for,
@@ -63,15 +66,30 @@ from dpfix.analysis.queries.anchors import (
     is_sure_tensor,
     presumed_argument,
 )
+from dpfix.analysis.queries.argument_sources import (
+    binding,
+    source_of,
+    unconverted,
+    variable_mentions,
+)
+from dpfix.analysis.queries.argument_uses import Use, argument_uses, parameter_uses, passed_for
+from dpfix.analysis.queries.batch_objects import may_be_a_named_tuple, tensor_fields
+from dpfix.analysis.queries.batch_trace import Entry, Squeezed, Trace, is_bare_squeeze
 from dpfix.analysis.queries.buffer_hazards import buffer_obstacle
 from dpfix.analysis.queries.callers import call_without_moving, constructing_scripts
 from dpfix.analysis.queries.checkpoint_keys import (
     LOAD,
+    Mismatch,
     checkpoints_for,
+    dependent_loads,
+    has_prefix,
     may_change_keys,
-    model_kinds,
+    mismatches,
+    reads_own_files,
+    receivers_at,
     runs_that_load,
 )
+from dpfix.analysis.queries.computation import Scope, Term
 from dpfix.analysis.queries.container_uses import (
     ITERATORS,
     followed,
@@ -79,6 +97,9 @@ from dpfix.analysis.queries.container_uses import (
     is_unpacked,
     only_reads,
 )
+from dpfix.analysis.queries.copies import copies_a_model, pickles_a_model
+from dpfix.analysis.queries.editable_calls import editable_calls
+from dpfix.analysis.queries.forward_calls import forward_calls
 from dpfix.analysis.queries.hiding import reason_to_stay_hidden
 from dpfix.analysis.queries.holders import (
     Holder,
@@ -88,10 +109,34 @@ from dpfix.analysis.queries.holders import (
     is_container,
     registration_of,
 )
+from dpfix.analysis.queries.inputs import Fault, Input, inputs_of, is_python_data, per_sample_parts
+from dpfix.analysis.queries.inspections import inspections
+from dpfix.analysis.queries.layouts import (
+    Layout,
+    argument_layouts,
+    has_time_major_input,
+    passed,
+    result_layout,
+    trace_of,
+)
 from dpfix.analysis.queries.model_calls import casts_a_model
-from dpfix.analysis.queries.outside import Mixing, mixings_outside_forward
+from dpfix.analysis.queries.outside import OutsideMixing, mixings_outside_forward
 from dpfix.analysis.queries.parameter_hazards import parameter_risk, would_be_overwritten
-from dpfix.analysis.queries.placement import may_place_itself, spans_devices
+from dpfix.analysis.queries.per_gpu import Output, OutputEntry, PerGpu, PerGpuUse, per_gpu
+from dpfix.analysis.queries.placement import (
+    default_moves_of_wrappers,
+    may_place_itself,
+    spans_devices,
+    unpickled_on_the_cpu,
+)
+from dpfix.analysis.queries.reductions import reduction_of
+from dpfix.analysis.queries.size_sources import (
+    argument_for,
+    defaulted_parameter,
+    size_sources,
+    stored_value,
+)
+from dpfix.analysis.queries.training import Bypass, as_forward, bypasses, may_get_another_model
 from dpfix.analysis.queries.uses import (
     are_related,
     attribute_uses,
@@ -100,8 +145,10 @@ from dpfix.analysis.queries.uses import (
     is_reflected,
     is_shared_helper,
     is_surely_of,
+    is_without_gradients,
     may_be_reassigned,
     stores_outside_itself,
+    subclasses,
     walks_own_children,
 )
 from dpfix.analysis.queries.weights import Weight, is_replaced, weight_anchor
@@ -117,6 +164,7 @@ from dpfix.analysis.queries.wrapping import (
     wrapped_calls,
     wrapping,
 )
+from dpfix.analysis.runs.parameters import supplied_arguments
 from dpfix.analysis.runs.starts import Summary
 
 __all__ = [
@@ -131,38 +179,53 @@ __all__ = [
     "UNPACK_SEQUENCE",
     "Assignment",
     "Attribute",
+    "Bypass",
     "Checkpoint",
     "Class",
     "Context",
     "Device",
     "Distributed",
+    "Entry",
     "Event",
     "Facts",
+    "Fault",
     "File",
     "Function",
     "Happening",
     "Holder",
     "Imports",
+    "Input",
     "Items",
+    "Layout",
     "Lazy",
     "Loader",
     "Located",
     "Meeting",
-    "Mixing",
+    "Mismatch",
     "Module",
     "Move",
     "Object",
     "Optimizer",
     "Origin",
+    "Output",
+    "OutputEntry",
+    "OutsideMixing",
     "Partial",
+    "PerGpu",
+    "PerGpuUse",
     "Place",
     "Plain",
     "Program",
     "Routine",
+    "Scope",
     "Site",
-    "Subject",
+    "Squeezed",
     "Summary",
     "Tensor",
+    "Term",
+    "Trace",
+    "Type",
+    "Use",
     "Value",
     "Weight",
     "Workspace",
@@ -171,10 +234,16 @@ __all__ = [
     "Write",
     "anchor_for",
     "are_related",
+    "argument_for",
+    "argument_layouts",
+    "argument_uses",
+    "as_forward",
     "asks_for_cuda",
     "attribute_uses",
     "batch_rows",
+    "binding",
     "buffer_obstacle",
+    "bypasses",
     "call_without_moving",
     "called_paths",
     "canonical",
@@ -184,24 +253,38 @@ __all__ = [
     "constructing_scripts",
     "contents",
     "context_of",
+    "copies_a_model",
+    "default_moves_of_wrappers",
+    "defaulted_parameter",
     "defaults_to_gpu",
+    "dependent_loads",
     "device_ids",
     "device_in_scope",
+    "dropped",
+    "editable_calls",
     "exclude_each_other",
     "find_holders",
     "followed",
     "force",
     "forced_leaves",
+    "forward_calls",
+    "has_prefix",
+    "has_time_major_input",
     "has_unseen_callers",
     "held_layers",
     "hints",
     "holds_parameters",
     "implies",
+    "inputs",
+    "inputs_of",
+    "inspections",
+    "is_bare_squeeze",
     "is_changed_after",
     "is_container",
     "is_likely_the_input",
     "is_longest",
     "is_on_the_replica",
+    "is_python_data",
     "is_reflected",
     "is_replaced",
     "is_shared_helper",
@@ -210,33 +293,58 @@ __all__ = [
     "is_switched_off",
     "is_truth_test",
     "is_unpacked",
+    "is_without_gradients",
     "known_outcome",
     "leaves",
     "legacy_type",
+    "may_be_a_named_tuple",
     "may_be_reassigned",
     "may_change_keys",
+    "may_get_another_model",
     "may_place_itself",
+    "mismatches",
+    "mixings",
     "mixings_outside_forward",
-    "model_kinds",
     "named_arguments",
     "only_reads",
     "options",
     "parameter_risk",
+    "parameter_uses",
+    "passed",
+    "passed_for",
     "passes_through",
+    "per_gpu",
+    "per_sample_parts",
+    "pickles_a_model",
     "presumed_argument",
+    "reads_own_files",
     "reason_to_stay_hidden",
+    "receivers_at",
+    "reduction_of",
     "registration_of",
+    "result_layout",
     "runs_that_load",
+    "samples",
     "setting",
     "simple_tests",
+    "size_sources",
+    "source_of",
     "spans_devices",
     "split_dim",
     "stored_constant",
+    "stored_value",
     "stores_outside_itself",
+    "subclasses",
+    "supplied_arguments",
     "syntax",
+    "tensor_fields",
     "tensors_in",
     "torch_api",
+    "trace_of",
+    "unconverted",
+    "unpickled_on_the_cpu",
     "uses_one_gpu",
+    "variable_mentions",
     "walks_own_children",
     "weight_anchor",
     "would_be_overwritten",

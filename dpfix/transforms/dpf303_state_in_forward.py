@@ -14,12 +14,12 @@ from dpfix.analysis import (
     Write,
     attribute_uses,
     constant_of,
+    dropped,
     leaves,
     simple_tests,
     syntax,
     tensors_in,
 )
-from dpfix.analysis.queries import dropped
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.fixes import lasting, results
 from dpfix.transforms.hooks import replicated_hooks

@@ -12,6 +12,7 @@ from dpfix.analysis import (
     Place,
     Site,
     Wrapper,
+    default_moves_of_wrappers,
     defaults_to_gpu,
     device_ids,
     exclude_each_other,
@@ -21,10 +22,10 @@ from dpfix.analysis import (
     options,
     setting,
     syntax,
+    unpickled_on_the_cpu,
     wrapped_calls,
     wraps_in,
 )
-from dpfix.analysis.queries.placement import default_moves_of_wrappers, unpickled_on_the_cpu
 from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.fixes import rewrite

@@ -12,16 +12,16 @@ from dpfix.analysis import (
     Site,
     Value,
     Wrapper,
+    bypasses,
     constant_of,
     force,
     hints,
+    inspections,
     options,
     simple_tests,
     syntax,
     wrappers_in,
 )
-from dpfix.analysis.queries.inspections import inspections
-from dpfix.analysis.queries.training import bypasses
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.fixes import routing, unwrapping
 from dpfix.transforms.fixes.unwrapping import Sightings

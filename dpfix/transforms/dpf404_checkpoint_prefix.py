@@ -10,20 +10,18 @@ from dpfix.analysis import (
     Facts,
     File,
     Located,
+    Mismatch,
     Site,
     contents,
-    options,
-    runs_that_load,
-    syntax,
-    wrappers_in,
-)
-from dpfix.analysis.queries.checkpoint_keys import (
-    Mismatch,
     dependent_loads,
     has_prefix,
     mismatches,
+    options,
     reads_own_files,
     receivers_at,
+    runs_that_load,
+    syntax,
+    wrappers_in,
 )
 from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Diagnostic, Fix

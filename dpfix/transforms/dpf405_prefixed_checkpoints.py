@@ -2,8 +2,16 @@
 
 from collections.abc import Iterator
 
-from dpfix.analysis import LOAD, UNKNOWN, checkpoints_for, may_change_keys, wrappers_in
-from dpfix.analysis.queries.checkpoint_keys import Mismatch, mismatches, runs_that_load
+from dpfix.analysis import (
+    LOAD,
+    UNKNOWN,
+    Mismatch,
+    checkpoints_for,
+    may_change_keys,
+    mismatches,
+    runs_that_load,
+    wrappers_in,
+)
 from dpfix.transforms.diagnostic import Diagnostic
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from dpfix.analysis.queries.training import bypasses
+from dpfix.analysis import bypasses
 from dpfix.transforms.diagnostic import Diagnostic
 from dpfix.transforms.fixes import routing
 from dpfix.transforms.rule import Rule

@@ -6,20 +6,25 @@ from dataclasses import replace
 
 from dpfix.analysis import (
     Event,
+    Fault,
+    Input,
     Object,
     Summary,
     Tensor,
     Wrapper,
+    argument_uses,
     batch_rows,
     called_paths,
     force,
     hints,
+    inputs,
+    inputs_of,
+    may_be_a_named_tuple,
+    per_sample_parts,
+    samples,
+    tensor_fields,
     wrapped_calls,
 )
-from dpfix.analysis.queries import inputs, samples
-from dpfix.analysis.queries.argument_uses import argument_uses
-from dpfix.analysis.queries.batch_objects import may_be_a_named_tuple, tensor_fields
-from dpfix.analysis.queries.inputs import Fault, Input, inputs_of, per_sample_parts
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.fixes import batch_objects, per_sample, unbatched
 from dpfix.transforms.fixes.signatures import NoFixError

@@ -7,18 +7,16 @@ from dpfix.analysis import (
     Site,
     Summary,
     Value,
+    argument_layouts,
     constant_of,
+    has_time_major_input,
     is_switched_off,
     options,
-    tensors_in,
-    wrapped_calls,
-)
-from dpfix.analysis.queries.layouts import (
-    argument_layouts,
-    has_time_major_input,
     passed,
     result_layout,
+    tensors_in,
     trace_of,
+    wrapped_calls,
 )
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.fixes import batch_dims

@@ -13,24 +13,22 @@ from dpfix.analysis import (
     Summary,
     Value,
     Wrapper,
+    argument_for,
     batch_rows,
     called_paths,
+    defaulted_parameter,
     force,
+    forward_calls,
     is_longest,
     named_arguments,
+    size_sources,
     split_dim,
     stored_constant,
+    stored_value,
     syntax,
     tensors_in,
     torch_api,
     wrapped_calls,
-)
-from dpfix.analysis.queries.forward_calls import forward_calls
-from dpfix.analysis.queries.size_sources import (
-    argument_for,
-    defaulted_parameter,
-    size_sources,
-    stored_value,
 )
 from dpfix.transforms.diagnostic import Diagnostic, Fix, Safety
 from dpfix.transforms.fixes import replica_sizes

@@ -3,8 +3,7 @@
 import ast
 from collections.abc import Iterable, Iterator
 
-from dpfix.analysis import Site, Summary, forced_leaves
-from dpfix.analysis.queries.per_gpu import Entry, Use, per_gpu
+from dpfix.analysis import OutputEntry, PerGpuUse, Site, Summary, forced_leaves, per_gpu
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.fixes import call_results, outputs
 from dpfix.transforms.fixes.reducing import Merge, helper_for, merge_for
@@ -48,11 +47,11 @@ def _used_as_numbers(target: Target) -> Iterator[Diagnostic]:
             )
 
 
-def _calls(use: Use) -> set[object]:
+def _calls(use: PerGpuUse) -> set[object]:
     return {entry.output.call.site.node for entry in use.entries}
 
 
-def _reduce(target: Target, uses: list[Use], reduced: set[object]) -> Fix | None:
+def _reduce(target: Target, uses: list[PerGpuUse], reduced: set[object]) -> Fix | None:
     places: dict[ast.AST, tuple[Site, Merge]] = {}
     risks: list[str] = []
     for entry in (entry for use in uses for entry in use.entries):
@@ -70,7 +69,7 @@ def _reduce(target: Target, uses: list[Use], reduced: set[object]) -> Fix | None
     return target.fix("unsafe" if any(risks) else "safe", " ".join(notes), steps)
 
 
-def _place(entry: Entry, reduced: set[object]) -> Site:
+def _place(entry: OutputEntry, reduced: set[object]) -> Site:
     """Where the output comes back, unless other code needs it as it is."""
     output = entry.output
     is_guarded = len(entry.site.branch) > len(output.call.site.branch)

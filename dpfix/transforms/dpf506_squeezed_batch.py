@@ -10,6 +10,7 @@ from dpfix.analysis import (
     Items,
     Module,
     Site,
+    Squeezed,
     Summary,
     Tensor,
     Value,
@@ -17,6 +18,7 @@ from dpfix.analysis import (
     batch_rows,
     constant_of,
     device_ids,
+    is_bare_squeeze,
     is_switched_off,
     leaves,
     stored_constant,
@@ -25,7 +27,6 @@ from dpfix.analysis import (
     torch_api,
     wrapped_calls,
 )
-from dpfix.analysis.queries.batch_trace import Squeezed, is_bare_squeeze
 from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.fixes import rewrite

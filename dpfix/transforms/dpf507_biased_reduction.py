@@ -4,8 +4,7 @@ import ast
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from dpfix.analysis import constant_of, syntax
-from dpfix.analysis.queries.per_gpu import Output, PerGpu, Use, per_gpu
+from dpfix.analysis import Output, PerGpu, PerGpuUse, constant_of, per_gpu, syntax
 from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.fixes.reducing import MASKED_ADVICE, helper_for, merge_for
@@ -16,7 +15,7 @@ CODE = "DPF507"
 
 
 def check(target: Target) -> Iterable[Diagnostic]:
-    by_node: dict[ast.AST, list[tuple[PerGpu, Use]]] = defaultdict(list)
+    by_node: dict[ast.AST, list[tuple[PerGpu, PerGpuUse]]] = defaultdict(list)
     for run in per_gpu(target.program, target.scripts):
         for use in run.reductions:
             if target.holds(use.site) and use.purpose in ("mean", "sum"):
@@ -24,7 +23,7 @@ def check(target: Target) -> Iterable[Diagnostic]:
     return [diagnostic for group in by_node.values() for diagnostic in _report(target, group)]
 
 
-def _report(target: Target, group: list[tuple[PerGpu, Use]]) -> Iterator[Diagnostic]:
+def _report(target: Target, group: list[tuple[PerGpu, PerGpuUse]]) -> Iterator[Diagnostic]:
     for run, use in group:
         outputs = [entry.output for entry in use.entries]
         faulty = [(o, problem) for o in outputs if (problem := _problem(o, use.purpose))]
@@ -43,7 +42,7 @@ def _report(target: Target, group: list[tuple[PerGpu, Use]]) -> Iterator[Diagnos
             return
 
 
-def _may_be_made_up_for(run: PerGpu, use: Use, output: Output) -> bool:
+def _may_be_made_up_for(run: PerGpu, use: PerGpuUse, output: Output) -> bool:
     """As in `loss.mean() / count.mean()`, `loss.sum() / 2` or `loss.mean() * len(gpus)`."""
     is_off_by_a_factor = "sum" in (use.purpose, output.reduction.kind)
     return any(
@@ -68,7 +67,7 @@ def _problem(output: Output, applied: str) -> str:
     return ""
 
 
-def _fix(target: Target, use: Use, outputs: list[Output]) -> Fix | None:
+def _fix(target: Target, use: PerGpuUse, outputs: list[Output]) -> Fix | None:
     """Every value that passes here has to need the same reduction."""
     merge, *others = (merge_for(output, use.site) for output in outputs)
     call, source = use.site.node, target.source

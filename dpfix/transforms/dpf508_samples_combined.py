@@ -6,12 +6,12 @@ from dpfix.analysis import (
     Summary,
     called_paths,
     is_switched_off,
+    mixings,
     split_dim,
     tensors_in,
     uses_one_gpu,
     wrapped_calls,
 )
-from dpfix.analysis.queries.across_samples import mixings
 from dpfix.transforms.diagnostic import Diagnostic
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target, call_chain, once_per_node, quoted

@@ -4,6 +4,7 @@ import ast
 import builtins
 import random
 import re
+import re
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,7 @@ TALK = [
 ]
 MISLEADING = ["model", "device", "batch_size", "use_gpu", "lengths", "args", "prob", "plain"]
 # Here nothing shows what an argument of forward, or an option, is. So its name counts.
+DERIVED = re.compile(r"\b_\w+_(?=(?:names|settings|count)\b)")  # names that fixes derive
 UNKNOWN_VALUES = {
     "device_ids_reversed": "args",
     "masked_pool": "lengths",
@@ -116,7 +118,9 @@ def test_names_change_nothing(workbench, case):
     names.pop(UNKNOWN_VALUES.get(case.stem), None)
     found, fixed = outcome(workbench, renamed(code, names))
     original = {new: old for old, new in names.items()}
-    assert (found, renamed(fixed, original)) == outcome(workbench, code)
+    expected_found, expected = outcome(workbench, code)
+    assert found == expected_found
+    assert DERIVED.sub("_", renamed(fixed, original)) == DERIVED.sub("_", expected)
 
 
 @pytest.mark.parametrize("pair", PAIRS, ids=lambda pair: pair.name)

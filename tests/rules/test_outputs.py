@@ -14,7 +14,6 @@ MAYBE_WRAP = (
     "net = Net().cuda()\nif torch.cuda.device_count() > 1:\n    net = nn.DataParallel(net)\n"
 )
 FOREIGN = "import zoo\nnet = nn.DataParallel(zoo.load())\n"
-needs_formats = pytest.mark.xfail(reason="`formatted` leaves no event yet")
 
 
 def program(forward, script, wrap=WRAP, init=""):
@@ -66,9 +65,9 @@ def test_a_loss_gets_the_reduction_that_forward_used(workbench, forward, reducti
         "(loss / 4).backward(retain_graph=True)",
         "torch.cuda.amp.GradScaler().scale(loss).backward()",
         "def update(value):\n    value.backward()\nupdate(loss)",
-        pytest.param("print(f'{loss:.3f}')", marks=needs_formats),
-        pytest.param("print('%s: %.3f' % (name, loss))", marks=needs_formats),
-        pytest.param("print('{} {value:.3f}'.format(name, value=loss))", marks=needs_formats),
+        "print(f'{loss:.3f}')",
+        "print('%s: %.3f' % (name, loss))",
+        "print('{} {value:.3f}'.format(name, value=loss))",
     ],
 )
 def test_each_use_as_a_number_is_mended_at_the_call(workbench, use):

@@ -56,11 +56,11 @@ class Value:
 UNKNOWN = Value()
 
 
-Role = Literal["", "rows", "batch size", "longest", "dotted", "key", "cuda test"]
+Role = Literal["", "rows", "batch size", "longest", "dotted", "cuda test"]
 """What a number or a string stands for.
 
 `rows` is the size of a tensor's split dim, `batch size` that of the whole batch, and `longest` the
-greatest length in a replica's share. `dotted` has, or prints with, a dot. `key` is a checkpoint's.
+greatest length in a replica's share. `dotted` has, or prints with, a dot.
 A `cuda test` asks whether there is a GPU, or whether something is on one.
 """
 
@@ -135,7 +135,6 @@ Tag = Literal[
     "hidden",
     "longest",
     "distribution",
-    "gathered",
 ]
 
 

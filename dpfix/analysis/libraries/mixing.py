@@ -200,9 +200,6 @@ def _combine_in_setup(frame: Frame, node: Located, found: list[Part]) -> Tensor:
         for tensor in (t for t in tensors if t.place is Place.CPU and t.rank != 0):
             frame.note(CLASH, node, tensor)
     place = next((p for p in (*_GPUS, Place.UNKNOWN, Place.CPU) if p in places), Place.UNKNOWN)
-    gathered = next((tensor for tensor in tensors if tensor.tag == "gathered"), None)
-    if gathered:
-        return Tensor(place, tag="gathered", made=gathered.made)
     return Tensor(place, made=next((tensor.made for tensor in tensors if tensor.made), None))
 
 

@@ -22,8 +22,6 @@ ROW = "operator.row"
 """What a loop over a tensor gives."""
 FORWARD_CALL = "forward call"
 """One of the project's modules was called, and its summary served."""
-FORMAT = "format"
-"""The receiver's members were put into a string. The result is the template."""
 
 _NO_CALL = ast.Call(ast.Name(""), [], [])
 

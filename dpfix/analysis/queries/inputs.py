@@ -31,6 +31,7 @@ from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries import argument_sources, batch_objects, samples
 from dpfix.analysis.queries.argument_uses import Use, argument_uses, part_uses, passed_for
+from dpfix.analysis.queries.layouts import argument_layouts, has_time_major_input
 from dpfix.analysis.queries.wrapping import batch_rows, named_arguments, split_dim
 from dpfix.analysis.runs.starts import Summary
 
@@ -100,6 +101,11 @@ class Input:
             if not any(isinstance(value, Plain | Items | Object) for value in other.given)
             and (other.subject.is_tensor_somewhere() or other.subject.on_device or other.is_tensor)
         ]
+
+    @property
+    def is_split_along_time(self) -> bool:
+        """Until that is mended, dim 0 of the call's tensors says nothing about the batch."""
+        return self.dim == 0 and has_time_major_input(argument_layouts(self.program, self.path))
 
     @property
     def is_tensor(self) -> bool:
@@ -233,7 +239,7 @@ def _has_no_batch_dim(given: Input, value: Tensor) -> bool:
         return False
     if subject.is_unbatched and value.rank in (None, 2) and not samples.takes_one_copy(given.uses):
         return True
-    if given.dim == 1:
+    if given.dim == 1 or given.is_split_along_time:
         return False
     if value.rows is not None and (rows := batch_rows(given.call)) is not None:
         if rows != value.rows:

@@ -35,7 +35,7 @@ _CALLER_LEVELS = 3
 
 
 @dataclass(frozen=True, slots=True)
-class Mixing:
+class OutsideMixing:
     origins: list[Origin]
     """Those of one creation, or of one read of an attribute."""
     runs: list[Facts]
@@ -43,11 +43,11 @@ class Mixing:
     shown_at: Site | None = None
 
 
-def mixings_outside_forward(program: Program, file: File) -> list[Mixing]:
+def mixings_outside_forward(program: Program, file: File) -> list[OutsideMixing]:
     return program.remember(("mixings", file), lambda: list(_find(program, file)), [])
 
 
-def _find(program: Program, file: File) -> Iterator[Mixing]:
+def _find(program: Program, file: File) -> Iterator[OutsideMixing]:
     by_node: dict[ast.AST, list[tuple[Function, Facts, Origin]]] = defaultdict(list)
     for function in _candidates(program, file):
         facts = run_outside(program, function)
@@ -67,7 +67,9 @@ def _find(program: Program, file: File) -> Iterator[Mixing]:
         if judged:
             verdicts = [verdict for verdict, _, _ in judged]
             strongest = min(verdicts, key=lambda verdict: get_args(Evidence).index(verdict[0]))
-            yield Mixing([o for _, _, o in judged], [facts for _, facts, _ in judged], *strongest)
+            yield OutsideMixing(
+                [o for _, _, o in judged], [facts for _, facts, _ in judged], *strongest
+            )
 
 
 def _is_own_cpu_tensor(program: Program, origin: Origin, file: File) -> bool:

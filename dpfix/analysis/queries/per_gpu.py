@@ -93,7 +93,7 @@ def _last_batches(facts: Facts, rows: int) -> Iterator[int]:
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class OutputEntry:
     """The expression by which an output first enters a computation."""
 
     output: Output
@@ -101,10 +101,10 @@ class Entry:
 
 
 @dataclass(frozen=True, slots=True)
-class Use:
+class PerGpuUse:
     site: Site
     operand: Site
-    entries: list[Entry]
+    entries: list[OutputEntry]
     purpose: str
     """What needs one number here, or the reduction that is applied."""
     event: Event
@@ -116,10 +116,10 @@ class PerGpu:
 
     scope: Scope
     _outputs: dict[object, Output] = field(default_factory=dict)
-    _entries: dict[tuple[Term, ast.AST], list[Entry]] = field(default_factory=dict)
+    _entries: dict[tuple[Term, ast.AST], list[OutputEntry]] = field(default_factory=dict)
 
     @cached_property
-    def reductions(self) -> list[Use]:
+    def reductions(self) -> list[PerGpuUse]:
         """Where the values of the GPUs are merged, or taken apart."""
         found = []
         for event in self.scope.facts.of(*_REDUCE, INDEX, ROW):
@@ -129,7 +129,7 @@ class PerGpu:
         return [use for use in found if use.entries]
 
     @cached_property
-    def as_numbers(self) -> list[Use]:
+    def as_numbers(self) -> list[PerGpuUse]:
         """Where one number is needed, and there are several."""
         uses = [self._use(*found) for found in needs_for_a_number(self.scope.facts)]
         uses += self._broadcasts()
@@ -143,7 +143,7 @@ class PerGpu:
             and not self._is_for_one_gpu(use)
         ]
 
-    def trains(self, reduction: Use) -> bool:
+    def trains(self, reduction: PerGpuUse) -> bool:
         return self.scope.term(reduction.event.result) in self._trained
 
     @cached_property
@@ -157,7 +157,7 @@ class PerGpu:
             queue += fresh
         return found
 
-    def is_weighted(self, reduction: Use) -> bool:
+    def is_weighted(self, reduction: PerGpuUse) -> bool:
         """`(loss * counts).sum()` or `(loss / len(gpus)).sum()` may well be right."""
         queue = self.scope.term(reduction.event.result).operands[:1]
         for term in queue:
@@ -168,7 +168,7 @@ class PerGpu:
                 queue += term.operands
         return False
 
-    def factors(self, reduction: Use) -> Iterator[tuple[str, Term]]:
+    def factors(self, reduction: PerGpuUse) -> Iterator[tuple[str, Term]]:
         """What the result is then multiplied or divided by, with `mul` or `div`."""
         result = self.scope.term(reduction.event.result)
         for event in self.scope.facts.of("operator.div", "operator.mul", "torch.div", "torch.mul"):
@@ -177,14 +177,14 @@ class PerGpu:
             if len(others) < len(terms):
                 yield from ((event.function, other) for other in others)
 
-    def _is_for_one_gpu(self, use: Use) -> bool:
+    def _is_for_one_gpu(self, use: PerGpuUse) -> bool:
         """The other side of a test reduces it, or wraps the model."""
         outputs = {entry.output for entry in use.entries}
         sites = [r.site for r in self.reductions if any(e.output in outputs for e in r.entries)]
         sites += (o.call.receiver.site for o in outputs if type(o.call.receiver) is Wrapper)
         return any(exclude_each_other(use.site.branch, site.branch) for site in sites)
 
-    def _broadcasts(self) -> Iterator[Use]:
+    def _broadcasts(self) -> Iterator[PerGpuUse]:
         for event in self.scope.facts.of(*OPERATORS.values()):
             first, second = event.arguments.positional
             for operand, (_, other) in ((first, second), (second, first)):
@@ -215,10 +215,10 @@ class PerGpu:
                 queue += step.operands
         return False
 
-    def _use(self, event: Event, operand: Operand, purpose: str) -> Use:
+    def _use(self, event: Event, operand: Operand, purpose: str) -> PerGpuUse:
         site = event.site.at(operand[0])
         entries = self._entering(self.scope.term(operand[1]), site, MAX_STEPS)
-        return Use(event.site, site, entries, purpose, event)
+        return PerGpuUse(event.site, site, entries, purpose, event)
 
     def _output(self, term: Term) -> Output | None:
         gathered = term.gathered
@@ -229,7 +229,7 @@ class PerGpu:
         output = Output(gathered, self.scope.term(gathered.share))
         return self._outputs.setdefault((gathered.call, gathered.position), output)
 
-    def _entering(self, term: Term, site: Site, steps: int) -> list[Entry]:
+    def _entering(self, term: Term, site: Site, steps: int) -> list[OutputEntry]:
         """The outputs that make the value at `site` as long as they are."""
         if (term, site.node) not in self._entries:
             self._entries[term, site.node] = []  # A list may hold its own sum.
@@ -237,10 +237,10 @@ class PerGpu:
             self._entries[term, site.node] = list(dict.fromkeys(found))
         return self._entries[term, site.node]
 
-    def _find_entries(self, term: Term, site: Site, steps: int) -> list[Entry]:
+    def _find_entries(self, term: Term, site: Site, steps: int) -> list[OutputEntry]:
         if term.gathered:
             output = self._output(term)
-            return [Entry(output, site)] if output else []
+            return [OutputEntry(output, site)] if output else []
         if term.function in (EITHER, MEMBERS):
             sides = {side: self._entering(side, site, steps) for side in term.operands}
             # `if n_gpu > 1: loss = loss.mean()` reduces it on the path that needs it.

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from string import Formatter
 
-from dpfix.analysis.domain.events import Event, Operand
+from dpfix.analysis.domain.events import Event, Happening, Operand
 from dpfix.analysis.domain.facts import Facts
 from dpfix.analysis.domain.values import (
     Gathered,
@@ -14,7 +14,7 @@ from dpfix.analysis.domain.values import (
     constant_of,
     leaves,
 )
-from dpfix.analysis.libraries.steps import COMPARISON, FORMAT
+from dpfix.analysis.libraries.steps import COMPARISON
 from dpfix.analysis.project import syntax
 
 BACKWARD = "torch.Tensor.backward"
@@ -39,7 +39,7 @@ def needs_for_a_number(facts: Facts) -> Iterator[tuple[Event, Operand, str]]:
     for event in facts.of(COMPARISON, "torch.isnan", "torch.isinf", "torch.isfinite"):
         if event.site.node in facts.tests:
             yield from ((event, operand, "this test") for operand in event.arguments.positional)
-    for event in facts.of(FORMAT):
+    for event in facts.of(Happening.FORMAT):
         yield from ((event, operand, "this format") for operand in _numeric_fields(event))
 
 

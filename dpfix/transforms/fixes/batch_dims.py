@@ -12,25 +12,23 @@ from dpfix.analysis import (
     Event,
     File,
     Items,
+    Layout,
     Module,
     Site,
     Summary,
     Tensor,
     Value,
     Wrapper,
-    called_paths,
-    forced_leaves,
-    named_arguments,
-    split_dim,
-    syntax,
-)
-from dpfix.analysis.queries.editable_calls import editable_calls
-from dpfix.analysis.queries.layouts import (
-    Layout,
     argument_layouts,
+    called_paths,
+    editable_calls,
+    forced_leaves,
     has_time_major_input,
+    named_arguments,
     passed,
     result_layout,
+    split_dim,
+    syntax,
     trace_of,
 )
 from dpfix.source.edits import Edit

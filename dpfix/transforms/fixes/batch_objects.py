@@ -3,9 +3,19 @@
 import ast
 from collections.abc import Iterator
 
-from dpfix.analysis import Happening, Object, Site, Value, constant_of, contents, syntax
-from dpfix.analysis.queries.argument_uses import Use, parameter_uses
-from dpfix.analysis.queries.inputs import Input, per_sample_parts
+from dpfix.analysis import (
+    Happening,
+    Input,
+    Object,
+    Site,
+    Use,
+    Value,
+    constant_of,
+    contents,
+    parameter_uses,
+    per_sample_parts,
+    syntax,
+)
 from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Fix
 from dpfix.transforms.fixes import rewrite, signatures, spelling

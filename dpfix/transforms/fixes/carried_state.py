@@ -6,8 +6,7 @@ It can keep its new layout all the way round, so that only its first value needs
 import ast
 from dataclasses import dataclass
 
-from dpfix.analysis import Event, File, Function, named_arguments, syntax
-from dpfix.analysis.queries.layouts import Layout
+from dpfix.analysis import Event, File, Function, Layout, named_arguments, syntax
 
 _ANY_LAYOUT = {"detach", "detach_", "clone", "data", "to", "cuda", "numel", "tuple", "Variable"}
 

@@ -13,10 +13,10 @@ from dpfix.analysis import (
     is_reflected,
     only_reads,
     options,
+    pickles_a_model,
+    subclasses,
     syntax,
 )
-from dpfix.analysis.queries.copies import pickles_a_model
-from dpfix.analysis.queries.uses import subclasses
 from dpfix.source.edits import Edit
 from dpfix.transforms.fixes import members, rewrite
 from dpfix.transforms.fixes.respelling import NotMovableError, Respelling

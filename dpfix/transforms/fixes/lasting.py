@@ -9,10 +9,10 @@ from dpfix.analysis import (
     Tensor,
     Write,
     attribute_uses,
+    is_without_gradients,
     syntax,
     torch_api,
 )
-from dpfix.analysis.queries.uses import is_without_gradients
 from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Fix
 from dpfix.transforms.fixes import buffers, members, rewrite

@@ -12,10 +12,10 @@ from dpfix.analysis import (
     attribute_uses,
     is_reflected,
     only_reads,
+    pickles_a_model,
+    subclasses,
     syntax,
 )
-from dpfix.analysis.queries.copies import pickles_a_model
-from dpfix.analysis.queries.uses import subclasses
 from dpfix.source.edits import Edit
 from dpfix.transforms.fixes import members, rewrite, spelling
 from dpfix.transforms.fixes.respelling import registers_all_of

@@ -3,9 +3,7 @@
 import ast
 from dataclasses import replace
 
-from dpfix.analysis import Attribute, Routine, forced_leaves, syntax
-from dpfix.analysis.queries.copies import copies_a_model
-from dpfix.analysis.queries.uses import subclasses
+from dpfix.analysis import Attribute, Routine, copies_a_model, forced_leaves, subclasses, syntax
 from dpfix.transforms.fixes import members, rewrite
 from dpfix.transforms.fixes.deferring import Change, Deferral, Leaf
 from dpfix.transforms.fixes.respelling import NotMovableError

@@ -12,7 +12,6 @@ from dpfix.analysis import (
     Site,
     Tensor,
     context_of,
-    device_in_scope,
     is_shared_helper,
     is_sure_tensor,
     may_be_reassigned,

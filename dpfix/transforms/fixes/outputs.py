@@ -10,22 +10,30 @@ from dpfix.analysis import (
     Object,
     Plain,
     Program,
+    Scope,
     Site,
     Summary,
     Tensor,
+    Term,
     Value,
     anchor_for,
     constant_of,
     forced_leaves,
+    forward_calls,
+    reduction_of,
     syntax,
     torch_api,
 )
-from dpfix.analysis.queries.computation import Scope, Term
-from dpfix.analysis.queries.forward_calls import forward_calls
-from dpfix.analysis.queries.reductions import reduction_of
 from dpfix.source.edits import Edit
 from dpfix.transforms.fixes import rewrite, spelling
-from dpfix.transforms.fixes.call_results import Conversion, Path, Step, convert, where_bound, where_taken
+from dpfix.transforms.fixes.call_results import (
+    Conversion,
+    Path,
+    Step,
+    convert,
+    where_bound,
+    where_taken,
+)
 
 _TO_THE_HOST = ("item", "tolist", "numpy", "cpu", "detach")
 _DISTRIBUTIONS = {

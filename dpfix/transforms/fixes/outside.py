@@ -1,13 +1,13 @@
 """Reports and mends a CPU tensor in code that no forward reaches."""
 
-from dpfix.analysis import Mixing
+from dpfix.analysis import OutsideMixing
 from dpfix.transforms.diagnostic import Diagnostic
 from dpfix.transforms.fixes import moves
 from dpfix.transforms.fixes.plan import Plan
 from dpfix.transforms.target import Target, quoted
 
 
-def report(target: Target, code: str, mixing: Mixing, partner: str) -> Diagnostic:
+def report(target: Target, code: str, mixing: OutsideMixing, partner: str) -> Diagnostic:
     """`partner` describes the tensor that it meets."""
     origins, site = mixing.origins, mixing.origins[0].site
     plan = _plan(target, mixing)
@@ -32,7 +32,7 @@ def report(target: Target, code: str, mixing: Mixing, partner: str) -> Diagnosti
     )
 
 
-def _plan(target: Target, mixing: Mixing) -> Plan | None:
+def _plan(target: Target, mixing: OutsideMixing) -> Plan | None:
     program, origins = target.program, mixing.origins
     # Where a helper makes it, its other callers may want it on the CPU.
     is_local = all(origin.kind != "held" and not origin.site.caller for origin in origins)

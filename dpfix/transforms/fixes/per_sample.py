@@ -5,19 +5,25 @@ import ast
 from dpfix.analysis import (
     PACK,
     UNPACK_SEQUENCE,
+    Fault,
+    Input,
     Items,
     Plain,
     Site,
     Tensor,
+    Use,
+    binding,
     forced_leaves,
+    inputs_of,
+    is_python_data,
+    parameter_uses,
+    samples,
+    source_of,
     syntax,
     tensors_in,
     torch_api,
+    variable_mentions,
 )
-from dpfix.analysis.queries import samples
-from dpfix.analysis.queries.argument_sources import binding, source_of, variable_mentions
-from dpfix.analysis.queries.argument_uses import Use, parameter_uses
-from dpfix.analysis.queries.inputs import Fault, Input, inputs_of, is_python_data
 from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Fix
 from dpfix.transforms.fixes import rewrite, signatures, spelling

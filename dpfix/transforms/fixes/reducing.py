@@ -3,9 +3,16 @@
 import ast
 from dataclasses import dataclass, field
 
-from dpfix.analysis import Site, Tensor, called_paths, force, named_arguments, syntax
-from dpfix.analysis.domain.values import Wrapper
-from dpfix.analysis.queries.per_gpu import Output
+from dpfix.analysis import (
+    Output,
+    Site,
+    Tensor,
+    Wrapper,
+    called_paths,
+    force,
+    named_arguments,
+    syntax,
+)
 from dpfix.source.edits import Edit
 from dpfix.transforms.fixes import rewrite, spelling
 from dpfix.transforms.fixes.call_results import Conversion

@@ -7,24 +7,26 @@ from dataclasses import dataclass
 from functools import partial
 
 from dpfix.analysis import (
+    Entry,
     Event,
     File,
     Function,
     Site,
     Summary,
     Tensor,
+    Trace,
     Value,
     called_paths,
+    defaulted_parameter,
+    editable_calls,
     has_unseen_callers,
     hints,
     is_sure_tensor,
     named_arguments,
+    size_sources,
     syntax,
+    trace_of,
 )
-from dpfix.analysis.queries.batch_trace import Entry, Trace
-from dpfix.analysis.queries.editable_calls import editable_calls
-from dpfix.analysis.queries.layouts import trace_of
-from dpfix.analysis.queries.size_sources import defaulted_parameter, size_sources
 from dpfix.source.edits import Edit
 from dpfix.transforms.fixes import rewrite
 from dpfix.transforms.fixes.boundary import (

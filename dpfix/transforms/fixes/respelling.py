@@ -14,16 +14,16 @@ from dpfix.analysis import (
     Program,
     Routine,
     Tensor,
+    Type,
     Value,
     attribute_uses,
     forced_leaves,
     is_changed_after,
     is_replaced,
     registration_of,
+    supplied_arguments,
     syntax,
 )
-from dpfix.analysis.domain.values import Type
-from dpfix.analysis.runs.parameters import supplied_arguments
 from dpfix.source.edits import Edit, apply_edits
 from dpfix.source.files import SourceFile
 from dpfix.transforms.fixes import members

@@ -14,13 +14,13 @@ from dpfix.analysis import (
     Tensor,
     Write,
     attribute_uses,
+    forward_calls,
     is_reflected,
     options,
+    subclasses,
     syntax,
     torch_api,
 )
-from dpfix.analysis.queries.forward_calls import forward_calls
-from dpfix.analysis.queries.uses import subclasses
 from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Fix
 from dpfix.transforms.fixes import rewrite

@@ -4,6 +4,7 @@ import ast
 from dataclasses import dataclass
 
 from dpfix.analysis import (
+    Bypass,
     Class,
     Facts,
     File,
@@ -14,10 +15,12 @@ from dpfix.analysis import (
     Summary,
     Tensor,
     Value,
+    as_forward,
+    bypasses,
+    may_get_another_model,
     split_dim,
     syntax,
 )
-from dpfix.analysis.queries.training import Bypass, as_forward, bypasses, may_get_another_model
 from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Fix
 from dpfix.transforms.fixes import rewrite, spelling

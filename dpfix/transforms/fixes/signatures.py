@@ -3,11 +3,18 @@
 import ast
 from collections.abc import Iterable
 
-from dpfix.analysis import File, Function, Site, force, options, syntax
-from dpfix.analysis.queries.argument_sources import variable_mentions
-from dpfix.analysis.queries.argument_uses import passed_for
-from dpfix.analysis.queries.forward_calls import forward_calls
-from dpfix.analysis.queries.inputs import Input
+from dpfix.analysis import (
+    File,
+    Function,
+    Input,
+    Site,
+    force,
+    forward_calls,
+    options,
+    passed_for,
+    syntax,
+    variable_mentions,
+)
 from dpfix.source.edits import Edit
 from dpfix.transforms.fixes import rewrite
 

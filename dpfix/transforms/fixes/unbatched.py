@@ -2,11 +2,7 @@
 
 import ast
 
-from dpfix.analysis import Happening, Site, syntax
-from dpfix.analysis.queries import samples
-from dpfix.analysis.queries.argument_sources import unconverted
-from dpfix.analysis.queries.argument_uses import Use, passed_for
-from dpfix.analysis.queries.inputs import Input
+from dpfix.analysis import Happening, Input, Site, Use, passed_for, samples, syntax, unconverted
 from dpfix.transforms.diagnostic import Fix
 from dpfix.transforms.fixes import rewrite, signatures
 from dpfix.transforms.fixes.signatures import NoFixError
@@ -21,6 +17,8 @@ def expand(target: Target, given: Input) -> Fix:
     rank = getattr(given.given[0], "rank", None)
     if any(_multiplies_the_rows(use.call, use.mention.node) for use in given.uses):
         raise NoFixError("it mixes the rows of the input, so those cannot be split at all")
+    if given.is_split_along_time:
+        raise NoFixError("the batch is not in the dim that is split")
     is_multiplied = samples.shared_matrix_use(given.uses, is_matrix=rank == 2)
     is_broadcast = rank == 1 and all(map(_is_broadcast, given.uses))
     is_a_mask = any(use.events_at(use.call, Happening.SEQUENCE) for use in given.uses)
