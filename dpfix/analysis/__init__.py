@@ -31,6 +31,7 @@ from dpfix.analysis.domain.values import (
     constant_of,
     force,
     forced_leaves,
+    is_none,
     leaves,
     options,
     stored_constant,
@@ -39,7 +40,7 @@ from dpfix.analysis.domain.values import (
 )
 from dpfix.analysis.interpreter.functions import MAX_DEPTH, MAX_REPEATS
 from dpfix.analysis.libraries import torch_api
-from dpfix.analysis.libraries.caches import SHARED_STORE
+from dpfix.analysis.libraries.caches import OWN_STORE, SHARED_STORE
 from dpfix.analysis.libraries.devices import defaults_to_gpu, legacy_type
 from dpfix.analysis.libraries.parallel import wraps_in
 from dpfix.analysis.libraries.rnn import PACK, UNPACK_SEQUENCE
@@ -73,6 +74,7 @@ from dpfix.analysis.queries.argument_sources import (
     variable_mentions,
 )
 from dpfix.analysis.queries.argument_uses import Use, argument_uses, parameter_uses, passed_for
+from dpfix.analysis.queries.assumed_wraps import scripts_as_if_wrapped
 from dpfix.analysis.queries.batch_objects import may_be_a_named_tuple, tensor_fields
 from dpfix.analysis.queries.batch_trace import Entry, Squeezed, Trace, is_bare_squeeze
 from dpfix.analysis.queries.buffer_hazards import buffer_obstacle
@@ -158,6 +160,7 @@ from dpfix.analysis.queries.wrapping import (
     called_paths,
     contents,
     device_ids,
+    is_wrapped,
     named_arguments,
     split_dim,
     uses_one_gpu,
@@ -173,6 +176,7 @@ __all__ = [
     "MAX_DEPTH",
     "MAX_REPEATS",
     "OWN_LAYER",
+    "OWN_STORE",
     "PACK",
     "SHARED_STORE",
     "UNKNOWN",
@@ -283,6 +287,7 @@ __all__ = [
     "is_container",
     "is_likely_the_input",
     "is_longest",
+    "is_none",
     "is_on_the_replica",
     "is_python_data",
     "is_reflected",
@@ -294,6 +299,7 @@ __all__ = [
     "is_truth_test",
     "is_unpacked",
     "is_without_gradients",
+    "is_wrapped",
     "known_outcome",
     "leaves",
     "legacy_type",
@@ -325,6 +331,7 @@ __all__ = [
     "result_layout",
     "runs_that_load",
     "samples",
+    "scripts_as_if_wrapped",
     "setting",
     "simple_tests",
     "size_sources",

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from dpfix.analysis import Program
+from dpfix.analysis import Program, is_wrapped
 from dpfix.engine.diagnosing import diagnose, other_files, with_allowed_fix
 from dpfix.engine.findings import Finding, Skipped
 from dpfix.engine.fix_loop import Diagnoses, Diagnostics, Repair, Sources, repair
@@ -109,9 +109,16 @@ class Checker:
             repairs = {p: Repair(found[p], originals[p], [], set(), found[p]) for p in originals}
         linked = task.paths if len(task.jobs) > 1 else ()
         return [
-            _result(job, originals[job.path], repairs[job.path], linked, needs[job.path])
+            replace(
+                _result(job, originals[job.path], repairs[job.path], linked, needs[job.path]),
+                is_wrapped=_is_wrapped(job, programs[job.root], originals[job.path]),
+            )
             for job in task.jobs
         ]
+
+
+def _is_wrapped(job: Job, program: Program, source: SourceFile) -> bool | None:
+    return job.settings.assume_wrapped or is_wrapped(program, program.file_of(source))
 
 
 def _read(job: Job, project: Project) -> SourceFile:

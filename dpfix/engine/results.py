@@ -28,6 +28,8 @@ class FileResult:
     """The files, this one among them, whose patches hold only together. Empty if it has none."""
     needs: frozenset[Path] = frozenset()
     """The other files that its fixes change, or would change if they might."""
+    is_wrapped: bool | None = None
+    """Whether a wrapper is near its models, or is assumed. None if it has no model."""
 
     @property
     def unfixed(self) -> tuple[Finding, ...]:

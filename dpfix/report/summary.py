@@ -8,6 +8,10 @@ from dpfix.engine.findings import Finding
 from dpfix.engine.results import Result
 
 ABOUT_WARNINGS = "A warning marks code that dpfix could not check."
+ABOUT_NO_WRAPPER = (
+    "Nothing here is wrapped in DataParallel, so each process uses one GPU. How batches are split, "
+    "results gathered and state kept was not checked: --assume-wrapped shows what would break."
+)
 
 
 def count(things: Sized, noun: str) -> str:
@@ -25,7 +29,9 @@ def tally(findings: Sequence[Finding]) -> str:
 
 
 def render(result: Result, *, diff: bool, fix: bool) -> str:
-    return " ".join(_sentences(result, diff, fix))
+    closing = " ".join(_sentences(result, diff, fix))
+    is_unwrapped = {file.is_wrapped for file in result.files} - {None} == {False}
+    return f"{ABOUT_NO_WRAPPER}\n{closing}" if is_unwrapped else closing
 
 
 def render_statistics(findings: Sequence[Finding]) -> str:

@@ -5,14 +5,20 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from dpfix.analysis import (
+    OWN_STORE,
     SHARED_STORE,
     UNKNOWN,
     Context,
     Device,
     Event,
     Function,
+    Happening,
+    Module,
     Site,
+    Summary,
     Tensor,
+    contents,
+    is_none,
     leaves,
     simple_tests,
     syntax,
@@ -32,9 +38,27 @@ def check(target: Target) -> Iterable[Diagnostic]:
     return once_per_node(
         diagnostic
         for path in target.replicated_paths
-        for store in path.facts.of(SHARED_STORE)
-        if target.holds(store.site) and (diagnostic := _report(target, store))
+        for store in path.facts.of(SHARED_STORE, OWN_STORE)
+        if target.holds(store.site)
+        and (store.name == SHARED_STORE or _is_filled_by_a_bare_call(target, path, store))
+        and (diagnostic := _report(target, store))
     )
+
+
+def _is_filled_by_a_bare_call(target: Target, path: Summary, store: Event) -> bool:
+    """What a replica caches is dropped. What the original has cached, all replicas get."""
+    attribute = target.program.attributes(path.cls).get(syntax.last_name(store.site.node))
+    if attribute is None or attribute.registered or not is_none(attribute.value):
+        return False
+    for facts in target.scripts:
+        wrapped = facts.of(Happening.WRAPPED_CALL)
+        models = {m for call in wrapped for m in contents(target.program, call.receiver)}
+        for site, model in facts.receivers(Module, Happening.MODULE_CALL):
+            if model in models and all(call.site.node is not site.node for call in wrapped):
+                parts = contents(target.program, model)
+                if any(getattr(part, "cls", None) is path.cls for part in parts):
+                    return True
+    return False
 
 
 def _report(target: Target, store: Event) -> Diagnostic | None:
@@ -100,8 +124,10 @@ def _read(use: syntax.Mention, slot: ast.expr) -> syntax.Mention | None:
         if not (isinstance(use.parent, ast.Subscript) or syntax.last_name(use.parent) == "get"):
             return None
         use = use.outward().outward() if use.outward().call else use.outward()
-    is_asked_about = isinstance(use.parent, ast.Compare) or (
-        getattr(use.parent, "attr", "") in (*torch_api.PROPERTIES, *torch_api.QUERIES)
+    is_asked_about = (
+        isinstance(use.parent, ast.Compare)
+        or getattr(use.parent, "attr", "") in (*torch_api.PROPERTIES, *torch_api.QUERIES)
+        or syntax.last_name(getattr(use.parent, "func", None)) in ("len", "isinstance")
     )
     return None if use.is_store or is_asked_about else use
 
@@ -170,6 +196,7 @@ RULE = Rule(
     why=(
         "Replicas share globals, class attributes, and the dicts and helper objects that a module "
         "holds. The first one fills the cache on its own GPU, and the others then mix two devices. "
+        "The same goes for a cached attribute once the bare model has been called. "
         "A cache with the device in its key is left alone."
     ),
     fix_safety=(

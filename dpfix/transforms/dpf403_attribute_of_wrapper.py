@@ -35,7 +35,7 @@ _REFLECTION = ("getattr", "hasattr", "isinstance", "type")
 def check(target: Target) -> Iterable[Diagnostic]:
     groups: dict[ast.AST, list[tuple[Site, Value]]] = defaultdict(list)
     inspected: set[ast.AST] = set()
-    for facts in target.scripts:
+    for facts in target.calling_scripts:
         asked = list(inspections(target.program, target.file, facts))
         inspected.update(site.node for site, _ in asked)
         for site, value in [*_accesses(target, facts), *asked]:
@@ -190,6 +190,7 @@ def _report(target: Target, group: Sightings, fix: Fix | None) -> Diagnostic:
         site,
         f"{quoted(site)} reaches the wrapper, but is meant for the model inside it",
         related=[(wrapper.site, "wrapped here") for wrapper in wrappers],
+        cause=wrappers[0].site if wrappers else None,
         fix=fix,
         advice="" if fix else "Reach it through `.module` when the model is wrapped.",
     )

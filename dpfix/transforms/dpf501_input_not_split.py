@@ -76,7 +76,7 @@ _FAULTS: dict[Fault, tuple[str, str, Callable[[Target, Input], Fix]]] = {
 
 def check(target: Target) -> Iterable[Diagnostic]:
     found: list[Diagnostic] = []
-    for call, wrapper in wrapped_calls(target.scripts):
+    for call, wrapper in wrapped_calls(target.calling_scripts):
         if target.holds(call.site):
             paths = called_paths(target.program, wrapper)
             found += _at_call(target, call, wrapper, paths)

@@ -20,7 +20,7 @@ def check(target: Target) -> Iterable[Diagnostic]:
 
 def _used_as_numbers(target: Target) -> Iterator[Diagnostic]:
     """Each `backward` is reported, and of the other uses of a call's results the first."""
-    runs = per_gpu(target.program, target.scripts)
+    runs = per_gpu(target.program, target.calling_scripts)
     uses = [use for run in runs for use in run.as_numbers]
     reduced = {e.output.key for run in runs for use in run.reductions for e in use.entries}
     shown: set[object] = set()

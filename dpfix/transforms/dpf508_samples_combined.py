@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dpfix.analysis import (
     Summary,
     called_paths,
+    inputs_of,
     is_switched_off,
     mixings,
     split_dim,
@@ -59,9 +60,13 @@ def _split_on_dim_0(target: Target) -> list[Summary]:
 
 
 def _gets_other_rows(target: Target, path: Summary) -> bool:
-    """An argument of another length, such as class prompts, holds no samples. DPF501 reports it."""
+    """An argument of another length, such as class prompts, holds no samples.
+
+    DPF501 reports it, unless the caller repeats it for each GPU.
+    """
     return any(
         len({t.rows for _, value in call.arguments.all() for t in tensors_in(value)} - {None}) > 1
+        or any(given.is_repeated for given in inputs_of(target.program, call, path))
         for call, wrapper in wrapped_calls(target.scripts)
         if path in called_paths(target.program, wrapper)
     )

@@ -14,11 +14,13 @@ from dpfix.analysis import (
     Summary,
     Wrapper,
     Wrapping,
+    scripts_as_if_wrapped,
     spans_devices,
     split_dim,
     syntax,
     uses_one_gpu,
     wrapping,
+    wraps_in,
 )
 from dpfix.source.edits import Edit
 from dpfix.source.files import SourceFile
@@ -38,15 +40,18 @@ class Target:
     @cached_property
     def forward_paths(self) -> list[Summary]:
         """The forward paths that may run this file's code, model-parallel ones aside."""
-        return self._on_one_device(self.program.forward_paths(self.file))
-
-    def _on_one_device(self, paths: list[Summary]) -> list[Summary]:
+        # In a wrapped model, any path may have a fault.
+        paths = self.program.forward_paths(self.file, even_uneventful=self._has_replicas)
         return [
             summary
             for summary in paths
             if not (summary.facts.moves or summary.facts.has(Happening.FIRST_PARAMETER))
             or not spans_devices(self.program, summary)
         ]
+
+    @property
+    def _has_replicas(self) -> bool:
+        return self.options.assume_wrapped or bool(self.wrapping.replicated)
 
     @cached_property
     def wrapping(self) -> Wrapping:
@@ -57,15 +62,20 @@ class Target:
         """The runs of code that may wrap a model."""
         return self.wrapping.scripts
 
+    @property
+    def calling_scripts(self) -> list[Facts]:
+        """The same, or where a wrap is only assumed, runs in which the file's models have one."""
+        if self.options.assume_wrapped and not any(map(wraps_in, self.scripts)):
+            return scripts_as_if_wrapped(self.program, self.file)
+        return self.scripts
+
     def wrapper_of(self, summary: Summary) -> Wrapper | None:
         return self.wrapping.replicated.get(summary.cls)
 
     @cached_property
     def replicated_paths(self) -> list[Summary]:
         """The forward paths that are known, or assumed, to run in replicas."""
-        if not (self.options.assume_wrapped or self.wrapping.replicated):
-            return []
-        paths = self._on_one_device(self.program.forward_paths(self.file, even_uneventful=True))
+        paths = self.forward_paths if self._has_replicas else []
         if self.options.assume_wrapped:
             return paths
         wrappers = ((summary, self.wrapper_of(summary)) for summary in paths)

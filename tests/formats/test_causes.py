@@ -38,3 +38,14 @@ def test_a_note_names_an_edit_that_is_not_at_its_finding(workbench):
 def test_a_note_says_when_it_is_only_for_portability(workbench):
     workbench.write("model.py", model("return self.fc(x) + torch.ones(4).cuda()"))
     assert "Only for portability.\n" in workbench.dpfix("--diff").err
+
+
+def test_a_project_with_no_wrapper_is_told_what_that_leaves_unchecked(workbench):
+    script = "net = Net().cuda()\nprint(net.fc)\nnet(torch.ones(2, 4).cuda()).backward()"
+    workbench.write("model.py", model("return self.fc(x).mean()", after=script))
+    run = workbench.dpfix()
+    assert (run.status, "Nothing here is wrapped" in run.err) == (0, True)
+    assert workbench.codes("--assume-wrapped") == ["DPF403", "DPF505"]
+    assert "Nothing here is wrapped" not in workbench.dpfix("--assume-wrapped").err
+    workbench.write("train.py", "import model, torch\ntorch.nn.DataParallel(model.Net().cuda())")
+    assert "Nothing here is wrapped" not in workbench.dpfix("model.py").err

@@ -4,7 +4,6 @@ import ast
 import builtins
 import random
 import re
-import re
 from pathlib import Path
 
 import pytest
@@ -22,8 +21,8 @@ TALK = [
     "setattr(model, name, x); self.mask = torch.ones(1); hasattr, AttributeError",
 ]
 MISLEADING = ["model", "device", "batch_size", "use_gpu", "lengths", "args", "prob", "plain"]
-# Here nothing shows what an argument of forward, or an option, is. So its name counts.
 DERIVED = re.compile(r"\b_\w+_(?=(?:names|settings|count)\b)")  # names that fixes derive
+# Here nothing shows what an argument of forward, or an option, is. So its name counts.
 UNKNOWN_VALUES = {
     "device_ids_reversed": "args",
     "masked_pool": "lengths",

@@ -162,7 +162,7 @@ def test_a_helper_that_trains_two_kinds_of_loss_has_no_shared_fix(workbench):
         (MEAN, "if torch.cuda.device_count() <= 1:\n    net(x, y).backward()", MAYBE_WRAP),
         (MEAN, "loss = net(x, y)\nloss.backward(torch.ones_like(loss) / len(loss))", WRAP),
         (MEAN, "loss = net(x, y)\nprint(f'{loss}', '%s' % loss, loss.tolist())", WRAP),
-        (MEAN, "net.module(x, y).backward()", WRAP),
+        (MEAN, "net.module(x, y).backward()\nnet(x, y).mean().backward()", WRAP),
         (MEAN, "out = net(x)\nout.loss = out.loss.mean()\nout.loss.backward()", FOREIGN),
         (
             "return {'a': self.fc(x).mean(), 'b': self.fc(y).mean()}",

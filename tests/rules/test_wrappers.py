@@ -350,8 +350,8 @@ def test_a_model_that_may_be_in_place_is_quiet(workbench, text):
         ("return getattr(self, 'run_%s' % task)(x)", ["DPF103"]),
         ("name = '{}_noisy'.format(task)\nrun = getattr(self, name)\nreturn run(x)", ["DPF103"]),
         ("return getattr(self, task or 'run_noisy')(x)", ["DPF103"]),
-        ("return getattr(self, 'layer%d' % task)(x)", []),
-        ("return getattr(self, task)(x)", []),
+        ("return getattr(self, 'layer%d' % task)(x)", ["DPF107"]),
+        ("return getattr(self, task)(x)", ["DPF107"]),
     ],
 )
 def test_a_computed_name_leads_to_every_method_that_fits(workbench, forward, expected):

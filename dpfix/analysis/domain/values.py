@@ -42,6 +42,12 @@ class Site:
     def at(self, node: Located) -> Site:
         return Site(self.file, node, self.function, self.branch, self.caller, self.names)
 
+    @property
+    def order(self) -> list[tuple[int | None, int | None]]:
+        """Sorts the sites of one run as they are passed, loops aside."""
+        chain = reversed([self, *self.callers()])
+        return [(step.node.end_lineno, step.node.end_col_offset) for step in chain]
+
     def callers(self) -> Iterator[Site]:
         site = self.caller
         while site:

@@ -31,7 +31,9 @@ def bind(
         (bound if name in function.parameter_names else extra)[name] = value
     is_exact = not arguments.open_ended
     if signature.vararg:
-        bound[signature.vararg.arg] = Items("tuple", values[len(function.positional) :], is_exact)
+        spread = [m for _, part in arguments.spread if type(part) is Items for m in part.members]
+        rest = values[len(function.positional) :] + spread
+        bound[signature.vararg.arg] = Items("tuple", rest, is_exact)
     if signature.kwarg:
         keys: list[Value] = [Plain("text", name) for name in extra]
         bound[signature.kwarg.arg] = Items("dict", list(extra.values()), is_exact, keys)

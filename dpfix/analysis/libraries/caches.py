@@ -18,13 +18,22 @@ from dpfix.analysis.project import syntax
 
 SHARED_STORE = "shared store"
 """Under some test, forward assigned a tensor of the replica's here. The result is the value."""
+OWN_STORE = "own store"
+"""The same for an attribute of the module itself. It lasts only if the bare module is called."""
 
 
 def note_shared_store(frame: Frame, node: ast.Assign, value: Value) -> None:
     for target in node.targets:
         if type(target) is not ast.Name or target.id in frame.file.global_words:
-            if _is_the_replicas(value) and _is_shared(frame, target):
-                frame.run.facts.add(Event(SHARED_STORE, frame.snapshot(target), result=value))
+            if _is_the_replicas(value) and (name := _kind_of_store(frame, target)):
+                frame.run.facts.add(Event(name, frame.snapshot(target), result=value))
+
+
+def _kind_of_store(frame: Frame, target: ast.expr) -> str:
+    owner = target.value if isinstance(target, ast.Attribute) else None
+    if isinstance(owner, ast.Name) and frame.names.get(owner.id) is frame.run.root:
+        return OWN_STORE
+    return SHARED_STORE if _is_shared(frame, target) else ""
 
 
 def _is_the_replicas(value: Value) -> bool:

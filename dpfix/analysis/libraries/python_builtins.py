@@ -25,6 +25,7 @@ from dpfix.analysis.domain.values import (
     Tensor,
     Type,
     Value,
+    constant_of,
     force,
     leaves,
     tensors_in,
@@ -212,6 +213,8 @@ def _copy(frame: Frame, call: Event) -> Value:
 
 @ATTRIBUTE.of(Items)
 def _field(frame: Frame, node: ast.expr, items: Items, name: str) -> Value:
+    if items.kind == "tuple" and name in (fields := [constant_of(key) for key in items.keys]):
+        return items.members[fields.index(name)]
     if name in ("values", "indices"):  # Of what `sort` or `max` returns.
         return join_all(items.members)
     return get_attribute(frame, node, UNKNOWN, name)

@@ -51,7 +51,7 @@ def read_stored(frame: Frame, node: ast.expr, attribute: Attribute, *, replicate
     if value is UNKNOWN and defined and isinstance(getattr(defined.node, "value", None), ast.BinOp):
         # Arithmetic on a constructor argument: a number or a plain tensor, never a Parameter.
         return Lazy(attribute.name, None, attribute)
-    site = frame.snapshot(node) if type(value) is Tensor else frame.site(node)
+    site = frame.snapshot(node) if type(value) in (Tensor, Lazy) else frame.site(node)
     return _held(frame, site, attribute, value, replicated, 0)
 
 
@@ -76,7 +76,7 @@ def _held(
     if type(value) is Tensor:
         if direct and value.tag in ("parameter", "buffer"):
             return Tensor(Place.MODEL, rank=value.rank, otherwise=value.otherwise, tag=value.tag)
-        return held_tensor(frame, site, attribute, value, whole=value is attribute.value)
+        return held_tensor(frame, site, attribute, value, whole=depth == 0)
     if type(value) is Module:
         return value if direct else Stale(value, attribute)
     if type(value) is Lazy:

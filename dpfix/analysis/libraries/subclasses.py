@@ -1,13 +1,15 @@
 """The project's classes that extend torch's: modules, and autograd functions."""
 
 from dpfix.analysis.domain.events import Arguments, Event
-from dpfix.analysis.domain.values import NONE, UNKNOWN, Module, Place, Routine, Tensor, Type, Value
+from dpfix.analysis.domain.values import NONE, UNKNOWN, Module, Type, Value
 from dpfix.analysis.interpreter.frame import Frame
-from dpfix.analysis.interpreter.functions import bind, call_routine
+from dpfix.analysis.interpreter.functions import bind
+from dpfix.analysis.libraries.autograd import apply_function
 from dpfix.analysis.libraries.layers import note_if_fresh
-from dpfix.analysis.libraries.mixing import note_escapes, opaque
+from dpfix.analysis.libraries.mixing import note_escapes
 from dpfix.analysis.libraries.module_calls import call_module
 from dpfix.analysis.libraries.module_methods import module_method
+from dpfix.analysis.libraries.records import construct_record
 from dpfix.analysis.libraries.registry import apply_model
 from dpfix.analysis.project.scopes import Class
 
@@ -16,7 +18,8 @@ def construct_subclass(frame: Frame, cls: Class, arguments: Arguments) -> Value 
     """All the instances of one of the project's modules share one run of its constructor."""
     lineage = frame.run.program.lineage(cls)
     if not lineage.is_module:
-        return UNKNOWN if any(name.endswith("Function") for name in lineage.external) else None
+        is_a_function = any(name.endswith("Function") for name in lineage.external)
+        return UNKNOWN if is_a_function else construct_record(frame, cls, arguments)
     note_escapes(frame, arguments)
     if lineage.torch_layer == "DataParallel":
         return UNKNOWN
@@ -33,7 +36,7 @@ def call_torchs_method(frame: Frame, owner: Value, name: str, arguments: Argumen
     """`super().name(...)`, or the `apply` of an autograd function."""
     run = frame.run
     if type(owner) is Type:
-        return _apply_function(frame, owner.cls, arguments)
+        return apply_function(frame, owner.cls, arguments)
     if type(owner) is not Module or owner.cls is None:
         return UNKNOWN
     if name == "__init__":
@@ -53,19 +56,3 @@ def call_torchs_method(frame: Frame, owner: Value, name: str, arguments: Argumen
         base.site, None, base.layer, base.weight, children=base.children, built=base.built
     )
     return call_module(frame, inherited, arguments)
-
-
-def _apply_function(frame: Frame, cls: Class, arguments: Arguments) -> Value:
-    """An `autograd.Function`: both passes are static, and their first argument is `ctx`."""
-    lineage = frame.run.program.lineage(cls)
-    forward, backward = lineage.method("forward"), lineage.method("backward")
-    if forward is None:
-        return opaque(frame, arguments.all())
-    if not frame.run.in_replica:
-        return UNKNOWN
-    context = None if lineage.declares("setup_context") else UNKNOWN
-    result = call_routine(frame, Routine(forward, context), arguments)
-    if backward and len(backward.positional) == 2:
-        gradient = Arguments(arguments.node, [(arguments.node, Tensor(Place.MODEL))], {})
-        call_routine(frame, Routine(backward, UNKNOWN), gradient)
-    return result if result is not UNKNOWN else opaque(frame, arguments.all())

@@ -28,6 +28,7 @@ from dpfix.analysis.interpreter.behaviours import ATTRIBUTE, METHOD, SET_ATTRIBU
 from dpfix.analysis.interpreter.frame import Frame
 from dpfix.analysis.interpreter.plain import size_along
 from dpfix.analysis.libraries import torch_api
+from dpfix.analysis.libraries.autograd import run_gradient_hook
 from dpfix.analysis.libraries.devices import (
     CUDA_TEST,
     Form,
@@ -215,6 +216,8 @@ def _move(frame: Frame, call: Event, tensor: Tensor) -> Value:
 
 @_tensor_method(torch_api.QUERIES, "dim")
 def _query(frame: Frame, call: Event, tensor: Tensor) -> Value:
+    if call.function == "register_hook":
+        run_gradient_hook(frame, call)
     if call.function != "size":
         return NUMBER
     shape = _shape_of(tensor)

@@ -140,9 +140,13 @@ def _supplied_method(frame: Frame, node: ast.Attribute, lazy: Lazy, arguments: A
         return UNKNOWN
     if not in_replica and name not in _NEED_THE_VALUE and name not in torch_api.METHODS:
         note_hook(frame, name, arguments)
-        if name not in _VIEWS:
-            return Lazy(lazy.name, None)
-        return Lazy(lazy.name, lambda: call_method(frame, node, force(lazy), arguments))
+
+        def call() -> Value:
+            owner = force(lazy)
+            is_followed = name in _VIEWS or type(owner) is Object
+            return call_method(frame, node, owner, arguments) if is_followed else UNKNOWN
+
+        return Lazy(lazy.name, call)
     if (value := force(lazy)) is not UNKNOWN:
         return call_method(frame, node, value, arguments)
     if only_tensors_have(name) and name not in torch_api.RETURNS_MODULE:

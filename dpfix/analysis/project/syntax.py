@@ -110,7 +110,7 @@ def lines_with(source: SourceFile, word: str, within: Located | None = None) -> 
     text, starts, lines = source.text, source.line_starts, []
     first = starts[first_line(within) - 1] if within else 0
     last = starts[within.end_lineno or within.lineno] if within else len(text)
-    start = text.find(word, first, last)
+    start = text.find(word, first, last) if word else -1
     while start >= 0:
         end = start + len(word)
         if not ("a" + text[max(start - 1, 0) : start]).isidentifier() or start == 0:

@@ -26,9 +26,9 @@ from dpfix.analysis.libraries.checkpoints import has_new_keys, sources_of
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import File, Function
-from dpfix.analysis.queries.callers import MAX_SCRIPTS
 from dpfix.analysis.queries.wrapping import may_wrap, runs_calling, wrapping
 
+_MAX_LOADING_SCRIPTS = 8
 _SAVED = "torch.nn.Module.state_dict"
 LOAD = "torch.nn.Module.load_state_dict"
 _OPTIMIZER = "torch.optim.Optimizer"
@@ -72,7 +72,7 @@ def runs_that_load(program: Program, file: File) -> list[Facts]:
                 key=lambda path: not program.may_mention(path, "load_state_dict"),
             )
             loading = filter(None, (runs_calling(program, p, "load_state_dict") for p in users))
-            runs += (facts for found in islice(loading, MAX_SCRIPTS) for facts in found)
+            runs += (facts for found in islice(loading, _MAX_LOADING_SCRIPTS) for facts in found)
         return list(dict.fromkeys(runs))
 
     return program.remember(("loading", file), find, [])

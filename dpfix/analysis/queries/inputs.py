@@ -35,7 +35,8 @@ from dpfix.analysis.queries.layouts import argument_layouts, has_time_major_inpu
 from dpfix.analysis.queries.wrapping import batch_rows, named_arguments, split_dim
 from dpfix.analysis.runs.starts import Summary
 
-_COPIES_ROWS = ("repeat", "expand", "tile", "cat", "stack", "repeat_interleave")
+_REPEATS = ("repeat", "expand", "tile")
+_COPIES_ROWS = (*_REPEATS, "cat", "stack", "repeat_interleave")
 
 
 class Fault(Enum):
@@ -106,6 +107,11 @@ class Input:
     def is_split_along_time(self) -> bool:
         """Until that is mended, dim 0 of the call's tensors says nothing about the batch."""
         return self.dim == 0 and has_time_major_input(argument_layouts(self.program, self.path))
+
+    @property
+    def is_repeated(self) -> bool:
+        source = argument_sources.source_of(self.site, self.node)
+        return bool(syntax.calls_in(source, *_REPEATS))
 
     @property
     def is_tensor(self) -> bool:

@@ -21,7 +21,7 @@ from dpfix.analysis.queries.callers import constructing_scripts
 from dpfix.analysis.queries.uses import attribute_uses
 from dpfix.analysis.queries.wrapping import contents, wrapping
 from dpfix.analysis.runs.outside import run_outside
-from dpfix.analysis.runs.parameters import MAX_CALLERS
+from dpfix.analysis.runs.parameters import MAX_CALLERS, supplied_arguments
 
 Evidence = Literal["gpu", "module", "argument"]
 """What the other tensor is: shown to be on a `gpu`, or else part of a `module`'s computation, or
@@ -175,21 +175,15 @@ def _moves_before_calls(program: Program, method: Function, cls: Class) -> Itera
             inside = (
                 e.site for es in facts.events.values() for e in es if e.site.function is method
             )
-            last = max(map(_position, inside), default=[])
+            last = max((site.order for site in inside), default=[])
             moves = [
                 move
                 for move in facts.of(Happening.MOVE_MODULE)
-                if _position(move.site) < last
+                if move.site.order < last
                 and any(getattr(m, "cls", None) is cls for m in contents(program, move.receiver))
             ]
             is_on_a_gpu = moves and getattr(moves[-1].result, "place", Place.CPU) is not Place.CPU
             yield moves[-1].site if is_on_a_gpu else None
-
-
-def _position(site: Site) -> list[tuple[int | None, int | None]]:
-    """Orders the sites of one run."""
-    chain = reversed([site, *site.callers()])
-    return [(step.node.end_lineno, step.node.end_col_offset) for step in chain]
 
 
 def _shown_on_a_gpu(program: Program, function: Function, made: ast.AST) -> Site | None:
@@ -229,10 +223,6 @@ def _serves_the_cpu(program: Program, function: Function) -> bool:
             user and _is_data_code(program, user)
         ):
             return True
-    given = [
-        t
-        for call in program.calls_to(function)
-        for v in call.values()
-        for t in tensors_in(force(v))
-    ]
+    supplied = supplied_arguments(program, function).values()
+    given = [tensor for value in supplied for tensor in tensors_in(force(value))]
     return bool(given) and all(tensor.place is Place.CPU for tensor in given)

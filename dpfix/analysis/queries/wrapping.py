@@ -111,6 +111,16 @@ def may_wrap(program: Program) -> bool:
     return program.remember("may wrap", lambda: any(_mentions_wrapper(program, p) for p in paths))
 
 
+def is_wrapped(program: Program, file: File) -> bool | None:
+    """Whether a file or its users have a wrapper. None if it neither has nor trains a model."""
+    if any(map(file.mentions, _WRAPPERS)):
+        return True
+    has_a_model = any(program.lineage(cls).is_module for cls in file.classes) or any(
+        use.call for use in file.mentions("backward")
+    )
+    return bool(wrapping(program, file).scripts) if has_a_model else None
+
+
 def _mentions_wrapper(program: Program, path: Path) -> bool:
     def search() -> bool:
         text = program.workspace.text(path).replace("DistributedDataParallel", "")

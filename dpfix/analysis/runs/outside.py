@@ -23,7 +23,7 @@ from dpfix.analysis.interpreter.frame import Frame
 from dpfix.analysis.interpreter.functions import run_body
 from dpfix.analysis.libraries.replica_run import ReplicaRun
 from dpfix.analysis.project.scopes import File, Function
-from dpfix.analysis.runs.parameters import forward_arguments
+from dpfix.analysis.runs.parameters import forward_arguments, supplied_arguments
 
 if TYPE_CHECKING:
     from dpfix.analysis.program import Program
@@ -79,8 +79,7 @@ def _entry(program: Program, function: Function) -> Frame:
 
 
 def _gpu_arguments(program: Program, function: Function) -> Iterator[tuple[str, Tensor]]:
-    for call in program.calls_to(function):
-        for name, value in call.items():
-            given = force(value)
-            if type(given) is Tensor and given.place in (Place.FIXED, Place.CURRENT):
-                yield name, Tensor(Place.MODEL, rank=given.rank)
+    for name, value in supplied_arguments(program, function).items():
+        given = force(value)
+        if type(given) is Tensor and given.place in (Place.FIXED, Place.CURRENT):
+            yield name, Tensor(Place.MODEL, rank=given.rank)

@@ -103,7 +103,7 @@ def supplied_arguments(program: Program, function: Function) -> Names:
             names[name] = _default_factory(program, function, name) or supplied
     for extra in (function.node.args.vararg, function.node.args.kwarg):
         if extra:
-            names[extra.arg] = UNKNOWN
+            names[extra.arg] = Lazy(extra.arg, partial(_supplied, program, function, extra))
     return names
 
 

@@ -12,6 +12,7 @@ from dpfix.analysis import (
     Site,
     Tensor,
     context_of,
+    force,
     is_shared_helper,
     is_sure_tensor,
     may_be_reassigned,
@@ -76,8 +77,9 @@ def at_reads(program: Program, reads: list[Origin]) -> Plan | None:
         anchor = _anchor(program, contexts) or anchoring.presumed(program, contexts)
         if anchor is None:
             return None
-        guard = operand_guard([(attribute.value, site)], _may_be_replaced(program, group))
-        operands.append(Movable(site, [attribute.value], anchor, guard))
+        stored = force(attribute.value)
+        guard = operand_guard([(stored, site)], _may_be_replaced(program, group))
+        operands.append(Movable(site, [stored], anchor, guard))
     return move_operands("Move it where forward reads it.", operands)
 
 
