@@ -90,6 +90,12 @@ class Index:
         for other in self._files_with(file, word, nearby=False):
             yield from ((other, string) for string in syntax.strings(other.source, word))
 
+    def strings_equal_to(self, file: File, text: str) -> list[Reference]:
+        def find() -> list[Reference]:
+            return [use for use in self.strings(file, text) if syntax.literal(use[1].node) == text]
+
+        return self.remember(("strings", file, text), find)
+
     def _files_with(self, file: File, word: str, nearby: bool) -> Iterator[File]:
         if word in file.source.text:
             yield file

@@ -1,7 +1,6 @@
 """CPU tensors that meet a weight or an argument in code that no forward reaches."""
 
 import ast
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,26 +10,20 @@ from dpfix.analysis.domain.events import Happening
 from dpfix.analysis.domain.facts import Facts
 from dpfix.analysis.domain.strays import Meeting, Origin
 from dpfix.analysis.domain.values import Place, Site, force, tensors_in
-from dpfix.analysis.libraries import torch_api
-from dpfix.analysis.libraries.mixing import CLASH
 from dpfix.analysis.program import Program
-from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Class, File, Function
 from dpfix.analysis.queries.anchors import is_sure_tensor
 from dpfix.analysis.queries.callers import constructing_scripts
 from dpfix.analysis.queries.uses import attribute_uses
 from dpfix.analysis.queries.wrapping import contents, wrapping
 from dpfix.analysis.runs.outside import run_outside
+from dpfix.analysis.runs.outside_starts import is_data_code, outside_starts
 from dpfix.analysis.runs.parameters import MAX_CALLERS, supplied_arguments
 
 Evidence = Literal["gpu", "module", "argument"]
 """What the other tensor is: shown to be on a `gpu`, or else part of a `module`'s computation, or
 just an `argument`."""
 
-_MAKERS = torch_api.FACTORIES | torch_api.RANDOM_FACTORIES | torch_api.LEGACY_TYPES | {"from_numpy"}
-_MAKES_A_TENSOR = re.compile(rf"\b(?:{'|'.join(_MAKERS)})\b")
-_WORD = re.compile(r"\w+")
-_DATA_METHODS = ("__getitem__", "__iter__", "__next__")
 _CALLER_LEVELS = 3
 
 
@@ -49,10 +42,11 @@ def mixings_outside_forward(program: Program, file: File) -> list[OutsideMixing]
 
 def _find(program: Program, file: File) -> Iterator[OutsideMixing]:
     by_node: dict[ast.AST, list[tuple[Function, Facts, Origin]]] = defaultdict(list)
-    for function in _candidates(program, file):
+    for function in outside_starts(program, file):
         facts = run_outside(program, function)
         for origin in facts.origins:
             if origin.meetings and _is_own_cpu_tensor(program, origin, file):
+                program.eventful_functions.add(function.qualified_name)
                 by_node[origin.site.node].append((function, facts, origin))
     paths = program.forward_paths(file, even_uneventful=True) if by_node else []
     on_a_path = {function for path in paths for function in path.facts.entered}
@@ -81,57 +75,6 @@ def _is_own_cpu_tensor(program: Program, origin: Origin, file: File) -> bool:
     seen = {step.site.node for step in origin.attribute.assignments if not step.late}
     uses = attribute_uses(program, origin.attribute.owner, origin.attribute.name)
     return not any(use.is_store and use.statement not in seen for _, use in uses)
-
-
-def _candidates(program: Program, file: File) -> Iterator[Function]:
-    """The functions that may get hold of a CPU tensor, and that forward does not seem to reach."""
-    entered = {function for path in program.forward_paths(file) for function in path.facts.entered}
-    nodes = (node for node in file.definitions if isinstance(node, ast.FunctionDef))
-    functions = [file.function_at(node, None, None) for node in nodes]
-    functions += (method for cls in file.classes for method in cls.methods.values())
-    functions = [f for f in functions if f.name != "forward" and not f.outer]
-    texts = {function: syntax.lines_text(file.source, function.node) for function in functions}
-    makers = {function for function, text in texts.items() if _MAKES_A_TENSOR.search(text)}
-    sources = {maker.name for maker in makers} - {"__init__"}
-    for function in functions:
-        cls = function.owner
-        if function in entered or _is_data_code(program, function):
-            continue
-        if cls is None or not program.lineage(cls).is_module:
-            is_wanted = function in makers
-        elif function.name == "__init__":
-            is_wanted = function in makers and program.blueprint(cls).facts.has(CLASH)
-        else:
-            held = _cpu_attributes(program, cls) if cls.methods.get("__init__") in makers else set()
-            words = _WORD.findall(texts[function])
-            is_wanted = (
-                function in makers or not (sources.isdisjoint(words) and held.isdisjoint(words))
-            ) and not _belongs_to_the_constructor(program, function)
-        if is_wanted:
-            yield function
-
-
-def _cpu_attributes(program: Program, cls: Class) -> set[str]:
-    return {
-        name
-        for name, attribute in program.attributes(cls).items()
-        if not attribute.registered and getattr(attribute.value, "place", None) is Place.CPU
-    }
-
-
-def _belongs_to_the_constructor(program: Program, method: Function) -> bool:
-    """It runs before the module is moved, also if it is only handed to `apply`."""
-    assert method.owner
-    entered = program.blueprint(method.owner).facts.entered
-    return any(function.mentions(method.name) for function in entered if function is not method)
-
-
-def _is_data_code(program: Program, function: Function) -> bool:
-    lineage = program.lineage(function.owner) if function.owner else None
-    if lineage is None or lineage.is_module:
-        return False
-    is_torchs = any(base.startswith("torch.utils.data.") for base in lineage.external)
-    return is_torchs or any(map(lineage.declares, _DATA_METHODS))
 
 
 def _judge(
@@ -188,21 +131,27 @@ def _moves_before_calls(program: Program, method: Function, cls: Class) -> Itera
 
 def _shown_on_a_gpu(program: Program, function: Function, made: ast.AST) -> Site | None:
     """Where, in a run of the function or of its callers, the stray meets what was sent to a GPU."""
-    starts: list[Function | File] = [function]
-    for _ in range(_CALLER_LEVELS + 1):
-        for start in starts:
-            facts = run_outside(program, start)
-            # A module that the code builds and never moves has its weights on the CPU.
-            has_a_gpu = facts.moves or function.name == "__init__"
-            origins = (o for o in facts.origins if o.site.node is made and has_a_gpu)
-            for meeting in (meeting for origin in origins for meeting in origin.meetings):
-                if _meets_a_placed_tensor(meeting):
-                    return next(meeting.operation.callers(), meeting.operation)
-        callers = (
-            c for start in starts if isinstance(start, Function) for c in _callers(program, start)
-        )
-        starts = list(dict.fromkeys(callers))[:MAX_CALLERS]
+    runs = program.remember(("caller runs", function), lambda: list(_runs_from(program, function)))
+    for facts in runs:
+        # A module that the code builds and never moves has its weights on the CPU.
+        has_a_gpu = facts.moves or function.name == "__init__"
+        origins = (origin for origin in facts.origins if origin.site.node is made and has_a_gpu)
+        for meeting in (meeting for origin in origins for meeting in origin.meetings):
+            if _meets_a_placed_tensor(meeting):
+                return next(meeting.operation.callers(), meeting.operation)
     return None
+
+
+def _runs_from(program: Program, function: Function) -> Iterator[Facts]:
+    """The runs of a function, of its callers, and so on outwards."""
+    starts: list[Function | File] = [function]
+    on_the_way: frozenset[Function] = frozenset()
+    for _ in range(_CALLER_LEVELS + 1):
+        yield from (run_outside(program, start, on_the_way) for start in starts)
+        functions = [start for start in starts if isinstance(start, Function)]
+        on_the_way = on_the_way.union(functions)
+        callers = dict.fromkeys(c for callee in functions for c in _callers(program, callee))
+        starts = [caller for caller in callers if caller not in on_the_way][:MAX_CALLERS]
 
 
 def _callers(program: Program, function: Function) -> Iterator[Function | File]:
@@ -219,9 +168,7 @@ def _serves_the_cpu(program: Program, function: Function) -> bool:
         return True
     for file, use in program.references(function.file, function.name):
         user = file.enclosing(use.parents)
-        if getattr(use.parent, "arg", "") == "collate_fn" or (
-            user and _is_data_code(program, user)
-        ):
+        if getattr(use.parent, "arg", "") == "collate_fn" or (user and is_data_code(program, user)):
             return True
     supplied = supplied_arguments(program, function).values()
     given = [tensor for value in supplied for tensor in tensors_in(force(value))]

@@ -84,7 +84,7 @@ def subclasses(program: Program, cls: Class) -> list[Class]:
 
 def is_reflected(program: Program, cls: Class, name: str, access: Literal["get", "set"]) -> bool:
     """Whether `getattr` or `setattr` may reach an attribute whose name stands in a string."""
-    strings = [s for _, s in program.strings(cls.file, name) if syntax.literal(s.node) == name]
+    strings = [s for _, s in program.strings_equal_to(cls.file, name)]
     for string in strings:
         reader = getattr(string.parent, "func", None) or getattr(string.parent, "value", None)
         if reader and not syntax.identifiers(reader).isdisjoint(

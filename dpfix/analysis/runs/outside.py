@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from dpfix.analysis.domain.events import Arguments
@@ -22,17 +23,36 @@ from dpfix.analysis.domain.values import (
 from dpfix.analysis.interpreter.frame import Frame
 from dpfix.analysis.interpreter.functions import run_body
 from dpfix.analysis.libraries.replica_run import ReplicaRun
+from dpfix.analysis.libraries.summaries import is_unusual
 from dpfix.analysis.project.scopes import File, Function
+from dpfix.analysis.runs.outside_starts import cpu_tensor_makers
 from dpfix.analysis.runs.parameters import forward_arguments, supplied_arguments
 
 if TYPE_CHECKING:
     from dpfix.analysis.program import Program
 
 
+@dataclass(slots=True, eq=False)
 class OutsideRun(ReplicaRun):
     """Here `Place.MODEL` is wherever the code sends tensors, or where a method's weights are."""
 
-    __slots__ = ()
+    on_the_way: frozenset[Function] = frozenset()
+    """The functions by which the start may reach the one that is asked about."""
+
+    def enter(
+        self, frame: Frame, callee: Frame, arguments: Arguments, run: Callable[[], Value]
+    ) -> Value:
+        """Most calls neither make a stray nor get one."""
+        function, given = callee.function, arguments.all()
+        assert function
+        if (
+            function in self.on_the_way
+            or (self.root and self.root in callee.names.values())
+            or function in cpu_tensor_makers(self.program, function.file)
+            or any(is_unusual(value) for _, value in given)
+        ):
+            return ReplicaRun.enter(self, frame, callee, arguments, run)
+        return self.call_unknown(frame, arguments)
 
     def follows(self, frame: Frame, routine: Routine, arguments: Arguments) -> bool:
         """Nothing says where the weights of another module than the start's are."""
@@ -40,27 +60,26 @@ class OutsideRun(ReplicaRun):
 
     def call_unknown(self, frame: Frame, arguments: Arguments) -> Value:
         """`model(x.cuda())` is on a GPU too."""
-        result, given = super().call_unknown(frame, arguments), arguments.first
+        result, given = ReplicaRun.call_unknown(self, frame, arguments), arguments.first
         if type(result) is Tensor and type(given) is Tensor and given.place is Place.MODEL:
             return Tensor(Place.MODEL, result.subject, result.roots)
         return result
 
 
-def run_outside(program: Program, start: Function | File) -> Facts:
-    def run() -> Facts:
-        if isinstance(start, File):
-            frame = Frame(OutsideRun(program), start)
-            frame.run.top = frame
-            frame.execute(start.source.tree.body)
-        else:
-            run_body(frame := _entry(program, start))
-        return frame.run.facts
+def run_outside(
+    program: Program, start: Function | File, on_the_way: frozenset[Function] = frozenset()
+) -> Facts:
+    run = OutsideRun(program, on_the_way=on_the_way)
+    if isinstance(start, File):
+        run.top = Frame(run, start)
+        run.top.execute(start.source.tree.body)
+    else:
+        run_body(_entry(run, start))
+    return run.facts
 
-    return program.remember(("outside", start), run, Facts())
 
-
-def _entry(program: Program, function: Function) -> Frame:
-    run, cls = OutsideRun(program), function.owner
+def _entry(run: OutsideRun, function: Function) -> Frame:
+    program, cls = run.program, function.owner
     names = forward_arguments(function, run.facts)
     if not function.is_method and function.positional:
         subject = Subject(function.positional[0].arg, 0)
