@@ -11,6 +11,7 @@ from dpfix.engine.discovery import find_targets
 from dpfix.engine.findings import Skipped
 from dpfix.engine.linking import check_jobs
 from dpfix.engine.paths import display_path, real_path
+from dpfix.engine.pins import pinned_torch
 from dpfix.engine.results import FileResult, Result
 from dpfix.engine.roots import RootFinder
 from dpfix.engine.settings import Settings, SettingsError, load_settings
@@ -127,12 +128,14 @@ def _per_folder(settings: SettingsSource) -> Callable[[Path], Settings]:
 def _planner(
     settings_for: Callable[[Path], Settings], roots: RootFinder, patch: bool
 ) -> Callable[[Path, str], Job]:
-    read_baseline = cache(read_fingerprints)
+    read_baseline, read_pin = cache(read_fingerprints), cache(pinned_torch)
 
     def plan(path: Path, name: str) -> Job:
-        settings = settings_for(path.parent)
+        settings, root = settings_for(path.parent), roots.root_of(path.parent)
+        if settings.torch_version is None and (pinned := read_pin(root)):
+            settings = replace(settings, torch_version=pinned)
         accepted = read_baseline(settings.baseline) if settings.baseline else frozenset()
-        return Job(path, name, roots.cwd, roots.root_of(path.parent), settings, accepted, patch)
+        return Job(path, name, roots.cwd, root, settings, accepted, patch)
 
     return plan
 

@@ -41,7 +41,7 @@ def main() -> int:
         if sys.stderr.isatty():
             print(f"{number}/{len(names)}", end="\r", file=sys.stderr)
         original = SuiteFile(name, (folder / name).read_bytes(), helpers)
-        patched = SuiteFile(name, _patch(original), helpers)
+        patched = SuiteFile(name, _patch(original, options.unsafe_fixes), helpers)
         totals["patched files"] += patched != original
         if patched != original or listed or options.files:
             totals += _measure(runner, original, patched, listed[name] if listed else None)
@@ -58,6 +58,7 @@ def _parse_arguments() -> argparse.Namespace:
     parser.add_argument("checkout", type=Path, help="a clone of jansel/pytorch-jit-paritybench")
     parser.add_argument("--only", type=Path, help="a TSV of cases, with `file` and `index` columns")
     parser.add_argument("--files", default="", help="only files whose name contains this text")
+    parser.add_argument("--unsafe-fixes", action="store_true", help="apply those too")
     parser.add_argument(
         "--cache",
         type=Path,
@@ -84,12 +85,12 @@ def _read_list(path: Path) -> dict[str, list[int]]:
     return listed
 
 
-def _patch(file: SuiteFile) -> bytes:
+def _patch(file: SuiteFile, unsafe_fixes: bool) -> bytes:
     # Each file is a whole project, so dpfix must not read its neighbours as context.
     with TemporaryDirectory() as folder:
         Path(folder, "pyproject.toml").touch()
         Path(folder, file.name).write_bytes(file.source)
-        result = check([file.name], Settings(), cwd=Path(folder))
+        result = check([file.name], Settings(unsafe_fixes=unsafe_fixes), cwd=Path(folder))
     for skipped in result.skipped:
         print(f"NOT ANALYSED  {skipped.path}: {skipped.reason}", flush=True)
     return next((done.patched for done in result.files if done.patch), file.source)

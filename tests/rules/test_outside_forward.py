@@ -78,3 +78,13 @@ def test_a_constructor_that_is_given_a_gpu_tensor(workbench):
     assert added(workbench, source + "Steps(torch.ones(3).cuda())") == [
         "self.register_buffer('before', torch.cat([torch.ones(1, device=betas.device), betas]))"
     ]
+
+
+def test_a_model_may_want_some_arguments_on_the_cpu(workbench):
+    train = """
+        def train(words):
+            net = Net()
+            return net(words.cuda(), torch.LongTensor([3, 2]))
+    """
+    forward = "return self.fc(x)[: int(sizes.numpy().max())]"
+    assert "DPF106" not in codes(workbench, model(forward, args="x, sizes", after=train))

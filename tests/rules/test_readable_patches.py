@@ -106,3 +106,52 @@ def test_no_line_borrows_the_device_of_one_that_still_names_its_own(workbench):
 def test_the_input_is_taken_for_a_tensor_unless_a_caller_says_otherwise(workbench, given, safety):
     source = model("return x * torch.ones(4)", "", after=f"Net().cuda()({given})")
     assert safeties(workbench, source) == [safety]
+
+
+def test_a_helper_with_no_anchor_is_given_the_device(workbench):
+    helper = """
+        def noise(shape, kind="normal"):
+            if kind == "normal":
+                return torch.randn(*shape).cuda()
+            return torch.rand(*shape).cuda()
+    """
+    source = model("return self.fc(x) + noise(x.shape, self.kind)", before=helper)
+    assert added(workbench, source) == [
+        'def noise(shape, kind="normal", device="cuda"):',
+        "return torch.randn(*shape).to(device)",
+        "return torch.rand(*shape).to(device)",
+        "return self.fc(x) + noise(x.shape, self.kind, device=x.device)",
+    ]
+
+
+def test_a_local_device_is_changed_where_it_is_set(workbench):
+    forward = """
+        y = self.fc(x)
+        device = torch.device("cuda")
+        return y + torch.ones(4, device=device) + torch.zeros(4).to(device)
+    """
+    assert added(workbench, model(forward)) == ["device = x.device"]
+
+
+def test_what_the_statement_looks_into_needs_no_test_for_none(workbench):
+    init = FC + "self.table = torch.ones(2, 4, requires_grad=True) if rest else None"
+    forward = "return self.fc(x) * self.table[0] + self.table[1] + self.table[0]"
+    assert added(workbench, model(forward, init)) == [
+        "table = self.table.to(x.device)",
+        "return self.fc(x) * table[0] + table[1] + table[0]",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "pin", "is_old"),
+    [
+        ("requirements.txt", "numpy\ntorch==1.2.0\ntorchvision==0.4", True),
+        ("environment.yml", "dependencies:\n  - pytorch=1.4.0", True),
+        ("requirements.txt", "torch>=1.2", False),
+        ("requirements.txt", "torchvision==0.4\ntorch==2.1.0", False),
+    ],
+)
+def test_a_patch_runs_on_the_torch_that_the_project_pins(workbench, name, pin, is_old):
+    workbench.write(name, pin)
+    source = model("return self.fc(x) * self.gain", FC + "self.gain = torch.ones(4)")
+    assert ("persistent" not in added(workbench, source)[0]) == is_old

@@ -96,6 +96,10 @@ class Index:
 
         return self.remember(("strings", file, text), find)
 
+    def users(self, file: File, word: str) -> Iterator[File]:
+        """Those of a file's users that have a word."""
+        return self._files_with(file, word, nearby=False)
+
     def _files_with(self, file: File, word: str, nearby: bool) -> Iterator[File]:
         if word in file.source.text:
             yield file

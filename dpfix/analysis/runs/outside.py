@@ -10,6 +10,7 @@ from dpfix.analysis.domain.events import Arguments
 from dpfix.analysis.domain.evidence import Subject
 from dpfix.analysis.domain.facts import Facts
 from dpfix.analysis.domain.values import (
+    UNKNOWN,
     Module,
     Object,
     Place,
@@ -24,7 +25,7 @@ from dpfix.analysis.interpreter.frame import Frame
 from dpfix.analysis.interpreter.functions import run_body
 from dpfix.analysis.libraries.replica_run import ReplicaRun
 from dpfix.analysis.libraries.summaries import is_unusual
-from dpfix.analysis.project.scopes import File, Function
+from dpfix.analysis.project.scopes import Class, File, Function
 from dpfix.analysis.runs.outside_starts import cpu_tensor_makers
 from dpfix.analysis.runs.parameters import forward_arguments, supplied_arguments
 
@@ -58,6 +59,11 @@ class OutsideRun(ReplicaRun):
         """Nothing says where the weights of another module than the start's are."""
         return self.root is not None or not isinstance(routine.receiver, Module | Stale)
 
+    def construct(self, frame: Frame, cls: Class, arguments: Arguments) -> Value | None:
+        """What a module does with its arguments is judged on its own forward path."""
+        is_a_module = self.program.lineage(cls).is_module
+        return UNKNOWN if is_a_module else ReplicaRun.construct(self, frame, cls, arguments)
+
     def call_unknown(self, frame: Frame, arguments: Arguments) -> Value:
         """`model(x.cuda())` is on a GPU too."""
         result, given = ReplicaRun.call_unknown(self, frame, arguments), arguments.first
@@ -75,6 +81,10 @@ def run_outside(
         run.top.execute(start.source.tree.body)
     else:
         run_body(_entry(run, start))
+    for origin in run.facts.origins:
+        # Code that cannot be read may want a CPU tensor, and a moved one may be in a list still.
+        certain = (m for m in origin.meetings if m.kind != "optional" or m.with_weights)
+        origin.meetings = [] if origin.moved else list(certain)
     return run.facts
 
 

@@ -24,6 +24,7 @@ from dpfix.analysis import (
 from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.fixes import anchoring, legacy_types, rewrite
+from dpfix.transforms.fixes.device_parameter import pass_the_device
 from dpfix.transforms.target import Target, call_chain, once_per_node, quoted
 
 Sighting = tuple[Summary, Move]
@@ -103,15 +104,24 @@ def _report(
     for node, sites in calls.items():
         assert isinstance(node, ast.Call)
         if target.holds(sites[0]):
-            yield diagnostic(sites[0], _move_result(program, node, sites))
+            yield diagnostic(sites[0], _at_the_call(program, sightings, node, sites))
     if stuck and target.holds(first.site):
         yield diagnostic(first.site, _in_place(program, sightings, unsafe=True))
 
 
-def _move_result(program: Program, call: ast.Call, sites: list[Site]) -> Fix | None:
+def _at_the_call(
+    program: Program, sightings: list[Sighting], call: ast.Call, sites: list[Site]
+) -> Fix | None:
+    """For a helper with no anchor of its own."""
     anchor = anchoring.proved(program, [Context(site) for site in sites])
     if anchor is None:
         return None
+    path, first = sightings[0]
+    moves = [move for move in path.facts.moves if move.site.function is first.site.function]
+    if all(map(_moves_a_tensor, moves)) and (
+        edits := pass_the_device(program, moves, sites[0], anchor.device)
+    ):
+        return Fix("safe", f"Pass `{anchor.device}` to the helper.", (*edits, *anchor.definition))
     edits = rewrite.append(sites[0].file.source, call, f".to({anchor.device})")
     note = f"Move the helper's result to `{anchor.device}`."
     return Fix("safe", note, (*edits, *anchor.definition))
@@ -211,7 +221,7 @@ def _redirect(sightings: list[Sighting], device: str, unsafe: bool) -> list[Edit
     source, node = move.site.file.source, move.site.node
     if move.form == "argument":
         assert move.device_node
-        return rewrite.replace(source, move.device_node, device)
+        return rewrite.replace(source, _definition(sightings, device) or move.device_node, device)
     if move.form == "allocation":
         runs = dict.fromkeys(summary.facts for summary, _ in sightings)
         return legacy_types.on_device(runs, move.site, device) or (
@@ -222,6 +232,28 @@ def _redirect(sightings: list[Sighting], device: str, unsafe: bool) -> list[Edit
     if unsafe or all(_moves_a_tensor(other) for _, other in sightings):
         return rewrite.cuda_to(source, node, device)
     return None
+
+
+def _definition(sightings: list[Sighting], device: str) -> ast.expr | None:
+    """What a local was set to, as in `device = torch.device("cuda")`, if only moves read it."""
+    path, move = sightings[0]
+    function, variable = move.site.function, move.device_node
+    if not (function and isinstance(variable, ast.Name)):
+        return None
+    uses = [use for use in function.mentions(variable.id) if not use.receiver]
+    moves = {m.device_node: m for m in path.facts.moves if m.site.function is function}
+    if len(uses) < 2 or not all(use.node in moves for use in uses[1:]):
+        return None
+    statement, first = uses[0].parent, moves[uses[1].node]
+    if not (isinstance(statement, ast.Assign) and statement.targets == [uses[0].node]):
+        return None
+    # The anchor has to hold there as it does at the first move.
+    between = range(statement.lineno, first.site.node.lineno + 1)
+    root = device.partition(".")[0]
+    is_rebound = any(u.is_store and u.node.lineno in between for u in function.mentions(root))
+    is_tested = any(getattr(test, "lineno", 0) in between for test, _ in first.site.branch)
+    is_the_same = root in first.site.names and first.site.names[root] is move.site.names.get(root)
+    return statement.value if is_the_same and not (is_rebound or is_tested) else None
 
 
 def _moves_a_tensor(move: Move) -> bool:

@@ -51,13 +51,26 @@ def operand_guard(values: list[tuple[Value, Site]], is_doubtful: bool) -> Guard:
 
 
 def _is_not_none(site: Site) -> bool:
-    return any(
+    """It has been tested, or the statement would fail on None anyway."""
+    parents = syntax.parents_of(site.file.source, site.node)
+    statement = rebinding.statement_of(site)
+    is_looked_into = any(
+        isinstance(node, ast.Attribute | ast.Subscript) and syntax.same_code(node.value, site.node)
+        for node in (
+            ast.walk(statement) if statement and _is_unconditional(statement) else parents[-1:]
+        )
+    )
+    return is_looked_into or any(
         isinstance(test, ast.Compare)
         and isinstance(test.ops[0], ast.IsNot if passed else ast.Is)
         and syntax.literal(test.comparators[0]) is None
         and syntax.same_code(test.left, site.node)
         for test, passed in simple_tests(site.branch)
     )
+
+
+def _is_unconditional(statement: ast.stmt) -> bool:
+    return not any(isinstance(node, rebinding.MAY_SKIP_A_PART) for node in ast.walk(statement))
 
 
 def can_move(operand: Movable) -> bool:

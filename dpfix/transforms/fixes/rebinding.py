@@ -11,7 +11,7 @@ from dpfix.transforms.fixes import rewrite, spelling
 Guard = Literal["", "none", "other"]
 """What else a value may be than a tensor."""
 
-_MAY_SKIP_A_PART = (
+MAY_SKIP_A_PART = (
     *(ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp),
     *(ast.Lambda, ast.IfExp, ast.BoolOp),
 )
@@ -23,7 +23,7 @@ def statement_of(site: Site) -> ast.stmt | None:
     parents = syntax.parents_of(source, site.node)
     statement = syntax.statement_among(parents)
     is_simple = isinstance(statement, ast.Expr | ast.Assign | ast.AugAssign | ast.Return)
-    may_skip = any(isinstance(p, _MAY_SKIP_A_PART) for p in parents[parents.index(statement) :])
+    may_skip = any(isinstance(p, MAY_SKIP_A_PART) for p in parents[parents.index(statement) :])
     return (
         statement
         if is_simple and not may_skip and rewrite.stands_alone(source, statement)
