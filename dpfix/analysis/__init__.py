@@ -62,9 +62,9 @@ from dpfix.analysis.queries.anchors import (
     anchor_for,
     context_of,
     device_in_scope,
-    is_likely_the_input,
     is_on_the_replica,
     is_sure_tensor,
+    may_be_presumed,
     presumed_argument,
 )
 from dpfix.analysis.queries.argument_sources import (
@@ -285,7 +285,6 @@ __all__ = [
     "is_bare_squeeze",
     "is_changed_after",
     "is_container",
-    "is_likely_the_input",
     "is_longest",
     "is_none",
     "is_on_the_replica",
@@ -304,6 +303,7 @@ __all__ = [
     "leaves",
     "legacy_type",
     "may_be_a_named_tuple",
+    "may_be_presumed",
     "may_be_reassigned",
     "may_change_keys",
     "may_get_another_model",

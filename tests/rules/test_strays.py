@@ -185,10 +185,19 @@ def test_an_image_transform_may_return_cpu_tensors(workbench):
     assert codes(workbench, model("return x.view(-1), torch.ones(4)", "")) == ["DPF103"]
 
 
-def test_following_an_input_of_unknown_kind_is_unsafe(workbench):
-    source = model("return torch.tensor(1.0)", "")
-    assert safeties(workbench, source) == ["unsafe"]
-    assert added(workbench, source, "--unsafe-fixes") == ["return torch.tensor(1.0).to(x.device)"]
+def test_a_returned_constant_follows_an_input_of_unknown_kind(workbench):
+    assert added(workbench, model("return torch.tensor(1.0)", "")) == [
+        "return torch.tensor(1.0, device=x.device if torch.is_tensor(x) else None)"
+    ]
+    given_words = model("return torch.tensor(1.0)", "", after="Net()(['a', 'b'])")
+    assert safeties(workbench, given_words) == ["unsafe"]
+
+
+@pytest.mark.parametrize(("given", "safety"), [("torch.ones(4)", "safe"), ("load()", "unsafe")])
+def test_a_later_argument_is_a_tensor_only_if_every_caller_shows_it(workbench, given, safety):
+    after = f"Net().cuda()(None, {given})"
+    source = model("return other * torch.ones(4)", "", args="x, other", after=after)
+    assert safeties(workbench, source) == [safety]
 
 
 def test_an_rpc_import_hides_no_fault_of_an_ordinary_module(workbench):

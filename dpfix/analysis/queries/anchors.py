@@ -8,6 +8,8 @@ from dpfix.analysis.domain.evidence import Subject, passes_through
 from dpfix.analysis.domain.strays import Meeting
 from dpfix.analysis.domain.values import (
     Device,
+    Items,
+    Object,
     Place,
     Plain,
     Site,
@@ -22,6 +24,7 @@ from dpfix.analysis.project.scopes import Function
 from dpfix.analysis.queries.forward_calls import forward_calls
 from dpfix.analysis.queries.uses import is_shared_helper
 from dpfix.analysis.queries.weights import weight_anchor
+from dpfix.analysis.queries.wrapping import named_arguments
 
 
 @dataclass(frozen=True, slots=True)
@@ -155,20 +158,31 @@ def _may_guide(context: Context, value: Value | None) -> bool:
     return (subject.array_like or is_the_input or is_met) and not subject.stays_behind
 
 
-def is_likely_the_input(program: Program, context: Context, name: str) -> bool:
-    """Whether it is forward's first argument, used as a tensor, and no caller says otherwise."""
+def may_be_presumed(program: Program, context: Context, name: str) -> bool:
+    """Whether it is an argument that forward requires, and no caller passes anything but a tensor.
+
+    For the first, which is the one to split, callers that pass something unknown are no obstacle.
+    """
     value, sites = context.site.names[name], [context.site, *context.site.callers()]
     subject, entry = getattr(value, "subject", None), sites[-1].function
-    if not (subject and subject.position == 0 and entry and entry.owner):
+    if not (subject and subject.position is not None and entry and entry.owner):
         return False
     if program.entry(entry.owner) is not entry or subject.name in entry.defaults:
         return False
-    if not (subject.array_like or subject.in_arithmetic) or hints.looks_like_scalar(subject.name):
+    if hints.looks_like_scalar(subject.name) or any(
+        site.function and is_shared_helper(program, site.function, [site]) for site in sites[:-1]
+    ):
         return False
-    if any(s.function and is_shared_helper(program, s.function, [s]) for s in sites[:-1]):
-        return False
-    passed = (call.arguments.first for call in forward_calls(program, entry.owner).calls)
-    return not any(type(option) is Plain for given in passed for option in options(force(given)))
+    passed = [
+        force(option)
+        for call in forward_calls(program, entry.owner).calls
+        for parameter, _, given in named_arguments(call, entry)
+        if parameter == subject.name
+        for option in options(force(given))
+    ]
+    if subject.position == 0:
+        return not any(isinstance(option, Plain | Items | Object) for option in passed)
+    return all(type(option) is Tensor and not option.subject for option in passed)
 
 
 def is_sure_tensor(value: Value | None, site: Site) -> bool:

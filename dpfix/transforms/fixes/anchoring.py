@@ -13,12 +13,12 @@ from dpfix.analysis import (
     anchor_for,
     attribute_uses,
     device_in_scope,
-    is_likely_the_input,
     is_reflected,
+    may_be_presumed,
     presumed_argument,
 )
 from dpfix.source.edits import Edit
-from dpfix.transforms.fixes import rewrite
+from dpfix.transforms.fixes import rewrite, spelling
 
 _ENOUGH_FOR_A_PROPERTY = 4
 _PROPERTY_NAMES = ("device", "_device")
@@ -58,8 +58,14 @@ def presumed(program: Program, contexts: Sequence[Context]) -> Anchor | None:
     name = presumed_argument(contexts)
     if name is None:
         return None
-    is_likely = all(is_likely_the_input(program, context, name) for context in contexts)
-    return Anchor(f"{name}.device") if is_likely else unproved(name)
+    if not all(may_be_presumed(program, context, name) for context in contexts):
+        return unproved(name)
+    subjects = (getattr(context.site.names[name], "subject", None) for context in contexts)
+    if all(subject and (subject.array_like or subject.in_arithmetic) for subject in subjects):
+        return Anchor(f"{name}.device")
+    # Forward does nothing with it that tells a tensor from, say, a list of strings.
+    is_tensor, imports = spelling.spell(contexts[0].site, "torch.is_tensor")
+    return Anchor(f"{name}.device if {is_tensor}({name}) else None", tuple(imports))
 
 
 def unproved(code: str) -> Anchor:
