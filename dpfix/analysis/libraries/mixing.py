@@ -244,6 +244,13 @@ def _combine_in_replica(
         partners = [(operand, t) for operand, _, t in strays if t.place is Place.INPUT]
         carried = tuple(origin for _, tensor in partners for origin in tensor.origins)
         strays = [part for part in strays if part[2].place is not Place.INPUT]
+    elif not (weights or partners):
+        # Only the CPU side fails here. The result stays on the other side's GPU.
+        on_a_gpu = [part for part in strays if part[2].place is not Place.CPU]
+        for part in strays:
+            if part not in on_a_gpu:
+                meet(frame, node, part, [(n, t) for n, _, t in on_a_gpu], need(part[0]))
+        return _combine_strays(on_a_gpu, on_a_gpu, roots)
     for part in strays:
         meet(frame, node, part, partners, need(part[0]), weights)
     made = None if weights or not all(tensor.made for _, _, tensor in found) else found[0][2].made

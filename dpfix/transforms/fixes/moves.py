@@ -132,7 +132,17 @@ def at_uses(program: Program, origins: list[Origin], *, partly: bool = False) ->
     if not operands or (len(operands) < len(found) and not partly):
         return None
     may_stay = any(origin.host_uses for origin in origins)
-    return move_operands("Move it where it is used.", operands, keeps_the_original=may_stay)
+    plan = move_operands("Move it where it is used.", operands, keeps_the_original=may_stay)
+    # Baselines know a stray by the call at which it could be moved, if only unsafely.
+    entries = (m.entry for o in origins if _may_move_on_entry(o) for m in o.meetings if m.entry)
+    for entry in entries:
+        if plan and entry.operand.file not in plan.files and _operand(program, [entry]):
+            plan.handed_over_at = entry.operand
+    return plan
+
+
+def _may_move_on_entry(origin: Origin) -> bool:
+    return not (origin.peers or origin.writes or origin.host_uses)
 
 
 def _may_be_replaced(program: Program, origins: list[Origin]) -> bool:
@@ -145,7 +155,7 @@ def _place_to_move(program: Program, origin: Origin, meeting: Meeting) -> Meetin
     if meeting.kind == "written":
         return meeting if _can_swap(origin, meeting) else None
     entry = meeting.entry
-    if entry and not (origin.peers or origin.writes or origin.host_uses):
+    if entry and _may_move_on_entry(origin):
         operand = _operand(program, [entry])
         if operand and not operand.anchor.risk:
             return entry

@@ -17,6 +17,8 @@ class Plan:
     is_atomic: bool = False
     """Each step needs the others. Otherwise each file's share is harmless alone."""
     risk: str = ""
+    handed_over_at: Site | None = None
+    """The call that takes the stray to the file that is edited. It is reported at this end."""
 
     def add(self, site: Site, edits: list[Edit], anchor: Anchor) -> "Plan":
         self.steps.append((site, [*edits, *anchor.definition]))

@@ -183,9 +183,11 @@ def locate(
     if plan is None:
         return (stray.home, None) if target.holds(stray.home) else None
     own = [(site, edits) for site, edits in plan.steps if target.holds(site)]
-    if not own:
+    place = plan.handed_over_at or (own[0][0] if own else None)
+    if place is None or not target.holds(place):
         return None
-    steps = ((site.file, edits) for site, edits in (plan.steps if plan.is_atomic else own))
+    is_whole = plan.is_atomic or plan.handed_over_at
+    steps = ((site.file, edits) for site, edits in (plan.steps if is_whole else own))
     note = " ".join(filter(None, (plan.note, plan.risk, risk)))
     fix = target.fix("unsafe" if plan.risk else safety, note, steps)
-    return stray.home if target.holds(stray.home) else own[0][0], fix
+    return stray.home if target.holds(stray.home) else place, fix
