@@ -27,7 +27,10 @@ RULE = Rule(
         "`device_ids=[1]`. A device whose value cannot be read fails as soon as someone gives "
         "it an index."
     ),
-    fix_safety="Safe, under the same conditions as DPF101.",
+    fix_safety=(
+        "Safe, under the same conditions as DPF101. A helper with no tensor of its own gets a "
+        "`device` parameter, and a CUDA type becomes a factory with `dtype=` and `device=`."
+    ),
     before="""\
 class Net(nn.Module):
     def __init__(self):

@@ -63,14 +63,14 @@ RULE = Rule(
     summary="The forward path uses a tensor that is neither a buffer nor a Parameter.",
     why=(
         "`.to()` and DataParallel handle only registered tensors. A plain attribute, a global, "
-        "or a distribution built from tensors stays where it was made, and every replica shares "
+        "a field of a helper object or named tuple, or a distribution built from tensors stays where it was made, and every replica shares "
         "it."
     ),
     fix_safety=(
         "Safe. It becomes a non-persistent buffer, so checkpoints do not change. Where that "
         "could do harm (a gradient, TorchScript, a cast of the model, DistributedDataParallel, "
         "uses on the CPU, other holders), it is moved where it is used instead. Unsafe if "
-        "forward also assigns it."
+        "forward also assigns it, or if nothing shows that what it meets is a tensor."
     ),
     before="""\
 class Net(nn.Module):

@@ -43,6 +43,8 @@ def test_an_attribute_that_an_overridden_to_moves_is_left_alone(workbench):
         "blend(torch.ones(2, 4).cuda())",
         "def step(net, batch):\n    return blend(net(batch.cuda()))",
         "def step(x, to):\n    return blend(x.to(to))\nstep(load(), torch.device('cuda'))",
+        "class Coach:\n    def __init__(self):\n        self.where = 'cuda:0'\n"
+        "    def step(self, x):\n        return blend(x.to(self.where))",
     ],
 )
 def test_a_function_that_is_handed_a_gpu_tensor_is_an_error(workbench, caller):
@@ -88,3 +90,8 @@ def test_a_model_may_want_some_arguments_on_the_cpu(workbench):
     """
     forward = "return self.fc(x)[: int(sizes.numpy().max())]"
     assert "DPF106" not in codes(workbench, model(forward, args="x, sizes", after=train))
+
+
+def test_an_optional_argument_of_torchs_has_to_be_on_the_device_too(workbench):
+    loss = "def loss(self, out, y):\n    return F.cross_entropy(out, y, weight=torch.ones(4))"
+    assert codes(workbench, model("return self.fc(x)", methods=loss)) == ["DPF107"]

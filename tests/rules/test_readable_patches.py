@@ -87,7 +87,10 @@ WORDS = "\n".join(
 ALL_PARTS = "return self.part0() + self.part1() + self.part2() + self.part3()"
 
 
-@pytest.mark.parametrize(("init", "name"), [("", "device"), ("self.device = 0", "_device")])
+@pytest.mark.parametrize(
+    ("init", "name"),
+    [("", "device"), ("self.device = 0", "_device"), ("setattr(*rest)", "_device")],
+)
 def test_a_weight_that_many_lines_ask_is_named_once(workbench, init, name):
     assert added(workbench, model(ALL_PARTS, FC + init, args="words", methods=WORDS)) == [
         *[f"return self.fc(torch.ones(4).to(self.{name}))"] * 4,

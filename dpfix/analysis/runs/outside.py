@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING
 from dpfix.analysis.domain.events import Arguments
 from dpfix.analysis.domain.evidence import Subject
 from dpfix.analysis.domain.facts import Facts
+from dpfix.analysis.domain.strays import Meeting
 from dpfix.analysis.domain.values import (
     UNKNOWN,
     Module,
@@ -82,10 +84,16 @@ def run_outside(
     else:
         run_body(_entry(run, start))
     for origin in run.facts.origins:
-        # Code that cannot be read may want a CPU tensor, and a moved one may be in a list still.
-        certain = (m for m in origin.meetings if m.kind != "optional" or m.with_weights)
-        origin.meetings = [] if origin.moved else list(certain)
+        # After `parts[i] = parts[i].cuda()`, the list seems to hold the CPU tensor still.
+        origin.meetings = [] if origin.moved else list(filter(_is_certain, origin.meetings))
     return run.facts
+
+
+def _is_certain(meeting: Meeting) -> bool:
+    """A module that cannot be read may want some of its arguments on the CPU."""
+    site = meeting.operation
+    is_torchs = isinstance(site.node, ast.Call) and site.file.dotted(site.node.func) != ""
+    return is_torchs or meeting.with_weights or meeting.kind != "optional"
 
 
 def _entry(run: OutsideRun, function: Function) -> Frame:
@@ -97,7 +105,7 @@ def _entry(run: OutsideRun, function: Function) -> Frame:
     if cls and function.is_method and function.positional:
         if program.lineage(cls).is_module:
             run.root = program.blueprint(cls).module
-        instance = run.root or Object(cls, None, run)
+        instance = run.root or _constructed(run, cls, function)
         names[function.positional[0].arg] = (
             Type(cls) if "classmethod" in function.decorators else instance
         )
@@ -105,6 +113,14 @@ def _entry(run: OutsideRun, function: Function) -> Frame:
         run.root = None  # Its weights are not on any GPU yet.
         names.update(_gpu_arguments(program, function))
     return Frame(run, function.file, function, names)
+
+
+def _constructed(run: OutsideRun, cls: Class, method: Function) -> Value:
+    """An instance as its constructor leaves it, which tells where `self.device` is."""
+    constructor = run.program.lineage(cls).method("__init__")
+    if constructor is None or constructor is method or not constructor.positional:
+        return Object(cls, None, run)
+    return run.program.quick_setup(constructor).names.get(constructor.positional[0].arg, UNKNOWN)
 
 
 def _gpu_arguments(program: Program, function: Function) -> Iterator[tuple[str, Tensor]]:

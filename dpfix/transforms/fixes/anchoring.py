@@ -13,7 +13,6 @@ from dpfix.analysis import (
     anchor_for,
     attribute_uses,
     device_in_scope,
-    is_reflected,
     may_be_presumed,
     presumed_argument,
 )
@@ -110,12 +109,13 @@ def _weights_needed(program: Program, cls: Class) -> Counter[str | None]:
 
 
 def _is_free(program: Program, cls: Class, name: str) -> bool:
-    """Assigning to a property raises, and a library's base class may have the name."""
+    """Assigning to a property raises, `hasattr` would find it, and a base class may have one."""
     lineage = program.lineage(cls)
     return (
         set(lineage.external) <= {"torch.nn.Module", "builtins.object"}
         and not lineage.declares(name)
         and not any(use.is_store for _, use in attribute_uses(program, cls, name))
-        and not is_reflected(program, cls, name, "set")
+        and not program.strings_equal_to(cls.file, name)
+        and (name.startswith("_") or not any(program.calls(cls.file, "setattr", nearby=True)))
         and "*" not in program.attributes(cls)
     )
