@@ -62,9 +62,9 @@ RULE = Rule(
     name="tensor-attribute",
     summary="The forward path uses a tensor that is neither a buffer nor a Parameter.",
     why=(
-        "`.to()` and DataParallel handle only registered tensors. A plain attribute, a global, "
-        "a field of a helper object or named tuple, or a distribution built from tensors stays where it was made, and every replica shares "
-        "it."
+        "`.to()` and DataParallel handle only registered tensors. A plain attribute, a global, a "
+        "field of a helper object or named tuple, or a distribution built from tensors stays where "
+        "it was made, and every replica shares it."
     ),
     fix_safety=(
         "Safe. It becomes a non-persistent buffer, so checkpoints do not change. Where that "
