@@ -2,8 +2,8 @@
 
 Run from the repository root: python -m scripts.paritybench CHECKOUT
 
-With no filter it hunts for regressions, so it runs only the files that the patch changes. It uses
-the projects whose names start with a digit or a to k. The rest are held out, and never read.
+With no filter it hunts for regressions, so it runs only the cases that can reach a changed line. It
+uses the projects whose names start with a digit or a to k. The rest are held out, and never read.
 """
 
 import argparse
@@ -16,6 +16,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from dpfix.engine.api import Settings, check
+from scripts.paritybench.reach import cases_reaching_the_patch
 from scripts.paritybench.running import Runner
 from scripts.paritybench.sandbox import load_seccomp
 from scripts.paritybench.worker import Outcome, SuiteFile
@@ -43,8 +44,11 @@ def main() -> int:
         original = SuiteFile(name, (folder / name).read_bytes(), helpers)
         patched = SuiteFile(name, _patch(original, options.unsafe_fixes), helpers)
         totals["patched files"] += patched != original
-        if patched != original or listed or options.files:
+        if listed or options.files:
             totals += _measure(runner, original, patched, listed[name] if listed else None)
+        elif patched != original:
+            reaching = cases_reaching_the_patch(original.source, patched.source)
+            totals += _measure(runner, original, patched, reaching)
     _print_totals(totals, len(names))
     return 1 if totals["REGRESSION"] or totals["CHANGED OUTPUT"] else 0
 
@@ -97,10 +101,10 @@ def _patch(file: SuiteFile, unsafe_fixes: bool) -> bytes:
 
 
 def _measure(
-    runner: Runner, original: SuiteFile, patched: SuiteFile, listed: list[int] | None
+    runner: Runner, original: SuiteFile, patched: SuiteFile, chosen: list[int] | None
 ) -> Counter[str]:
     classes = [name.decode() for name in _CASE.findall(original.source)]
-    indices = listed or list(range(len(classes)))
+    indices = list(range(len(classes))) if chosen is None else chosen
     cpu_before = runner.run(original, indices, "cpu")
     usable = [index for index in indices if not cpu_before[index].error]
     cpu_after = runner.run(patched, usable, "cpu")
@@ -115,7 +119,7 @@ def _measure(
 
     def judge(index: int) -> tuple[str, Outcome | None]:
         if index not in usable:
-            return "not run", cpu_before[index] if listed else None
+            return "not run", None
         if cpu_after[index].error:
             return "REGRESSION", cpu_after[index]
         if gpus_after[index].error and not gpus_before[index].error:

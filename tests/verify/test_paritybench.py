@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from scripts.paritybench.reach import cases_reaching_the_patch
 from tests.verify import forks
 
 pytestmark = [
@@ -28,7 +29,7 @@ RESULTS = {
 DRIVER = """
 import scripts.paritybench.__main__ as script
 
-script._patch = lambda file: (
+script._patch = lambda file, unsafe_fixes: (
     file.source.replace(b"ones(4)", b"ones(4).to(x)")
     .replace(b"x.relu()", b"x.relu().cpu()")
     .replace(b"x * 2", b"x * 3")
@@ -54,7 +55,7 @@ def test_every_verdict(tmp_path):
     root = str(Path(__file__).parents[2])
     driver = f"import sys; sys.path.insert(0, {root!r})\n{DRIVER}"
     done = subprocess.run(
-        [sys.executable, "-c", driver, ".", "--cache", "cache"],
+        [sys.executable, "-c", driver, ".", "--files", "a", "--cache", "cache"],
         cwd=tmp_path,
         capture_output=True,
         text=True,
@@ -71,3 +72,14 @@ def test_every_verdict(tmp_path):
     assert "at test_a.py:6: def forward(self, x): return x + torch.zeros(4)" in done.stdout
     assert not (tmp_path / "written").exists()
     assert done.returncode == 1
+
+
+def test_a_case_that_uses_a_changed_helper_is_run():
+    source = b"""
+def helper(): return 1
+class Child: value = helper()
+class Parent(Child): pass
+class Other: pass
+TESTCASES = [(Other,), (Parent,), (Other, lambda: Child())]
+"""
+    assert cases_reaching_the_patch(source, source.replace(b"1", b"2")) == [1, 2]
