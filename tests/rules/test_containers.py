@@ -124,3 +124,15 @@ def test_a_lambda_becomes_a_method(workbench):
     ]
     closed = "fc = self.fc = nn.Linear(4, 4)\nself.step = lambda h: fc(h)"
     assert "return self.fc(h)" in added(workbench, model("return self.step(x)", closed))
+
+
+def test_a_sequential_may_be_given_one_of_its_own_class(workbench):
+    chain = """
+        class Chain(nn.Sequential):
+            def __init__(self, *layers):
+                super().__init__(*layers)
+    """
+    init = "self.fc = Chain(Chain(nn.Linear(4, 4)))"
+    assert codes(workbench, model("return self.fc(torch.ones(4))", init, before=chain)) == [
+        "DPF103"
+    ]

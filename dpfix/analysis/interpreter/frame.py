@@ -67,6 +67,8 @@ class Run:
     stack: list[Function] = field(default_factory=list)
     contexts: list[Value] = field(default_factory=list)
     """Those of the `with` blocks that are open."""
+    containers: list[Value] = field(default_factory=list)
+    """Those whose members are being called. A class's instances are one, so one may hold itself."""
     repeats: int = 0
     """The calls to functions that had run before."""
     last_calls: dict[Function, tuple[Names, Value]] = field(default_factory=dict)

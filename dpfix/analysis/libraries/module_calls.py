@@ -44,7 +44,12 @@ def call_module(frame: Frame, module: Module, arguments: Arguments) -> Value:
     if not run.in_replica:
         return _call_in_setup(frame, module, arguments)
     if module.layer == "Sequential":
-        return _call_sequence(frame, module, arguments)
+        if module.children in run.containers:
+            return call_unknown_module(frame, arguments, weights=True)
+        run.containers.append(module.children or module)
+        result = _call_sequence(frame, module, arguments)
+        run.containers.pop()
+        return result
     if module.layer and module.layer != "Module":
         return apply_model(frame, f"torch.nn.{module.layer}.forward", arguments, module) or UNKNOWN
     return call_unknown_module(frame, arguments, weights=module.certain)
