@@ -56,7 +56,7 @@ from dpfix.analysis.project.scopes import Class, File, Function
 from dpfix.analysis.project.syntax import Located
 from dpfix.analysis.project.workspace import Workspace
 from dpfix.analysis.queries import dropped, inputs, samples
-from dpfix.analysis.queries.across_samples import mixings
+from dpfix.analysis.queries.across_samples import sample_mixings
 from dpfix.analysis.queries.anchors import (
     Context,
     anchor_for,
@@ -75,7 +75,7 @@ from dpfix.analysis.queries.argument_sources import (
 )
 from dpfix.analysis.queries.argument_uses import Use, argument_uses, parameter_uses, passed_for
 from dpfix.analysis.queries.assumed_wraps import scripts_as_if_wrapped
-from dpfix.analysis.queries.batch_objects import may_be_a_named_tuple, tensor_fields
+from dpfix.analysis.queries.batch_objects import fields_computed_with, may_be_a_named_tuple
 from dpfix.analysis.queries.batch_trace import Entry, Squeezed, Trace, is_bare_squeeze
 from dpfix.analysis.queries.buffer_hazards import buffer_obstacle
 from dpfix.analysis.queries.callers import call_without_moving, constructing_scripts
@@ -91,7 +91,7 @@ from dpfix.analysis.queries.checkpoint_keys import (
     receivers_at,
     runs_that_load,
 )
-from dpfix.analysis.queries.computation import Scope, Term
+from dpfix.analysis.queries.computation import Term, TermScope
 from dpfix.analysis.queries.container_uses import (
     ITERATORS,
     followed,
@@ -100,7 +100,6 @@ from dpfix.analysis.queries.container_uses import (
     only_reads,
 )
 from dpfix.analysis.queries.copies import copies_a_model, pickles_a_model
-from dpfix.analysis.queries.editable_calls import editable_calls
 from dpfix.analysis.queries.forward_calls import forward_calls
 from dpfix.analysis.queries.hiding import reason_to_stay_hidden
 from dpfix.analysis.queries.holders import (
@@ -117,9 +116,9 @@ from dpfix.analysis.queries.layouts import (
     Layout,
     argument_layouts,
     has_time_major_input,
-    passed,
     result_layout,
     trace_of,
+    values_passed,
 )
 from dpfix.analysis.queries.model_calls import casts_a_model
 from dpfix.analysis.queries.outside import OutsideMixing, mixings_outside_forward
@@ -133,7 +132,6 @@ from dpfix.analysis.queries.placement import (
 )
 from dpfix.analysis.queries.reductions import reduction_of
 from dpfix.analysis.queries.size_sources import (
-    argument_for,
     defaulted_parameter,
     size_sources,
     stored_value,
@@ -221,12 +219,12 @@ __all__ = [
     "Plain",
     "Program",
     "Routine",
-    "Scope",
     "Site",
     "Squeezed",
     "Summary",
     "Tensor",
     "Term",
+    "TermScope",
     "Trace",
     "Type",
     "Use",
@@ -238,7 +236,6 @@ __all__ = [
     "Write",
     "anchor_for",
     "are_related",
-    "argument_for",
     "argument_layouts",
     "argument_uses",
     "as_forward",
@@ -265,8 +262,8 @@ __all__ = [
     "device_ids",
     "device_in_scope",
     "dropped",
-    "editable_calls",
     "exclude_each_other",
+    "fields_computed_with",
     "find_holders",
     "followed",
     "force",
@@ -309,14 +306,12 @@ __all__ = [
     "may_get_another_model",
     "may_place_itself",
     "mismatches",
-    "mixings",
     "mixings_outside_forward",
     "named_arguments",
     "only_reads",
     "options",
     "parameter_risk",
     "parameter_uses",
-    "passed",
     "passed_for",
     "passes_through",
     "per_gpu",
@@ -330,6 +325,7 @@ __all__ = [
     "registration_of",
     "result_layout",
     "runs_that_load",
+    "sample_mixings",
     "samples",
     "scripts_as_if_wrapped",
     "setting",
@@ -344,13 +340,13 @@ __all__ = [
     "subclasses",
     "supplied_arguments",
     "syntax",
-    "tensor_fields",
     "tensors_in",
     "torch_api",
     "trace_of",
     "unconverted",
     "unpickled_on_the_cpu",
     "uses_one_gpu",
+    "values_passed",
     "variable_mentions",
     "walks_own_children",
     "weight_anchor",

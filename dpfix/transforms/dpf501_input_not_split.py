@@ -15,6 +15,7 @@ from dpfix.analysis import (
     argument_uses,
     batch_rows,
     called_paths,
+    fields_computed_with,
     force,
     hints,
     inputs,
@@ -22,12 +23,15 @@ from dpfix.analysis import (
     may_be_a_named_tuple,
     per_sample_parts,
     samples,
-    tensor_fields,
     wrapped_calls,
 )
 from dpfix.transforms.diagnostic import Diagnostic, Fix
-from dpfix.transforms.fixes import batch_objects, per_sample, unbatched
-from dpfix.transforms.fixes.signatures import NoFixError
+from dpfix.transforms.fixes import (
+    batch_objects,
+    per_sample,
+    unbatched,
+)
+from dpfix.transforms.fixes.attempts import NoFixError, attempt
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Related, Target, once_per_node, quoted
 
@@ -106,15 +110,10 @@ def _at_call(
 def _report(target: Target, wrapper: Wrapper, given: Input) -> Diagnostic | None:
     if given.fault is None:
         return None
-    problem, advice, mend = _FAULTS[given.fault]
-    try:
-        _require_a_known_batch_dim(given)
-        fix, advice = mend(target, given), ""
-    except NoFixError as reason:
-        advice = (
-            f"{advice.format(fields=_listed(_fields(given)))} There is no fix, because {reason}."
-        )
-        fix = None
+    problem, advice, _ = _FAULTS[given.fault]
+    fix, advice = attempt(
+        lambda: _mend(target, given), advice.format(fields=_listed(_fields(given)))
+    )
     related: list[Related] = [
         (wrapper.site, "wrapped here"),
         (given.subject.iterated, "forward iterates over it"),
@@ -125,15 +124,16 @@ def _report(target: Target, wrapper: Wrapper, given: Input) -> Diagnostic | None
     return target.report(CODE, given.site, message, related=related, fix=fix, advice=advice)
 
 
-def _require_a_known_batch_dim(given: Input) -> None:
+def _mend(target: Target, given: Input) -> Fix:
+    assert given.fault
     if isinstance(given.node, ast.Starred):
         raise NoFixError("it is passed with `*`")
-    if given.fault in (Fault.OBJECT, Fault.MAPPING):
-        return
-    if given.dim not in ((0,) if given.fault in (Fault.PACKED, Fault.SAMPLES) else (0, 1)):
-        raise NoFixError("the wrapper does not split dim 0")
-    if given.dim == 0 and given.fault is not Fault.PACKED and samples.takes_time_first(given.path):
-        raise NoFixError("the other inputs have to be split by sample first")
+    if given.fault not in (Fault.OBJECT, Fault.MAPPING):
+        if given.dim not in ((0,) if given.fault in (Fault.PACKED, Fault.SAMPLES) else (0, 1)):
+            raise NoFixError("the wrapper does not split dim 0")
+        if given.fault is not Fault.PACKED and given.is_split_along_time:
+            raise NoFixError("the other inputs have to be split by sample first")
+    return _FAULTS[given.fault][2](target, given)
 
 
 def _fields(given: Input) -> list[str]:
@@ -196,7 +196,7 @@ def _in_forward(target: Target, summary: Summary) -> Iterator[Diagnostic]:
     """With no call in sight, the fields that forward reads show a batch object."""
     for name, subject in summary.facts.arguments.items():
         is_object = subject.fields and not hints.looks_like_settings(name)
-        fields = list(tensor_fields(target.program, summary, name)) if is_object else []
+        fields = list(fields_computed_with(target.program, summary, name)) if is_object else []
         site = next((subject.fields[field][1] for field in fields if field in subject.fields), None)
         if (
             site

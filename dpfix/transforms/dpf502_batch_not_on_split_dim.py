@@ -12,21 +12,21 @@ from dpfix.analysis import (
     has_time_major_input,
     is_switched_off,
     options,
-    passed,
     result_layout,
     tensors_in,
     trace_of,
+    values_passed,
     wrapped_calls,
 )
-from dpfix.transforms.diagnostic import Diagnostic, Fix
+from dpfix.transforms.diagnostic import Diagnostic
 from dpfix.transforms.fixes import batch_dims
-from dpfix.transforms.fixes.boundary import NoFixError
+from dpfix.transforms.fixes.attempts import attempt
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Related, Target, once_per_node
 
 CODE = "DPF502"
 
-Fault = tuple[Site, str, str]
+_Problem = tuple[Site, str, str]
 """Where it is, what is wrong, and what to do."""
 
 
@@ -40,20 +40,15 @@ def _reports(target: Target, summary: Summary, dim: object) -> Iterator[Diagnost
         for fault in (*_arguments(target, summary, dim), *_results(target, summary, dim))
         if target.holds(fault[0]) and not is_switched_off(summary.facts, fault[0])
     ]
-    fix: Fix | None = None
-    obstacle = ""
-    try:
-        fix = batch_dims.fix_for(target, summary) if faults else None
-    except NoFixError as reason:
-        obstacle = f" There is no fix, because {reason}."
     for site, message, advice in faults:
+        fix, advice = attempt(lambda: batch_dims.fix_for(target, summary), advice)
         yield target.report(
             CODE,
             site,
             message,
             related=_wrap_of(target, summary),
             fix=fix,
-            advice="" if fix else advice + obstacle,
+            advice=advice,
         )
 
 
@@ -62,7 +57,7 @@ def _wrap_of(target: Target, summary: Summary) -> list[Related]:
     return [(wrapper.site, "wrapped here")] if wrapper else []
 
 
-def _arguments(target: Target, summary: Summary, dim: object) -> Iterator[Fault]:
+def _arguments(target: Target, summary: Summary, dim: object) -> Iterator[_Problem]:
     for event in summary.facts.of(Happening.SEQUENCE):
         batch_first = constant_of(event.result)
         # The axis follows dim 0, which holds the time steps under `dim=1`.
@@ -99,11 +94,11 @@ def _arrives_packed(target: Target, summary: Summary, argument: str) -> bool:
     """A PackedSequence has no time dim. That it cannot be split is for DPF501 to say."""
     wrappers = target.wrapping.outermost.get(summary.cls, ())
     calls = (call for call, wrapper in wrapped_calls(target.scripts) if wrapper in wrappers)
-    tags = {getattr(v, "tag", "") for call in calls for v in passed(call, summary, argument)}
+    tags = {getattr(v, "tag", "") for call in calls for v in values_passed(call, summary, argument)}
     return tags == {"packed"}
 
 
-def _results(target: Target, summary: Summary, dim: object) -> Iterator[Fault]:
+def _results(target: Target, summary: Summary, dim: object) -> Iterator[_Problem]:
     if dim == 1 and has_time_major_input(argument_layouts(target.program, summary)):
         for site, value in trace_of(target.program, summary).facts.returns:
             layouts = filter(None, map(result_layout, tensors_in(value)))

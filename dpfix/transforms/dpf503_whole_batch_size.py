@@ -13,7 +13,6 @@ from dpfix.analysis import (
     Summary,
     Value,
     Wrapper,
-    argument_for,
     batch_rows,
     called_paths,
     defaulted_parameter,
@@ -21,6 +20,7 @@ from dpfix.analysis import (
     forward_calls,
     is_longest,
     named_arguments,
+    passed_for,
     size_sources,
     split_dim,
     stored_constant,
@@ -32,8 +32,7 @@ from dpfix.analysis import (
 )
 from dpfix.transforms.diagnostic import Diagnostic, Fix, Safety
 from dpfix.transforms.fixes import replica_sizes
-from dpfix.transforms.fixes.boundary import NoFixError
-from dpfix.transforms.fixes.replica_sizes import Step
+from dpfix.transforms.fixes.attempts import NoFixError, Step, attempt
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target, call_chain, once_per_node, quoted
 
@@ -79,13 +78,14 @@ def _passed_in(target: Target, call: Event, wrapper: Wrapper) -> Iterator[Diagno
             if _is_used_as_a_size(summary, name) and (is_rows or _is_whole_batch(value, set())):
                 site = call.site.at(node)
                 plan = partial(replica_sizes.rows_for_passed, target, summary, name)
-                fix, obstacle = _attempt(target, "unsafe", _ROWS_NOTE + _ROWS_RISK, plan)
+                make = partial(_fix, target, "unsafe", _ROWS_NOTE + _ROWS_RISK, plan)
+                fix, advice = attempt(make, "Take the size from the input, inside forward.")
                 yield target.report(
                     CODE,
                     site,
                     f"{quoted(site)} is the size of the whole batch, and is not split",
                     fix=fix,
-                    advice=obstacle and f"Take the size from the input, inside forward. {obstacle}",
+                    advice=advice,
                 )
 
 
@@ -98,14 +98,8 @@ def _is_used_as_a_size(summary: Summary, name: str) -> bool:
     return any(getattr(node, "id", "") == name for node in direct)
 
 
-def _attempt(
-    target: Target, safety: Safety, note: str, plan: Callable[[], list[Step]]
-) -> tuple[Fix | None, str]:
-    """The fix, or why there is none."""
-    try:
-        return target.fix(safety, note, plan()), ""
-    except NoFixError as reason:
-        return None, f"There is no fix, because {reason}."
+def _fix(target: Target, safety: Safety, note: str, plan: Callable[[], list[Step]]) -> Fix:
+    return target.fix(safety, note, plan())
 
 
 def _reports(target: Target, summary: Summary) -> Iterator[Diagnostic]:
@@ -123,25 +117,25 @@ def _reports(target: Target, summary: Summary) -> Iterator[Diagnostic]:
             is_proved = _fits_every_call(target, wrapper, size)
             plan = partial(_take_rows, target, summary, event, batches)
             note = _ROWS_NOTE if is_proved else _ROWS_NOTE + _ROWS_RISK
-            fix, obstacle = _attempt(target, "safe" if is_proved else "unsafe", note, plan)
+            make = partial(_fix, target, "safe" if is_proved else "unsafe", note, plan)
         else:
             maxima = _maxima_behind(summary, site)
             needed = [pair for pair in maxima if not _is_overridden(pair[0], calls)]
             if maxima and not needed:
                 continue
             plan = partial(_take_width, target, summary, needed)
-            fix, obstacle = _attempt(target, "unsafe", _WIDTH_NOTE, plan)
+            make = partial(_fix, target, "unsafe", _WIDTH_NOTE, plan)
         advice = f"Take the size from the input, as in `x.size({0 if is_whole else 1})`."
+        fix, advice = attempt(make, advice)
+        stored = size.site if type(size) is Plain else None
         yield target.report(
             CODE,
             site,
             f"{quoted(site)} {_WHOLE_BATCH if is_whole else _LONGEST}",
-            related=[
-                (size.site if type(size) is Plain else None, "the size comes from here"),
-                *call_chain(site),
-            ],
+            related=[(stored, "the size comes from here"), *call_chain(site)],
             fix=fix,
-            advice=obstacle and f"{advice} {obstacle}",
+            advice=advice,
+            cause=stored,
         )
 
 
@@ -210,7 +204,7 @@ def _is_overridden(source: Site, calls: list[Event]) -> bool:
     callers = [source.caller.node] if source.caller else [call.node for call in calls]
     if not (parameter and source.function and callers):
         return False
-    return all(argument_for(source.function, parameter, call) for call in callers)
+    return all(passed_for(call, source.function, parameter) for call in callers)
 
 
 def _take_width(target: Target, summary: Summary, maxima: list[tuple[Site, Event]]) -> list[Step]:

@@ -21,8 +21,7 @@ from dpfix.analysis import (
 )
 from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Diagnostic, Fix
-from dpfix.transforms.fixes import rewrite, spelling
-from dpfix.transforms.fixes.boundary import fresh_name
+from dpfix.transforms.fixes import rewrite, signatures, spelling
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target, call_chain, once_per_node, quoted
 
@@ -178,13 +177,13 @@ def _with_total_length(target: Target, summary: Summary, site: Site) -> list[Edi
     padded_input = source.segment(node)
     if not syntax.is_pure(node):  # It must not be computed twice.
         padded_input = f"({padded_input})" if "\n" in padded_input else padded_input
-        name = fresh_name(function, "padded")
+        name = signatures.free_name(function, "padded")
         edits = rewrite.insert_before(source, statement, f"{name} = {padded_input}")
         edits += rewrite.replace(source, node, name)
         return edits + rewrite.add_argument(
             source, site.node, f"total_length={name}.size({time_dim})"
         )
-    name = fresh_name(function, "total_length")
+    name = signatures.free_name(function, "total_length")
     edits = rewrite.insert_before(source, statement, f"{name} = {padded_input}.size({time_dim})")
     return edits + rewrite.add_argument(source, site.node, f"total_length={name}")
 

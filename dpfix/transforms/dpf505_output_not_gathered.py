@@ -2,15 +2,22 @@
 
 import ast
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 from dpfix.analysis import OutputEntry, PerGpuUse, Site, Summary, forced_leaves, per_gpu
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.fixes import call_results, outputs
+from dpfix.transforms.fixes.attempts import NoFixError, Step, attempt
 from dpfix.transforms.fixes.reducing import Merge, helper_for, merge_for
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Related, Target, once_per_node, quoted
 
 CODE = "DPF505"
+_REDUCE_ADVICE = (
+    "Reduce it first: `.mean()` for an averaged loss, `.sum()` for a summed one. "
+    "Return the two kinds apart, if it has both."
+)
+_RETURN_ADVICE = "Return a tensor on the input's device, and convert it after the call."
 
 
 def check(target: Target) -> Iterable[Diagnostic]:
@@ -29,7 +36,7 @@ def _used_as_numbers(target: Target) -> Iterator[Diagnostic]:
         shown |= _calls(use)
         if is_new and target.holds(use.site):
             group = [u for u in uses if u.site.node is use.site.node or _calls(u) & _calls(use)]
-            fix = _reduce(target, group, reduced)
+            fix, advice = attempt(partial(_reduce, target, group, reduced), _REDUCE_ADVICE)
             related: list[Related] = [(e.output.call.site, "gathered here") for e in use.entries]
             related += ((other.site, "also needs one number") for other in group)
             subject = "the loss" if use.purpose == "`backward`" else quoted(use.operand)
@@ -40,10 +47,7 @@ def _used_as_numbers(target: Target) -> Iterator[Diagnostic]:
                 f"and {use.purpose} needs a scalar",
                 related=related,
                 fix=fix,
-                advice=""
-                if fix
-                else "Reduce it first: `.mean()` for an averaged loss, `.sum()` for a summed one. "
-                "Return the two kinds apart, if it has both.",
+                advice=advice,
             )
 
 
@@ -51,20 +55,21 @@ def _calls(use: PerGpuUse) -> set[object]:
     return {entry.output.call.site.node for entry in use.entries}
 
 
-def _reduce(target: Target, uses: list[PerGpuUse], reduced: set[object]) -> Fix | None:
+def _reduce(target: Target, uses: list[PerGpuUse], reduced: set[object]) -> Fix:
     places: dict[ast.AST, tuple[Site, Merge]] = {}
     risks: list[str] = []
     for entry in (entry for use in uses for entry in use.entries):
         site = _place(entry, reduced)
         merge = merge_for(entry.output, site)
         if merge is None or places.setdefault(site.node, (site, merge))[1] != merge:
-            return None
+            raise NoFixError("no one reduction is right")
         risks.append(merge.risk)
-    steps: list[call_results.Step] = []
+    steps: list[Step] = []
     for site, merge in sorted(places.values(), key=lambda place: place[0].node.col_offset):
-        if (edits := call_results.convert(site, merge.conversion)) is None:
-            return None
-        steps.append((site.file, helper_for(merge, site) + edits))
+        steps += [
+            (site.file, helper_for(merge, site)),
+            call_results.convert(site, merge.conversion),
+        ]
     notes = dict.fromkeys([*(merge.note for _, merge in places.values()), *filter(None, risks)])
     return target.fix("unsafe" if any(risks) else "safe", " ".join(notes), steps)
 
@@ -89,22 +94,23 @@ def _returned(target: Target, summary: Summary) -> Iterator[Diagnostic]:
                     else returned
                 )
                 if target.holds(site):
-                    steps = outputs.as_tensors(target.program, summary)
-                    note = (
-                        "Return a tensor, and convert it back after each call. A caller that "
-                        "dpfix cannot see will get the tensor."
-                    )
+                    fix, advice = attempt(lambda: _as_tensors(target, summary), _RETURN_ADVICE)
                     yield target.report(
                         CODE,
                         site,
                         f"forward returns {what}, which DataParallel cannot gather",
                         related=[(returned, "returned here"), (made, "made here")],
-                        fix=target.fix("unsafe", note, steps) if steps else None,
-                        advice=""
-                        if steps
-                        else "Return a tensor on the input's device, "
-                        "and convert it after the call.",
+                        fix=fix,
+                        advice=advice,
                     )
+
+
+def _as_tensors(target: Target, summary: Summary) -> Fix:
+    note = (
+        "Return a tensor, and convert it back after each call. A caller that dpfix cannot see "
+        "will get the tensor. A mean is exact only if the GPUs' shares are equal."
+    )
+    return target.fix("unsafe", note, outputs.as_tensors(target.program, summary))
 
 
 RULE = Rule(

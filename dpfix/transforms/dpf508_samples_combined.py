@@ -7,7 +7,7 @@ from dpfix.analysis import (
     called_paths,
     inputs_of,
     is_switched_off,
-    mixings,
+    sample_mixings,
     split_dim,
     tensors_in,
     uses_one_gpu,
@@ -45,7 +45,7 @@ def check(target: Target) -> Iterable[Diagnostic]:
             advice=_PROBLEMS[mixing.kind][1],
         )
         for path in _split_on_dim_0(target)
-        for mixing in mixings(target.program, path)
+        for mixing in sample_mixings(target.program, path)
         if target.holds(mixing.site) and not is_switched_off(path.facts, mixing.site)
     )
 

@@ -100,23 +100,21 @@ def test_an_argument_of_unknown_layout_blocks_the_fix(workbench):
 
 
 @pytest.mark.parametrize(
-    ("methods", "more"),
+    ("more", "reason"),
     [
-        ("def sample(self, x):\n    return self(x)", ""),
-        ("", "def later(model):\n    return model(data)"),
-        ("", "elsewhere.evaluate(model)"),
-        ("", "model(*inputs)"),
+        ("def later(model):\n    return model(data)", "may call this forward"),
+        ("elsewhere.evaluate(model)", "not every call"),
+        ("model(*inputs)", "with `*`"),
     ],
 )
-def test_a_caller_out_of_reach_blocks_transposes(workbench, methods, more):
+def test_a_caller_out_of_reach_blocks_transposes(workbench, more, reason):
     source = model(
         "return self.rnn(x)[0].mean(0)",
         GRU,
-        methods=methods,
         before="import elsewhere",
         after=f"{WRAP}model(data)\n{more}",
     )
-    assert "not every call" in advice(workbench, source)
+    assert reason in advice(workbench, source)
 
 
 def test_another_model_in_the_same_wrapper_blocks_dim_1(workbench):

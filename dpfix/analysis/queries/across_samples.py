@@ -9,9 +9,17 @@ from dpfix.analysis.domain.values import Site, Tensor, constant_of, leaves
 from dpfix.analysis.libraries.steps import FORWARD_CALL, OPERATORS
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
-from dpfix.analysis.queries.batch_dims import ARITHMETIC, KEEP_THE_DIMS, batch_dim
-from dpfix.analysis.queries.computation import DERIVED, EITHER, MAX_STEPS, MEMBERS, Scope, Term
+from dpfix.analysis.queries.computation import (
+    COMBINING,
+    DERIVED,
+    EITHER,
+    MAX_STEPS,
+    MEMBERS,
+    Term,
+    TermScope,
+)
 from dpfix.analysis.queries.reductions import KEEP_THE_VALUE
+from dpfix.analysis.queries.term_axes import KEEP_THE_DIMS, batch_dim
 from dpfix.analysis.queries.uses import is_without_gradients
 from dpfix.analysis.runs.starts import Summary
 
@@ -24,18 +32,18 @@ _SHUFFLES = {"roll", "flip"}
 
 
 @dataclass(frozen=True, slots=True)
-class Mixing:
+class SampleMixing:
     kind: Literal["pairs", "statistic", "partner"]
     site: Site
     reaches: Site | None = None
     """Where it flows back into each sample's result."""
 
 
-def mixings(program: Program, outermost: Summary) -> list[Mixing]:
+def sample_mixings(program: Program, outermost: Summary) -> list[SampleMixing]:
     """In the forward path of a model that is split on dim 0, and in those of its children."""
 
-    def find() -> list[Mixing]:
-        scopes, seen = [Scope(program, outermost.facts)], {outermost.facts}
+    def find() -> list[SampleMixing]:
+        scopes, seen = [TermScope(program, outermost.facts)], {outermost.facts}
         for scope in scopes:
             for call in scope.facts.of(FORWARD_CALL):
                 cls, callee = getattr(call.receiver, "cls", None), scope.callee(call)
@@ -44,10 +52,10 @@ def mixings(program: Program, outermost: Summary) -> list[Mixing]:
                     scopes += [] if program.lineage(cls).declares(_SYNCHRONIZED) else [callee]
         return [found for scope in scopes for found in (*_pairs(scope), *_fed_back(scope))]
 
-    return program.remember(("mixings", outermost), find, [])
+    return program.remember(("sample_mixings", outermost), find, [])
 
 
-def _pairs(scope: Scope) -> Iterator[Mixing]:
+def _pairs(scope: TermScope) -> Iterator[SampleMixing]:
     """Each sample against every sample."""
     names = (*_PRODUCTS, "torch.einsum", "torch.cdist", "torch.cosine_similarity", "operator.sub")
     for event in scope.facts.of(*names, "torch.nn.CosineSimilarity.forward"):
@@ -65,7 +73,7 @@ def _pairs(scope: Scope) -> Iterator[Mixing]:
         else:  # `a.unsqueeze(1) - b.unsqueeze(0)`
             is_paired = set(dims) == {0, 1} and all(_adds_a_dim(node) for node, _ in operands[:2])
         if is_paired:
-            yield Mixing("pairs", event.site)
+            yield SampleMixing("pairs", event.site)
 
 
 def _kept_apart(equation: object) -> tuple[int, ...]:
@@ -101,7 +109,7 @@ def _is_a_matrix(term: Term) -> bool:
     return term.function in (DERIVED, "t", "permute", "Linear", "flatten")
 
 
-def _fed_back(scope: Scope) -> Iterator[Mixing]:
+def _fed_back(scope: TermScope) -> Iterator[SampleMixing]:
     """A statistic of the batch, or the batch in another order, that meets the batch again."""
     if not scope.facts.has(*(f"torch.{name}" for name in (*_STATISTICS, *_SHUFFLES, "randperm"))):
         return
@@ -129,7 +137,7 @@ def _fed_back(scope: Scope) -> Iterator[Mixing]:
                 kind: Literal["statistic", "partner"] = (
                     "statistic" if source.function in _STATISTICS else "partner"
                 )
-                yield Mixing(kind, source.site, event.site)
+                yield SampleMixing(kind, source.site, event.site)
 
 
 def _is_only_tracked(site: Site) -> bool:
@@ -149,7 +157,7 @@ def _across_the_batch(term: Term) -> Term | None:
             continue
         if _combines_samples(step):
             return step
-        if step.function in ARITHMETIC | {EITHER, MEMBERS}:
+        if step.function in COMBINING | {EITHER, MEMBERS}:
             tensors = [(n, t) for n, t in step.inputs if type(t.value) is Tensor]
             if len(tensors) == 1 or step.function == EITHER:
                 queue += (operand for _, operand in tensors)

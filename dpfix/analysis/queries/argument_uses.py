@@ -121,13 +121,16 @@ def _parameter_for(forward: Function, use: Use) -> str | None:
     return None
 
 
-def passed_for(call: ast.Call, forward: Function, name: str) -> ast.expr | None:
-    """What a call to a module gives one of forward's parameters, or the `*` that may hold it."""
-    names = [parameter.arg for parameter in forward.positional[1:]]
-    if given := syntax.keyword(call, name):
-        return given
+def passed_for(call: ast.AST, function: Function, name: str) -> ast.expr | None:
+    """What a call gives a parameter, or the `*` that may hold it. A literal None is nothing."""
+    if not isinstance(call, ast.Call):
+        return None
+    names = [parameter.arg for parameter in function.positional[function.is_method :]]
+    given = syntax.keyword(call, name)
     for position, node in enumerate(call.args if name in names else ()):
-        if isinstance(node, ast.Starred) or position == names.index(name):
-            return node
+        if given is None and (isinstance(node, ast.Starred) or position == names.index(name)):
+            given = node
+    if given:
+        return None if syntax.literal(given) is None else given
     spread = next((keyword.value for keyword in call.keywords if keyword.arg is None), None)
     return spread and syntax.untouchable(spread)

@@ -28,7 +28,7 @@ def is_collection(program: Program, value: Object) -> bool:
     )
 
 
-def tensor_fields(program: Program, path: Summary, name: str) -> dict[str, Subject]:
+def fields_computed_with(program: Program, path: Summary, name: str) -> dict[str, Subject]:
     """The attributes of an argument that forward or a child of it computes with."""
     subject = path.facts.arguments[name]
     subjects = [subject]

@@ -32,23 +32,25 @@ DERIVED = "derived"
 """The function of a step of which only the operand is known, such as `x.T`."""
 MEMBERS = "members"
 """The function of a list, tuple or dict."""
+COMBINING = {"add", "sub", "mul", "div", "other", "pow", "lerp"}
+"""The functions that combine their operands item by item."""
 
-Input = tuple[ast.expr | None, "Term"]
+TermInput = tuple[ast.expr | None, "Term"]
 
 
 @dataclass(eq=False)
-class Scope:
+class TermScope:
     """A run, and for a forward, the call that led to it."""
 
     program: Program
     facts: Facts
-    caller: Scope | None = None
-    given: dict[str, Input] = field(default_factory=dict)
+    caller: TermScope | None = None
+    given: dict[str, TermInput] = field(default_factory=dict)
     """By parameter name."""
     called_at: Site | None = None
     is_script: bool = False
     _terms: dict[Value, Term] = field(default_factory=dict)
-    _callees: dict[Event, Scope | None] = field(default_factory=dict)
+    _callees: dict[Event, TermScope | None] = field(default_factory=dict)
 
     @property
     def is_outermost(self) -> bool:
@@ -60,14 +62,14 @@ class Scope:
             self._terms[value] = Term(self, value)
         return self._terms[value]
 
-    def callee(self, call: Event) -> Scope | None:
+    def callee(self, call: Event) -> TermScope | None:
         if call not in self._callees:
             cls = getattr(call.receiver, "cls", None)
             summary = self.program.forward(cls) if cls else None
             given = named_arguments(call, summary.entry) if summary else ()
-            inputs: dict[str, Input] = {name: (node, self.term(v)) for name, node, v in given}
+            inputs: dict[str, TermInput] = {name: (node, self.term(v)) for name, node, v in given}
             self._callees[call] = (
-                Scope(self.program, summary.facts, self, inputs, call.site) if summary else None
+                TermScope(self.program, summary.facts, self, inputs, call.site) if summary else None
             )
         return self._callees[call]
 
@@ -90,7 +92,7 @@ class Scope:
 
 @dataclass(eq=False)
 class Term:
-    scope: Scope
+    scope: TermScope
     value: Value
 
     @cached_property
@@ -138,10 +140,10 @@ class Term:
         return name if self.scope.facts.arguments.get(name) is value.subject else ""
 
     @cached_property
-    def inputs(self) -> list[Input]:
+    def inputs(self) -> list[TermInput]:
         scope, value, step = self.scope, self.value, getattr(self.value, "step", None)
         if call := self.call:
-            operands: list[Input] = [(n, scope.term(v)) for n, v in call.arguments.all()]
+            operands: list[TermInput] = [(n, scope.term(v)) for n, v in call.arguments.all()]
             if call.name.startswith("torch.Tensor."):
                 return [
                     (getattr(call.node.func, "value", None), scope.term(call.receiver)),

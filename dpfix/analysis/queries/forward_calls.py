@@ -4,11 +4,11 @@ import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from dpfix.analysis.domain.events import Event, Happening
-from dpfix.analysis.domain.values import Module, Site
+from dpfix.analysis.domain.events import Arguments, Event, Happening
+from dpfix.analysis.domain.values import UNKNOWN, Module, Site
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
-from dpfix.analysis.project.scopes import Class
+from dpfix.analysis.project.scopes import Class, Function
 from dpfix.analysis.queries.callers import constructing_scripts
 from dpfix.analysis.queries.wrapping import wrapping
 from dpfix.analysis.runs.starts import Summary
@@ -30,23 +30,33 @@ def forward_calls(program: Program, cls: Class) -> ForwardCalls:
 
 def _find(program: Program, cls: Class) -> ForwardCalls:
     forward = program.entry(cls)
+    if forward is None:
+        return ForwardCalls([], is_complete=False)
     scripts = [*wrapping(program, cls.file).scripts, *constructing_scripts(program, cls)]
     parents = (path.facts for path in _parents(program, cls))
     calls: dict[ast.AST, Event] = {}
     others: set[ast.AST] = set()
+    seen: set[ast.AST] = set()
     escapes = False
     for facts in (*scripts, *parents):
         for call in facts.of(Happening.MODULE_CALL):
-            module = call.receiver
-            if type(module) is Module and module.cls and program.entry(module.cls) is forward:
-                calls.setdefault(call.site.node, call)
+            module, node = call.receiver, call.site.node
+            if type(module) is not Module:
+                continue
+            entry = program.entry(module.cls) if module.cls else None
+            if entry or module.certain:
+                seen.add(node)
+            if entry and not _can_take(entry, call.node):
+                continue  # A script with a choice of models has other calls for the other ones.
+            if entry is forward:
+                calls.setdefault(node, call)
                 escapes |= module.escaped
-            elif type(module) is Module and module.certain:
-                others.add(call.site.node)
-    for site in _own_calls(program, cls):
-        calls.setdefault(site.node, Event(Happening.MODULE_CALL, site, Module(None, cls)))
+            elif module.certain:
+                others.add(node)
+    for call in _own_calls(program, cls):
+        calls.setdefault(call.node, call)
     doubtful = [call.site for node, call in calls.items() if node in others]
-    doubtful += (s for s in _look_alikes(program, cls, calls) if s.node not in others)
+    doubtful += (s for s in _look_alikes(program, forward, calls) if s.node not in seen)
     return ForwardCalls(list(calls.values()), not (escapes or doubtful), tuple(doubtful))
 
 
@@ -59,7 +69,7 @@ def _parents(program: Program, cls: Class) -> Iterator[Summary]:
             yield path
 
 
-def _own_calls(program: Program, cls: Class) -> Iterator[Site]:
+def _own_calls(program: Program, cls: Class) -> Iterator[Event]:
     """`self(...)`, `self.forward(...)` and `super().forward(...)`, which no run need reach."""
     forward = program.entry(cls)
     uses = [(cls.file, use) for use in cls.mentions("self")]
@@ -70,19 +80,35 @@ def _own_calls(program: Program, cls: Class) -> Iterator[Site]:
             after = function.owner if is_inherited else None
             if is_inherited or use.is_own or syntax.is_self(use.node):
                 if program.lineage(function.owner).method("forward", after) is forward:
-                    yield Site(file, use.call, function)
+                    site, given = Site(file, use.call, function), _unknown_arguments(use.call)
+                    yield Event(Happening.MODULE_CALL, site, Module(None, cls), given)
 
 
-def _look_alikes(program: Program, cls: Class, calls: dict[ast.AST, Event]) -> Iterator[Site]:
+def _unknown_arguments(call: ast.Call) -> Arguments:
+    named = {k.arg: (k.value, UNKNOWN) for k in call.keywords if k.arg}
+    return Arguments(call, [(node, UNKNOWN) for node in call.args], named, _is_spread(call))
+
+
+def _look_alikes(
+    program: Program, forward: Function, calls: dict[ast.AST, Event]
+) -> Iterator[Site]:
     """`model(batch)` in code that no run has followed, where a known call is spelled alike."""
-    spellings = {_spelling(node) for node in calls if isinstance(node, ast.Call)}
-    names = sorted({name for name, _ in spellings} - {"", "self", "forward"})
-    for file, call in program.calls(cls.file, *names, nearby=True):
-        if call not in calls and _spelling(call) in spellings:
+    names = {syntax.last_name(call.node.func) for call in calls.values()} - {"", "self", "forward"}
+    for file, call in program.calls(forward.file, *sorted(names), nearby=True):
+        if call not in calls and _can_take(forward, call):
             function = file.enclosing(syntax.parents_of(file.source, call))
             if not (function and function.owner and program.entry(function.owner) is function):
                 yield Site(file, call, function)
 
 
-def _spelling(call: ast.Call) -> tuple[str, int]:
-    return syntax.last_name(call.func), len(call.args) + len(call.keywords)
+def _can_take(forward: Function, call: ast.Call) -> bool:
+    parameters = forward.positional[1:]
+    if _is_spread(call) or forward.node.args.vararg:
+        return True
+    missing = {p.arg for p in parameters[len(call.args) :]} - {k.arg for k in call.keywords}
+    return len(call.args) <= len(parameters) and missing <= forward.defaults.keys()
+
+
+def _is_spread(call: ast.Call) -> bool:
+    has_star = any(isinstance(node, ast.Starred) for node in call.args)
+    return has_star or any(keyword.arg is None for keyword in call.keywords)

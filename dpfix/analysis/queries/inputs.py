@@ -77,6 +77,11 @@ class Input:
         """What it may be, apart from None."""
         return [value for value in map(force, options(force(self.value))) if not is_none(value)]
 
+    @property
+    def may_be_none(self) -> bool:
+        has_none = len(self.given) < len(options(force(self.value)))
+        return has_none or any(getattr(value, "otherwise", "") for value in self.given)
+
     @cached_property
     def uses(self) -> list[Use]:
         return argument_uses(self.program, self.path, self.name)
@@ -202,7 +207,7 @@ def tensor_fields(given: Input) -> list[str]:
     is_settings = hints.looks_like_settings(given.name)
     return [
         name
-        for name in batch_objects.tensor_fields(given.program, given.path, given.name)
+        for name in batch_objects.fields_computed_with(given.program, given.path, given.name)
         if held.get(name) is Tensor or not (is_settings or held.get(name) is Plain)
     ]
 
@@ -215,7 +220,7 @@ def _is_batch_object(given: Input, value: Value) -> bool:
         return bool(tensor_fields(given)) or (has_tensors and given.subject.has_methods)
     fields = tensor_fields(given) if value is UNKNOWN else []
     if fields and given.tensors_beside:  # `x * extra.scale` may well be a number.
-        read = batch_objects.tensor_fields(given.program, given.path, given.name)
+        read = batch_objects.fields_computed_with(given.program, given.path, given.name)
         fields = [name for name in fields if read[name].is_tensor_somewhere()]
     return bool(fields) and batch_objects.is_unknown_batch(given.program, given.site, fields)
 

@@ -157,7 +157,7 @@ def _states(facts: Facts) -> Iterator[tuple[Subject, Layout]]:
 def _as_passed(program: Program, summary: Summary, facts: Facts, subject: Subject) -> Layout | None:
     """For an argument that no sequence layer takes. None if it is no tensor."""
     calls = forward_calls(program, summary.cls).calls
-    given = [v for call in calls for v in passed(call, summary, subject.name)]
+    given = [v for call in calls for v in values_passed(call, summary, subject.name)]
     tensors = [tensor for value in given for tensor in tensors_in(value)]
     if given and all(type(leaf) is Plain for value in given for leaf in leaves(value)):
         return None
@@ -169,7 +169,7 @@ def _as_passed(program: Program, summary: Summary, facts: Facts, subject: Subjec
     return Layout(None) if tensors or is_used_as_one or subject.on_device else None
 
 
-def passed(call: Event, summary: Summary, parameter: str) -> list[Value]:
+def values_passed(call: Event, summary: Summary, parameter: str) -> list[Value]:
     """What a call to forward may give for a parameter."""
     named = named_arguments(call, summary.entry)
     return [v for name, _, value in named if name == parameter for v in options(force(value))]

@@ -21,7 +21,15 @@ from dpfix.analysis.domain.values import (
 from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.libraries.steps import INDEX, OPERATORS, ROW
 from dpfix.analysis.program import Program
-from dpfix.analysis.queries.computation import DERIVED, EITHER, MAX_STEPS, MEMBERS, Scope, Term
+from dpfix.analysis.queries.computation import (
+    COMBINING,
+    DERIVED,
+    EITHER,
+    MAX_STEPS,
+    MEMBERS,
+    Term,
+    TermScope,
+)
 from dpfix.analysis.queries.reductions import (
     KEEP_THE_VALUE,
     Reduction,
@@ -31,7 +39,7 @@ from dpfix.analysis.queries.reductions import (
 from dpfix.analysis.queries.single_numbers import BACKWARD, needs_for_a_number
 from dpfix.analysis.queries.wrapping import batch_rows, device_ids, uses_one_gpu
 
-_ARITHMETIC = {"add", "sub", "mul", "div", "other", "pow", "compare", "python sum"}
+_BROADCASTING = COMBINING | {"compare", "python sum"}
 _KEEP_THE_LENGTH = (KEEP_THE_VALUE | torch_api.ELEMENTWISE | {"scale", "isfinite", "squeeze"}) - {
     *("item", "python float", "python int")
 }
@@ -114,7 +122,7 @@ class PerGpuUse:
 class PerGpu:
     """One script's run."""
 
-    scope: Scope
+    scope: TermScope
     _outputs: dict[object, Output] = field(default_factory=dict)
     _entries: dict[tuple[Term, ast.AST], list[OutputEntry]] = field(default_factory=dict)
 
@@ -205,7 +213,7 @@ class PerGpu:
                 is_known = any(t.rank or getattr(t.value, "axis", None) for t in in_forward)
                 if not output.is_scalar and (is_known or presumed):
                     return True
-            elif step.function in _KEEP_THE_LENGTH | _ARITHMETIC | {
+            elif step.function in _KEEP_THE_LENGTH | _BROADCASTING | {
                 "matmul",
                 "mm",
                 "t",
@@ -251,19 +259,21 @@ class PerGpu:
                 for earlier in side.history()
             }
             return [e for entries in sides.values() for e in entries if e.output not in reduced]
-        if term.call is None or term.function not in _KEEP_THE_LENGTH | _ARITHMETIC:
+        if term.call is None or term.function not in _KEEP_THE_LENGTH | _BROADCASTING:
             return []
         if term.function == "python sum":
             is_of_several = type(term.operands[0].value) is Items
             return self._entering(term.operands[0], term.call.site, steps) if is_of_several else []
-        inputs = term.inputs if term.function in _ARITHMETIC else term.inputs[:1]
+        inputs = term.inputs if term.function in _BROADCASTING else term.inputs[:1]
         at = term.call.site.at
         return [e for node, t in inputs if node for e in self._entering(t, at(node), steps)]
 
 
 def per_gpu(program: Program, scripts: list[Facts]) -> list[PerGpu]:
     return [
-        program.remember(("per GPU", facts), partial(PerGpu, Scope(program, facts, is_script=True)))
+        program.remember(
+            ("per GPU", facts), partial(PerGpu, TermScope(program, facts, is_script=True))
+        )
         for facts in scripts
         if facts.has(Happening.WRAPPED_CALL)
     ]

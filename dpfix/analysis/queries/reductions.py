@@ -18,9 +18,9 @@ from dpfix.analysis.domain.values import (
 )
 from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.project import syntax
-from dpfix.analysis.queries.computation import EITHER, MAX_STEPS, MEMBERS, Input, Term
+from dpfix.analysis.queries.computation import EITHER, MAX_STEPS, MEMBERS, Term, TermInput
 
-Kind = Literal["constant", "mean", "masked", "sum", "max", "min", "mixed", "unknown"]
+ReductionKind = Literal["constant", "mean", "masked", "sum", "max", "min", "mixed", "unknown"]
 """`masked` is a mean over as many items as the data selects. `mixed` adds a sum to a mean."""
 
 KEEP_THE_VALUE = {name.rstrip("_") for name in torch_api.CASTS} | {
@@ -46,7 +46,7 @@ class Counted:
 
 @dataclass(frozen=True, slots=True)
 class Reduction:
-    kind: Kind
+    kind: ReductionKind
     site: Site | None = None
     counted: Counted | None = None
     is_a_loss: bool = False
@@ -82,7 +82,7 @@ def _is_a_setting(node: ast.expr | None, operand: Term, step: Term) -> bool:
     return names & function.local_names <= {"self"}
 
 
-def _values_in(term: Term) -> list[Input]:
+def _values_in(term: Term) -> list[TermInput]:
     if term.function in (EITHER, MEMBERS, "add", "sub", "mul", "div", "python sum"):
         return term.inputs
     return term.inputs[:1]

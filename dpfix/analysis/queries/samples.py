@@ -3,8 +3,7 @@
 import ast
 from collections.abc import Iterator
 
-from dpfix.analysis.domain.events import Happening
-from dpfix.analysis.domain.values import Plain, Site, Tensor, Value, constant_of, tensors_in
+from dpfix.analysis.domain.values import Plain, Site, Tensor, Value
 from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.libraries.registry import within
 from dpfix.analysis.libraries.rnn import PACK
@@ -12,7 +11,6 @@ from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.anchors import is_sure_tensor
 from dpfix.analysis.queries.argument_sources import source_of
 from dpfix.analysis.queries.argument_uses import Use
-from dpfix.analysis.runs.starts import Summary
 
 _Loop = ast.For | ast.comprehension
 _PRODUCTS = ("matmul", "mm", "linear", "einsum", "cdist")
@@ -172,12 +170,3 @@ def is_converted(uses: list[Use]) -> bool:
     """`torch.tensor(lengths)` or `torch.from_numpy(lengths)`."""
     makers = {"tensor", "as_tensor", "from_numpy", *torch_api.LEGACY_TYPES}
     return any(use.passed_to in makers for use in uses)
-
-
-def takes_time_first(path: Summary) -> bool:
-    """Whether dim 0 of an argument goes into a layer as its time steps."""
-    return any(
-        constant_of(event.result) is False and tensor.axis and tensor.axis.dim == 0
-        for event in path.facts.of(Happening.SEQUENCE)
-        for tensor in tensors_in(event.receiver)
-    )

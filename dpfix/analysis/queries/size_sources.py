@@ -8,7 +8,7 @@ from dpfix.analysis.interpreter.frame import Frame
 from dpfix.analysis.libraries.replica_run import ReplicaRun
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
-from dpfix.analysis.project.scopes import Function
+from dpfix.analysis.queries.argument_uses import passed_for
 from dpfix.analysis.runs.starts import Summary
 
 
@@ -28,7 +28,7 @@ def _behind(site: Site, seen: set[ast.AST]) -> Iterator[Site]:
         parts = (part for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr))
         yield from (source for part in parts for source in _behind(site.at(part), seen))
     elif isinstance(node, ast.Name) and function and node.id in function.local_names:
-        if site.caller and (given := argument_for(function, node.id, site.caller.node)):
+        if site.caller and (given := passed_for(site.caller.node, function, node.id)):
             yield from _behind(site.caller.at(given), seen)
         for use in function.mentions(node.id):
             if use.is_store and not use.receiver and (value := _assigned(use)):
@@ -43,16 +43,6 @@ def _assigned(store: syntax.Mention) -> ast.expr | None:
         pairs = zip(store.parent.elts, getattr(value, "elts", ()), strict=False)
         return next((part for target, part in pairs if target is store.node), None)
     return value
-
-
-def argument_for(function: Function, parameter: str, call: ast.AST) -> ast.expr | None:
-    """What a call passes for a parameter, unless that is None."""
-    names = [p.arg for p in function.positional[function.is_method :]]
-    if not isinstance(call, ast.Call):
-        return None
-    position = names.index(parameter) if parameter in names else len(call.args)
-    given = syntax.argument(call, position, parameter)
-    return None if syntax.literal(given) is None else given
 
 
 def defaulted_parameter(source: Site) -> str:

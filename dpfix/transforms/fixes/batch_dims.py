@@ -21,23 +21,29 @@ from dpfix.analysis import (
     Wrapper,
     argument_layouts,
     called_paths,
-    editable_calls,
     forced_leaves,
     has_time_major_input,
     named_arguments,
-    passed,
     result_layout,
     split_dim,
     syntax,
     trace_of,
+    values_passed,
 )
 from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Fix
-from dpfix.transforms.fixes import carried_state, rewrite
-from dpfix.transforms.fixes.boundary import NoFixError, at_the_top, fresh_name
+from dpfix.transforms.fixes import (
+    call_results,
+    callers,
+    carried_state,
+    rewrite,
+    signatures,
+    unbatched,
+)
+from dpfix.transforms.fixes.attempts import NoFixError, Step
+from dpfix.transforms.fixes.call_results import Conversion
 from dpfix.transforms.target import Target
 
-Step = tuple[File, list[Edit]]
 Position = int | None
 """Of a member in the tuple that forward returns. None is a result that is no such tuple."""
 
@@ -176,23 +182,16 @@ def _before_transpose(node: ast.expr) -> ast.expr | None:
 
 def _in_forward(boundary: _Boundary) -> Iterator[Step]:
     forward = boundary.summary.entry
-    file, lines = forward.file, []
     for name, layout in boundary.arguments.items():
         if layout.form == "shared":
-            line = f"{name} = {name}[{':, ' * boundary.dim}0]"
+            yield unbatched.take_one_copy(forward, name, boundary.dim)
         else:
-            line = f"{name} = {_changed(name, layout, boundary.swap(layout) + _CONTIGUOUS)}"
-        if name in forward.defaults or any(map(carried_state.is_none_test, forward.mentions(name))):
-            indent = rewrite.indentation(file.source, forward.node)
-            lines += [f"if {name} is not None:", (indent or "    ") + line]
-        else:
-            lines.append(line)
-    if lines:
-        yield file, at_the_top(forward, lines)
+            swapped = _changed(name, layout, boundary.swap(layout) + _CONTIGUOUS)
+            yield signatures.rebind(forward, name, swapped)
     for site, value in boundary.returns:
         members = _members(site, value)
         if any(result_layout(member) for p, member in members if p in boundary.results):
-            yield file, _change_return(boundary, site, members)
+            yield site.file, _change_return(boundary, site, members)
 
 
 def _change_return(
@@ -218,7 +217,7 @@ def _change_return(
     statement = syntax.statement_among(syntax.parents_of(file.source, node))
     if len(members) != 2 or not rewrite.stands_alone(file.source, statement):
         raise NoFixError("the result is put together elsewhere")
-    names = [fresh_name(boundary.summary.entry, name) for name in ("output", "state")]
+    names = [signatures.free_name(boundary.summary.entry, name) for name in ("output", "state")]
     returned = (_changed(n, *changes[p]) if p in changes else n for p, n in enumerate(names))
     start, indent = file.source.span(statement)[0], rewrite.indentation(file.source, statement)
     return [
@@ -237,31 +236,33 @@ def _batch_size(site: Site) -> str:
 
 def _in_callers(target: Target, boundary: _Boundary) -> Iterator[Step]:
     summary = boundary.summary
-    calls = editable_calls(target.program, summary)
-    if calls is None:
-        raise NoFixError("not every call to forward can be found and changed")
+    calls = callers.every_call(target.program, summary, may_fail_silently=True)
     carried = carried_state.find(calls, summary.entry, boundary.arguments, boundary.results)
     for state in carried:
         for node in state.initial:
             yield state.file, _change(state.file, node, state.layout, boundary.swap(state.layout))
     settled = {node for state in carried for node in state.settled}
     for call in calls:
-        file = call.site.file
-        for name, node, _ in named_arguments(call, summary.entry):
-            if name in boundary.arguments and node not in settled and syntax.literal(node) is ...:
-                yield file, _change_argument(target, boundary, call, name, node)
-        if boundary.results:
-            yield file, _change_result(boundary, call, settled)
+        for name in boundary.arguments:
+            given = callers.passed_at(call.site, summary, name)
+            if given and given not in settled and syntax.literal(given) is ...:
+                yield _change_argument(target, boundary, call, name, given)
+        for position, layout in boundary.results.items():
+            for site in call_results.where_taken(
+                call.site, () if position is None else (position,)
+            ):
+                if site.node not in settled:
+                    yield from _change_back(boundary, site, layout)
 
 
 def _change_argument(
     target: Target, boundary: _Boundary, call: Event, name: str, node: ast.expr
-) -> list[Edit]:
-    layout, given = boundary.arguments[name], passed(call, boundary.summary, name)
+) -> Step:
+    layout, given = boundary.arguments[name], values_passed(call, boundary.summary, name)
     if any(getattr(v, "kind", "") == "none" or getattr(v, "otherwise", "") for v in given):
         raise NoFixError(f"a caller's `{name}` may be None")
     if layout.form != "shared":
-        return _change(call.site.file, node, layout, boundary.swap(layout))
+        return call.site.file, _change(call.site.file, node, layout, boundary.swap(layout))
     layouts = argument_layouts(target.program, boundary.summary)
     sizes = (
         f"{call.site.file.source.segment(other)}.size(1)"
@@ -271,37 +272,16 @@ def _change_argument(
     size = next(sizes, None)
     if size is None or any(getattr(value, "rank", None) not in (None, 2) for value in given):
         raise NoFixError(f"`{name}` has no batch dim, and cannot be given one here")
-    copies = f"[:, None].expand(-1, {size}, -1)" if boundary.dim else f".expand({size}, -1, -1)"
-    return _change(call.site.file, node, layout, copies)
+    return unbatched.pass_copies(call.site, node, size, boundary.dim)
 
 
-def _change_result(boundary: _Boundary, call: Event, settled: set[ast.expr]) -> list[Edit]:
-    file = call.site.file
-    use = syntax.mention_of(file.source, call.node)
-    parent = use.parent
-
-    def back(layout: Layout) -> str:
-        return boundary.swap(layout) + (
-            ".flatten(0, 1)" if layout.form == "folded" else _CONTIGUOUS
-        )
-
-    if isinstance(parent, ast.Expr):
-        return []
-    if layout := boundary.results.get(None):
-        return _change(file, call.node, layout, back(layout))
-    if isinstance(parent, ast.Subscript) and type(index := syntax.literal(parent.slice)) is int:
-        layout = boundary.results.get(index)
-        return _change(file, parent, layout, back(layout)) if layout else []
-    stored = carried_state.unpacked_to(use)
-    if not (stored and rewrite.stands_alone(file.source, use.statement)):
-        raise NoFixError(f"line {call.node.lineno} of {file.path.name} does not unpack the result")
-    lines = []
-    for position, node in enumerate(stored):
-        if (layout := boundary.results.get(position)) and node not in settled:
-            parts = [(part, Layout(1)) for part in getattr(node, "elts", ())] or [(node, layout)]
-            for part, form in parts:
-                if (code := file.source.segment(part)) != "_":
-                    lines.append(f"{code} = {_changed(code, form, back(layout))}")
-    indent = rewrite.indentation(file.source, use.statement)
-    edits = rewrite.insert_after(file.source, use.statement, [indent + line for line in lines])
-    return edits if lines else []
+def _change_back(boundary: _Boundary, site: Site, layout: Layout) -> Iterator[Step]:
+    suffix = boundary.swap(layout) + (".flatten(0, 1)" if layout.form == "folded" else _CONTIGUOUS)
+    if isinstance(site.node, ast.Tuple | ast.List):  # `out, (h, c) = model(x)`
+        for part in site.node.elts:
+            for taken in call_results.where_taken(site.at(part), ()):
+                yield call_results.convert(taken, Conversion("", suffix))
+    elif layout.form == "tuple":
+        yield call_results.convert(site, Conversion(f"tuple(s{suffix} for s in ", ")"))
+    else:
+        yield call_results.convert(site, Conversion("", suffix))

@@ -18,8 +18,8 @@ from dpfix.analysis import (
 )
 from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Fix
-from dpfix.transforms.fixes import rewrite, signatures, spelling
-from dpfix.transforms.fixes.signatures import NoFixError, Step
+from dpfix.transforms.fixes import callers, rewrite, signatures, spelling
+from dpfix.transforms.fixes.attempts import NoFixError, Step, line_of
 from dpfix.transforms.target import Target
 
 _DICT_READS = ("get", "items", "keys", "values")
@@ -31,7 +31,7 @@ _Read = tuple[Use, list[str]]
 
 
 def as_dict(target: Target, given: Input) -> Fix:
-    signatures.require_a_value(given)
+    callers.require_a_value(given)
     changes = False
     for use in given.uses:
         parent = use.mention.parent
@@ -40,7 +40,7 @@ def as_dict(target: Target, given: Input) -> Fix:
         is_spread = isinstance(parent, ast.keyword) and parent.arg is None
         is_read = use.index or is_spread or isinstance(parent, _READ_THE_KEYS)
         if not (is_read or method in (*_DICT_READS, *_DICT_WRITES)):
-            raise NoFixError(f"{signatures.line_of(use.site)} may need more than a dict")
+            raise NoFixError(f"{line_of(use.site)} may need more than a dict")
     if "dict" in target.file.bindings:
         raise NoFixError("`dict` means something else in this file")
     # A class of the project's may compute its items.
@@ -73,17 +73,17 @@ def _as_parameters(target: Target, given: Input) -> Fix:
     if not reads:
         raise NoFixError("forward does not read it by name")
     names, steps = _name_the_fields(given, reads)
-    steps.append(signatures.replace_parameter(given, names.values()))
-    for call, node in signatures.every_passing(given):
-        batch, edits = signatures.named(call, node, given.name)
-        keyword = signatures.keyword_of(call, node)
+    steps.append(signatures.replace_parameter(given.path.entry, given.name, names.values()))
+    for call, node in callers.every_passing(given):
+        batch, edits = callers.named(call, node, given.name)
+        keyword = callers.keyword_of(call, node)
         passed = ", ".join(
             f"{name}=" * bool(keyword) + _field_of(given, call, batch, field)
             for field, name in names.items()
         )
         steps.append((call.file, [*edits, Edit(*call.file.source.span(keyword or node), passed)]))
     listed = ", ".join(f"`{name}`" for name in names.values())
-    note = f"Make forward take {listed}. {_BATCH_FIRST} {signatures.UNSEEN_CALLERS}"
+    note = f"Make forward take {listed}. {_BATCH_FIRST} {callers.UNSEEN}"
     return target.fix("unsafe", note, steps)
 
 
@@ -103,7 +103,7 @@ def _read(given: Input, use: Use) -> _Read:
             ]
             if len(fields) == len(parts):
                 return use.outward().outward(), fields
-    raise NoFixError(f"{signatures.line_of(use.site)} needs the object itself")
+    raise NoFixError(f"{line_of(use.site)} needs the object itself")
 
 
 def _name_the_fields(given: Input, reads: list[_Read]) -> tuple[dict[str, str], list[Step]]:
@@ -171,7 +171,7 @@ def _always_has(batch: Value, field: str) -> bool:
 
 def _as_named_tuple(target: Target, given: Input) -> Fix:
     for field, site in per_sample_parts(given):
-        raise NoFixError(f"`{field}`, which {signatures.line_of(site)} uses, is no tensor")
+        raise NoFixError(f"`{field}`, which {line_of(site)} uses, is no tensor")
     if _is_time_major(given):
         raise NoFixError("the model is time-major, so its fields may not have the batch in dim 0")
     source, call = target.source, given.call.site
@@ -179,7 +179,7 @@ def _as_named_tuple(target: Target, given: Input) -> Fix:
     name = f"{given.path.cls.name}{given.name.title().replace('_', '')}"
     if name in target.file.bindings or any(field.startswith("_") for field in fields):
         raise NoFixError(f"a named tuple `{name}` cannot be defined here")
-    batch, edits = signatures.named(call, given.node, given.name)
+    batch, edits = callers.named(call, given.node, given.name)
     passed = ", ".join(_field_of(given, call, batch, field) for field in fields)
     edits += rewrite.replace(source, given.node, f"{name}({passed})")
     edits += _define_named_tuple(target, name, fields)

@@ -3,12 +3,11 @@
 import ast
 from dataclasses import dataclass
 
-from dpfix.analysis import Event, File, Site, syntax
-from dpfix.source.edits import Edit
+from dpfix.analysis import Site, passed_for, syntax
 from dpfix.transforms.fixes import rewrite
+from dpfix.transforms.fixes.attempts import NoFixError, Step, line_of
 
-Step = tuple[File, list[Edit]]
-Path = tuple[object, ...]
+ResultPath = tuple[object, ...]
 """The indices and keys that lead to a value in what forward returns."""
 
 
@@ -20,20 +19,22 @@ class Conversion:
     after: str
 
 
-def convert(site: Site, conversion: Conversion) -> list[Edit] | None:
+def convert(site: Site, conversion: Conversion) -> Step:
     """`site` is an expression, or a name that an assignment unpacks into."""
     source, node = site.file.source, site.node
     if not isinstance(node, ast.expr) or isinstance(node, ast.Starred):
-        return None
+        raise NoFixError(f"{line_of(site)} has no expression for the result")
     if not isinstance(getattr(node, "ctx", None), ast.Store):
         if conversion.before:
-            return rewrite.surround(source, node, conversion.before, conversion.after)
-        return rewrite.append(source, node, conversion.after)
+            return site.file, rewrite.surround(source, node, conversion.before, conversion.after)
+        return site.file, rewrite.append(source, node, conversion.after)
     statement, name = syntax.mention_of(source, node).statement, source.segment(node)
     if not isinstance(statement, ast.Assign) or not rewrite.stands_alone(source, statement):
-        return None
+        raise NoFixError(f"{line_of(site)} has no room for a line after it")
     line = f"{name} = {conversion.before}{name}{conversion.after}"
-    return rewrite.insert_after(source, statement, [rewrite.indentation(source, statement) + line])
+    return site.file, rewrite.insert_after(
+        source, statement, [rewrite.indentation(source, statement) + line]
+    )
 
 
 def where_bound(site: Site) -> Site:
@@ -50,14 +51,14 @@ def where_bound(site: Site) -> Site:
         and not isinstance(getattr(store.parent, "value", None), ast.Constant)
     ]
     if not stores:
-        passed = _passed_for(site)
+        passed = _argument_behind(site)
         return where_bound(passed) if passed else site
     last = stores[-1]
     statement = last.statement
     always_runs = last.parents[last.parents.index(statement) - 1] in use.parents
     if not isinstance(statement, ast.Assign) or len(statement.targets) > 1:
         return site
-    if not always_runs and (len(stores) > 1 or _passed_for(site)):
+    if not always_runs and (len(stores) > 1 or _argument_behind(site)):
         return site
     if last.parent is statement:
         return where_bound(site.at(statement.value))
@@ -73,33 +74,30 @@ def _same_variable(site: Site) -> list[syntax.Mention]:
     ]
 
 
-def _passed_for(site: Site) -> Site | None:
+def _argument_behind(site: Site) -> Site | None:
     """The argument for a parameter, in the call by which a run got here."""
     function, caller, name = site.function, site.caller, getattr(site.node, "id", "")
-    names = [parameter.arg for parameter in function.parameters] if function else []
-    if not (function and caller and isinstance(caller.node, ast.Call) and name in names):
+    if not (function and caller and any(p.arg == name for p in function.parameters)):
         return None
-    if any(isinstance(argument, ast.Starred) for argument in caller.node.args):
-        return None
-    position = names.index(name) - function.is_method
-    argument = syntax.argument(caller.node, position, name) if position >= 0 else None
-    return caller.at(argument) if argument else None
+    argument = passed_for(caller.node, function, name)
+    return caller.at(argument) if argument and not isinstance(argument, ast.Starred) else None
 
 
-def where_taken(call: Event, path: Path) -> list[Site] | None:
-    """Where a caller takes one result out of a call's. None if it gets away with the others."""
-    return _taken_from(call.site, path)
+def where_taken(call: Site, path: ResultPath) -> list[Site]:
+    """Where a caller takes one result out of a call's."""
+    if (sites := _taken_from(call, path)) is None:
+        raise NoFixError(f"{line_of(call)} does not unpack the result")
+    return sites
 
 
-def _taken_from(site: Site, path: Path) -> list[Site] | None:
+def _taken_from(site: Site, path: ResultPath) -> list[Site] | None:
     assert isinstance(site.node, ast.expr)
     use = syntax.mention_of(site.file.source, site.node)
     parent = use.parent
     if isinstance(parent, ast.Expr):
         return []
-    if use.is_store and not any(not other.is_store for other in _same_variable(site)):
-        is_local = isinstance(site.node, ast.Name)
-        return [] if is_local else None if path else [site]
+    if use.is_store and isinstance(site.node, ast.Name) and not _is_ever_read(site):
+        return []
     if not path:
         return [site]
     if use.is_store:
@@ -120,7 +118,19 @@ def _taken_from(site: Site, path: Path) -> list[Site] | None:
     return _taken_from(site.at(names[index]), path[1:]) if index < len(names) else []
 
 
-def _taken_from_variable(site: Site, path: Path) -> list[Site] | None:
+def _is_ever_read(variable: Site) -> bool:
+    """Inner functions read it too, unless they have a variable of that name."""
+    file, name, own = variable.file, syntax.last_name(variable.node), variable.function
+    reads = (
+        u for u in file.mentions(name, own.node if own else None) if not (u.is_store or u.receiver)
+    )
+    readers = (file.enclosing(use.parents) for use in reads)
+    return name in file.global_words or any(
+        reader in (own, None) or (reader and name not in reader.local_names) for reader in readers
+    )
+
+
+def _taken_from_variable(site: Site, path: ResultPath) -> list[Site] | None:
     """The reads of a local variable, up to its next assignment."""
     if not isinstance(site.node, ast.Name):
         return None

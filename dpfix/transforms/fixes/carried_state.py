@@ -7,6 +7,7 @@ import ast
 from dataclasses import dataclass
 
 from dpfix.analysis import Event, File, Function, Layout, named_arguments, syntax
+from dpfix.transforms.fixes.signatures import is_none_test
 
 _ANY_LAYOUT = {"detach", "detach_", "clone", "data", "to", "cuda", "numel", "tuple", "Variable"}
 
@@ -20,11 +21,7 @@ class CarriedState:
     """The arguments that pass it, and the targets that receive it."""
 
 
-def is_none_test(use: syntax.Mention) -> bool:
-    return isinstance(use.parent, ast.Compare) and syntax.literal(use.parent.comparators[0]) is None
-
-
-def unpacked_to(call: syntax.Mention) -> list[ast.expr]:
+def _unpacked_to(call: syntax.Mention) -> list[ast.expr]:
     """`a` and `b` in `a, b = call()`."""
     targets = call.parent.targets if isinstance(call.parent, ast.Assign) else []
     parts = getattr(targets[0], "elts", []) if len(targets) == 1 else []
@@ -42,7 +39,7 @@ def find(
     for call in calls:
         site = call.site
         for position, node in enumerate(
-            unpacked_to(syntax.mention_of(site.file.source, call.node))
+            _unpacked_to(syntax.mention_of(site.file.source, call.node))
         ):
             if isinstance(node, ast.Name) and (layout := results.get(position)) and layout.is_state:
                 receiving.setdefault((site.file, site.function, node.id), {})[node] = layout

@@ -10,26 +10,25 @@ from dpfix.analysis import (
     Object,
     Plain,
     Program,
-    Scope,
     Site,
     Summary,
     Tensor,
     Term,
+    TermScope,
     Value,
     anchor_for,
     constant_of,
     forced_leaves,
-    forward_calls,
     reduction_of,
     syntax,
     torch_api,
 )
 from dpfix.source.edits import Edit
-from dpfix.transforms.fixes import rewrite, spelling
+from dpfix.transforms.fixes import callers, rewrite, spelling
+from dpfix.transforms.fixes.attempts import NoFixError, Step, line_of
 from dpfix.transforms.fixes.call_results import (
     Conversion,
-    Path,
-    Step,
+    ResultPath,
     convert,
     where_bound,
     where_taken,
@@ -67,46 +66,42 @@ def describe(program: Program, value: Value) -> tuple[str, Site | None] | None:
     return None
 
 
-def as_tensors(program: Program, summary: Summary) -> list[Step] | None:
-    """None unless every such result, and every caller in sight, can be changed."""
-    scope = Scope(program, summary.facts)
+def as_tensors(program: Program, summary: Summary) -> list[Step]:
+    """Changes every such result, and every caller in sight."""
+    scope = TermScope(program, summary.facts)
     results = [
         found for site, value in summary.facts.returns for found in _results(site, value, ())
     ]
-    changes: dict[Path, list[_Change]] = {}
+    changes: dict[ResultPath, list[_Change]] = {}
     steps: list[Step] = []
     for path, site, value in results:
         if any(describe(program, leaf) for leaf in forced_leaves(value)):
             if (change := _change(site, scope.term(value))) is None:
-                return None
+                raise NoFixError(f"no one tensor can stand for the value on {line_of(site)}")
             changes.setdefault(path, []).append(change)
             steps.append((site.file, change.edits))
     for path, found in changes.items():
         on_this_path = [other for other, _, _ in results if other == path[: len(other)]]
         if len(found) < len(on_this_path) or len({(c.suffix, c.distribution) for c in found}) > 1:
-            return None
-        for call in forward_calls(program, summary.cls).calls:
-            if (sites := where_taken(call, path)) is None:
-                return None
-            for site in sites:
-                if (edits := _convert_back(site, found[0])) is None:
-                    return None
-                steps.append((site.file, edits))
+            raise NoFixError("forward's `return` statements differ")
+        for call in callers.every_call(program, summary):
+            for site in where_taken(call.site, path):
+                steps += _convert_back(site, found[0])
     return steps
 
 
-def _convert_back(site: Site, change: _Change) -> list[Edit] | None:
+def _convert_back(site: Site, change: _Change) -> list[Step]:
     if not change.distribution:
-        return convert(site, Conversion("", change.suffix))
+        return [convert(site, Conversion("", change.suffix))]
     cls, imports = spelling.spell(site, f"torch.distributions.{change.distribution}")
     fields = _DISTRIBUTIONS[change.distribution]
-    edits = convert(
-        site, Conversion(f"{cls}({fields[0]}=" if len(fields) == 1 else f"{cls}(**", ")")
-    )
-    return edits and imports + edits
+    opening = f"{cls}({fields[0]}=" if len(fields) == 1 else f"{cls}(**"
+    return [(site.file, imports), convert(site, Conversion(opening, ")"))]
 
 
-def _results(site: Site, value: Value, path: Path) -> Iterator[tuple[Path, Site, Value]]:
+def _results(
+    site: Site, value: Value, path: ResultPath
+) -> Iterator[tuple[ResultPath, Site, Value]]:
     """Each value that is returned, with its expression."""
     node = where_bound(site).node if type(value) is Items else site.node
     parts: list[tuple[object, ast.expr | None]] = []

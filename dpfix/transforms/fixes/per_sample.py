@@ -26,8 +26,8 @@ from dpfix.analysis import (
 )
 from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Fix
-from dpfix.transforms.fixes import rewrite, signatures, spelling
-from dpfix.transforms.fixes.signatures import NoFixError
+from dpfix.transforms.fixes import callers, rewrite, signatures, spelling
+from dpfix.transforms.fixes.attempts import NoFixError, line_of
 from dpfix.transforms.target import Target
 
 _TAKE_A_TENSOR = ("len", "zip", "enumerate", "max", "min", "as_tensor", "pack_padded_sequence")
@@ -116,7 +116,7 @@ def _as_tensor(target: Target, given: Input) -> list[Edit]:
         start, end = source.span(made.func.value)[1], source.span(made)[1]
         if is_a_tensor and source.text[start] == ".":
             return [Edit(start, end, "")]
-    signatures.require_a_value(given)
+    callers.require_a_value(given)
     constructor, imports = spelling.spell(given.site, "torch.as_tensor")
     return imports + rewrite.pass_to(source, node, constructor)
 
@@ -131,10 +131,10 @@ def _by_index(target: Target, given: Input) -> Fix:
         and other.is_per_sample
         and not _becomes_a_tensor(other)
     ]
-    indices = signatures.free_name(Site(forward.file, forward.node, forward), "indices", "rows")
+    indices = signatures.free_name(forward, "indices", "rows")
     picks = []
     for other in lists:
-        signatures.require_a_value(other)
+        callers.require_a_value(other)
         if other.fault is not Fault.TEXT and not all(map(is_python_data, other.given)):
             raise NoFixError(f"`{other.name}` may hold tensors, and each of those is split")
         is_array = any(getattr(value, "kind", "") == "array" for value in other.given)
@@ -147,15 +147,15 @@ def _by_index(target: Target, given: Input) -> Fix:
     is_apart = call.node.args and not any(i.node in call.node.args for i in given.tensors_beside)
     if call.arguments.open_ended or (is_apart and not is_next):
         raise NoFixError("the indices cannot be passed beside it")
-    data, edits = signatures.named(call.site, lists[0].node, lists[0].name)
+    data, edits = callers.named(call.site, lists[0].node, lists[0].name)
     arange, imports = spelling.spell(call.site, "torch.arange")
     passed = f"{indices}=" * (not is_next) + f"{arange}(len({data}))" + "[None]" * (given.dim == 1)
     edits += rewrite.replace(target.source, lists[0].node, data) if edits else []
     edits += imports + rewrite.add_argument(target.source, call.node, passed)
     steps = [
         (target.file, edits),
-        signatures.add_optional_parameter(forward, indices),
-        signatures.start_with(forward, f"if {indices} is not None:", *picks),
+        signatures.add_parameter(forward, f"{indices}=None"),
+        signatures.start_with(forward, *picks, if_given=indices),
     ]
     note = "Pass the samples' indices too. Those are split, and each replica picks its own entries."
     return target.fix("unsafe", f"{note} The data must have one entry for each sample.", steps)
@@ -166,14 +166,14 @@ def stack(target: Target, given: Input) -> Fix:
     note = "Stack the samples before the call."
     if len(own) == 1 and own[0].call and samples.stacked_into_a_batch(own[0]):
         steps = [(own[0].file, rewrite.replace(own[0].file.source, own[0].call, given.name))]
-        steps += ((c.file, _stacked(c, node)) for c, node in signatures.every_passing(given))
-        return target.fix("unsafe", f"{note} {signatures.UNSEEN_CALLERS}", steps)
+        steps += ((c.file, _stacked(c, node)) for c, node in callers.every_passing(given))
+        return target.fix("unsafe", f"{note} {callers.UNSEEN}", steps)
     members = [m for value in given.given if type(value) is Items for m in value.members]
     if len(members) != 1 or not all(map(_has_a_fixed_shape, forced_leaves(members[0]))):
         raise NoFixError("nothing shows that the samples are tensors of one shape")
     if type(members[0]) is not Tensor or not all(map(_suits_a_tensor, given.uses)):
         raise NoFixError("forward needs a list")
-    signatures.require_a_value(given)
+    callers.require_a_value(given)
     edits = _stacked(given.call.site, given.node)
     return Fix("unsafe", f"{note} They must all have one shape.", tuple(edits))
 
@@ -193,7 +193,7 @@ def _has_a_fixed_shape(sample: object) -> bool:
 def pack_inside(target: Target, given: Input) -> Fix:
     """Callers pass the padded tensor and the lengths, and forward packs its own share."""
     forward, name = given.path.entry, given.name
-    signatures.require_a_value(given)
+    callers.require_a_value(given)
     returned = (tensor for _, value in given.path.facts.returns for tensor in tensors_in(value))
     if any(tensor.subject is given.subject for tensor in returned):
         raise NoFixError("forward returns a PackedSequence too, which cannot be gathered")
@@ -205,14 +205,14 @@ def pack_inside(target: Target, given: Input) -> Fix:
     packing = f"{pack}({name}, {lengths}.cpu(), batch_first=True, enforce_sorted=False)"
     steps = [
         (forward.file, imports),
-        signatures.replace_parameter(given, [name, lengths]),
+        signatures.replace_parameter(forward, name, [name, lengths]),
         signatures.start_with(forward, f"{name} = {packing}"),
     ]
-    for call, node in signatures.every_passing(given):
-        if signatures.keyword_of(call, node):
-            raise NoFixError(f"{signatures.line_of(call)} passes it by keyword")
+    for call, node in callers.every_passing(given):
+        if callers.keyword_of(call, node):
+            raise NoFixError(f"{line_of(call)} passes it by keyword")
         steps.append((call.file, _left_padded(target, call, node) or _unpacked(call, node)))
-    note = f"Pass it padded, with its lengths, and pack it in forward. {signatures.UNSEEN_CALLERS}"
+    note = f"Pass it padded, with its lengths, and pack it in forward. {callers.UNSEEN}"
     return target.fix("unsafe", note, steps)
 
 

@@ -14,7 +14,7 @@ from dpfix.analysis import (
     syntax,
 )
 from dpfix.source.edits import Edit
-from dpfix.transforms.fixes import rewrite, spelling
+from dpfix.transforms.fixes import rewrite, signatures, spelling
 from dpfix.transforms.fixes.call_results import Conversion
 
 _HELPERS = {
@@ -132,8 +132,5 @@ def helper_for(merge: Merge, site: Site) -> list[Edit]:
         f"{indent}counts = means.new_tensor({counts})",
         f"{indent}return (means * counts).sum() / counts.sum()",
     ]
-    line = syntax.first_line(first) - 1
-    while line and source.text[source.line_starts[line - 1] :].startswith("#"):
-        line -= 1  # A comment stays with what it is about.
-    start = source.line_starts[line]
+    start = signatures.start_above(source, first)
     return [Edit(start, start, "\n".join(lines) + "\n\n\n")]

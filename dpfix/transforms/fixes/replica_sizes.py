@@ -18,27 +18,18 @@ from dpfix.analysis import (
     Value,
     called_paths,
     defaulted_parameter,
-    editable_calls,
     has_unseen_callers,
     hints,
     is_sure_tensor,
-    named_arguments,
     size_sources,
     syntax,
     trace_of,
 )
 from dpfix.source.edits import Edit
-from dpfix.transforms.fixes import rewrite
-from dpfix.transforms.fixes.boundary import (
-    NoFixError,
-    add_parameter,
-    at_the_top,
-    fresh_name,
-    remove_from_list,
-)
+from dpfix.transforms.fixes import callers, rewrite, signatures
+from dpfix.transforms.fixes.attempts import NoFixError, Step
 from dpfix.transforms.target import Target
 
-Step = tuple[File, list[Edit]]
 Measure = tuple[str, int]
 """A parameter, and one of its dims."""
 
@@ -99,33 +90,23 @@ def rows_for_passed(target: Target, summary: Summary, name: str) -> list[Step]:
     """Forward measures its input, and no longer takes the parameter."""
     trace, forward = _trace(target, summary), summary.entry
     measures = _rows(trace, trace.entries[0])
-    calls = editable_calls(target.program, summary)
     if not measures:
         raise NoFixError("forward has no tensor to take the size from")
-    position = next((i for i, p in enumerate(forward.positional) if p.arg == name), 0)
-    if calls is None or position < 2 or not all(_passes_rows(c, forward, name) for c in calls):
-        raise NoFixError("other callers may pass another size")
-
-    def end_of(parameter: ast.arg) -> ast.arg | ast.expr:
-        return forward.defaults.get(parameter.arg, parameter)
-
-    before, own = map(end_of, forward.positional[position - 1 : position + 1])
-    edits = remove_from_list(forward.file.source, before, own)
-    steps = [(forward.file, edits + at_the_top(forward, [f"{name} = {_spelled(measures[0])}"]))]
-    for call in calls:
+    steps = [
+        signatures.remove_parameter(forward, name),
+        signatures.start_with(forward, f"{name} = {_spelled(measures[0])}"),
+    ]
+    for call in callers.every_call(target.program, summary, may_fail_silently=True):
+        node, file = callers.passed_at(call.site, summary, name), call.site.file
+        # A constant may be meant for something else, such as how many samples to draw.
+        if node is None or syntax.literal(node) is not ...:
+            raise NoFixError("other callers may pass another size")
         given = [*call.node.args, *(keyword.value for keyword in call.node.keywords)]
-        node = next(node for other, node, _ in named_arguments(call, forward) if other == name)
         if node not in given[1:]:
             raise NoFixError("a call passes the size in a way that cannot be edited")
-        file = call.site.file
-        steps.append((file, remove_from_list(file.source, given[given.index(node) - 1], node)))
+        before = given[given.index(node) - 1]
+        steps.append((file, signatures.remove_from_list(file.source, before, node)))
     return steps
-
-
-def _passes_rows(call: Event, forward: Function, name: str) -> bool:
-    """A constant may be meant for something else, such as how many samples to draw."""
-    given = (node for other, node, _ in named_arguments(call, forward) if other == name)
-    return any(syntax.literal(node) is ... for node in given)
 
 
 def width_for_longest(target: Target, summary: Summary, source: Site, lengths: Event) -> list[Step]:
@@ -179,12 +160,12 @@ def _supply(
     needs = defaultdict(list, needs)
 
     def depth(function: Function) -> int:
-        callers = (e.caller for e in trace.entries if e.function is function and e.caller)
-        return max((1 + len(list(caller.callers())) for caller in callers), default=0)
+        sites = (e.caller for e in trace.entries if e.function is function and e.caller)
+        return max((1 + len(list(caller.callers())) for caller in sites), default=0)
 
     while needs:
         function = max(needs, key=depth)
-        places, local, edits = needs.pop(function), fresh_name(function, name), []
+        places, local = needs.pop(function), signatures.free_name(function, name)
         first, *others = [measure(e) for e in trace.entries if e.function is function] or [[]]
         found = next((m for m in first if all(m in other for other in others)), None)
         if (
@@ -194,17 +175,17 @@ def _supply(
         ):
             local = _spelled(found)
         elif found:
-            edits = at_the_top(function, [f"{local} = {_spelled(found)}"])
+            yield signatures.start_with(function, f"{local} = {_spelled(found)}")
         elif not depth(function) or function.name in ("forward", "<lambda>"):
             raise NoFixError(f"no argument of `{function.name}` is known to have that size")
         else:
             seen = _pass_to(function, local, trace, needs)
             if function.defaults or has_unseen_callers(target.program, function, seen):
-                edits = add_parameter(function, f"{local}=None")
-                edits += at_the_top(function, [f"{local} = {local} or {old}"])
+                yield signatures.add_parameter(function, f"{local}=None")
+                yield signatures.start_with(function, f"{local} = {local} or {old}")
             else:
-                edits = add_parameter(function, local)
-        yield function.file, edits + [edit for place in places for edit in place.fill(local)]
+                yield signatures.add_parameter(function, local)
+        yield function.file, [edit for place in places for edit in place.fill(local)]
 
 
 def _pass_to(

@@ -12,11 +12,13 @@ from dpfix.analysis import (
     Site,
     Summary,
     Tensor,
+    TermScope,
     Write,
     attribute_uses,
     forward_calls,
     is_reflected,
     options,
+    reduction_of,
     subclasses,
     syntax,
     torch_api,
@@ -25,8 +27,6 @@ from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Fix
 from dpfix.transforms.fixes import rewrite
 from dpfix.transforms.target import Target
-
-_AVERAGES = ("mean", "cross_entropy", "binary_cross_entropy", "binary_cross_entropy_with_logits")
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,37 +79,11 @@ def _all_calls(target: Target, outer: Summary) -> list[Site]:
         return []
     if any(getattr(call.receiver, "registered", False) for call in found.calls):
         return []  # A container, such as a Sequential, calls it too.
-    nodes = {call.site.node for call in found.calls}
-    if any(use.call and use.call not in nodes for use in cls.mentions("self")):
-        return []
-    for facts in target.scripts:
-        for site, module in facts.receivers(Module, Happening.MODULE_CALL):
-            if site.node in nodes and module.cls is not cls:
-                return []
     for file, use in program.references(cls.file, cls.name):
         function = file.enclosing(use.parents)
         if use.call and function and function.owner and program.lineage(function.owner).is_module:
             return []
-    return [] if _has_unseen_calls(target, cls, nodes) else [c.site for c in found.calls]
-
-
-def _has_unseen_calls(target: Target, cls: Class, seen: set[Located]) -> bool:
-    """A function that no run enters may call the model, under the name that others use."""
-    entered = {function.node for facts in target.scripts for function in facts.entered}
-    names = {syntax.last_name(getattr(node, "func", None)) for node in seen}
-    return any(
-        use.call
-        and use.call not in seen
-        and use.function
-        and use.function not in entered
-        and not _is_in_a_module(target, file, use)
-        for file, use in target.program.references(cls.file, *names - {"forward", ""}, nearby=True)
-    )
-
-
-def _is_in_a_module(target: Target, file: File, use: syntax.Mention) -> bool:
-    function = file.enclosing(use.parents)
-    return bool(function and function.owner and target.program.lineage(function.owner).is_module)
+    return [call.site for call in found.calls]
 
 
 def _always_returns(outer: Summary) -> bool:
@@ -139,7 +113,7 @@ def _result(
     same = [other for other in writes if (other.owner.cls, other.name) == (owner, write.name)]
     if len(same) > 1 or (attribute and attribute.registered):
         return None
-    path, reduction = _path_to(target, outer, owner, write.name), _reduction(write, value)
+    path, reduction = _path_to(target, outer, owner, write.name), _reduction(target, write, value)
     if not path or reduction is None or is_reflected(program, owner, write.name, "get"):
         return None
     running = {f.node for summary in target.replicated_paths for f in summary.facts.entered}
@@ -172,39 +146,16 @@ def _path_to(target: Target, outer: Summary, owner: Class, name: str) -> str:
     return f"{children[0].name}.{name}" if is_named and always_runs else ""
 
 
-def _reduction(write: Write, value: Tensor) -> str | None:
+def _reduction(target: Target, write: Write, value: Tensor) -> str | None:
     """Empty for a value with a row for each sample. None if the parts cannot be put together."""
     if value.rank != 0:
         reductions = syntax.calls_in(write.site.node, *torch_api.REDUCTIONS)
         dims = (node for call in reductions for node in (*call.args, syntax.keyword(call, "dim")))
         is_reduced = any(syntax.literal(node) == 0 for node in dims)
         return None if is_reduced or (value.axis and value.axis.dim != 0) else ""
-    code = _unscaled(getattr(write.site.node, "value", write.site.node))
-    if not isinstance(code, ast.Call) or syntax.keyword(code, "reduction"):
-        return None
-    name = syntax.last_name(code.func)
-    return (
-        ".sum()"
-        if name == "sum"
-        else ".mean()"
-        if name in _AVERAGES or name.endswith("_loss")
-        else None
-    )
-
-
-def _unscaled(node: ast.AST) -> ast.AST:
-    """`a` in `-a`, `0.5 * a`, `a / self.scale` and `a.detach()`."""
-    match node:
-        case (
-            ast.UnaryOp(ast.USub(), inner)
-            | ast.Call(ast.Attribute(inner, "detach"))
-            | ast.BinOp(inner, ast.Mult() | ast.Div(), ast.Constant() | ast.Attribute())
-            | ast.BinOp(
-                ast.Constant() | ast.Attribute() | ast.UnaryOp(_, ast.Constant()), ast.Mult(), inner
-            )
-        ):
-            return _unscaled(inner)
-    return node
+    path = target.program.forward(write.owner.cls) if write.owner.cls else None
+    kind = path and reduction_of(TermScope(target.program, path.facts).term(value)).kind
+    return f".{kind}()" if kind in ("sum", "mean") else None
 
 
 def _call_before(file: File, read: syntax.Mention, calls: list[Site]) -> ast.Call | None:

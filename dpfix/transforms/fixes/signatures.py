@@ -1,123 +1,103 @@
-"""Edits to what forward takes, and to the calls that pass it."""
+"""Edits to what a function takes: its parameters, and its first lines."""
 
 import ast
 from collections.abc import Iterable
 
-from dpfix.analysis import (
-    File,
-    Function,
-    Input,
-    Site,
-    force,
-    forward_calls,
-    options,
-    passed_for,
-    syntax,
-    variable_mentions,
-)
+from dpfix.analysis import Function, Site, syntax, variable_mentions
 from dpfix.source.edits import Edit
+from dpfix.source.files import SourceFile
 from dpfix.transforms.fixes import rewrite
-
-Step = tuple[File, list[Edit]]
-Passing = tuple[Site, ast.expr]
-"""A call, and one of its arguments."""
-
-UNSEEN_CALLERS = "Callers outside the project have to follow."
-_EVALUATED_ONCE = (ast.Call, ast.keyword, ast.Attribute, ast.Subscript, ast.Compare, ast.BinOp)
+from dpfix.transforms.fixes.attempts import NoFixError, Step
 
 
-class NoFixError(Exception):
-    """The message says why the argument cannot be mended mechanically."""
+def add_parameter(function: Function, text: str) -> Step:
+    signature = function.node.args
+    if signature.vararg or signature.kwonlyargs or not function.positional:
+        raise NoFixError(f"`{function.name}` cannot take another argument")
+    end = function.file.source.span(_end_of(function, function.positional[-1]))[1]
+    return function.file, [Edit(end, end, f", {text}")]
 
 
-def every_passing(given: Input) -> list[Passing]:
-    """What each call to forward, wrapped or not, passes for the same parameter."""
-    found = forward_calls(given.program, given.path.cls)
-    for site in found.doubtful:
-        raise NoFixError(f"{line_of(site)} may call this forward or another")
-    passings = []
-    for site in {s.node: s for s in (given.call.site, *(c.site for c in found.calls))}.values():
-        assert isinstance(site.node, ast.Call)
-        node = passed_for(site.node, given.path.entry, given.name)
-        if isinstance(node, ast.Starred):
-            raise NoFixError(f"{line_of(site)} passes it with `*`")
-        if node and syntax.literal(node) is not None:
-            passings.append((site, node))
-    return passings
+def replace_parameter(function: Function, name: str, names: Iterable[str]) -> Step:
+    if name in function.defaults:
+        raise NoFixError(f"`{name}` is optional")
+    parameter = next(p for p in function.parameters if p.arg == name)
+    return function.file, [Edit(*function.file.source.span(parameter), ", ".join(names))]
 
 
-def require_a_value(given: Input) -> None:
-    may_be_none = len(given.given) < len(options(force(given.value)))
-    if may_be_none or any(getattr(value, "otherwise", "") for value in given.given):
-        raise NoFixError("it may be None")
+def remove_parameter(function: Function, name: str) -> Step:
+    position = next((i for i, p in enumerate(function.positional) if p.arg == name), 0)
+    if position <= function.is_method:
+        raise NoFixError(f"`{name}` does not follow another positional parameter")
+    before, own = (_end_of(function, p) for p in function.positional[position - 1 : position + 1])
+    return function.file, remove_from_list(function.file.source, before, own)
 
 
-def line_of(site: Site) -> str:
-    return f"line {site.node.lineno} of {site.file.path.name}"
+def _end_of(function: Function, parameter: ast.arg) -> ast.arg | ast.expr:
+    return function.defaults.get(parameter.arg, parameter)
 
 
-def keyword_of(call: Site, node: ast.expr) -> ast.keyword | None:
-    assert isinstance(call.node, ast.Call)
-    return next((keyword for keyword in call.node.keywords if keyword.value is node), None)
+def remove_from_list(
+    source: SourceFile, before: ast.arg | ast.expr, last: ast.arg | ast.expr
+) -> list[Edit]:
+    """Removes an argument or a parameter: from the end of the one `before` to its `last` node."""
+    start, end = source.span(before)[1], source.span(last)[1]
+    code = "".join(line.partition("#")[0] for line in source.text[start:end].split("\n"))
+    if not code.lstrip().startswith(",") or code.count("(") != code.count(")"):
+        raise NoFixError("the argument has brackets of its own")
+    return [Edit(start, end, "")]
 
 
-def parameter_of(given: Input) -> ast.arg:
-    return next(p for p in given.path.entry.parameters if p.arg == given.name)
+def start_with(function: Function, *lines: str, if_given: str = "") -> Step:
+    """Puts lines after a function's docstring and messages, under `if if_given is not None:`."""
+    source, body = function.file.source, function.node.body
+    first = next((s for s in body if not _is_talk(s)), None) if isinstance(body, list) else None
+    if first is None or first.lineno == function.node.lineno:
+        raise NoFixError(f"`{function.name}` is written on one line")
+    if if_given:
+        step = rewrite.indentation_step(source, first)
+        lines = (f"if {if_given} is not None:", *(step + line for line in lines))
+    indent, start = rewrite.indentation(source, first), start_above(source, first)
+    return function.file, [Edit(start, start, "".join(f"{indent}{line}\n" for line in lines))]
 
 
-def replace_parameter(given: Input, names: Iterable[str]) -> Step:
-    forward = given.path.entry
-    if given.name in forward.defaults:
-        raise NoFixError(f"`{given.name}` is optional")
-    return forward.file, [Edit(*forward.file.source.span(parameter_of(given)), ", ".join(names))]
+def rebind(function: Function, name: str, value: str) -> Step:
+    """Starts a function with `name = value`, unless that parameter is None."""
+    may_be_none = name in function.defaults or any(map(is_none_test, function.mentions(name)))
+    return start_with(function, f"{name} = {value}", if_given=name if may_be_none else "")
 
 
-def add_optional_parameter(forward: Function, name: str) -> Step:
-    arguments = forward.node.args
-    if arguments.vararg or arguments.kwonlyargs:
-        raise NoFixError("forward has no room for another positional parameter")
-    last = forward.positional[-1]
-    end = forward.file.source.span(forward.defaults.get(last.arg, last))[1]
-    return forward.file, [Edit(end, end, f", {name}=None")]
+def is_none_test(use: syntax.Mention) -> bool:
+    return isinstance(use.parent, ast.Compare) and syntax.literal(use.parent.comparators[0]) is None
 
 
-def start_with(forward: Function, first: str, *nested: str) -> Step:
-    """Puts a statement, and the block under it, at the top of a function."""
-    assert isinstance(forward.node, ast.FunctionDef)
-    source, body = forward.file.source, forward.node.body
-    statement = body[ast.get_docstring(forward.node) is not None and len(body) > 1]
-    indent, outer = (rewrite.indentation(source, node) for node in (statement, forward.node))
-    if indent == outer:
-        raise NoFixError("forward is written on one line")
-    line = syntax.first_line(statement)
-    # A comment stays with the statement under it.
-    while source.text[source.line_starts[line - 2] :].lstrip(" \t").startswith("#"):
+def _is_talk(statement: ast.stmt) -> bool:
+    value = statement.value if isinstance(statement, ast.Expr) else None
+    if isinstance(value, ast.Call) and syntax.last_name(value.func) == "print":
+        return all(isinstance(argument, ast.Constant) for argument in value.args)
+    return isinstance(value, ast.Constant)
+
+
+def start_above(source: SourceFile, statement: ast.stmt) -> int:
+    """Where to put lines before a statement, so that its comments stay with it."""
+    line = syntax.first_line(statement) - 1
+    while line and source.text[source.line_starts[line - 1] :].lstrip(" \t").startswith("#"):
         line -= 1
-    start = source.line_starts[line - 1]
-    lines = [first, *(indent.removeprefix(outer) + text for text in nested)]
-    return forward.file, [Edit(start, start, "".join(f"{indent}{text}\n" for text in lines))]
+    return source.line_starts[line]
 
 
-def free_name(site: Site, *wishes: str) -> str:
-    for name in wishes:
-        is_parameter = site.function and name in site.function.local_names
-        if not (is_parameter or name in site.file.bindings or variable_mentions(site, name)):
-            return name
-    raise NoFixError(f"the name `{wishes[0]}` is taken")
+def free_name(where: Site | Function, *wishes: str) -> str:
+    """The first wish that means nothing else there, or the last with underscores after it."""
+    site = where if isinstance(where, Site) else Site(where.file, where.node, where)
+    function = site.function
 
+    def is_taken(name: str) -> bool:
+        if function:
+            uses = function.mentions(name)
+            return name in function.local_names or any(not use.receiver for use in uses)
+        return name in site.file.bindings or bool(variable_mentions(site, name))
 
-def named(call: Site, node: ast.expr, wish: str) -> tuple[str, list[Edit]]:
-    """Code for an argument that can be repeated, after assigning it first if it has effects."""
-    source = call.file.source
-    if syntax.is_pure(node):
-        return source.segment(node), []
-    parents = syntax.parents_of(source, node)
-    statement = syntax.statement_among(parents)
-    is_simple = isinstance(statement, ast.Assign | ast.Expr | ast.Return | ast.Assert)
-    between = parents[parents.index(statement) + 1 :]
-    if not (is_simple and all(isinstance(parent, _EVALUATED_ONCE) for parent in between)):
-        raise NoFixError(f"{line_of(call)} builds it inside a larger statement")
-    if not rewrite.stands_alone(source, statement):
-        raise NoFixError(f"{line_of(call)} has several statements")
-    name = free_name(call, wish, "inputs", f"model_{wish}", f"{wish}_{node.lineno}")
-    return name, rewrite.insert_before(source, statement, f"{name} = {source.segment(node)}")
+    name = next((wish for wish in wishes if not is_taken(wish)), wishes[-1])
+    while is_taken(name):
+        name += "_"
+    return name

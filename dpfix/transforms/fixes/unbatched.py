@@ -2,10 +2,20 @@
 
 import ast
 
-from dpfix.analysis import Happening, Input, Site, Use, passed_for, samples, syntax, unconverted
+from dpfix.analysis import (
+    Function,
+    Happening,
+    Input,
+    Site,
+    Use,
+    passed_for,
+    samples,
+    syntax,
+    unconverted,
+)
 from dpfix.transforms.diagnostic import Fix
-from dpfix.transforms.fixes import rewrite, signatures
-from dpfix.transforms.fixes.signatures import NoFixError
+from dpfix.transforms.fixes import callers, rewrite, signatures
+from dpfix.transforms.fixes.attempts import NoFixError, Step, line_of
 from dpfix.transforms.target import Target
 
 _SIZED = ("torch.zeros", "torch.ones", "torch.rand", "torch.randn")
@@ -13,29 +23,32 @@ _SIZED = ("torch.zeros", "torch.ones", "torch.rand", "torch.randn")
 
 def expand(target: Target, given: Input) -> Fix:
     """One view for each sample is split just as the batch is, on any number of GPUs."""
-    name, forward = given.name, given.path.entry
     rank = getattr(given.given[0], "rank", None)
     if any(_multiplies_the_rows(use.call, use.mention.node) for use in given.uses):
         raise NoFixError("it mixes the rows of the input, so those cannot be split at all")
-    if given.is_split_along_time:
-        raise NoFixError("the batch is not in the dim that is split")
     is_multiplied = samples.shared_matrix_use(given.uses, is_matrix=rank == 2)
     is_broadcast = rank == 1 and all(map(_is_broadcast, given.uses))
     is_a_mask = any(use.events_at(use.call, Happening.SEQUENCE) for use in given.uses)
     if not ((given.subject.is_unbatched and is_a_mask) or is_multiplied or is_broadcast):
         raise NoFixError("nothing shows that every replica needs all of it")
-    signatures.require_a_value(given)
-    pick = f"{name} = {name}[{'0' if given.dim == 0 else ':, 0'}]"
-    is_tested = any(isinstance(use.mention.parent, ast.Compare) for use in given.uses)
-    lines = [f"if {name} is not None:", pick] if is_tested or name in forward.defaults else [pick]
-    steps = [signatures.start_with(forward, *lines)]
-    for call, node in signatures.every_passing(given):
-        size = _batch_size(given, call)
-        rest = ", -1" * (rank or 2)
-        suffix = f".expand({size}{rest})" if given.dim == 0 else f"[:, None].expand(-1, {size}, -1)"
-        steps.append((call.file, rewrite.append(call.file.source, node, suffix)))
+    callers.require_a_value(given)
+    dim = int(given.dim == 1)
+    steps = [take_one_copy(given.path.entry, given.name, dim)]
+    for call, node in callers.every_passing(given):
+        steps.append(
+            pass_copies(call, node, _batch_size(given, call), dim, 2 if rank is None else rank)
+        )
     note = "Pass a view of it for each sample, and take one in forward. The split copies them all."
-    return target.fix("unsafe", f"{note} {signatures.UNSEEN_CALLERS}", steps)
+    return target.fix("unsafe", f"{note} {callers.UNSEEN}", steps)
+
+
+def take_one_copy(forward: Function, name: str, dim: int) -> Step:
+    return signatures.rebind(forward, name, f"{name}[{':, ' * dim}0]")
+
+
+def pass_copies(call: Site, node: ast.expr, size: str, dim: int, rank: int = 2) -> Step:
+    suffix = f"[:, None].expand(-1, {size}, -1)" if dim else f".expand({size}{', -1' * rank})"
+    return call.file, rewrite.append(call.file.source, node, suffix)
 
 
 def _is_broadcast(use: Use) -> bool:
@@ -50,7 +63,6 @@ def _multiplies_the_rows(call: ast.Call | None, matrix: ast.expr) -> bool:
 
 
 def _batch_size(given: Input, call: Site) -> str:
-    assert isinstance(call.node, ast.Call)
     for other in given.tensors_beside:
         node = passed_for(call.node, given.path.entry, other.name)
         if node and not other.fault and not other.subject.is_unbatched:
@@ -61,4 +73,4 @@ def _batch_size(given: Input, call: Site) -> str:
                 is_sized = call.file.dotted(node.func) in _SIZED
                 if is_sized and syntax.is_pure(node.args[0]):
                     return call.file.source.segment(node.args[0])
-    raise NoFixError(f"{signatures.line_of(call)} has no variable that shows the batch's size")
+    raise NoFixError(f"{line_of(call)} has no variable that shows the batch's size")

@@ -1,4 +1,8 @@
-"""Which dim of a tensor counts the samples of a replica, also in a child's forward."""
+"""Which dim of a term counts the samples of a replica, also in a child's forward.
+
+It looks back from one value, and needs no second run as `batch_trace.py` does. So it is cheap
+enough to ask about every wrapped model.
+"""
 
 import ast
 
@@ -6,10 +10,9 @@ from dpfix.analysis.domain.values import Plain, Site, Tensor, constant_of, leave
 from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.libraries.sizes import sizes_in
 from dpfix.analysis.project import syntax
-from dpfix.analysis.queries.computation import EITHER, MAX_STEPS, Term
+from dpfix.analysis.queries.computation import COMBINING, EITHER, MAX_STEPS, Term
 from dpfix.analysis.queries.reductions import KEEP_THE_VALUE
 
-ARITHMETIC = {"add", "sub", "mul", "div", "other", "pow", "lerp"}
 KEEP_THE_DIMS = KEEP_THE_VALUE | torch_api.ELEMENTWISE | {"clamp", "linear"}
 _FOLLOWED = KEEP_THE_DIMS | {
     *("t", "transpose", "unsqueeze", "index", "mean", "sum", "flatten", "view", "reshape"),
@@ -47,7 +50,7 @@ def _from_operands(term: Term, steps: int) -> int | None:
     if not term.inputs:
         return None
     node, first = term.inputs[0]
-    if function in ARITHMETIC:
+    if function in COMBINING:
         node, first = max(term.inputs, key=lambda operand: _is_varied(operand[1]))
     elif function == EITHER:
         return batch_dim(first, None, None, steps)
@@ -57,7 +60,7 @@ def _from_operands(term: Term, steps: int) -> int | None:
         return batch_dim(first.operands[0], None, None, steps)
     dim = (
         batch_dim(first, node, term.site, steps)
-        if function in _FOLLOWED or term.layer or function in ARITHMETIC
+        if function in _FOLLOWED or term.layer or function in COMBINING
         else None
     )
     if dim is None or call is None:
