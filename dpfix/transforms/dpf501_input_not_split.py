@@ -225,7 +225,7 @@ RULE = Rule(
         "dict. The rest are unsafe, and may change forward and all its callers. An object's "
         "fields become parameters, or a named tuple if forward hands the object on. Numbers "
         "become a tensor. Strings and other data are picked by a tensor of indices. Samples of "
-        "one shape are stacked, a PackedSequence is packed in forward, and a matrix with no "
+        "one shape are stacked, a PackedSequence is packed in forward, and a tensor with no "
         "batch dim is expanded to have one. None for samples of different shapes. Needs a "
         "wrapped model, or `--assume-wrapped`."
     ),

@@ -18,10 +18,12 @@ from dpfix.analysis import (
     defaulted_parameter,
     force,
     forward_calls,
+    hints,
     is_longest,
     named_arguments,
     passed_for,
     size_sources,
+    source_of,
     split_dim,
     stored_constant,
     stored_value,
@@ -53,7 +55,7 @@ _MAXIMA = ("torch.max", "builtins.max")
 def check(target: Target) -> Iterable[Diagnostic]:
     inside = [d for summary in target.replicated_paths for d in _reports(target, summary)]
     inside += (d for summary, _ in target.outermost_paths for d in _padded(target, summary))
-    calls = wrapped_calls(target.scripts)
+    calls = wrapped_calls(target.calling_scripts)
     return once_per_node([*inside, *(d for call in calls for d in _passed_in(target, *call))])
 
 
@@ -74,7 +76,7 @@ def _padded(target: Target, summary: Summary) -> Iterator[Diagnostic]:
 def _passed_in(target: Target, call: Event, wrapper: Wrapper) -> Iterator[Diagnostic]:
     for summary in called_paths(target.program, wrapper) if target.holds(call.site) else ():
         for name, node, value in named_arguments(call, summary.entry):
-            is_rows = syntax.size_query(node)[1] == split_dim(wrapper)
+            is_rows = _counts_the_batch(call.site, node, value, split_dim(wrapper))
             if _is_used_as_a_size(summary, name) and (is_rows or _is_whole_batch(value, set())):
                 site = call.site.at(node)
                 plan = partial(replica_sizes.rows_for_passed, target, summary, name)
@@ -87,6 +89,14 @@ def _passed_in(target: Target, call: Event, wrapper: Wrapper) -> Iterator[Diagno
                     fix=fix,
                     advice=advice,
                 )
+
+
+def _counts_the_batch(call: Site, node: ast.expr, value: Value, dim: object) -> bool:
+    """`x.size(0)`, a variable that was given that, or a field such as `batch.batch_size`."""
+    source = source_of(call, node)
+    if isinstance(source, ast.Attribute) and stored_constant(value) is ...:
+        return hints.looks_like_batch_size(source.attr)
+    return syntax.size_query(source)[1] == dim
 
 
 def _is_used_as_a_size(summary: Summary, name: str) -> bool:
@@ -113,6 +123,8 @@ def _reports(target: Target, summary: Summary) -> Iterator[Diagnostic]:
             continue
         if is_whole:
             if not _is_whole_batch(size, batches) or _is_a_coincidence(summary, event):
+                continue
+            if _is_shared_out(event):
                 continue
             is_proved = _fits_every_call(target, wrapper, size)
             plan = partial(_take_rows, target, summary, event, batches)
@@ -147,6 +159,23 @@ def _fits_every_call(target: Target, wrapper: Wrapper | None, size: Value) -> bo
     inputs = (force(call.arguments.first) for calls in found for call in calls.calls)
     is_complete = all(calls.is_complete for calls in found)
     return is_complete and {getattr(tensor, "rows", None) for tensor in inputs} == {rows}
+
+
+def _is_shared_out(event: Event) -> bool:
+    """`batch_size // torch.cuda.device_count()`, where the size is stored or where it is used."""
+    stored = getattr(force(event.receiver), "site", None)
+    reads = (
+        syntax.mention_of(source.file.source, source.node).parent
+        for source in size_sources(event.site)
+        if isinstance(source.node, ast.expr)
+    )
+    divisors = (
+        node.right
+        for node in (*reads, *(ast.walk(stored.node) if stored else ()))
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.FloorDiv | ast.Div)
+    )
+    words = (word.lower() for divisor in divisors for word in syntax.identifiers(divisor))
+    return any("gpu" in word or "device" in word for word in words)
 
 
 def _is_a_coincidence(summary: Summary, event: Event) -> bool:

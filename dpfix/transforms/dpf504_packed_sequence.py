@@ -6,22 +6,26 @@ from collections.abc import Iterable, Iterator
 
 from dpfix.analysis import (
     PACK,
+    UNKNOWN,
     UNPACK_SEQUENCE,
     Event,
     Place,
+    Program,
     Site,
     Summary,
     Tensor,
+    Value,
+    forward_calls,
     implies,
+    is_python_data,
     is_sure_tensor,
-    named_arguments,
-    options,
+    passed_for,
     syntax,
-    wrapped_calls,
+    values_passed,
 )
 from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Diagnostic, Fix
-from dpfix.transforms.fixes import rewrite, signatures, spelling
+from dpfix.transforms.fixes import call_results, rewrite, signatures, spelling
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target, call_chain, once_per_node, quoted
 
@@ -30,19 +34,19 @@ _ASK_ONLY = ("size", "shape", "device", "dtype", "new_zeros")
 
 
 def check(target: Target) -> Iterable[Diagnostic]:
-    packings: dict[ast.AST, list[Event]] = defaultdict(list)
+    packings: dict[ast.AST, list[tuple[Summary, Event]]] = defaultdict(list)
     for summary in target.forward_paths:
         for packing in summary.facts.of(PACK):
             if target.holds(packing.site) and packing.operand("lengths"):
-                packings[packing.site.node].append(packing)
+                packings[packing.site.node].append((summary, packing))
     lengths = [d for group in packings.values() if (d := _lengths(target, group))]
     unpackings = [d for summary in target.forward_paths for d in _unpackings(target, summary)]
     return once_per_node([*lengths, *unpackings])
 
 
-def _lengths(target: Target, group: list[Event]) -> Diagnostic | None:
-    """A parent module that passes CPU lengths speaks for the child's own unknown argument."""
-    values = [(packing["lengths"], packing.site) for packing in group]
+def _lengths(target: Target, group: list[tuple[Summary, Event]]) -> Diagnostic | None:
+    values = [(packing["lengths"], packing.site) for _, packing in group]
+    # Where a parent's run has entered the child, it shows what the child's argument is.
     from_a_parent = [
         (v, site)
         for v, site in values
@@ -56,9 +60,12 @@ def _lengths(target: Target, group: list[Event]) -> Diagnostic | None:
     ]
     if not on_gpu:
         return None
-    packing, source = group[0], target.source
+    kinds = {k for path, p in group for k in _kinds_of(target.program, path, p["lengths"], p.site)}
+    if kinds == {"list"}:  # It stays on the host. That it is not split is for DPF501 to say.
+        return None
+    packing, source = group[0][1], target.source
     node, _ = packing.operand("lengths") or (packing.node, None)
-    if all(is_sure_tensor(v, s) for v, s in values) or _callers_pass_a_tensor(target, packing):
+    if kinds == {"tensor"}:
         edits, doubt = rewrite.append(source, node, ".cpu()"), ""
     else:
         doubt = " if it is a tensor"
@@ -74,48 +81,74 @@ def _lengths(target: Target, group: list[Event]) -> Diagnostic | None:
     )
 
 
-def _callers_pass_a_tensor(target: Target, packing: Event) -> bool:
-    function = packing.site.function
-    subject = getattr(packing["lengths"], "subject", None)
-    if (
-        function is None
-        or subject is None
-        or subject.position is None
-        or function.name != "forward"
-    ):
-        return False
-    passed = [
-        value
-        for call, wrapper in wrapped_calls(target.scripts)
-        if any(getattr(module, "cls", None) is function.owner for module in options(wrapper.inner))
-        for name, _, value in named_arguments(call, function)
-        if name == subject.name
-    ]
-    return bool(passed) and all(type(value) is Tensor and not value.otherwise for value in passed)
+def _kinds_of(
+    program: Program, path: Summary | None, lengths: Value, site: Site, hops: int = 4
+) -> set[str]:
+    """Of `tensor`, `list` and `unknown`. For an argument of forward, all its callers decide."""
+    if is_sure_tensor(lengths, site):
+        return {"tensor"}
+    if is_python_data(lengths) or getattr(lengths, "kind", "") in ("list", "tuple"):
+        return {"list"}
+    subject = lengths.subject if type(lengths) is Tensor and not lengths.otherwise else None
+    if not (hops and path and subject and path.facts.arguments.get(subject.name) is subject):
+        return {"unknown"}
+    found = forward_calls(program, path.cls)
+    kinds = {"unknown"} if found.doubtful else set()
+    for call in found.calls:
+        owner = getattr([call.site, *call.site.callers()][-1].function, "owner", None)
+        parent = program.forward(owner) if owner and program.lineage(owner).is_module else None
+        node = passed_for(call.node, path.entry, subject.name)
+        if node and _is_moved(call.site, node):
+            kinds.add("tensor")
+        elif node:
+            for value in values_passed(call, path, subject.name) or [UNKNOWN]:
+                kinds |= _kinds_of(program, parent, value, call.site, hops - 1)
+    # A list stays one through few operations, and code that cannot be read may pass a tensor.
+    is_plain = getattr(lengths, "step", None) is None and found.is_complete
+    return kinds if kinds == {"tensor"} or (kinds and is_plain) else {"unknown"}
 
 
-def _is_padded_by_hand(target: Target, site: Site) -> bool:
-    """Whether the result's first use, sizes apart, is `pad(result)` or `canvas[:n] = result`."""
+def _is_moved(call: Site, argument: ast.expr) -> bool:
+    """`lengths.cuda()`, in the call or in the assignment before it."""
+    made = call_results.where_bound(call.at(argument)).node
+    return syntax.last_name(getattr(made, "func", None)) in ("cuda", "to")
+
+
+def _is_made_good(target: Target, call: Event) -> bool:
+    """Whether the result's length, which differs between replicas, goes no further."""
+    site = call.site
     parents = syntax.parents_of(target.source, site.node)
     statement = syntax.statement_among(parents)
     result = next(syntax.stores(statement), None)
     if not (site.function and isinstance(result, ast.Name)):
         return False
-    later = (
+    uses = [
         use
         for use in site.function.mentions(result.id)
-        if use.node.lineno > (statement.end_lineno or 0)
+        if use.node.lineno > (statement.end_lineno or 0) and not use.is_store
+    ]
+    reads = [use for use in uses if syntax.last_name(use.parent) not in _ASK_ONLY]
+    batch_first = call.constant("batch_first", False)
+    is_direct = parents[-1] is statement and isinstance(batch_first, bool)
+    return bool(reads) and (
+        _is_padded_by_hand(reads[0], parents)
+        or (is_direct and all(_drops_the_steps(use, int(batch_first is True)) for use in reads))
     )
-    use = next(
-        (
-            use
-            for use in later
-            if not use.is_store and syntax.last_name(use.parent) not in _ASK_ONLY
-        ),
-        None,
-    )
-    if use is None:
-        return False
+
+
+def _drops_the_steps(use: syntax.Mention, time_dim: int) -> bool:
+    """`out.sum(1)` or `out[rows, lengths - 1]`. Unlike a mean, they do not see the padding."""
+    if isinstance(use.parent, ast.Subscript):
+        parts = getattr(use.parent.slice, "elts", [])[:2]
+        return len(parts) == 2 and all(
+            syntax.identifiers(part) and not isinstance(part, ast.Slice) for part in parts
+        )
+    call = use.outward().call if syntax.last_name(use.parent) == "sum" else None
+    return call is not None and syntax.literal(syntax.argument(call, 0, "dim")) == time_dim
+
+
+def _is_padded_by_hand(use: syntax.Mention, parents: tuple[ast.AST, ...]) -> bool:
+    """`pad(result)` or `canvas[:n] = result`. `parents` are those of the unpacking."""
     tests = (p.test for p in use.parents if isinstance(p, ast.If) and p not in parents)
     if not all(isinstance(test, ast.Compare) for test in tests):
         return False
@@ -134,7 +167,7 @@ def _is_padded_by_hand(target: Target, site: Site) -> bool:
 def _unpackings(target: Target, summary: Summary) -> Iterator[Diagnostic]:
     for call in summary.facts.of(UNPACK_SEQUENCE):
         site, has_length = call.site, call.operand("total_length") or call.arguments.open_ended
-        if has_length or not target.holds(site) or _is_padded_by_hand(target, site):
+        if has_length or not target.holds(site) or _is_made_good(target, call):
             continue
         note = "Unpack to the input's length. Results get longer where the input has spare padding."
         edits = _with_total_length(target, summary, site)

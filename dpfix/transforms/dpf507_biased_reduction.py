@@ -16,7 +16,7 @@ CODE = "DPF507"
 
 def check(target: Target) -> Iterable[Diagnostic]:
     by_node: dict[ast.AST, list[tuple[PerGpu, PerGpuUse]]] = defaultdict(list)
-    for run in per_gpu(target.program, target.scripts):
+    for run in per_gpu(target.program, target.calling_scripts):
         for use in run.reductions:
             if target.holds(use.site) and use.purpose in ("mean", "sum"):
                 by_node[use.site.node].append((run, use))
@@ -116,10 +116,10 @@ RULE = Rule(
     summary="The GPUs' losses are merged into another number than the whole batch's.",
     why=(
         "Each replica reduces its own part of the batch. The mean of their means is the batch's "
-        "only if they count equally many items, which masked tokens and a batch that does not "
-        "divide evenly rule out. The mean of sums, and the sum of means, are off by the number of "
-        "GPUs. Nothing raises. A plain `.mean()` of means is not reported unless something shows "
-        "that the weights differ."
+        "only if they count equally many items, which masked tokens, class weights and a batch "
+        "that does not divide evenly rule out. The mean of sums, and the sum of means, are off by "
+        "the number of GPUs. Nothing raises. A plain `.mean()` of means is not reported unless "
+        "something shows that the weights differ."
     ),
     fix_safety=(
         "Unsafe, because results on several GPUs change. The reduction becomes `.sum()`, `.mean()` "

@@ -30,6 +30,8 @@ from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.libraries.registry import models, within
 
 _SCALER = "torch.amp.GradScaler"
+_WRITER = "torch.utils.tensorboard.SummaryWriter"
+ADD_SCALAR = f"{_WRITER}.add_scalar"
 
 
 def gather(call: Event) -> Value:
@@ -98,3 +100,13 @@ def _scaler(frame: Frame, call: Event) -> Value:
 def _scale(frame: Frame, call: Event) -> Value:
     """Scaling changes nothing that is known about a loss."""
     return Tensor(Place.UNKNOWN, step=call)
+
+
+@models(_WRITER, "torch.utils.tensorboard.writer.SummaryWriter", "tensorboardX.SummaryWriter")
+def _writer(frame: Frame, call: Event) -> Value:
+    return External(_WRITER)
+
+
+@models(ADD_SCALAR, signature="tag scalar_value")
+def _add_scalar(frame: Frame, call: Event) -> Value:
+    return UNKNOWN

@@ -183,7 +183,9 @@ def _fault(given: Input, value: Value) -> Fault | None:
     if not fault and subject.holds_text and not given.is_tensor and given.is_per_sample:
         fault = Fault.TEXT
     is_whole = fault in (Fault.TEXT, Fault.PYTHON_DATA)
-    return None if is_whole and _comes_with_indices(given) else fault
+    # What stays the same from batch to batch, such as class names, is needed in full.
+    is_shared = is_whole and _outlasts_the_batch(given) and not given.is_per_sample
+    return None if is_shared or (is_whole and _comes_with_indices(given)) else fault
 
 
 def _comes_with_indices(given: Input) -> bool:
@@ -248,14 +250,36 @@ def _has_no_batch_dim(given: Input, value: Tensor) -> bool:
     subject, states = given.subject, given.path.facts.of(Happening.HIDDEN_STATE)
     if given.dim not in (0, 1) or any(subject in _roots(state.receiver) for state in states):
         return False
+    if value.rank == 0:  # It cannot be split at all.
+        return True
     if subject.is_unbatched and value.rank in (None, 2) and not samples.takes_one_copy(given.uses):
         return True
     if given.dim == 1 or given.is_split_along_time:
         return False
     if value.rows is not None and (rows := batch_rows(given.call)) is not None:
-        if rows != value.rows:
+        if rows != value.rows and not _is_regrouped(given, rows, value.rows):
             return True
     return is_shared_matrix(given)
+
+
+def _is_regrouped(given: Input, *rows: int) -> bool:
+    """`negatives.view(anchors.size(0), -1, width)` shows several rows for each sample."""
+    if max(rows) % (min(rows) or 1):
+        return False
+    for call in given.path.facts.of("torch.view", "torch.reshape"):
+        grouped, own = (
+            getattr(call.arguments.first, "axis", None),
+            getattr(call.result, "axis", None),
+        )
+        if grouped and own and own.dim == 0 and grouped.argument is not own.argument:
+            if given.subject in (grouped.argument, own.argument):
+                return True
+    return False
+
+
+def _outlasts_the_batch(given: Input) -> bool:
+    beside = (other.node for other in given.tensors_beside)
+    return any(argument_sources.outlasts_the_batch(given.site, given.node, n) for n in beside)
 
 
 def is_shared_matrix(given: Input) -> bool:
@@ -265,8 +289,7 @@ def is_shared_matrix(given: Input) -> bool:
         return False
     if syntax.calls_in(argument_sources.source_of(site, given.node), *_COPIES_ROWS):
         return False
-    beside = (other.node for other in given.tensors_beside)
-    return any(argument_sources.outlasts_the_batch(site, given.node, node) for node in beside)
+    return _outlasts_the_batch(given)
 
 
 def _roots(value: Value) -> list[Subject]:
@@ -282,7 +305,22 @@ def _is_lengths(given: Input) -> bool:
 def _is_a_batch_of_samples(subject: Subject) -> bool:
     """Forward adds a batch dim to each member, or joins the results along dim 0."""
     function = subject.iterated.function if subject.iterated else None
-    return function is not None and any(map(_builds_dim_0, ast.walk(function.node)))
+    if function is None:
+        return False
+    # Crops or views of the whole batch are joined too, but then cut apart or merged again.
+    nodes = list(ast.walk(function.node))
+    is_merged = any(map(_merges_a_stack, nodes))
+    is_cut = syntax.calls_in(function.node, "chunk")
+    return any(map(_builds_dim_0, nodes)) and not (is_merged or is_cut)
+
+
+def _merges_a_stack(node: ast.AST) -> bool:
+    """`torch.stack(outputs).mean(0)` or `torch.sum(torch.stack(outputs), dim=0)`."""
+    if not (isinstance(node, ast.Call) and syntax.last_name(node.func) in ("mean", "sum", "max")):
+        return False
+    operands = [getattr(node.func, "value", node.func), *node.args, syntax.keyword(node, "dim")]
+    is_of_a_stack = any(syntax.last_name(getattr(n, "func", None)) == "stack" for n in operands)
+    return is_of_a_stack and any(syntax.literal(operand) == 0 for operand in operands)
 
 
 def _builds_dim_0(node: ast.AST) -> bool:

@@ -29,6 +29,8 @@ from dpfix.analysis.queries.forward_calls import forward_calls
 from dpfix.analysis.queries.wrapping import named_arguments
 from dpfix.analysis.runs.starts import Summary
 
+_FLATTEN = ("view", "reshape", "flatten")
+
 
 @dataclass(frozen=True, slots=True)
 class Layout:
@@ -59,6 +61,8 @@ def argument_layouts(program: Program, summary: Summary) -> dict[str, Layout]:
         if has_time_major_input(layouts):
             unknown = [name for name, layout in layouts.items() if layout == Layout(None)]
             layouts |= {name: Layout(1) for name in unknown if _takes_first_step(summary, name)}
+            dims = {name: layout.dim for name, layout in layouts.items()}
+            layouts |= dict(_targets(trace_batch(program, summary, dims).facts, summary))
         return layouts
 
     return program.remember(("layouts", summary), find)
@@ -72,6 +76,27 @@ def _takes_first_step(summary: Summary, name: str) -> bool:
             if syntax.literal(getattr(use.parent.slice, "elts", [use.parent.slice])[0]) == 0:
                 return True
     return False
+
+
+def _targets(facts: Facts, summary: Summary) -> Iterator[tuple[str, Layout]]:
+    """The arguments that a loss compares with a time-major result, and so are laid out alike."""
+    losses = (n for n in facts.events if "loss" in n.lower() or n.endswith(("entropy", "logits")))
+    for call in facts.of(*losses):
+        given = call.arguments.positional
+        if len(given) < 2 or type(given[0][1]) is not Tensor or "ctc" in call.name.lower():
+            continue
+        scores, node, is_flattened = _tensor_layout(given[0][1]), given[1][0], False
+        while isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+            if node.func.attr not in ("contiguous", "float", "long", *_FLATTEN):
+                break
+            is_flattened |= node.func.attr in _FLATTEN
+            node = node.func.value
+        name = getattr(node, "id", "")
+        is_argument = name in facts.arguments and call.site.function is summary.entry
+        if is_argument and not any(use.is_store for use in summary.entry.mentions(name)):
+            if scores.dim == 1 and not scores.is_state:
+                # What comes in flat has its samples spread over all of dim 0.
+                yield name, Layout(1 if is_flattened == (scores.form == "folded") else None)
 
 
 def _common(layouts: set[Layout]) -> Layout:

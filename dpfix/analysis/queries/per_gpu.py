@@ -30,6 +30,7 @@ from dpfix.analysis.queries.computation import (
     Term,
     TermScope,
 )
+from dpfix.analysis.queries.layouts import argument_layouts, has_time_major_input
 from dpfix.analysis.queries.reductions import (
     KEEP_THE_VALUE,
     Reduction,
@@ -37,7 +38,13 @@ from dpfix.analysis.queries.reductions import (
     reduction_of,
 )
 from dpfix.analysis.queries.single_numbers import BACKWARD, needs_for_a_number
-from dpfix.analysis.queries.wrapping import batch_rows, device_ids, uses_one_gpu
+from dpfix.analysis.queries.wrapping import (
+    batch_rows,
+    called_paths,
+    device_ids,
+    split_dim,
+    uses_one_gpu,
+)
 
 _BROADCASTING = COMBINING | {"compare", "python sum"}
 _KEEP_THE_LENGTH = (KEEP_THE_VALUE | torch_api.ELEMENTWISE | {"scale", "isfinite", "squeeze"}) - {
@@ -90,7 +97,16 @@ class Output:
         gpus = len(ids.members) if type(ids) is Items and ids.exact and ids.members else 2
         rows = batch_rows(self.call)
         sizes = [rows, *_last_batches(self.share.scope.facts, rows)] if rows else []
-        return next((size for size in sizes if size and size % -(-size // gpus)), None)
+        uneven = next((size for size in sizes if size and size % -(-size // gpus)), None)
+        return uneven if uneven and self.has_samples_first else None
+
+    @property
+    def has_samples_first(self) -> bool:
+        """Whether dim 0 of the call's tensors is the batch, and is the one that is split."""
+        program, wrapper = self.share.scope.program, self.call.receiver
+        assert type(wrapper) is Wrapper
+        layouts = (argument_layouts(program, path) for path in called_paths(program, wrapper))
+        return split_dim(wrapper) == 0 and not any(map(has_time_major_input, layouts))
 
 
 def _last_batches(facts: Facts, rows: int) -> Iterator[int]:

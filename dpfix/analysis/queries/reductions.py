@@ -11,13 +11,17 @@ from dpfix.analysis.domain.values import (
     Place,
     Plain,
     Site,
+    Tensor,
     constant_of,
+    forced_leaves,
+    is_none,
     leaves,
     stored_constant,
     tensors_in,
 )
 from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.project import syntax
+from dpfix.analysis.queries.argument_sources import source_of
 from dpfix.analysis.queries.computation import EITHER, MAX_STEPS, MEMBERS, Term, TermInput
 
 ReductionKind = Literal["constant", "mean", "masked", "sum", "max", "min", "mixed", "unknown"]
@@ -28,6 +32,7 @@ KEEP_THE_VALUE = {name.rstrip("_") for name in torch_api.CASTS} | {
 }
 """Up to its sign."""
 _RESHAPES = {"view", "reshape", "flatten", "squeeze", "unsqueeze", "expand", "expand_as", "view_as"}
+_CLASS_LOSSES = ("cross_entropy", "nll_loss", "CrossEntropyLoss", "NLLLoss")
 _COMPARISONS = {"ne": "!=", "eq": "==", "gt": ">", "ge": ">=", "lt": "<", "le": "<="}
 _KEEP_THE_COUNT = {*KEEP_THE_VALUE, *_RESHAPES, *_COMPARISONS, "compare", "index"}
 _SPELLINGS = {ast.NotEq: "!=", ast.Eq: "==", ast.Gt: ">", ast.GtE: ">=", ast.Lt: "<", ast.LtE: "<="}
@@ -133,14 +138,11 @@ def loss_reduction(options: Event, loss: Term) -> Reduction:
         labels = _counted(target) if target and type(ignored) is int else None
         return Reduction("masked", site, _then(labels, f" != {ignored}"), is_a_loss=True)
     mean = _mean_of(target, site) if target else Reduction("mean", site)
-    has_class_weights = options.function in (
-        "cross_entropy",
-        "nll_loss",
-        "CrossEntropyLoss",
-        "NLLLoss",
-    )
-    if mean.kind == "mean" and has_class_weights and options.constant("weight") is not None:
-        return Reduction("unknown", site, is_a_loss=True)
+    if mean.kind == "mean" and options.function in _CLASS_LOSSES and options.operand("weight"):
+        weights = [leaf for leaf in forced_leaves(options["weight"]) if not is_none(leaf)]
+        if weights:  # The mean is then over the weights of the labels.
+            is_sure = all(type(weight) is Tensor for weight in weights)
+            return Reduction("masked" if is_sure else "unknown", site, is_a_loss=True)
     return Reduction(mean.kind, site, mean.counted, is_a_loss=True)
 
 
@@ -214,6 +216,8 @@ def _divided(term: Term, total: Reduction, divisor: Reduction) -> Reduction:
         return total
     if total.kind != "sum":
         return _UNKNOWN
+    if _is_from_the_script(term.operands[1]):
+        return total
     if getattr(term.operands[1].value, "role", "") == "rows":
         return Reduction("mean", site, is_a_loss=total.is_a_loss)
     mask = _summed_in(term.operands[1])
@@ -221,6 +225,20 @@ def _divided(term: Term, total: Reduction, divisor: Reduction) -> Reduction:
     if mask and (is_data or _is_a_mask(mask)):
         return Reduction("masked", site, _counted(mask), total.is_a_loss)
     return _UNKNOWN
+
+
+def _is_from_the_script(count: Term) -> bool:
+    """`ntokens` or `batch.ntokens`. The split cannot cut a number, so each replica has it all."""
+    while count.function in KEEP_THE_VALUE and count.operands:
+        count = count.operands[0]
+    if count.function or not count.scope.is_outermost:
+        return False
+    passed, call = count.scope.given.get(count.argument, (None, None))[0], count.scope.called_at
+    if passed and call and isinstance(source_of(call, passed), ast.BinOp):
+        return False  # `batch_size // n_gpus` is one replica's.
+    subject, arguments = getattr(count.value, "subject", None), count.scope.facts.arguments
+    fields = (field for argument in arguments.values() for field, _ in argument.fields.values())
+    return bool(count.argument) or (subject is not None and subject in fields)
 
 
 def _summed_in(count: Term) -> Term | None:
@@ -239,6 +257,9 @@ def _counted(term: Term) -> Counted | None:
     if term.argument and scope.is_outermost:
         passed = scope.given.get(term.argument, (None, None))[0]
         return Counted(passed, term.argument) if passed else None
+    if call and term.function in ("t", "transpose"):  # A time-major forward's first step.
+        is_a_swap = {call.constant("dim0", 0), call.constant("dim1", 1)} == {0, 1}
+        return _counted(term.operands[0]) if is_a_swap else None
     is_single = term.function == EITHER and len(term.operands) == 1
     if not (term.operands and (is_single or term.function in _KEEP_THE_COUNT)):
         return None

@@ -14,6 +14,7 @@ from dpfix.analysis.domain.values import (
     constant_of,
     leaves,
 )
+from dpfix.analysis.libraries.gathering import ADD_SCALAR
 from dpfix.analysis.libraries.steps import COMPARISON
 from dpfix.analysis.project import syntax
 
@@ -36,6 +37,9 @@ def needs_for_a_number(facts: Facts) -> Iterator[tuple[Event, Operand, str]]:
             yield event, (event.node.func.value, event.receiver), "`item`"
         elif event.arguments.positional:
             yield event, event.arguments.positional[0], f"`{event.function}`"
+    for event in facts.of(ADD_SCALAR):
+        if logged := event.operand("scalar_value"):
+            yield event, logged, "`add_scalar`"
     for event in facts.of(COMPARISON, "torch.isnan", "torch.isinf", "torch.isfinite"):
         if event.site.node in facts.tests:
             yield from ((event, operand, "this test") for operand in event.arguments.positional)

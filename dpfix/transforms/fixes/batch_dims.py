@@ -237,7 +237,9 @@ def _batch_size(site: Site) -> str:
 def _in_callers(target: Target, boundary: _Boundary) -> Iterator[Step]:
     summary = boundary.summary
     calls = callers.every_call(target.program, summary, may_fail_silently=True)
-    carried = carried_state.find(calls, summary.entry, boundary.arguments, boundary.results)
+    carried = carried_state.find(
+        target.program, calls, summary.entry, boundary.arguments, boundary.results
+    )
     for state in carried:
         for node in state.initial:
             yield state.file, _change(state.file, node, state.layout, boundary.swap(state.layout))

@@ -138,8 +138,17 @@ def _taken_from_variable(site: Site, path: ResultPath) -> list[Site] | None:
     for use in _same_variable(site):
         if use.node.lineno > site.node.lineno:
             if use.is_store:
-                return found if found else None
+                return found if found and _ends_its_life(use, site) else None
             if (taken := _taken_from(site.at(use.node), path)) is None:
                 return None
             found += taken
     return found
+
+
+def _ends_its_life(store: syntax.Mention, earlier: Site) -> bool:
+    """Whether an assignment always runs after an earlier one, and does not read the variable."""
+    statement, name = store.statement, syntax.last_name(store.node)
+    block = store.parents[store.parents.index(statement) - 1]
+    value = getattr(statement, "value", None)
+    is_read = value is not None and name in syntax.identifiers(value)
+    return block in syntax.parents_of(earlier.file.source, earlier.node) and not is_read

@@ -6,10 +6,23 @@ It can keep its new layout all the way round, so that only its first value needs
 import ast
 from dataclasses import dataclass
 
-from dpfix.analysis import Event, File, Function, Layout, named_arguments, syntax
+from dpfix.analysis import Event, File, Function, Layout, Program, Routine, named_arguments, syntax
 from dpfix.transforms.fixes.signatures import is_none_test
 
-_ANY_LAYOUT = {"detach", "detach_", "clone", "data", "to", "cuda", "numel", "tuple", "Variable"}
+_ANY_LAYOUT = {
+    "detach",
+    "detach_",
+    "clone",
+    "data",
+    "to",
+    "cuda",
+    "numel",
+    "tuple",
+    "Variable",
+    "isinstance",
+    "type",
+    "list",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +42,7 @@ def _unpacked_to(call: syntax.Mention) -> list[ast.expr]:
 
 
 def find(
+    program: Program,
     calls: list[Event],
     forward: Function,
     arguments: dict[str, Layout],
@@ -45,11 +59,14 @@ def find(
                 receiving.setdefault((site.file, site.function, node.id), {})[node] = layout
         named = named_arguments(call, forward)
         passing.update((node, arguments[name]) for name, node, _ in named if name in arguments)
-    found = (_follow(*variable, targets, passing) for variable, targets in receiving.items())
+    found = (
+        _follow(program, *variable, targets, passing) for variable, targets in receiving.items()
+    )
     return [state for state in found if state]
 
 
 def _follow(
+    program: Program,
     file: File,
     function: Function | None,
     name: str,
@@ -71,11 +88,11 @@ def _follow(
             if rebinding and name not in syntax.identifiers(rebinding):
                 state.initial.extend([rebinding] if syntax.literal(rebinding) is ... else [])
         elif isinstance(argument, ast.expr):
-            if passing[argument] != state.layout or not _keeps_the_layout(argument, name):
+            if passing[argument] != state.layout or not _keeps_the_layout(program, file, argument):
                 return None
             state.settled.add(argument)
         elif not (is_none_test(use) or syntax.last_name(use.parent) == "numel"):
-            if rebinding is None or not _keeps_the_layout(rebinding, name):
+            if rebinding is None or not _keeps_the_layout(program, file, rebinding):
                 return None
     return state
 
@@ -86,14 +103,29 @@ def _value_given_to(statement: ast.stmt, name: str) -> ast.expr | None:
     return None
 
 
-def _keeps_the_layout(node: ast.expr, name: str) -> bool:
-    """`state.detach()` does, and so does a helper that is given nothing else, to detach it."""
+def _keeps_the_layout(
+    program: Program, file: File, node: ast.AST, helper: Function | None = None
+) -> bool:
+    """`state.detach()` does, and so does a helper that does no more than that."""
     for inner in ast.walk(node):
         if isinstance(inner, ast.BinOp):
             return False
-        if isinstance(inner, ast.Subscript) and type(syntax.literal(inner.slice)) is not int:
+        if isinstance(inner, ast.Subscript) and not _is_a_member(file, inner):
             return False
         if isinstance(inner, ast.Call) and syntax.last_name(inner.func) not in _ANY_LAYOUT:
-            if [getattr(argument, "id", "") for argument in inner.args] != [name] or inner.keywords:
+            is_named = isinstance(inner.func, ast.Name | ast.Attribute)
+            callee = program.top_level(file).eval(inner.func) if is_named else None
+            if type(callee) is not Routine or helper not in (None, callee.function):
+                return False
+            found = callee.function
+            if not (helper or _keeps_the_layout(program, found.file, found.node, found)):
                 return False
     return True
+
+
+def _is_a_member(file: File, item: ast.Subscript) -> bool:
+    """`state[0]` in `(state[0].detach(), state[1].detach())`, unlike one layer of a tensor."""
+    parents = syntax.parents_of(file.source, item)
+    return type(syntax.literal(item.slice)) is int and any(
+        isinstance(p, ast.Tuple) for p in parents
+    )

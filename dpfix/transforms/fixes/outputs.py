@@ -221,6 +221,9 @@ def _parameters_of(site: Site, term: Term) -> _Change | None:
     fields, source, node = _DISTRIBUTIONS.get(term.function), site.file.source, site.node
     assert isinstance(node, ast.expr)
     if fields and len(fields) == 1:
+        given = syntax.keyword(node, fields[0]) if isinstance(node, ast.Call) else None
+        if given and syntax.is_pure(given) and term.site and term.site.node is node:
+            return _Change(rewrite.replace(source, node, source.segment(given)), "", term.function)
         return _Change(rewrite.append(source, node, f".{fields[0]}"), "", term.function)
     if fields is None or not syntax.is_pure(node):
         return None

@@ -18,11 +18,13 @@ from dpfix.transforms.fixes import rewrite, signatures, spelling
 from dpfix.transforms.fixes.call_results import Conversion
 
 _HELPERS = {
-    "mean_over_samples": ("batch", "samples", "len(part)"),
-    "mean_over_counted": ("counted", "counted items", "part.sum().item()"),
+    "mean_over_samples": ("batch", "samples", "len(part)", ""),
+    # The mean of a GPU that counts nothing is NaN.
+    "mean_over_counted": ("counted", "counted items", "part.sum().item()", "[counts > 0]"),
 }
 MASKED_ADVICE = (
-    "Return the summed loss and the number of items from forward, and divide "
+    "Return the summed loss and the number of items, or the sum of their class weights, "
+    "from forward, and divide "
     "`loss.sum()` by `count.sum()` after the call."
 )
 
@@ -42,7 +44,7 @@ def merge_for(output: Output, site: Site) -> Merge | None:
         return None
     if kind in ("sum", "max", "min"):
         return Merge(Conversion("", f".{kind}()"), f"Take the `{kind}` of the GPUs' values.")
-    if weighted := weighted_mean(output, site):
+    if weighted := _weighted_mean(output, site):
         return weighted
     risk = ""
     if kind == "unknown":
@@ -52,16 +54,16 @@ def merge_for(output: Output, site: Site) -> Merge | None:
     return Merge(Conversion("", ".mean()"), "Take the `mean` of the GPUs' values.", risk)
 
 
-def weighted_mean(output: Output, site: Site) -> Merge | None:
+def _weighted_mean(output: Output, site: Site) -> Merge | None:
     """For a mean whose parts weigh differently, if the weights can be written at `site`."""
     reduction, call = output.reduction, output.call
     if site.file is not call.site.file or site.function is not call.site.function:
         return None
-    if reduction.kind == "masked" and (counted := reduction.counted):
+    if reduction.kind == "masked" and (counted := reduction.counted) and output.has_samples_first:
         argument = _spelled(output, counted.argument, counted.parameter, site)
         subscripts = counted.subscripts.replace("'", spelling.string(site, "")[0])
         helper, weights = "mean_over_counted", argument and argument + subscripts + counted.test
-        risk = "A GPU that counts nothing still gives NaN."
+        risk = "If forward divides by a count of zero, the gradients are still NaN."
     elif reduction.kind == "mean" and output.uneven_batch:
         helper, weights = "mean_over_samples", _a_batch(output, site)
         risk = "On one GPU the result may differ by rounding."
@@ -101,7 +103,10 @@ def _spelled(output: Output, node: ast.expr, parameter: str, site: Site) -> str:
         for name in syntax.identifiers(node)
         for use in site.file.mentions(name, scope)
     )
-    is_usable = syntax.is_pure(node) and key != "?" and not is_rebound
+    read = node
+    if isinstance(node, ast.Call) and syntax.last_name(node.func) in ("t", "transpose"):
+        read = node.func  # A transpose is as cheap to repeat as a name.
+    is_usable = syntax.is_pure(read) and key != "?" and not is_rebound
     return site.file.source.segment(node) + key if is_usable else ""
 
 
@@ -116,7 +121,7 @@ def helper_for(merge: Merge, site: Site) -> list[Edit]:
     file, source = site.file, site.file.source
     if not merge.helper or merge.helper in file.bindings:
         return []
-    parameter, what, count = _HELPERS[merge.helper]
+    parameter, what, count, kept = _HELPERS[merge.helper]
     statements = (s for s in source.tree.body if not isinstance(s, ast.Import | ast.ImportFrom))
     first = next(
         s
@@ -130,7 +135,7 @@ def helper_for(merge: Merge, site: Site) -> list[Edit]:
         f"def {merge.helper}(means, {parameter}):",
         f'{indent}"""Merges the means of the GPUs, which differ in their number of {what}."""',
         f"{indent}counts = means.new_tensor({counts})",
-        f"{indent}return (means * counts).sum() / counts.sum()",
+        f"{indent}return (means * counts){kept}.sum() / counts.sum()",
     ]
     start = signatures.start_above(source, first)
     return [Edit(start, start, "\n".join(lines) + "\n\n\n")]

@@ -27,12 +27,14 @@ def expand(target: Target, given: Input) -> Fix:
     if any(_multiplies_the_rows(use.call, use.mention.node) for use in given.uses):
         raise NoFixError("it mixes the rows of the input, so those cannot be split at all")
     is_multiplied = samples.shared_matrix_use(given.uses, is_matrix=rank == 2)
-    is_broadcast = rank == 1 and all(map(_is_broadcast, given.uses))
+    is_broadcast = rank == 0 or (rank == 1 and all(map(_is_broadcast, given.uses)))
     is_a_mask = any(use.events_at(use.call, Happening.SEQUENCE) for use in given.uses)
     if not ((given.subject.is_unbatched and is_a_mask) or is_multiplied or is_broadcast):
         raise NoFixError("nothing shows that every replica needs all of it")
     callers.require_a_value(given)
     dim = int(given.dim == 1)
+    if dim and rank == 0:
+        raise NoFixError("the wrapper does not split dim 0")
     steps = [take_one_copy(given.path.entry, given.name, dim)]
     for call, node in callers.every_passing(given):
         steps.append(
@@ -47,7 +49,9 @@ def take_one_copy(forward: Function, name: str, dim: int) -> Step:
 
 
 def pass_copies(call: Site, node: ast.expr, size: str, dim: int, rank: int = 2) -> Step:
-    suffix = f"[:, None].expand(-1, {size}, -1)" if dim else f".expand({size}{', -1' * rank})"
+    suffix = f".expand({size}{', -1' * rank})"
+    if dim:
+        suffix = f"[:, None].expand(-1, {size}{', -1' * (rank - 1)})"
     return call.file, rewrite.append(call.file.source, node, suffix)
 
 
