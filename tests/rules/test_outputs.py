@@ -272,7 +272,7 @@ def test_an_odd_last_batch_weighs_the_gpus_differently(workbench, options, expec
         ),
         (
             "torch.distributions.Categorical(logits=out)",
-            "torch.distributions.Categorical(logits=out).logits",
+            "out",
             "torch.distributions.Categorical(logits=extra)",
         ),
     ],
