@@ -13,15 +13,17 @@ from dpfix.analysis import (
     Summary,
     Value,
     Wrapper,
-    argument_for,
     batch_rows,
     called_paths,
     defaulted_parameter,
     force,
     forward_calls,
+    hints,
     is_longest,
     named_arguments,
+    passed_for,
     size_sources,
+    source_of,
     split_dim,
     stored_constant,
     stored_value,
@@ -32,8 +34,7 @@ from dpfix.analysis import (
 )
 from dpfix.transforms.diagnostic import Diagnostic, Fix, Safety
 from dpfix.transforms.fixes import replica_sizes
-from dpfix.transforms.fixes.boundary import NoFixError
-from dpfix.transforms.fixes.replica_sizes import Step
+from dpfix.transforms.fixes.attempts import NoFixError, Step, attempt
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target, call_chain, once_per_node, quoted
 
@@ -54,7 +55,7 @@ _MAXIMA = ("torch.max", "builtins.max")
 def check(target: Target) -> Iterable[Diagnostic]:
     inside = [d for summary in target.replicated_paths for d in _reports(target, summary)]
     inside += (d for summary, _ in target.outermost_paths for d in _padded(target, summary))
-    calls = wrapped_calls(target.scripts)
+    calls = wrapped_calls(target.calling_scripts)
     return once_per_node([*inside, *(d for call in calls for d in _passed_in(target, *call))])
 
 
@@ -75,18 +76,27 @@ def _padded(target: Target, summary: Summary) -> Iterator[Diagnostic]:
 def _passed_in(target: Target, call: Event, wrapper: Wrapper) -> Iterator[Diagnostic]:
     for summary in called_paths(target.program, wrapper) if target.holds(call.site) else ():
         for name, node, value in named_arguments(call, summary.entry):
-            is_rows = syntax.size_query(node)[1] == split_dim(wrapper)
+            is_rows = _counts_the_batch(call.site, node, value, split_dim(wrapper))
             if _is_used_as_a_size(summary, name) and (is_rows or _is_whole_batch(value, set())):
                 site = call.site.at(node)
                 plan = partial(replica_sizes.rows_for_passed, target, summary, name)
-                fix, obstacle = _attempt(target, "unsafe", _ROWS_NOTE + _ROWS_RISK, plan)
+                make = partial(_fix, target, "unsafe", _ROWS_NOTE + _ROWS_RISK, plan)
+                fix, advice = attempt(make, "Take the size from the input, inside forward.")
                 yield target.report(
                     CODE,
                     site,
                     f"{quoted(site)} is the size of the whole batch, and is not split",
                     fix=fix,
-                    advice=obstacle and f"Take the size from the input, inside forward. {obstacle}",
+                    advice=advice,
                 )
+
+
+def _counts_the_batch(call: Site, node: ast.expr, value: Value, dim: object) -> bool:
+    """`x.size(0)`, a variable that was given that, or a field such as `batch.batch_size`."""
+    source = source_of(call, node)
+    if isinstance(source, ast.Attribute) and stored_constant(value) is ...:
+        return hints.looks_like_batch_size(source.attr)
+    return syntax.size_query(source)[1] == dim
 
 
 def _is_used_as_a_size(summary: Summary, name: str) -> bool:
@@ -98,14 +108,8 @@ def _is_used_as_a_size(summary: Summary, name: str) -> bool:
     return any(getattr(node, "id", "") == name for node in direct)
 
 
-def _attempt(
-    target: Target, safety: Safety, note: str, plan: Callable[[], list[Step]]
-) -> tuple[Fix | None, str]:
-    """The fix, or why there is none."""
-    try:
-        return target.fix(safety, note, plan()), ""
-    except NoFixError as reason:
-        return None, f"There is no fix, because {reason}."
+def _fix(target: Target, safety: Safety, note: str, plan: Callable[[], list[Step]]) -> Fix:
+    return target.fix(safety, note, plan())
 
 
 def _reports(target: Target, summary: Summary) -> Iterator[Diagnostic]:
@@ -120,28 +124,30 @@ def _reports(target: Target, summary: Summary) -> Iterator[Diagnostic]:
         if is_whole:
             if not _is_whole_batch(size, batches) or _is_a_coincidence(summary, event):
                 continue
+            if _is_shared_out(event):
+                continue
             is_proved = _fits_every_call(target, wrapper, size)
             plan = partial(_take_rows, target, summary, event, batches)
             note = _ROWS_NOTE if is_proved else _ROWS_NOTE + _ROWS_RISK
-            fix, obstacle = _attempt(target, "safe" if is_proved else "unsafe", note, plan)
+            make = partial(_fix, target, "safe" if is_proved else "unsafe", note, plan)
         else:
             maxima = _maxima_behind(summary, site)
             needed = [pair for pair in maxima if not _is_overridden(pair[0], calls)]
             if maxima and not needed:
                 continue
             plan = partial(_take_width, target, summary, needed)
-            fix, obstacle = _attempt(target, "unsafe", _WIDTH_NOTE, plan)
+            make = partial(_fix, target, "unsafe", _WIDTH_NOTE, plan)
         advice = f"Take the size from the input, as in `x.size({0 if is_whole else 1})`."
+        fix, advice = attempt(make, advice)
+        stored = size.site if type(size) is Plain else None
         yield target.report(
             CODE,
             site,
             f"{quoted(site)} {_WHOLE_BATCH if is_whole else _LONGEST}",
-            related=[
-                (size.site if type(size) is Plain else None, "the size comes from here"),
-                *call_chain(site),
-            ],
+            related=[(stored, "the size comes from here"), *call_chain(site)],
             fix=fix,
-            advice=obstacle and f"{advice} {obstacle}",
+            advice=advice,
+            cause=stored,
         )
 
 
@@ -153,6 +159,23 @@ def _fits_every_call(target: Target, wrapper: Wrapper | None, size: Value) -> bo
     inputs = (force(call.arguments.first) for calls in found for call in calls.calls)
     is_complete = all(calls.is_complete for calls in found)
     return is_complete and {getattr(tensor, "rows", None) for tensor in inputs} == {rows}
+
+
+def _is_shared_out(event: Event) -> bool:
+    """`batch_size // torch.cuda.device_count()`, where the size is stored or where it is used."""
+    stored = getattr(force(event.receiver), "site", None)
+    reads = (
+        syntax.mention_of(source.file.source, source.node).parent
+        for source in size_sources(event.site)
+        if isinstance(source.node, ast.expr)
+    )
+    divisors = (
+        node.right
+        for node in (*reads, *(ast.walk(stored.node) if stored else ()))
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.FloorDiv | ast.Div)
+    )
+    words = (word.lower() for divisor in divisors for word in syntax.identifiers(divisor))
+    return any("gpu" in word or "device" in word for word in words)
 
 
 def _is_a_coincidence(summary: Summary, event: Event) -> bool:
@@ -210,7 +233,7 @@ def _is_overridden(source: Site, calls: list[Event]) -> bool:
     callers = [source.caller.node] if source.caller else [call.node for call in calls]
     if not (parameter and source.function and callers):
         return False
-    return all(argument_for(source.function, parameter, call) for call in callers)
+    return all(passed_for(call, source.function, parameter) for call in callers)
 
 
 def _take_width(target: Target, summary: Summary, maxima: list[tuple[Site, Event]]) -> list[Step]:
