@@ -36,7 +36,7 @@ def main() -> None:
     options = parser.parse_args()
     with options.fixes.open(newline="") as lines:
         rows = list(csv.DictReader(lines, delimiter="\t", quoting=csv.QUOTE_NONE))
-    counts = Counter[str]()
+    counts = Counter(dict.fromkeys(["rows", "found", "mechanical", "fixed", "safe"], 0))
     for row in rows:
         if not any(word in row["repo"] for word in options.words or [""]):
             continue

@@ -131,11 +131,7 @@ from dpfix.analysis.queries.placement import (
     unpickled_on_the_cpu,
 )
 from dpfix.analysis.queries.reductions import reduction_of
-from dpfix.analysis.queries.size_sources import (
-    defaulted_parameter,
-    size_sources,
-    stored_value,
-)
+from dpfix.analysis.queries.size_sources import defaulted_parameter, size_sources, stored_value
 from dpfix.analysis.queries.training import Bypass, as_forward, bypasses, may_get_another_model
 from dpfix.analysis.queries.uses import (
     are_related,

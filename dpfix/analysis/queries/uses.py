@@ -50,6 +50,7 @@ def _may_mean(program: Program, cls: Class, file: File, mention: syntax.Mention)
             or base in CONVENTIONAL_NAMES
             or base == "numpy"
             or hints.looks_like_settings(base)
+            or _is_an_autograd_context(program, file.enclosing(mention.parents), base)
         )
     function = file.enclosing(mention.parents)
     while function and not function.owner:
@@ -57,6 +58,12 @@ def _may_mean(program: Program, cls: Class, file: File, mention: syntax.Mention)
     if function is None or function.owner is None:
         return True
     return are_related(program, cls, function.owner)
+
+
+def _is_an_autograd_context(program: Program, function: Function | None, name: str) -> bool:
+    if not (function and function.owner and [p.arg for p in function.positional[:1]] == [name]):
+        return False
+    return "torch.autograd.Function" in program.lineage(function.owner).external
 
 
 def is_surely_of(cls: Class, file: File, use: syntax.Mention) -> bool:
