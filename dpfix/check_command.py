@@ -107,7 +107,8 @@ def _record_baseline(request: Request, path: Path) -> int:
     write_baseline(path, result)
     _report_skipped(result)
     if not request.quiet:
-        print(f"Recorded {summary.count(result.findings, 'finding')} in {path}.", file=sys.stderr)
+        recorded = summary.tally(result.findings) or "0 findings"
+        print(f"Recorded {recorded} in {path}.", file=sys.stderr)
     return ERROR if result.skipped else CLEAN
 
 

@@ -39,6 +39,10 @@ class Outcome:
         return [finding for finding in self.remaining if finding.is_warning]
 
     @property
+    def notes(self) -> list[Finding]:
+        return [finding for finding in self.remaining if finding.is_note]
+
+    @property
     def patch(self) -> str | None:
         """The patch's file name. There is none for an empty patch, which `git apply` rejects."""
         return patch_name(self.name) if self.diffs else None

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from dpfix.batch.outcome import Outcome
-from dpfix.report.json import finding_fields
+from dpfix.report.json import finding_fields, listed
 
 VERSION = 1
 
@@ -25,6 +25,6 @@ def _entry(outcome: Outcome) -> dict[str, object]:
         "branch": outcome.branch,
         "files": outcome.files,
         "fixed": [finding_fields(finding) for finding in outcome.fixed],
-        "remaining": [finding_fields(finding) for finding in outcome.remaining],
+        **listed("remaining", outcome.remaining),
         "skipped": [asdict(file) for file in outcome.skipped],
     }

@@ -95,7 +95,7 @@ def post(reviewed: Reviewed) -> None:
         log.say("the token may not write here, so see the annotations and the step summary")
         return
     log.say(
-        f"findings: {len(review.findings)}; "
+        f"findings: {sum(not finding.is_note for finding in review.findings)}; "
         f"inline comments posted: {tally.posted}, cleared: {tally.cleared}"
         + (
             f", refused by GitHub and left to the summary: {tally.rejected}"

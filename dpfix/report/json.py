@@ -11,10 +11,17 @@ VERSION = 1
 def render(findings: Sequence[Finding], skipped: Sequence[Skipped]) -> str:
     document = {
         "version": VERSION,
-        "findings": [finding_fields(finding) for finding in findings],
+        **listed("findings", findings),
         "skipped": [{"path": file.path, "reason": file.reason} for file in skipped],
     }
     return json.dumps(document, indent=2) + "\n"
+
+
+def listed(key: str, findings: Sequence[Finding]) -> dict[str, object]:
+    """Notes have a key of their own, since scripts take any entry under `key` for a failure."""
+    notes = [finding_fields(finding) for finding in findings if finding.is_note]
+    faults = [finding_fields(finding) for finding in findings if not finding.is_note]
+    return {key: faults, "notes": notes} if notes else {key: faults}
 
 
 def finding_fields(finding: Finding) -> dict[str, object]:

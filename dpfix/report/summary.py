@@ -47,12 +47,13 @@ def render_statistics(findings: Sequence[Finding]) -> str:
 
 def _sentences(result: Result, diff: bool, fix: bool) -> Iterator[str]:
     findings = result.findings
-    if findings:
+    if any(not finding.is_note for finding in findings):
         affected = [file for file in result.files if file.findings]
         yield f"{tally(findings)} in {count(affected, 'file')}."
         yield from _next_steps(result, diff, fix)
     elif result.files:
-        yield f"No findings in {count(result.files, 'file')}."
+        notes = f", and {tally(findings)}" if findings else ""
+        yield f"No findings in {count(result.files, 'file')}{notes}."
     elif not result.skipped:
         yield "No Python files or notebooks to check."
     if result.skipped:
@@ -60,7 +61,7 @@ def _sentences(result: Result, diff: bool, fix: bool) -> Iterator[str]:
 
 
 def _next_steps(result: Result, diff: bool, fix: bool) -> Iterator[str]:
-    left = result.remaining
+    left = [finding for finding in result.remaining if not finding.is_note]
     if fix:
         yield f"Fixed {len(result.fixed)}; {len(left)} left."
     elif diff:

@@ -53,7 +53,8 @@ def _rows(verdict: Verdict, gpus: int) -> Iterator[Row]:
     if after and after.status != "untested":
         yield "after", _outcome(after)
         yield from _after_rows(verdict, after, gpus)
-    yield from _labelled("findings", _finding_lines(verdict.findings))
+    yield from _labelled("findings", _finding_lines([f for f in verdict.findings if not f.is_note]))
+    yield from _labelled("note", _finding_lines([f for f in verdict.findings if f.is_note]))
     yield from _labelled("warning", verdict.warnings)
 
 

@@ -28,6 +28,13 @@ BROKEN = HEADER + model()
 FIXED = HEADER + model(device="x.device")
 FAULT_LINE = 13
 
+HAS_A_NOTE = """\
+import torch
+
+model = torch.nn.DataParallel(torch.nn.Linear(4, 2).cuda())
+model.load_state_dict(torch.load("net.pt"))
+torch.save(model.state_dict(), "net.pt")
+"""
 NEEDS_A_PERSON = """\
 import torch
 import torch.nn as nn

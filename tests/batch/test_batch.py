@@ -4,7 +4,15 @@ import pytest
 
 from dpfix.batch import migration
 from dpfix.batch.repositories import list_repositories
-from tests.batch.repo import BROKEN, FAULT_LINE, FIXED, NEEDS_A_PERSON, Repo, write_files
+from tests.batch.repo import (
+    BROKEN,
+    FAULT_LINE,
+    FIXED,
+    HAS_A_NOTE,
+    NEEDS_A_PERSON,
+    Repo,
+    write_files,
+)
 
 
 def test_each_kind_of_repository_gets_its_status(batch):
@@ -122,3 +130,13 @@ def test_a_clone_whose_origin_was_rewritten_gives_no_stale_patch(batch):
     assert batch(url, "--quiet").exit_code == 2
     assert "no longer follows" in batch.column("error")["lab"]
     assert not Path("out/lab.patch").exists()
+
+
+def test_a_note_leaves_a_repository_clean(batch):
+    write_files("lab", {"train.py": HAS_A_NOTE})
+    for _ in ("first", "resumed"):
+        assert batch("lab").exit_code == 0
+        (entry,) = batch.summary["repositories"]
+        assert (entry["status"], entry["remaining"]) == ("clean", [])
+        assert [note["code"] for note in entry["notes"]] == ["DPF405"]
+        assert "<h3>Notes (1)</h3>" in (batch.out / "report.html").read_text()

@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.batch.repo import HAS_A_NOTE
 from tests.bot.workflow import fenced
 from tests.verify.forks import needs_torch
 
@@ -41,3 +42,13 @@ def test_accepting_every_suggestion_makes_the_script_run_on_two_gpus(github, wor
     assert len(github.reviews) == 1
     assert github.inline == []
     assert "No findings" in github.summary
+
+
+def test_a_note_is_posted_and_fails_nothing(github, workflow, tmp_path):
+    workflow.push({"train.py": HAS_A_NOTE})
+    saved = tmp_path / "review.json"
+    assert workflow.run("--save", saved).exit_code == 0
+    assert workflow.run("--load", saved, event=workflow.workflow_run_event()).exit_code == 0
+    assert workflow.run().exit_code == 0
+    assert len(github.inline) == 1
+    assert "1 note about" in github.summary

@@ -2,6 +2,7 @@
 
 import pytest
 
+from dpfix import check
 from dpfix.transforms import all_rules
 
 IMPORTS = "import torch\nfrom torch import nn\n\n\n"
@@ -13,12 +14,12 @@ pytestmark = pytest.mark.parametrize("rule", WITH_EXAMPLES.values(), ids=WITH_EX
 
 def test_before_has_this_fault_and_no_other(workbench, rule):
     workbench.write("model.py", IMPORTS + rule.before)
-    assert set(workbench.codes()) == {rule.code}
+    assert {finding.code for finding in check(["."], cwd=workbench.root).findings} == {rule.code}
 
 
 def test_after_is_clean(workbench, rule):
     workbench.write("model.py", IMPORTS + rule.after)
-    assert workbench.codes() == []
+    assert check(["."], cwd=workbench.root).findings == []
 
 
 def test_the_fix_turns_before_into_after(workbench, rule):
