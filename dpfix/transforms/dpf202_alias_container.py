@@ -14,6 +14,7 @@ from dpfix.analysis import (
     held_layers,
     options,
     registration_of,
+    torch_api,
 )
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.fixes import aliases, moves
@@ -22,9 +23,12 @@ from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target
 
 CODE = "DPF202"
-
-
 _OWN = ("direct", "nested")
+_KEEP_NAMES = (
+    "Keep the layers' names, not the layers, and look each one up through `self` in "
+    "forward, or pass it in as an argument."
+)
+_RENAME = "It also hides a method of `nn.Module`. Give it another name, and run dpfix again."
 
 
 def check(target: Target) -> Iterable[Diagnostic]:
@@ -86,7 +90,22 @@ def _report(target: Target, holder: Holder, site: Site, found: list[Holder]) -> 
     is_recorded = aliases.is_recorded(target.program, cls, attribute)
     if is_recorded and not any(target.holds(use) for use in _pending(holder)):
         return None
-    edits = None
+    fix = _fix(target, cls, holder, found)
+    advice = _RENAME if attribute.name in torch_api.MODULE_ATTRIBUTES else _KEEP_NAMES
+    return target.report(
+        CODE,
+        site,
+        f"`self.{attribute.name}` holds the original module's layers, not a replica's copies",
+        related=[(holder.home, "assigned here"), *((use, "used here") for use in holder.sites)],
+        fix=fix,
+        advice="" if fix else advice,
+    )
+
+
+def _fix(target: Target, cls: Class, holder: Holder, found: list[Holder]) -> Fix | None:
+    attribute, edits = holder.attribute, None
+    if attribute.name in torch_api.MODULE_ATTRIBUTES:
+        return None
     risk = REPLACED if aliases.outlives_a_layer(target.program, cls, attribute) else ""
     if not _ways(target, holder).isdisjoint(_OWN):
         change = aliases.as_property(target, attribute)
@@ -103,17 +122,7 @@ def _report(target: Target, holder: Holder, site: Site, found: list[Holder]) -> 
         if plan and all(target.holds(step) for step, _ in plan.steps):
             edits = [edit for _, step in plan.steps for edit in step]
     note = f"Look the layers up through `self`. Checkpoints do not change. {risk}".strip()
-    return target.report(
-        CODE,
-        site,
-        f"`self.{attribute.name}` holds the original module's layers, not a replica's copies",
-        related=[(holder.home, "assigned here"), *((use, "used here") for use in holder.sites)],
-        fix=Fix("unsafe" if risk else "safe", note, tuple(edits)) if edits else None,
-        advice=""
-        if edits
-        else "Keep the layers' names, not the layers, and look each one up through `self` in "
-        "forward, or pass it in as an argument.",
-    )
+    return Fix("unsafe" if risk else "safe", note, tuple(edits)) if edits else None
 
 
 def _are_relatives(target: Target, holder: Holder, cls: Class) -> bool:

@@ -22,9 +22,9 @@ from dpfix.analysis import (
     syntax,
     wraps_in,
 )
+from dpfix.analysis.queries.hooks import replicated_hooks
 from dpfix.transforms.diagnostic import Diagnostic, Fix, Safety
 from dpfix.transforms.fixes import methods
-from dpfix.transforms.hooks import replicated_hooks
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Related, Target, once_per_node
 
@@ -140,7 +140,7 @@ def _routines_in(target: Target, holder: Holder) -> Iterator[Diagnostic]:
 
 def _hooks(target: Target) -> Iterator[Diagnostic]:
     """A hook that stores what it sees keeps one replica's share, or mixes devices."""
-    for site, hook in replicated_hooks(target):
+    for site, hook in replicated_hooks(target.program, target.file, target.replicated_paths):
         if target.holds(site) and stores_outside_itself(hook):
             yield target.report(
                 CODE,

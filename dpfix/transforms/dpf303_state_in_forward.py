@@ -20,9 +20,9 @@ from dpfix.analysis import (
     syntax,
     tensors_in,
 )
+from dpfix.analysis.queries.hooks import replicated_hooks
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.fixes import lasting, results
-from dpfix.transforms.hooks import replicated_hooks
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Related, Target, call_chain, once_per_node, quoted
 
@@ -127,7 +127,7 @@ def _returned(target: Target, write: Write) -> Fix | None:
 
 
 def _in_hooks(target: Target) -> Iterator[Diagnostic]:
-    for registered, hook in replicated_hooks(target):
+    for registered, hook in replicated_hooks(target.program, target.file, target.replicated_paths):
         for store, name, read in dropped.stores_on_the_layer(target.program, hook):
             site = store if target.holds(store) else registered
             if target.holds(site):

@@ -20,7 +20,7 @@ from dpfix.analysis import (
 )
 from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Diagnostic, Fix
-from dpfix.transforms.fixes import rewrite
+from dpfix.transforms.fixes import members, rewrite
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target, once_per_node
 
@@ -132,12 +132,7 @@ def _remove(target: Target, site: Site) -> list[Edit] | None:
     source = target.source
     if rebinding := _rebinding(target, site):
         statement, parent = rebinding
-        block = next(
-            b
-            for b in (getattr(parent, n, []) for n in ("body", "orelse", "finalbody"))
-            if statement in b
-        )
-        if len(block) > 1:
+        if len(members.block_of(source, statement)) > 1:
             return rewrite.remove_statement(source, statement)
         if isinstance(parent, ast.If) and not parent.orelse and _is_removable(target, parent):
             return rewrite.remove_statement(source, parent)

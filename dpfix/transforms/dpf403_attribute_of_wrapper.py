@@ -42,12 +42,14 @@ def check(target: Target) -> Iterable[Diagnostic]:
             if not _is_for_training(target, facts, value):
                 groups[site.node].append((site, value))
     faults = [g for node, g in groups.items() if node in inspected or not _is_guarded(target, g)]
-    routed = {id(group): fix for group in faults if (fix := _routed(target, group[0][0]))}
-    plain = [group for group in faults if id(group) not in routed]
-    reports = [
-        _report(target, group, routed.get(id(group)) or _unwrapped(group, plain))
-        for group in faults
-    ]
+    training = {b.call.func: b for b in bypasses(target.program, target.file)} if faults else {}
+    # DPF406 would lose sight of a training call that is made on another name.
+    others = [group for group in faults if group[0][0].node not in training]
+    reports = []
+    for group in faults:
+        bypass = training.get(group[0][0].node)
+        fix = bypass and routing.through_the_wrapper(target, bypass)
+        reports.append(_report(target, group, fix or _unwrapped(group, others)))
     return once_per_node([*reports, *_unwrapped_calls(target)])
 
 
@@ -194,12 +196,6 @@ def _report(target: Target, group: Sightings, fix: Fix | None) -> Diagnostic:
         fix=fix,
         advice="" if fix else "Reach it through `.module` when the model is wrapped.",
     )
-
-
-def _routed(target: Target, site: Site) -> Fix | None:
-    """The fix for a method that the model is trained through."""
-    found = (b for b in bypasses(target.program, target.file) if b.call.func is site.node)
-    return next((routing.through_the_wrapper(target, bypass) for bypass in found), None)
 
 
 def _unwrapped(group: Sightings, faults: Sequence[Sightings]) -> Fix | None:

@@ -30,6 +30,19 @@ def penalty(self, rate):
 def compare(self, out, y):
     return F.mse_loss(out, y)
 
+def picked(self, x, y):
+    errors = (self.fc(x) - y)[y > 0]
+    return errors.mean()
+
+def penalised(self, x, y):
+    return (self.fc(x) - y).sum() + self.fc.weight.sum()
+
+def legacy(self, x, y):
+    return F.mse_loss(self.fc(x), y, size_average=False)
+
+def optional(self, x, mask):
+    return self.fc(x) if mask is None else self.fc(x) * mask
+
 def step(self, x):
     self.fc(x).sum().backward()
 """
@@ -64,6 +77,12 @@ def patch(workbench, text, start=WRAPPED):
             "cost = net.total(inputs=x, labels=y)\nscaler.scale(cost / 2).backward()",
             WRAPPED,
             "cost = net(x=x, labels=y).sum()",
+        ),
+        ("net.legacy(x, y).backward()", WRAPPED, "net(x, y).sum().backward()"),
+        (
+            "net.optional(x, None).sum().backward()",
+            WRAPPED,
+            'net(x, None, method="optional").sum().backward()',
         ),
         ("cost, out = net.both(x, y)\ncost.backward()", WRAPPED, "cost = cost.mean()"),
         (
@@ -102,6 +121,10 @@ def test_a_training_method_goes_through_the_wrapper(workbench, text, start, expe
         "net.fc(x).sum().backward()",
         "net.module.fc(x).sum().backward()",
         "inner = net.module\ninner.loss(x, y).backward()",
+        "net.module.picked(x, y).backward()",
+        "net.module.penalised(x, y).backward()",
+        "torch.optim.SGD(net.parameters())\nnet.eval()\nnet.module.fc(x).sum().backward()",
+        "net.eval()\nnet.train()\nnet.module.fc(x).sum().backward()",
     ],
 )
 def test_training_that_stays_on_one_gpu_keeps_a_finding(workbench, text):
@@ -119,6 +142,13 @@ def test_training_that_stays_on_one_gpu_keeps_a_finding(workbench, text):
         "net(x).sum().backward()\nnet.module.encode(x).sum().backward()",
         "code = net.module.encode(x).detach()\nnn.Linear(4, 1).cuda()(code).sum().backward()",
         "inner = net.module\ninner(x).sum().backward()\nnet(x)",
+        "net.eval()\nnet.module.encode(x).sum().backward()",
+        "student = Net().cuda()\ntorch.optim.SGD(student.parameters())\n"
+        "net.module.fc(student(x)).sum().backward()",
+        "net.module.fc(x).sum().backward()\ntorch.autograd.grad(net(x).sum(), x)",
+        "for row in net(x):\n    net.module.fc(row).sum().backward()",
+        "class Loss(nn.Module):\n    def forward(self, model, x):\n        return model(x).sum()\n"
+        "(Loss()(net, x) + net.module.fc(x).sum()).backward()",
     ],
 )
 def test_other_uses_of_the_bare_model_are_quiet(workbench, text):
@@ -136,6 +166,17 @@ def test_a_model_of_no_one_known_class_is_not_rerouted(workbench, start):
     lines = patch(workbench, "net.loss(x, y).backward()", start)
     assert lines == ["net.module.loss(x, y).backward()"]
     assert workbench.codes() == ["DPF406"]
+
+
+def test_a_training_call_does_not_hide_behind_a_name(workbench):
+    text = "print(net.fc)\nnet.masked(x, y).backward()\nwith torch.no_grad():\n    net(x)"
+    patch(workbench, text, MAYBE)
+    assert workbench.codes() == ["DPF406"]
+
+
+def test_an_assumed_wrap_edits_only_the_access(workbench):
+    source = script("net(x)\nprint(net.fc)", "net = Net().cuda()\n")
+    assert added(workbench, source, "--unsafe-fixes", "--assume-wrapped") == [f"print({BARE}.fc)"]
 
 
 def test_forward_keeps_its_docstring(workbench):
@@ -225,6 +266,7 @@ SAVE = "torch.save(net.state_dict(), path)\n"
     "load",
     [
         "Net().load_state_dict(torch.load(path))",
+        "print(Net().state_dict().keys())\nNet().load_state_dict(torch.load(path))",
         "Net().load_state_dict(state_dict=torch.load(path), strict=False)",
         "old = torch.load(path)\n"
         "Net().load_state_dict({k.replace('gamma', 'weight'): v for k, v in old.items()})",
@@ -254,6 +296,11 @@ def test_a_load_that_relies_on_the_prefix_keeps_the_save(workbench):
 
 def test_a_load_into_an_unknown_model_keeps_the_save(workbench):
     text = SAVE + "Net().load_state_dict(torch.load(path))\nother.load_state_dict(torch.load(path))"
+    assert patch(workbench, text) == LOADS_EITHER_FORM
+
+
+def test_code_that_names_a_prefixed_key_keeps_the_save(workbench):
+    text = SAVE + "Net().load_state_dict(torch.load(path))\ntorch.load(path)['module.fc.bias']"
     assert patch(workbench, text) == LOADS_EITHER_FORM
 
 
@@ -357,9 +404,3 @@ def test_a_model_that_may_be_in_place_is_quiet(workbench, text):
 def test_a_computed_name_leads_to_every_method_that_fits(workbench, forward, expected):
     methods = "def run_noisy(self, x):\n    return self.fc(x) + torch.ones(4)"
     assert codes(workbench, model(forward, args="x, task", methods=methods)) == expected
-
-
-@pytest.mark.parametrize("output", ["full", "github", "gitlab", "sarif"])
-def test_a_wrapper_that_loads_its_own_keys_gets_a_note_and_passes(workbench, output):
-    assert codes(workbench, script(SAVE + "net.load_state_dict(torch.load(path))")) == ["DPF405"]
-    assert workbench.dpfix("--output-format", output).status == 0

@@ -136,6 +136,9 @@ def dependent_loads(program: Program, mismatch: Mismatch, runs: list[Facts]) -> 
     known = {load.site.node for load in loads if model_kinds(load.receiver)}
     known.update(e.site.node for facts in runs for e in facts.of(f"{_OPTIMIZER}.load_state_dict"))
     for home in _homes([mismatch.load.receiver]):
+        keys = (str(syntax.literal(string.node)) for _, string in program.strings(home, "module"))
+        if any(key.startswith(_PREFIX) and key != _PREFIX for key in keys):
+            return None
         for _, use in program.references(home, "load_state_dict", nearby=True):
             if use.call not in known and not _looks_like_training_state(use.receiver):
                 return None
@@ -220,7 +223,14 @@ def _may_be_saved_unseen(program: Program, site: Site) -> bool:
             program, site, anywhere=False
         )
 
-    return program.remember(("saves", site.function or site.file), search)
+    return program.remember(("saves", site.function or site.file), search) and not _is_listed(site)
+
+
+def _is_listed(site: Site) -> bool:
+    """`model.state_dict().keys()` and `print(model.state_dict())` save nothing."""
+    parent = syntax.parents_of(site.file.source, site.node)[-1]
+    reader = syntax.last_name(getattr(parent, "func", parent))
+    return isinstance(parent, ast.For) or reader in ("keys", "list", "len", "sorted", "print")
 
 
 def _handles_the_prefix(program: Program, site: Site, *, anywhere: bool) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from dpfix.analysis.domain.conditions import exclude_each_other
 from dpfix.analysis.domain.events import Happening
 from dpfix.analysis.domain.facts import Facts
-from dpfix.analysis.domain.values import Module, Site, Wrapper, options, wrappers_in
+from dpfix.analysis.domain.values import Module, Optimizer, Site, Wrapper, options, wrappers_in
 from dpfix.analysis.libraries.module_methods import METHOD_CALL
 from dpfix.analysis.libraries.parallel import wraps_in
 from dpfix.analysis.program import Program
@@ -55,10 +55,38 @@ def _in_run(program: Program, facts: Facts, scripts: list[Facts]) -> Iterator[By
         ]
         # A wrapper may serve only for evaluation, or to load keys that have its prefix.
         has_a_use = bool(calls) or any(wrapper in options(e.receiver) for e in facts.of(LOAD))
+        if not bypass.raises and (
+            _is_frozen(program, facts, wrapper) or _is_handed_on(facts, wrapper)
+        ):
+            continue
         if not has_a_use or bypass.raises or "module" in _words(bypass.call.func):
             if not any(_reaches_backward(run, site, if_kept=True) for site, run in calls):
                 if bypass.method is None or _applies_weights(program, bypass):
                     yield bypass
+
+
+def _is_frozen(program: Program, facts: Facts, wrapper: Wrapper) -> bool:
+    """Gradients pass through a teacher, or a model under attack, but nothing trains it."""
+    own = {wrapper, *options(wrapper.inner)}
+    events = [event for found in facts.events.values() for event in found]
+    optimized = [event.result.models for event in events if type(event.result) is Optimizer]
+    if any(not own.isdisjoint(models) for models in optimized):
+        return False
+    # An optimizer may hold a part of it, or get its weights in a way that was not followed.
+    others = [model for models in optimized for model in models]
+    if optimized and all(optimized):
+        return set(others).isdisjoint(contents(program, wrapper))
+    frozen, resumed = (
+        any(not own.isdisjoint(options(event.receiver)) for event in facts.of(name))
+        for name in (Happening.FREEZE, "torch.nn.Module.train")
+    )
+    return frozen and not resumed
+
+
+def _is_handed_on(facts: Facts, wrapper: Wrapper) -> bool:
+    """A loss module that is given the wrapper calls it out of this run's sight."""
+    given = (value for call in facts.of(Happening.MODULE_CALL) for _, value in call.arguments.all())
+    return any(wrapper in options(value) for value in given)
 
 
 def _direct_training(program: Program, facts: Facts) -> list[Bypass]:
@@ -157,7 +185,11 @@ def _reaches_backward(facts: Facts, site: Site, *, if_kept: bool = False) -> boo
     uses = [syntax.mention_of(s.file.source, s.node) for s in chain]  # type: ignore[arg-type]
     if any(map(is_without_gradients, uses)):
         return False
-    steps = {"backward", *(f.name for f in facts.entered if f.may_mention("backward"))}
+    steps = {
+        "backward",
+        *(["grad"] if if_kept else []),
+        *(f.name for f in facts.entered if f.may_mention("backward")),
+    }
     for at, use in zip(chain, uses, strict=True):
         is_returned = False
         for statement, carriers in _flow(at, use):
@@ -181,8 +213,7 @@ def _flow(site: Site, use: syntax.Mention) -> Iterator[tuple[ast.AST, set[ast.AS
     for statement in syntax.statements(scope):
         if getattr(statement, "lineno", 0) < use.statement.lineno:
             continue
-        heads: list[ast.AST] = getattr(statement, "items", [])
-        heads = heads if hasattr(statement, "body") else [statement]
+        heads = _heads(statement)
         nodes = [node for head in heads for node in _with_gradients(head)]
         reads = (n for n in nodes if isinstance(getattr(n, "ctx", None), ast.Load))
         carriers = {n for n in reads if syntax.last_name(n) in names} | ({use.node} & set(nodes))
@@ -192,6 +223,13 @@ def _flow(site: Site, use: syntax.Mention) -> Iterator[tuple[ast.AST, set[ast.AS
             names |= stored | {syntax.last_name(getattr(func, "value", None)) for func in appended}
             names.discard("")
             yield from ((head, carriers) for head in heads)
+
+
+def _heads(statement: ast.AST) -> list[ast.AST]:
+    """What a statement evaluates and assigns, without the blocks in it."""
+    if isinstance(statement, ast.For):
+        return [statement.iter, statement.target]
+    return getattr(statement, "items", []) if hasattr(statement, "body") else [statement]
 
 
 def _with_gradients(node: ast.AST) -> Iterator[ast.AST]:

@@ -10,15 +10,18 @@ from dpfix.analysis import (
     Function,
     Holder,
     Items,
+    Module,
     Program,
     Site,
     attribute_uses,
+    contents,
     exclude_each_other,
     held_layers,
     is_replaced,
     registration_of,
     syntax,
 )
+from dpfix.analysis.queries import mutations
 from dpfix.source.edits import Edit
 from dpfix.transforms.fixes import layer_lists, members, rewrite, spelling
 from dpfix.transforms.fixes.deferring import Change, Deferral
@@ -73,17 +76,28 @@ def at_reads(target: Target, cls: Class, holder: Holder) -> list[Edit] | None:
             edits += rewrite.replace(source, use.node, code)
         elif not exclude_each_other(branch, site.branch):
             return None
-    return edits if len(members.block_of(site.function, site.node)) > 1 else None
+    return edits if len(members.block_of(source, site.node)) > 1 else None
 
 
 def outlives_a_layer(program: Program, cls: Class, attribute: Attribute) -> bool:
     """Whether other code replaces a registered layer, of which the container keeps the old one."""
     layers = held_layers(program, attribute)
-    attributes = program.attributes(cls).values()
-    return any(
-        other.value in layers and is_replaced(program, cls, other.name, within=False)
-        for other in attributes
-    )
+    constructor = _outermost(attribute.assignments[0].site)
+    building = mutations.functions_that_build(program, (constructor and constructor.owner) or cls)
+    for other in program.attributes(cls).values():
+        if other.value in layers and is_replaced(program, cls, other.name, within=False):
+            return True
+        holding = [
+            step.site.node
+            for step in other.assignments
+            if type(step.value) is Module
+            and any(m in layers for m in contents(program, step.value))
+        ]
+        for _, use in attribute_uses(program, cls, other.name) if holding else ():
+            is_later = use.function not in building and use.statement not in holding
+            if is_later and mutations.swaps_a_layer(use):
+                return True
+    return False
 
 
 def is_recorded(program: Program, cls: Class, attribute: Attribute) -> bool:

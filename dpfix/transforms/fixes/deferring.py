@@ -6,23 +6,25 @@ from dataclasses import dataclass
 
 from dpfix.analysis import (
     Attribute,
+    Class,
     Module,
+    Program,
     Routine,
     attribute_uses,
     forced_leaves,
-    is_reflected,
     only_reads,
     options,
     pickles_a_model,
-    subclasses,
     syntax,
 )
+from dpfix.analysis.queries import mutations
 from dpfix.source.edits import Edit
 from dpfix.transforms.fixes import members, rewrite
 from dpfix.transforms.fixes.respelling import NotMovableError, Respelling
 from dpfix.transforms.target import Target
 
 _SIMPLE = (ast.Assign, ast.AnnAssign, ast.Raise)
+_MUTABLE = (ast.List, ast.Dict, ast.ListComp, ast.DictComp, ast.Call)
 _PICKLED = "A model that was pickled whole lacks the new attribute."
 
 
@@ -65,6 +67,9 @@ class Deferral:
         self.uses = attribute_uses(program, cls, name)
         self.assignments: list[ast.stmt] = []
         self.removed: list[ast.stmt] = []
+        building = mutations.functions_that_build(program, cls)
+        reads = [use for _, use in self.uses if not use.is_store]
+        self._is_read_early = any(use.function in building for use in reads)
         tree = self._read(constructor.node.body, None)
         values = [v for step in attribute.assignments for v in options(step.value)]
         stores = (use for _, use in self.uses if use.is_store)
@@ -76,28 +81,31 @@ class Deferral:
             or any(
                 u.parent not in self.assignments and (u.is_own or name != "forward") for u in stores
             )
-            or name in cls.methods
-            or name in cls.constants
-            or (name != "forward" and is_reflected(program, cls, name, "set"))
+            or any(use.is_own and use.statement in self.assignments for use in reads)
+            or not members.can_define(program, cls, name)
         ):
             raise NotMovableError
         self.tree: Tree = tree
         routines = (leaf for v in values for leaf in forced_leaves(v) if type(leaf) is Routine)
         frames = [routine.closure for routine in routines if routine.closure]
         known = next((frame.names for frame in frames if frame.function is constructor), {})
-        building = {function.node for function in program.blueprint(cls).facts.entered}
-        is_read_early = any(use.function in building and not use.is_store for _, use in self.uses)
-        self.spelling = Respelling(program, cls, constructor, known, is_read_early)
-        for subclass in subclasses(program, cls):
-            if name in subclass.methods:
-                self.spelling.risk = (
-                    f"`{subclass.name}.{name}` was hidden by it, and would now run."
-                )
+        self.spelling = Respelling(program, cls, constructor, known, self._is_read_early)
+        if other := members.overriding(program, cls, name):
+            self.spelling.risk = f"`{other.name}.{name}` was hidden by it, and would now be used."
+        moved = (s for branch in self._whole_branches() for s in syntax.statements(branch))
+        if any(isinstance(s, ast.Raise) for s in moved) and _expects_errors(program, cls):
+            self.spelling.risk = "A wrong argument now raises in forward, not in the constructor."
+        # Where the constructor assigns nothing, an instance has used what it inherits.
+        is_inherited = name == "forward" or program.lineage(cls).declares(name)
+        if is_inherited and not _always_assigns(constructor.node.body, self.assignments):
+            raise NotMovableError
 
     def _read(self, body: list[ast.stmt], tree: Tree | None) -> Tree | None:
         for statement in body:
             if self._assigns(statement):
                 assert isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value
+                if tree and self._is_read_early:
+                    raise NotMovableError
                 self.assignments.append(statement)
                 tree = _split(statement.value, statement)
             elif isinstance(statement, ast.Raise):
@@ -148,7 +156,7 @@ class Deferral:
         new = rewrite.indentation(self.target.source, self.constructor.node)
         new += members.indent_step(self.constructor) * (depth + 1)
         text = self.spelling.text(node, at, is_test=isinstance(node, ast.Raise))
-        if "\n" in text and any(_is_a_long_string(inner) for inner in ast.walk(node)):
+        if has_a_long_string(node):
             raise NotMovableError
         if isinstance(node, ast.expr) and not _parses(text):
             text = f"({text})"
@@ -195,6 +203,13 @@ class Deferral:
         program = self.target.program
         if not all(u.is_store or u.call or only_reads(program, file, u) for file, u in self.uses):
             raise NotMovableError
+        if any(_is_an_iterator(leaf.value) for leaf in self.leaves()):
+            raise NotMovableError
+        # Each read builds the inner lists and dicts anew, too.
+        inner = (n for leaf in self.leaves() for n in list(ast.walk(leaf.value))[1:])
+        if any(isinstance(node, _MUTABLE) for node in inner):
+            if any(mutations.changes_a_member(use) for _, use in self.uses if not use.is_store):
+                raise NotMovableError
         body = self.body(lambda leaf, depth: self.text(leaf.value, leaf.statement, depth))
         return self.finish(members.add_property(self.constructor, self.name, body))
 
@@ -228,8 +243,42 @@ def _split(value: ast.expr, statement: ast.stmt) -> Tree:
     return Fork(value.test, statement, sides)
 
 
-def _is_a_long_string(node: ast.AST) -> bool:
-    return isinstance(node, ast.Constant | ast.JoinedStr) and node.end_lineno != node.lineno
+def _is_an_iterator(node: ast.expr) -> bool:
+    """It is empty after its first use, and a property would fill it again."""
+    made_by = syntax.last_name(getattr(node, "func", None))
+    return isinstance(node, ast.GeneratorExp) or made_by in ("zip", "enumerate", "reversed")
+
+
+def _always_assigns(body: list[ast.stmt], assignments: list[ast.stmt]) -> bool:
+    return any(
+        _always_assigns(s.body, assignments) and _always_assigns(s.orelse, assignments)
+        if isinstance(s, ast.If)
+        else s in assignments or isinstance(s, ast.Raise)
+        for s in body
+    )
+
+
+def _expects_errors(program: Program, cls: Class) -> bool:
+    """Whether the class is constructed under `try`, or under a test's `raises`."""
+    around = (
+        p for _, use in program.references(cls.file, cls.name) if use.call for p in use.parents
+    )
+    return any(
+        getattr(parent, "handlers", None)
+        or any(syntax.calls_in(i, "raises", "assertRaises") for i in getattr(parent, "items", ()))
+        for parent in around
+    )
+
+
+def has_a_long_string(node: ast.AST) -> bool:
+    """Indenting its lines anew would change it. That does a docstring no harm."""
+    docstrings = [s.value for s in syntax.statements(node) if isinstance(s, ast.Expr)]
+    return any(
+        isinstance(inner, ast.Constant | ast.JoinedStr)
+        and inner.end_lineno != inner.lineno
+        and inner not in docstrings
+        for inner in ast.walk(node)
+    )
 
 
 def _parses(expression: str) -> bool:

@@ -27,6 +27,8 @@ def update_in_place(target: Target, summary: Summary, write: Write) -> Fix | Non
     attribute = target.program.attributes(cls).get(write.name) if cls else None
     if not (attribute and isinstance(statement, ast.Assign) and _is_a_blend(target, statement)):
         return None
+    if _is_needed_by_backward(write):
+        return None
     steps = [(target.file, _copy_into(target, statement))]
     values = [step.value for step in attribute.assignments]
     if not all(type(v) is Tensor and not v.otherwise and v.tag in ("", "buffer") for v in values):
@@ -49,9 +51,20 @@ def update_in_place(target: Target, summary: Summary, write: Write) -> Fix | Non
         steps += [(step.site.file, edits) for step, edits in buffers.edits(reads)]
     note = (
         "Update it in place, as a buffer. Like batch norm's statistics, it then follows the "
-        "first GPU's share of each batch."
+        "first GPU's share of each batch. That raises if backward needs its old value."
     )
     return target.fix("unsafe", note, steps) if steps[0][1] else None
+
+
+def _is_needed_by_backward(write: Write) -> bool:
+    """`h * self.scale`, ahead of the update, keeps the old value for the gradient."""
+    uses = write.site.function.mentions(write.name) if write.site.function else []
+    return any(
+        isinstance(getattr(use.parent, "op", None), ast.Mult | ast.Div | ast.MatMult)
+        and use.statement.lineno < write.site.node.lineno
+        and not is_without_gradients(use)
+        for use in uses
+    )
 
 
 def update_in_hook(target: Target, store: Site, name: str) -> Fix | None:

@@ -3,8 +3,19 @@
 import ast
 from collections.abc import Iterable
 
-from dpfix.analysis import Class, Function, Program, attribute_uses, syntax, torch_api
+from dpfix.analysis import (
+    Class,
+    Function,
+    Program,
+    attribute_uses,
+    is_reflected,
+    subclasses,
+    syntax,
+    torch_api,
+)
+from dpfix.analysis.queries import mutations
 from dpfix.source.edits import Edit
+from dpfix.source.files import SourceFile
 from dpfix.transforms.fixes import rewrite
 
 
@@ -14,9 +25,28 @@ def free_name(program: Program, cls: Class, *wanted: str) -> str | None:
     for name in wanted:
         is_taken = name in program.attributes(cls) or name in torch_api.MODULE_ATTRIBUTES
         uses = (use for _, use in attribute_uses(program, cls, name))
-        if not (is_taken or lineage.declares(name) or any(use.is_own for use in uses)):
-            return name
+        if not (is_taken or lineage.declares(name) or any(u.is_own or u.is_store for u in uses)):
+            if not mutations.is_probed(program, cls, name):
+                return name
     return None
+
+
+def can_define(program: Program, cls: Class, name: str) -> bool:
+    """Whether a member of the class can take the place of an attribute of its instances."""
+    if name == "forward":
+        return name not in cls.methods
+    return not (
+        name in (*cls.methods, *cls.constants, *torch_api.MODULE_ATTRIBUTES)
+        or is_reflected(program, cls, name, "set")
+        or mutations.is_probed(program, cls, name)
+    )
+
+
+def overriding(program: Program, cls: Class, name: str) -> Class | None:
+    """A subclass, or a class that one mixes in, which has a member of this name."""
+    inherited = program.lineage(cls).classes
+    others = (c for sub in subclasses(program, cls) for c in program.lineage(sub).classes)
+    return next((c for c in others if c not in inherited and name in c.methods | c.constants), None)
 
 
 def indent_step(method: Function) -> str:
@@ -45,9 +75,9 @@ def add_at_end(method: Function, line: str) -> list[Edit]:
     return rewrite.insert_after(method.file.source, method.node, [indent + line])
 
 
-def block_of(function: Function, statement: ast.stmt) -> list[ast.stmt]:
+def block_of(source: SourceFile, statement: ast.stmt) -> list[ast.stmt]:
     """The statement and its siblings."""
-    parent = syntax.parents_of(function.file.source, statement)[-1]
+    parent = syntax.parents_of(source, statement)[-1]
     blocks = (getattr(parent, name, []) for name in ("body", "orelse", "finalbody"))
     return next(block for block in blocks if statement in block)
 
@@ -56,7 +86,7 @@ def replace_statements(function: Function, changes: dict[ast.stmt, list[str]]) -
     """Puts lines, or nothing, in the place of statements that stand alone."""
     source, edits = function.file.source, []
     for statement, lines in changes.items():
-        block = block_of(function, statement)
+        block = block_of(source, statement)
         remaining = [other for other in block if changes.get(other, True)]
         start, end = rewrite.line_span(source, statement)
         if not remaining and statement is block[0]:

@@ -5,11 +5,12 @@ from dataclasses import replace
 
 from dpfix.analysis import Attribute, Routine, copies_a_model, forced_leaves, subclasses, syntax
 from dpfix.transforms.fixes import members, rewrite
-from dpfix.transforms.fixes.deferring import Change, Deferral, Leaf
+from dpfix.transforms.fixes.deferring import Change, Deferral, Leaf, has_a_long_string
 from dpfix.transforms.fixes.respelling import NotMovableError
 from dpfix.transforms.target import Target
 
 _ANY = ["*args", "**kwargs"]
+_CALL_OR_PASS = (ast.Call, ast.keyword)
 _COPIED = "A deep copy of the model used the original's weights here, and would now use its own."
 
 
@@ -37,7 +38,7 @@ def _from_nested_function(deferral: Deferral) -> Change | None:
     if len(found) != 1 or found[0].decorator_list or len(constructor.mentions(name)) > 1:
         return None
     function = found[0]
-    if any(argument.arg == "self" for argument in function.args.args):
+    if has_a_long_string(function) or any(a.arg == "self" for a in function.args.args):
         return None
     if any(isinstance(n, ast.Name) for d in function.args.defaults for n in ast.walk(d)):
         return None
@@ -52,8 +53,12 @@ def _from_nested_function(deferral: Deferral) -> Change | None:
 
 def _as_method(deferral: Deferral) -> Change | None:
     values = [leaf.value for leaf in deferral.leaves()]
-    calls = [use.call for _, use in deferral.uses if use.call]
-    named = {keyword.arg for call in calls for keyword in call.keywords}
+    # Code that tests or compares it has to get the function itself.
+    reads = (use for _, use in deferral.uses if not use.is_store and deferral.name != "forward")
+    if not all(isinstance(use.parent, _CALL_OR_PASS) for use in reads):
+        return None
+    calls = deferral.target.program.calls(deferral.target.file, deferral.name, nearby=True)
+    named = {keyword.arg for _, call in calls for keyword in call.keywords}
     for value in values:
         if isinstance(value, ast.Call) and _is_partial(value):
             # A caller may override what a partial binds by keyword.

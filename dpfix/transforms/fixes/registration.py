@@ -30,6 +30,7 @@ from dpfix.analysis import (
     torch_api,
     walks_own_children,
 )
+from dpfix.analysis.queries import mutations
 from dpfix.source.edits import Edit
 from dpfix.transforms.fixes import rewrite, spelling
 
@@ -61,14 +62,12 @@ def convert(program: Program, cls: Class, attribute: Attribute) -> Conversion:
     lineage = program.lineage(cls)
     if lineage.torch_layer == "Sequential" or any(map(walks_own_children, lineage.classes)):
         raise NotConvertibleError("the module walks its children, and would find the container too")
-    if lineage.declares(attribute.name):
+    if lineage.declares(attribute.name) or attribute.name in torch_api.MODULE_ATTRIBUTES:
         raise NotConvertibleError("the class has another member of that name")
     if is_reflected(program, cls, attribute.name, "set"):
         raise NotConvertibleError("other code may replace it with `setattr`")
     filled = [a for a in attribute.assignments if getattr(a.value, "kind", "") != "none"]
-    constructors: set[ast.AST] = {
-        function.node for function in program.blueprint(cls).facts.entered
-    }
+    constructors = mutations.functions_that_build(program, cls)
     conversion = Conversion(program, constructors, _levels([a.value for a in filled]))
     for assignment in filled:
         if not assignment.initialised:

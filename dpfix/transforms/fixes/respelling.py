@@ -1,7 +1,7 @@
 """Spells a constructor's expression through `self`, so that another method can evaluate it."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from dpfix.analysis import (
@@ -24,6 +24,7 @@ from dpfix.analysis import (
     supplied_arguments,
     syntax,
 )
+from dpfix.analysis.queries import mutations
 from dpfix.source.edits import Edit, apply_edits
 from dpfix.source.files import SourceFile
 from dpfix.transforms.fixes import members
@@ -35,6 +36,7 @@ _REPEATABLE = {
     *("children", "named_children", "keys", "values", "items", "endswith"),
 }
 """Calling these again gives the same, and changes nothing."""
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
@@ -60,8 +62,9 @@ class Respelling:
         source, error = self.constructor.file.source, getattr(node, "exc", None)
         start, edits = source.span(node)[0], []
         for inner, runs_now, bound in _scoped(self.constructor, node):
-            is_own = isinstance(inner, ast.Attribute) and syntax.is_self(inner.value)
             if isinstance(inner, ast.Name) and inner.id not in bound:
+                if runs_now and not syntax.is_self(inner):
+                    self._check_variable(inner, at)
                 if inner.id in self._locals:
                     if syntax.f_string_around(source, inner) and not syntax.is_in_place(
                         source, inner
@@ -76,14 +79,14 @@ class Respelling:
                 if inner is not error and not self._is_repeatable(inner):
                     raise NotMovableError
             elif runs_now and isinstance(inner, ast.Attribute):
-                self._check_stays(inner, at, is_own)
+                self._check_attribute(inner, at)
         return apply_edits(source.segment(node), edits)
 
     @property
     def _locals(self) -> set[str]:
         node = self.constructor.node
         extras = {extra.arg for extra in (node.args.vararg, node.args.kwarg) if extra}
-        defined = (s for s in syntax.statements(node) if isinstance(s, ast.FunctionDef))
+        defined = (s for s in syntax.statements(node) if isinstance(s, _DEFINITIONS))
         imports = (s for s in syntax.statements(node) if isinstance(s, ast.Import | ast.ImportFrom))
         imported = {(a.asname or a.name).partition(".")[0] for s in imports for a in s.names}
         named = {statement.name for statement in defined}
@@ -109,17 +112,41 @@ class Respelling:
             for stored in syntax.stores(statement)
         )
 
-    def _check_stays(self, read: ast.Attribute, at: ast.stmt, is_own: bool) -> None:
-        """An attribute that was read once will now be read on every use."""
-        program, file = self.program, self.constructor.file
-        if is_own and read.attr == "training":
+    def _check_variable(self, read: ast.Name, at: ast.stmt) -> None:
+        """What was read once will now be read on every use."""
+        if read.id in self.constructor.parameter_names:
+            self._check(read, self._argument_changes(read.id, at))
+        elif read.id not in self._locals:
+            self._check(read, mutations.global_changes(self.constructor, read.id))
+
+    def _check_attribute(self, read: ast.Attribute, at: ast.stmt) -> None:
+        name = read.attr
+        if not syntax.is_self(read.value):
+            if name not in _REPEATABLE | {"weight", "bias", "forward"}:
+                uses = self.program.references(self.constructor.file, name)
+                if any(use.is_store and use.receiver and not use.is_own for _, use in uses):
+                    self.risk = _changes(name)
+        elif name in ("training", "children", "named_children", "_modules"):
             raise NotMovableError
-        if is_own and not self._is_settled(read.attr, at):
-            self.risk = REPLACED if self._is_a_layer(read.attr) else _changes(read.attr)
-        elif not is_own and read.attr not in _REPEATABLE | {"weight", "bias", "forward"}:
-            uses = program.references(file, read.attr)
-            if any(use.is_store and use.receiver and not use.is_own for _, use in uses):
-                self.risk = _changes(read.attr)
+        elif not self._is_settled(name, at):
+            self.risk = REPLACED if self._is_a_layer(name) else _changes(name)
+        else:
+            self._check(read, self._uses_after(name, at))
+            if name in self.constructor.parameter_names and not self._is_a_layer(name):
+                self._check(read, self._argument_changes(name, at))
+
+    def _check(self, read: ast.expr, others: Iterable[syntax.Mention]) -> None:
+        mention = syntax.mention_of(self.constructor.file.source, read)
+        if any(mutations.changes_what_is_read(other, mention) for other in others):
+            self.risk = _changes(syntax.last_name(read))
+
+    def _argument_changes(self, name: str, after: ast.stmt) -> Iterator[syntax.Mention]:
+        changes = mutations.argument_changes(self.program, self.constructor, name)
+        return mutations.later_uses(self.program, self.constructor, changes, after)
+
+    def _uses_after(self, name: str, after: ast.stmt) -> Iterator[syntax.Mention]:
+        uses = (use for _, use in attribute_uses(self.program, self.cls, name))
+        return mutations.later_uses(self.program, self.constructor, uses, after)
 
     def _is_a_layer(self, name: str) -> bool:
         attribute = self.program.attributes(self.cls).get(name)
@@ -128,16 +155,9 @@ class Respelling:
 
     def _is_settled(self, name: str, after: ast.stmt) -> bool:
         """Whether nothing assigns `self.name` once a statement has run."""
-        attribute = self.program.attributes(self.cls).get(name)
         if self._is_a_layer(name) and is_replaced(self.program, self.cls, name, within=False):
             return False
-        early = {
-            step.site.node
-            for step in (attribute.assignments if attribute else ())
-            if not step.late and (step.site.caller or step.site.node.lineno <= after.lineno)
-        }
-        uses = attribute_uses(self.program, self.cls, name)
-        return all(use.statement in early for _, use in uses if use.is_store)
+        return not any(use.is_store for use in self._uses_after(name, after))
 
     def _local(self, variable: ast.Name, at: ast.stmt, is_test: bool) -> str:
         name, constructor = variable.id, self.constructor
@@ -164,7 +184,10 @@ class Respelling:
 
     def _always_runs_with(self, statement: ast.stmt, at: ast.stmt) -> bool:
         around = (at, *syntax.parents_of(self.constructor.file.source, at))
-        return any(sibling in around for sibling in members.block_of(self.constructor, statement))
+        return any(
+            sibling in around
+            for sibling in members.block_of(self.constructor.file.source, statement)
+        )
 
     def _kept_by(self, statement: ast.Assign, use: syntax.Mention) -> str:
         """`self.a` for `self.a = local`, and `list(self.a)` for `self.a = ModuleList(local)`."""
@@ -173,12 +196,14 @@ class Respelling:
             return ""
         if use.node is statement.value or use.node in statement.targets:
             if self._is_a_layer(kept.attr) or self._is_settled(kept.attr, statement):
-                self._check_stays(kept, statement, is_own=True)
+                self._check_attribute(kept, statement)
                 return f"self.{kept.attr}"
         elif registers_all_of(self.constructor, statement.value, use.node):
             assert isinstance(use.node, ast.Name)
             if not is_changed_after(self.constructor, use.node):
-                self._check_stays(kept, statement, is_own=True)
+                self._check_attribute(kept, statement)
+                if any(map(mutations.changed_part, self._uses_after(kept.attr, statement))):
+                    self.risk = _changes(kept.attr)
                 return f"list(self.{kept.attr})"
         return ""
 
@@ -226,7 +251,7 @@ def _is_a_key(source: SourceFile, variable: ast.Name) -> bool:
 
 
 def _changes(name: str) -> str:
-    return f"Other code assigns `{name}`, and forward would now follow that."
+    return f"Other code changes `{name}`, and forward would now follow that."
 
 
 def _starts_at_self(node: ast.expr) -> bool:

@@ -6,21 +6,23 @@ from dataclasses import dataclass
 from dpfix.analysis import (
     Bypass,
     Class,
-    Facts,
     File,
     Function,
     Items,
-    Module,
+    Plain,
     Site,
     Summary,
     Tensor,
+    Term,
     Value,
     as_forward,
     bypasses,
     may_get_another_model,
+    reduction_of,
     split_dim,
     syntax,
 )
+from dpfix.analysis.queries.computation import Scope
 from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Fix
 from dpfix.transforms.fixes import rewrite, spelling
@@ -65,7 +67,7 @@ def through_the_wrapper(target: Target, bypass: Bypass) -> Fix | None:
             raise _CannotRoute
         order, routes, step = _extend_forward(target, cls, list(dict.fromkeys(methods)))
         calls = [
-            (b.site.file, _redirect(b, method, order, routes[method]) + _reduce(target, b, method))
+            (b.site.file, _redirect(b, method, order, routes[method]) + _reduce(target, b))
             for b, method in zip(group, methods, strict=True)
         ]
     except _CannotRoute:
@@ -125,7 +127,11 @@ def _extend_forward(
             if name in required or default not in ("", held):
                 raise _CannotRoute
         route = routes[method] = _Route(dict(zip(names, [*required, *extra], strict=True)))
-        telling = [name for name in extra if name not in own and name not in method.defaults]
+        telling = [
+            name
+            for name in extra
+            if name not in (*own, *method.defaults) and not _may_be_none(method, name)
+        ]
         if telling and len(others) == 1:
             test = f"{telling[0]} is not None"
         else:
@@ -139,6 +145,18 @@ def _extend_forward(
     if any(isinstance(use.node, ast.Name) for use in forward.mentions(*added)):
         raise _CannotRoute
     return [*own, *added], routes, (forward.file, _dispatch(forward, added, lines) if lines else [])
+
+
+def _may_be_none(method: Function, name: str) -> bool:
+    """A method that tests its argument, or hands it on as an option, may be given None."""
+    return any(
+        isinstance(use.parent, ast.keyword)
+        or (
+            isinstance(use.parent, ast.Compare)
+            and syntax.literal(use.parent.comparators[0]) is None
+        )
+        for use in method.mentions(name)
+    )
 
 
 def _dispatch(forward: Function, added: dict[str, str], lines: list[tuple[str, str]]) -> list[Edit]:
@@ -195,10 +213,14 @@ def _wrapper_in(bypass: Bypass, method: Function) -> ast.expr:
     raise _CannotRoute
 
 
-def _reduce(target: Target, bypass: Bypass, method: Function) -> list[Edit]:
+def _reduce(target: Target, bypass: Bypass) -> list[Edit]:
     """A scalar comes back as one value for each GPU."""
     path, source = as_forward(target.program, bypass), bypass.site.file.source
-    ways = {_reductions(path, method, site.node, value) for site, value in path.facts.returns}
+    scope = Scope(target.program, path.facts)
+    ways = {
+        tuple(_reduction(path, scope.term(part)) for part in _results(site.node, value))
+        for site, value in path.facts.returns
+    }
     if len(ways) != 1:
         raise _CannotRoute
     (way,) = ways
@@ -216,19 +238,28 @@ def _reduce(target: Target, bypass: Bypass, method: Function) -> list[Edit]:
     return rewrite.insert_after(source, statement, lines)
 
 
-def _reductions(path: Summary, method: Function, node: ast.AST, value: Value) -> tuple[str, ...]:
-    """For each result: "mean", "sum", or "" if it has a row for each sample."""
-    parts = [(node, value)]
-    if isinstance(node, ast.Tuple) and type(value) is Items and value.exact:
-        parts = list(zip(node.elts, value.members, strict=False))
-    found = []
-    for part, result in parts:
-        how = _reduction(path.facts, method, part)
-        has_rows = type(result) is Tensor and result.rank != 0 and _has_rows(path, result)
-        if not (how or has_rows):
-            raise _CannotRoute
-        found.append(how)
-    return tuple(found)
+def _results(node: ast.AST, value: Value) -> list[Value]:
+    is_several = isinstance(node, ast.Tuple) and type(value) is Items and value.exact
+    return value.members if is_several and isinstance(value, Items) else [value]
+
+
+def _reduction(path: Summary, result: Term) -> str:
+    """The method that merges the replicas' scalars. Empty if there is a row for each sample."""
+    _take_defaults_as_settings(path.entry, result)
+    if (kind := reduction_of(result).kind) in ("mean", "sum"):
+        return kind
+    if type(result.value) is Tensor and result.rank != 0 and _has_rows(path, result.value):
+        return ""
+    raise _CannotRoute
+
+
+def _take_defaults_as_settings(method: Function, result: Term) -> None:
+    """A factor such as `beta=1.0` is the same in every replica."""
+    for term in result.history():
+        for position, (node, operand) in enumerate(term.inputs):
+            default = syntax.literal(method.defaults.get(getattr(node, "id", "")))
+            if isinstance(default, int | float) and not operand.function:
+                term.inputs[position] = node, Term(term.scope, Plain("number", default))
 
 
 def _has_rows(path: Summary, result: Tensor) -> bool:
@@ -236,49 +267,3 @@ def _has_rows(path: Summary, result: Tensor) -> bool:
         return result.axis.dim == 0
     events = (event for events in path.facts.events.values() for event in events)
     return not result.subject and all(getattr(e.result, "rank", None) != 0 for e in events)
-
-
-def _reduction(facts: Facts, method: Function, node: ast.AST, depth: int = 4) -> str:
-    """How an expression has been reduced over the batch. Empty if that is not plain to see."""
-    if isinstance(node, ast.Name) and depth:
-        stores = [use.parent for use in method.mentions(node.id) if use.is_store]
-        values = (store.value if isinstance(store, ast.Assign) else store for store in stores)
-        ways = {_reduction(facts, method, value, depth - 1) for value in values}
-        return ways.pop() if len(ways) == 1 else ""
-    if isinstance(node, ast.UnaryOp):
-        return _reduction(facts, method, node.operand, depth)
-    if isinstance(node, ast.BinOp):
-        left, right = (_reduction(facts, method, side, depth) for side in (node.left, node.right))
-        if isinstance(node.op, ast.Add | ast.Sub):
-            return left if left == right else ""
-        if isinstance(node.op, ast.Mult) and syntax.is_pure(node.left) and not left:
-            return right if _is_a_setting(method, node.left) else ""
-        is_scaled = isinstance(node.op, ast.Mult | ast.Div) and _is_a_setting(method, node.right)
-        return left if is_scaled else ""
-    events = (e for events in facts.events.values() for e in events if e.site.node is node)
-    for event in (event for event in events if getattr(event.result, "rank", None) == 0):
-        if event.function in ("mean", "sum"):
-            # A mask or a selection gives each GPU another number of terms.
-            is_picked = any(isinstance(part, ast.Subscript) for part in ast.walk(node))
-            return "" if is_picked and event.function == "mean" else event.function
-        loss = event.receiver.built if type(event.receiver) is Module else event
-        how = loss.constant("reduction", "mean") if loss else ""
-        if how == "sum":
-            return "sum"
-        is_weighted = loss is None or loss.operand("ignore_index") or loss.operand("weight")
-        is_a_loss = "loss" in event.name.lower() or "entropy" in event.name
-        return "mean" if is_a_loss and not is_weighted else ""
-    return ""
-
-
-def _is_a_setting(method: Function, node: ast.expr) -> bool:
-    """A factor that does not depend on the batch."""
-    numbers = {
-        name
-        for name, value in method.defaults.items()
-        if syntax.literal(value, ...) not in (None, ...)
-    }
-    return syntax.is_pure(node) and syntax.identifiers(node) & method.local_names <= {
-        "self",
-        *numbers,
-    }
