@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from dpfix.analysis import (
     UNKNOWN,
+    Bypass,
     Facts,
     Happening,
     Module,
@@ -42,7 +43,8 @@ def check(target: Target) -> Iterable[Diagnostic]:
             if not _is_for_training(target, facts, value):
                 groups[site.node].append((site, value))
     faults = [g for node, g in groups.items() if node in inspected or not _is_guarded(target, g)]
-    training = {b.call.func: b for b in bypasses(target.program, target.file)} if faults else {}
+    found = bypasses(target.program, target.file) if faults else []
+    training: dict[ast.AST, Bypass] = {bypass.call.func: bypass for bypass in found}
     # DPF406 would lose sight of a training call that is made on another name.
     others = [group for group in faults if group[0][0].node not in training]
     reports = []
