@@ -59,8 +59,7 @@ def run(request: Request) -> int:
     if result.skipped:
         return ERROR
     standing = result.remaining if request.fix else result.findings
-    fails = any(not finding.is_note for finding in standing)
-    return FINDINGS if fails and not request.exit_zero else CLEAN
+    return FINDINGS if standing and not request.exit_zero else CLEAN
 
 
 def _check_usage(request: Request) -> None:
@@ -107,7 +106,7 @@ def _record_baseline(request: Request, path: Path) -> int:
     write_baseline(path, result)
     _report_skipped(result)
     if not request.quiet:
-        recorded = summary.tally(result.findings) or "0 findings"
+        recorded = summary.tally(result.findings_and_notes) or "0 findings"
         print(f"Recorded {recorded} in {path}.", file=sys.stderr)
     return ERROR if result.skipped else CLEAN
 
@@ -121,9 +120,9 @@ def _report(request: Request, result: Result) -> None:
 
     if talkative and not request.statistics:
         sys.stderr.write(text.render_fixed(result.fixed, Style.of(sys.stderr)))
-    findings = result.remaining if request.fix else result.unfixed
+    findings = result.remaining_and_notes if request.fix else result.unfixed
     if request.diff and (request.statistics or not request.for_people):
-        findings = result.findings
+        findings = result.findings_and_notes
     stream.write(_render(request, findings, result, stream))
     stream.flush()
     if request.for_people or not stdout_is_taken:  # else it would corrupt the report that has them

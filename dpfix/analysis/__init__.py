@@ -55,7 +55,7 @@ from dpfix.analysis.project.packages import canonical
 from dpfix.analysis.project.scopes import Class, File, Function
 from dpfix.analysis.project.syntax import Located
 from dpfix.analysis.project.workspace import Workspace
-from dpfix.analysis.queries import dropped, inputs, samples
+from dpfix.analysis.queries import dropped, inputs, mutations, samples
 from dpfix.analysis.queries.across_samples import sample_mixings
 from dpfix.analysis.queries.anchors import (
     Context,
@@ -110,6 +110,7 @@ from dpfix.analysis.queries.holders import (
     is_container,
     registration_of,
 )
+from dpfix.analysis.queries.hooks import replicated_hooks
 from dpfix.analysis.queries.inputs import Fault, Input, inputs_of, is_python_data, per_sample_parts
 from dpfix.analysis.queries.inspections import inspections
 from dpfix.analysis.queries.layouts import (
@@ -150,6 +151,7 @@ from dpfix.analysis.queries.uses import (
 from dpfix.analysis.queries.weights import Weight, is_replaced, weight_anchor
 from dpfix.analysis.queries.wrapping import (
     Wrapping,
+    bare_calls,
     batch_rows,
     called_paths,
     contents,
@@ -237,6 +239,7 @@ __all__ = [
     "as_forward",
     "asks_for_cuda",
     "attribute_uses",
+    "bare_calls",
     "batch_rows",
     "binding",
     "buffer_obstacle",
@@ -303,6 +306,7 @@ __all__ = [
     "may_place_itself",
     "mismatches",
     "mixings_outside_forward",
+    "mutations",
     "named_arguments",
     "only_reads",
     "options",
@@ -319,6 +323,7 @@ __all__ = [
     "receivers_at",
     "reduction_of",
     "registration_of",
+    "replicated_hooks",
     "result_layout",
     "runs_that_load",
     "sample_mixings",

@@ -67,7 +67,7 @@ class Migration:
             repository.source,
             files=len(result.files) + len(result.skipped),
             fixed=tuple(result.fixed),
-            remaining=tuple(result.remaining),
+            remaining=tuple(result.remaining_and_notes),
             skipped=result.skipped,
             diffs=tuple(_readable(file) for file in result.files if file.patch),
         )

@@ -47,6 +47,15 @@ class Result:
 
     @property
     def findings(self) -> list[Finding]:
+        """Notes are left out, since scripts take any finding for a failure."""
+        return [finding for finding in self.findings_and_notes if not finding.is_note]
+
+    @property
+    def notes(self) -> list[Finding]:
+        return [finding for finding in self.findings_and_notes if finding.is_note]
+
+    @property
+    def findings_and_notes(self) -> list[Finding]:
         return [finding for file in self.files for finding in file.findings]
 
     @property
@@ -59,6 +68,10 @@ class Result:
 
     @property
     def remaining(self) -> list[Finding]:
+        return [finding for finding in self.remaining_and_notes if not finding.is_note]
+
+    @property
+    def remaining_and_notes(self) -> list[Finding]:
         return [finding for file in self.files for finding in file.remaining]
 
     @property

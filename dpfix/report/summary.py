@@ -46,8 +46,8 @@ def render_statistics(findings: Sequence[Finding]) -> str:
 
 
 def _sentences(result: Result, diff: bool, fix: bool) -> Iterator[str]:
-    findings = result.findings
-    if any(not finding.is_note for finding in findings):
+    findings = result.findings_and_notes
+    if result.findings:
         affected = [file for file in result.files if file.findings]
         yield f"{tally(findings)} in {count(affected, 'file')}."
         yield from _next_steps(result, diff, fix)
@@ -61,7 +61,7 @@ def _sentences(result: Result, diff: bool, fix: bool) -> Iterator[str]:
 
 
 def _next_steps(result: Result, diff: bool, fix: bool) -> Iterator[str]:
-    left = [finding for finding in result.remaining if not finding.is_note]
+    left = result.remaining
     if fix:
         yield f"Fixed {len(result.fixed)}; {len(left)} left."
     elif diff:

@@ -18,11 +18,11 @@ from dpfix.analysis import (
     contents,
     find_holders,
     forced_leaves,
+    replicated_hooks,
     stores_outside_itself,
     syntax,
     wraps_in,
 )
-from dpfix.analysis.queries.hooks import replicated_hooks
 from dpfix.transforms.diagnostic import Diagnostic, Fix, Safety
 from dpfix.transforms.fixes import methods
 from dpfix.transforms.rule import Rule

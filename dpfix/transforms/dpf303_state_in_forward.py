@@ -13,14 +13,15 @@ from dpfix.analysis import (
     Tensor,
     Write,
     attribute_uses,
+    bare_calls,
     constant_of,
     dropped,
     leaves,
+    replicated_hooks,
     simple_tests,
     syntax,
     tensors_in,
 )
-from dpfix.analysis.queries.hooks import replicated_hooks
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.fixes import lasting, results
 from dpfix.transforms.rule import Rule
@@ -70,6 +71,8 @@ def _reports(target: Target, summary: Summary) -> Iterator[Diagnostic]:
                 advice="" if fix else _BUILD_EARLY,
             )
     for site in filter(target.holds, dropped.initialisations(target.program, summary)):
+        if _is_initialised_early(target, summary):
+            break
         yield target.report(
             CODE,
             site,
@@ -107,6 +110,15 @@ def _reports(target: Target, summary: Summary) -> Iterator[Diagnostic]:
                 fix=fix,
                 advice="" if fix else _advice(write, reason[1]),
             )
+
+
+def _is_initialised_early(target: Target, summary: Summary) -> bool:
+    """Whether a script runs the bare model before its first call to the wrapper."""
+    return any(
+        all(site.order < call.site.order for call in facts.of(Happening.WRAPPED_CALL))
+        for facts in target.scripts
+        for site in bare_calls(target.program, facts, summary.cls)
+    )
 
 
 def _advice(write: Write, reason: str) -> str:
@@ -166,7 +178,7 @@ def _later_use(target: Target, summary: Summary, write: Write) -> Related | None
     if isinstance(write.site.node, ast.AugAssign) and not tensors_in(write.value):
         return None, _COUNTER
     if _marks_an_initialisation(summary, write):
-        return None, _FLAG
+        return None if _is_initialised_early(target, summary) else (None, _FLAG)
     if write.owner.cls is None:
         return None
     if read := dropped.read_by_next_call(target.program, summary, write):

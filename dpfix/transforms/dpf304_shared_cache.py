@@ -12,12 +12,10 @@ from dpfix.analysis import (
     Device,
     Event,
     Function,
-    Happening,
-    Module,
     Site,
     Summary,
     Tensor,
-    contents,
+    bare_calls,
     is_none,
     leaves,
     simple_tests,
@@ -50,15 +48,7 @@ def _is_filled_by_a_bare_call(target: Target, path: Summary, store: Event) -> bo
     attribute = target.program.attributes(path.cls).get(syntax.last_name(store.site.node))
     if attribute is None or attribute.registered or not is_none(attribute.value):
         return False
-    for facts in target.scripts:
-        wrapped = facts.of(Happening.WRAPPED_CALL)
-        models = {m for call in wrapped for m in contents(target.program, call.receiver)}
-        for site, model in facts.receivers(Module, Happening.MODULE_CALL):
-            if model in models and all(call.site.node is not site.node for call in wrapped):
-                parts = contents(target.program, model)
-                if any(getattr(part, "cls", None) is path.cls for part in parts):
-                    return True
-    return False
+    return any(any(bare_calls(target.program, facts, path.cls)) for facts in target.scripts)
 
 
 def _report(target: Target, store: Event) -> Diagnostic | None:

@@ -4,7 +4,7 @@ import json
 import math
 from dataclasses import asdict
 
-from dpfix.report.json import finding_fields
+from dpfix.report.json import listed
 from dpfix.verify.protocol import Report
 from dpfix.verify.table import patched_names
 from dpfix.verify.usage import Usage
@@ -31,7 +31,7 @@ def render_json(verdict: Verdict, gpus: int) -> str:
         "comparison": verdict.comparison and _comparison(verdict, verdict.comparison),
         "without_gradient": after and after.without_gradient,
         "state_dict": verdict.keys and asdict(verdict.keys),
-        "findings": [finding_fields(finding) for finding in verdict.findings],
+        **listed("findings", verdict.findings),
         "warnings": verdict.warnings,
     }
     return json.dumps(document, indent=2) + "\n"

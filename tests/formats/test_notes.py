@@ -45,7 +45,9 @@ def test_a_baseline_silences_it(workbench):
 
 
 def test_verify_lists_it_with_its_notes(workbench):
-    findings = check(["."], cwd=workbench.root).findings
+    result = check(["."], cwd=workbench.root)
+    assert result.findings == result.remaining == []
+    findings = result.notes
     verdict = Verdict("passed", before=Report("passed", gpu_kind="virtual-cpu"), findings=findings)
     rows = render_table(verdict, 2, Style(False)).splitlines()
     assert [row.split()[0] for row in rows if "DPF405" in row] == ["note"]

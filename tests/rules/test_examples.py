@@ -14,12 +14,13 @@ pytestmark = pytest.mark.parametrize("rule", WITH_EXAMPLES.values(), ids=WITH_EX
 
 def test_before_has_this_fault_and_no_other(workbench, rule):
     workbench.write("model.py", IMPORTS + rule.before)
-    assert {finding.code for finding in check(["."], cwd=workbench.root).findings} == {rule.code}
+    found = check(["."], cwd=workbench.root).findings_and_notes
+    assert {finding.code for finding in found} == {rule.code}
 
 
 def test_after_is_clean(workbench, rule):
     workbench.write("model.py", IMPORTS + rule.after)
-    assert check(["."], cwd=workbench.root).findings == []
+    assert check(["."], cwd=workbench.root).findings_and_notes == []
 
 
 def test_the_fix_turns_before_into_after(workbench, rule):

@@ -271,3 +271,39 @@ def test_a_running_average_is_updated_in_place(workbench, start, update, safety)
     forward = f"self.mean = 0.9 * self.mean + 0.1 * {update}\nreturn x - self.mean"
     source = model(forward, f"self.register_buffer('mean', {start})", after=WRAP)
     assert safeties(workbench, source) == [safety]
+
+
+@pytest.mark.parametrize(
+    ("calls", "expected"),
+    [("net.module(x)\nnet(x)", set()), ("net(x)\nnet.module(x)", {"DPF303"})],
+)
+def test_the_first_batch_may_go_through_the_bare_model(workbench, calls, expected):
+    init = "self.shift = nn.Parameter(torch.zeros(4))\nself.ready = False"
+    forward = """
+        if not self.ready:
+            self.shift.data.copy_(-x.mean(0))
+            self.ready = True
+        return x + self.shift
+    """
+    script = f"net = nn.DataParallel(Net().cuda())\nx = torch.ones(8, 4).cuda()\n{calls}"
+    assert set(codes(workbench, model(forward, init, after=script))) == expected
+
+
+def test_a_layer_that_a_lambda_keeps_as_a_default_is_the_originals(workbench):
+    init = "self.fc = fc = nn.Linear(4, 4)\nself.step = lambda x, layer=fc: layer(x)"
+    assert codes(workbench, model("return self.step(x)", init)) == ["DPF203"]
+
+
+def test_a_siblings_layer_cannot_be_looked_up_through_self(workbench):
+    head = """
+        class Head(nn.Module):
+            def __init__(self, first):
+                super().__init__()
+                self.first = [first]
+
+            def forward(self, x):
+                return self.first[0](x)
+    """
+    init = "self.heads = nn.ModuleList()\nself.last = Head(self.heads[0])"
+    workbench.write("model.py", model("return self.last(x)", init, before=head))
+    assert [(found["code"], found["fix"]) for found in workbench.findings()] == [("DPF202", None)]

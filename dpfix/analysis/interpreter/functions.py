@@ -17,7 +17,11 @@ MAX_REPEATS = 10_000
 
 
 def bind(
-    frame: Frame, function: Function, arguments: Arguments, receiver: Value | None
+    frame: Frame,
+    function: Function,
+    arguments: Arguments,
+    receiver: Value | None,
+    closure: Frame | None = None,
 ) -> dict[str, Value]:
     """The value of each parameter in one call."""
     run, signature = frame.run, function.node.args
@@ -38,7 +42,7 @@ def bind(
         keys: list[Value] = [Plain("text", name) for name in extra]
         bound[signature.kwarg.arg] = Items("dict", list(extra.values()), is_exact, keys)
     if missing := [name for name in function.parameter_names if name not in bound]:
-        scope = Frame(run, function.file)
+        scope = Frame(run, function.file, closure=closure)
         for name in missing:
             default = function.defaults.get(name) if is_exact else None
             bound[name] = (
@@ -56,7 +60,7 @@ def call_routine(frame: Frame, routine: Routine, arguments: Arguments) -> Value:
         return UNKNOWN
     if len(run.stack) >= MAX_DEPTH:
         return _give_up(frame, routine, arguments, f"it is {MAX_DEPTH} calls deep")
-    bound = bind(frame, function, arguments, routine.receiver)
+    bound = bind(frame, function, arguments, routine.receiver, routine.closure)
     if earlier := run.last_calls.get(function):
         if run.repeats >= EXACT_REPEATS and (summary := run.summarise(frame, bound, earlier)):
             return summary

@@ -125,11 +125,9 @@ def registration_of(program: Program, cls: Class, value: Value) -> str:
         return "direct" if Happening.REGISTER in ways else "nested"
     if type(value) is Module:
         if value.within:
-            return (
-                "nested"
-                if value.within is blueprint.module or registration_of(program, cls, value.within)
-                else ""
-            )
+            is_own = value.within is blueprint.module
+            way = "direct" if is_own else registration_of(program, cls, value.within)
+            return "nested" if way == "direct" else way
         if value.registered or value.attributes is not None:
             return (
                 "nested" if _is_a_descendant(program, blueprint.module, value, 3) else "elsewhere"

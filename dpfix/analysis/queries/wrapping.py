@@ -7,7 +7,16 @@ from pathlib import Path
 
 from dpfix.analysis.domain.events import Event, Happening, Operand
 from dpfix.analysis.domain.facts import Facts
-from dpfix.analysis.domain.values import Items, Module, Tensor, Value, Wrapper, force, forced_leaves
+from dpfix.analysis.domain.values import (
+    Items,
+    Module,
+    Site,
+    Tensor,
+    Value,
+    Wrapper,
+    force,
+    forced_leaves,
+)
 from dpfix.analysis.libraries.parallel import wraps_in
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
@@ -190,6 +199,16 @@ def wrapped_calls(scripts: Iterable[Facts]) -> Iterator[tuple[Event, Wrapper]]:
         for call in facts.of(Happening.WRAPPED_CALL):
             if type(call.receiver) is Wrapper and not uses_one_gpu(call.receiver):
                 yield call, call.receiver
+
+
+def bare_calls(program: Program, facts: Facts, cls: Class) -> Iterator[Site]:
+    """Where a script calls a model that it also wraps, and that holds a class, with no wrapper."""
+    wrapped = facts.of(Happening.WRAPPED_CALL)
+    models = {model for call in wrapped for model in contents(program, call.receiver)}
+    for site, model in facts.receivers(Module, Happening.MODULE_CALL):
+        if model in models and all(call.site.node is not site.node for call in wrapped):
+            if any(getattr(part, "cls", None) is cls for part in contents(program, model)):
+                yield site
 
 
 def called_paths(program: Program, wrapper: Wrapper) -> list[Summary]:

@@ -18,10 +18,10 @@ from dpfix.analysis import (
     exclude_each_other,
     held_layers,
     is_replaced,
+    mutations,
     registration_of,
     syntax,
 )
-from dpfix.analysis.queries import mutations
 from dpfix.source.edits import Edit
 from dpfix.transforms.fixes import layer_lists, members, rewrite, spelling
 from dpfix.transforms.fixes.deferring import Change, Deferral

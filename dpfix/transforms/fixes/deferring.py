@@ -12,12 +12,12 @@ from dpfix.analysis import (
     Routine,
     attribute_uses,
     forced_leaves,
+    mutations,
     only_reads,
     options,
     pickles_a_model,
     syntax,
 )
-from dpfix.analysis.queries import mutations
 from dpfix.source.edits import Edit
 from dpfix.transforms.fixes import members, rewrite
 from dpfix.transforms.fixes.respelling import NotMovableError, Respelling

@@ -10,10 +10,10 @@ from dpfix.analysis import (
     Function,
     Site,
     attribute_uses,
+    mutations,
     only_reads,
     syntax,
 )
-from dpfix.analysis.queries import mutations
 from dpfix.transforms.fixes import members, spelling
 from dpfix.transforms.target import Target
 

@@ -5,10 +5,10 @@ import ast
 from dpfix.analysis import (
     Attribute,
     attribute_uses,
+    mutations,
     pickles_a_model,
     syntax,
 )
-from dpfix.analysis.queries import mutations
 from dpfix.source.edits import Edit
 from dpfix.transforms.fixes import members, rewrite
 from dpfix.transforms.fixes.filling import (

@@ -9,11 +9,11 @@ from dpfix.analysis import (
     Program,
     attribute_uses,
     is_reflected,
+    mutations,
     subclasses,
     syntax,
     torch_api,
 )
-from dpfix.analysis.queries import mutations
 from dpfix.source.edits import Edit
 from dpfix.source.files import SourceFile
 from dpfix.transforms.fixes import rewrite

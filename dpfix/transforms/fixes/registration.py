@@ -24,13 +24,13 @@ from dpfix.analysis import (
     is_surely_of,
     is_truth_test,
     is_unpacked,
+    mutations,
     only_reads,
     options,
     syntax,
     torch_api,
     walks_own_children,
 )
-from dpfix.analysis.queries import mutations
 from dpfix.source.edits import Edit
 from dpfix.transforms.fixes import rewrite, spelling
 

@@ -20,11 +20,11 @@ from dpfix.analysis import (
     forced_leaves,
     is_changed_after,
     is_replaced,
+    mutations,
     registration_of,
     supplied_arguments,
     syntax,
 )
-from dpfix.analysis.queries import mutations
 from dpfix.source.edits import Edit, apply_edits
 from dpfix.source.files import SourceFile
 from dpfix.transforms.fixes import members

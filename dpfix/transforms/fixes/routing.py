@@ -14,6 +14,7 @@ from dpfix.analysis import (
     Summary,
     Tensor,
     Term,
+    TermScope,
     Value,
     as_forward,
     bypasses,
@@ -22,7 +23,6 @@ from dpfix.analysis import (
     split_dim,
     syntax,
 )
-from dpfix.analysis.queries.computation import Scope
 from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Fix
 from dpfix.transforms.fixes import rewrite, spelling
@@ -216,7 +216,7 @@ def _wrapper_in(bypass: Bypass, method: Function) -> ast.expr:
 def _reduce(target: Target, bypass: Bypass) -> list[Edit]:
     """A scalar comes back as one value for each GPU."""
     path, source = as_forward(target.program, bypass), bypass.site.file.source
-    scope = Scope(target.program, path.facts)
+    scope = TermScope(target.program, path.facts)
     ways = {
         tuple(_reduction(path, scope.term(part)) for part in _results(site.node, value))
         for site, value in path.facts.returns
