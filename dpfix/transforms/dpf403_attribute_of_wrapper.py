@@ -15,6 +15,7 @@ from dpfix.analysis import (
     Wrapper,
     bypasses,
     constant_of,
+    exclude_each_other,
     force,
     hints,
     inspections,
@@ -220,11 +221,7 @@ def _unwrapped_calls(target: Target) -> Iterator[Diagnostic]:
     """`model = model.module` before training, which quietly leaves all GPUs but one idle."""
     for facts in target.scripts:
         for site, wrapper in facts.receivers(Wrapper, Happening.UNWRAP):
-            if (
-                not target.holds(site)
-                or site.function is None
-                or not site.function.calls("backward")
-            ):
+            if not (target.holds(site) and _trains_afterwards(facts, site)):
                 continue
             calls = (
                 s
@@ -239,6 +236,14 @@ def _unwrapped_calls(target: Target) -> Iterator[Diagnostic]:
                     related=[(wrapper.site, "wrapped here"), (call, "called without it here")],
                     advice="Keep calling the wrapper, and use a second name for `.module`.",
                 )
+
+
+def _trains_afterwards(facts: Facts, unwrap: Site) -> bool:
+    """One function may train through the wrapper, and evaluate without it."""
+    steps = unwrap.function.calls("backward") if unwrap.function else []
+    seen = (event.site for event in facts.of("torch.Tensor.backward"))
+    excluded = {s.node for s in seen if exclude_each_other(unwrap.branch, s.branch)}
+    return any(step not in excluded for step in steps)
 
 
 RULE = Rule(

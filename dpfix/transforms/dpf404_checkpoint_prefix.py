@@ -104,9 +104,9 @@ def _plans(
                 "Save the bare model, and load files with or without the prefix. "
                 "Code outside the project that expects the prefix will not find it in new files."
             )
-            yield note, [*saves, *(s for other in loads for s in _either_form(target, runs, other))]
+            yield note, [*saves, *(s for other in loads for s in _either_form(runs, other))]
     note = "Load files with or without the prefix. The argument has to be a mapping of keys."
-    yield note, _either_form(target, runs, load)
+    yield note, _either_form(runs, load)
 
 
 def _on_bare_model(runs: list[Facts], site: Site) -> Step:
@@ -118,15 +118,13 @@ def _on_bare_model(runs: list[Facts], site: Site) -> Step:
     return site.file, unwrapping.unwrap(method.value, sightings)
 
 
-def _either_form(target: Target, runs: list[Facts], load: Event) -> list[Step]:
+def _either_form(runs: list[Facts], load: Event) -> list[Step]:
     site, given = load.site, load.operand("state_dict")
     if given is None or isinstance(given[0], ast.Starred):
         return [(site.file, None)]
     source, prefix = site.file.source, spelling.string(site, "module.")
-    # torch 2.5 is the first to need a Python that has `removeprefix`.
-    key = f"k.removeprefix({prefix})"
-    if not target.options.supports(2, 5):
-        key = f"k[7:] if k.startswith({prefix}) else k"
+    # Much legacy code runs on a Python that has no `removeprefix`.
+    key = f"k[7:] if k.startswith({prefix}) else k"
     keys = source.segment(given[0])
     if not isinstance(given[0], ast.Name | ast.Attribute | ast.Subscript | ast.Call):
         keys = f"({keys})"
@@ -180,7 +178,7 @@ def build():
 
 model = nn.DataParallel(build())
 torch.save(model.module.state_dict(), "net.pt")
-state_dict = {k.removeprefix("module."): v for k, v in torch.load("net.pt").items()}
+state_dict = {k[7:] if k.startswith("module.") else k: v for k, v in torch.load("net.pt").items()}
 build().load_state_dict(state_dict)
 """,
     check=check,

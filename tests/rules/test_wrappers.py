@@ -49,7 +49,7 @@ def step(self, x):
 DATA = "x, y = torch.ones(8, 4).cuda(), torch.ones(8, 4).cuda()\n"
 WRAPPED = "net = nn.DataParallel(Net().cuda())\n"
 MAYBE = "net = Net().cuda()\nif torch.cuda.device_count() > 1:\n    net = nn.DataParallel(net)\n"
-STRIPPED = '{k.removeprefix("module."): v for k, v in %s.items()}'
+STRIPPED = '{k[7:] if k.startswith("module.") else k: v for k, v in %s.items()}'
 LOADS_EITHER_FORM = [
     f"state_dict = {STRIPPED % 'torch.load(path)'}",
     "Net().load_state_dict(state_dict)",
@@ -309,14 +309,46 @@ def test_a_copy_needs_no_new_keys(workbench):
     assert lines == ["Net().load_state_dict(net.module.state_dict())"]
 
 
-def test_an_old_torch_gets_no_removeprefix(workbench):
-    source = script(SAVE + "Net().load_state_dict(torch.load(path))")
-    lines = added(workbench, source, "--unsafe-fixes", "--torch-version", "1.4")
-    assert lines[1:] == [
-        'state_dict = {k[7:] if k.startswith("module.") else k: v '
-        "for k, v in torch.load(path).items()}",
-        "Net().load_state_dict(state_dict)",
-    ]
+@pytest.mark.parametrize(
+    "load",
+    [
+        "Net().load_state_dict(torch.hub.load_state_dict_from_url(url))",
+        "from torch.utils import model_zoo\nNet().load_state_dict(model_zoo.load_url(url))",
+        "try:\n    net.load_state_dict(torch.load(path))\n"
+        "except RuntimeError:\n    net.module.load_state_dict(torch.load(path))",
+        "if resume:\n    net.load_state_dict(torch.load(path))\n"
+        "else:\n    net.module.load_state_dict(torch.load(pretrained))",
+    ],
+)
+def test_a_load_of_files_from_elsewhere_is_quiet(workbench, load):
+    assert codes(workbench, script(SAVE + load)) == []
+
+
+def test_either_wrapper_has_the_bare_model_inside(workbench):
+    text = """
+if rank != -1:
+    net = nn.parallel.DistributedDataParallel(net)
+loss = net(x)[0]
+if torch.cuda.device_count() > 1:
+    loss = loss.mean()
+loss.backward()
+(net.module if hasattr(net, "module") else net).encode(x)
+"""
+    assert codes(workbench, script(text, MAYBE)) == []
+
+
+@pytest.mark.parametrize(("phase", "expected"), [("!=", []), ("==", ["DPF403"])])
+def test_the_wrapper_may_be_dropped_for_evaluation(workbench, phase, expected):
+    text = f"""
+def run(net, phase):
+    if phase {phase} "train":
+        net = net.module
+    loss = net(x).mean()
+    if phase == "train":
+        loss.backward()
+run(net, input())
+"""
+    assert codes(workbench, script(text)) == expected
 
 
 @pytest.mark.parametrize(

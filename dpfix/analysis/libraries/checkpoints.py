@@ -57,6 +57,12 @@ def _load(frame: Frame, call: Event) -> Value | None:
     return None if frame.run.in_replica else Checkpoint(call.site)
 
 
+@models("torch.hub.load_state_dict_from_url", "torch.utils.model_zoo.load_url")
+def _download(frame: Frame, call: Event) -> Value:
+    """Its keys need not be those that the project saves."""
+    return Checkpoint(call.site, is_rekeyed=True)
+
+
 @models("torch.nn.consume_prefix_in_state_dict_if_present", signature="state_dict")
 def _consume_prefix(frame: Frame, call: Event) -> Value:
     for checkpoint in options(call["state_dict"]):

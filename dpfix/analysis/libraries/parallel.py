@@ -69,7 +69,10 @@ def _replicate_by_hand(frame: Frame, call: Event) -> Value | None:
 def _distribute(frame: Frame, call: Event) -> Value:
     note_escapes(frame, call.arguments)
     frame.run.has_choices = True
-    return Distributed(call["module"], call)
+    # A script that may use either wrapper uses one at a time.
+    given = options(call["module"])
+    bare = [option for option in given if type(option) is not Wrapper]
+    return Distributed(join_all(bare) if 0 < len(bare) < len(given) else call["module"], call)
 
 
 def wraps_in(facts: Facts) -> list[Wrapper]:

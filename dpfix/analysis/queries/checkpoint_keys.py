@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import PurePosixPath
 
 from dpfix.analysis import hints
+from dpfix.analysis.domain.conditions import exclude_each_other
 from dpfix.analysis.domain.events import Event
 from dpfix.analysis.domain.facts import Facts
 from dpfix.analysis.domain.values import (
@@ -90,15 +91,27 @@ def _homes(values: Iterable[Value]) -> list[File]:
 
 def mismatches(program: Program, file: File) -> list[Mismatch]:
     """The loads that fail, in the runs that share models with a file."""
-    runs, found = runs_that_load(program, file), []
+    runs, fitting, failing = runs_that_load(program, file), [], []
     for load in (load for facts in runs for load in facts.of(LOAD)):
         saved = checkpoints_for(program, load, runs) if model_kinds(load.receiver) else []
         owners = [checkpoint.owner or UNKNOWN for checkpoint in saved]
-        differ = owners and all(has_prefix(owner) != has_prefix(load.receiver) for owner in owners)
-        if differ and any(map(wrappers_in, (load.receiver, *owners))):
+        if any(has_prefix(owner) == has_prefix(load.receiver) for owner in owners):
+            fitting.append(load)
+        elif owners and any(map(wrappers_in, (load.receiver, *owners))):
             if not may_change_keys(program, load):
-                found.append(Mismatch(load, saved))
-    return found
+                failing.append(Mismatch(load, saved))
+    return [m for m in failing if not any(_is_an_alternative(m.load, fit) for fit in fitting)]
+
+
+def _is_an_alternative(load: Event, fitting: Event) -> bool:
+    """The other branch takes the project's own files, so this one is for those of others."""
+    return (
+        load.site.function is fitting.site.function
+        and load.site.file is fitting.site.file
+        and load.node is not fitting.node
+        and bool(model_kinds(load.receiver) & model_kinds(fitting.receiver))
+        and exclude_each_other(load.site.branch, fitting.site.branch)
+    )
 
 
 def has_prefix(model: Value) -> bool:
@@ -106,7 +119,7 @@ def has_prefix(model: Value) -> bool:
 
 
 def reads_own_files(mismatch: Mismatch, runs: list[Facts]) -> bool:
-    """False for a download, or a file of a fixed name that the saving code does not know."""
+    """False for a file of a fixed name that the saving code does not know."""
     given = sources_of(force(mismatch.load["state_dict"]))
     reads = (read for facts in runs for read in facts.of("torch.load") if read.result in given)
     paths = [read.constant("f") for read in reads]

@@ -241,7 +241,7 @@ def _definition(sightings: list[Sighting], device: str) -> ast.expr | None:
     if not (function and isinstance(variable, ast.Name)):
         return None
     uses = [use for use in function.mentions(variable.id) if not use.receiver]
-    moves = {m.device_node: m for m in path.facts.moves if m.site.function is function}
+    moves = {m.device_node: m for m in reversed(path.facts.moves) if m.site.function is function}
     if len(uses) < 2 or not all(use.node in moves for use in uses[1:]):
         return None
     statement, first = uses[0].parent, moves[uses[1].node]
