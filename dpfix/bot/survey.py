@@ -31,7 +31,9 @@ def _survey(
 
     everything = check([head], with_baseline(None), cwd=head, jobs=None, patch=False)
     old = _baselined(everything, settings_for)
-    untouched = [f for f in everything.findings if not _is_touched(f, changes) and f not in old]
+    untouched = [
+        f for f in everything.findings_and_notes if not _is_touched(f, changes) and f not in old
+    ]
     if untouched:
         with trees.base(head) as base:
             paths = {_old_place(finding, changes)[0] for finding in untouched}
@@ -42,7 +44,9 @@ def _survey(
     baseline = head / ".git" / "baseline.json"
     files = [replace(f, findings=tuple(old.intersection(f.findings))) for f in everything.files]
     write_baseline(baseline, Result(tuple(files), ()))
-    targets = {head / finding.path for finding in everything.findings if finding not in old}
+    targets = {
+        head / finding.path for finding in everything.findings_and_notes if finding not in old
+    }
     # A fix may need a file that the pull request leaves alone.
     checked = {file.absolute_path for file in everything.files}
     new = check_with_needed(
@@ -75,9 +79,11 @@ def _found_before(
     """A place survives a rename, and a fingerprint survives a change with no patch."""
     untraceable = {change.old_path for change in changes.values() if not change.is_spelled_out}
     places = {
-        (f.code, f.path, f.line, f.column) for f in before.findings if f.path not in untraceable
+        (f.code, f.path, f.line, f.column)
+        for f in before.findings_and_notes
+        if f.path not in untraceable
     }
-    fingerprints = {f.fingerprint for f in before.findings}
+    fingerprints = {f.fingerprint for f in before.findings_and_notes}
     return {
         finding
         for finding in findings
