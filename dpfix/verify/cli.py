@@ -9,7 +9,8 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from dpfix.verify.launch import Launcher, StartError, ending_on_signals, run_attached
+from dpfix.verify.launch import Launcher, ending_on_signals, run_attached
+from dpfix.verify.processes import StartError
 from dpfix.verify.progress import Progress
 from dpfix.verify.protocol import Job
 
@@ -138,8 +139,8 @@ def verify(
     try:
         revision = None if against is None else read_revision(against, source)
         patcher = Patcher(source, overrides.resolve())
-        launch = Launcher(_interpreter(python), timeout, Progress(sys.stderr))
-        with ending_on_signals():
+        launcher = Launcher(_interpreter(python), timeout, Progress(sys.stderr))
+        with ending_on_signals(), launcher as launch:
             verdict = round_trip(job, launch, patcher, revision.files if revision else None)
     except GitError as error:
         _fail(f"--against {against}: {error}")

@@ -1,20 +1,20 @@
-"""Starts the child process."""
+"""Runs a job in a child process, and brings back its report."""
 
 import os
 import signal
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Self
 
+from dpfix.verify.processes import processes_for, start
 from dpfix.verify.progress import Progress
 from dpfix.verify.protocol import (
     JOB_FILE,
+    LOG_FILE,
     PROGRESS_FILE,
     QUESTION_FILE,
     REPORT_FILE,
@@ -24,19 +24,15 @@ from dpfix.verify.protocol import (
 )
 from dpfix.verify.scratch.temporary import remove_temporary_files
 
-_BOOT = Path(__file__).parent / "child" / "boot.py"
 _POLL_SECONDS = 0.2
 _ENDING_SIGNALS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")]
-
-
-class StartError(Exception):
-    """The user's Python could not be started."""
 
 
 def run_attached(python: str, job: Job) -> int:
     """Runs the job on this terminal, and returns its exit status as a shell would."""
     with TemporaryDirectory(prefix="dpfix-") as folder:
-        child = _start(python, job, Path(folder))
+        job.save(Path(folder, JOB_FILE))
+        child = start(python, folder)
         # The terminal sends Ctrl-C to the child as well, and the script decides what it means.
         with _on([signal.SIGINT], lambda number: None), _on(_ENDING_SIGNALS, child.send_signal):
             status = child.wait()
@@ -50,13 +46,19 @@ def ending_on_signals() -> Iterator[None]:
         yield
 
 
-@dataclass(frozen=True)
 class Launcher:
-    """Runs jobs out of sight, each with a time limit."""
+    """Runs jobs out of sight, each with a time limit. Use it in a `with` block."""
 
-    python: str
-    timeout: float
-    progress: Progress
+    def __init__(self, python: str, timeout: float, progress: Progress) -> None:
+        self.timeout = timeout
+        self.progress = progress
+        self._processes = processes_for(python)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._processes.close()
 
     def __call__(self, job: Job) -> Report:
         with TemporaryDirectory(dir=job.workspace, ignore_cleanup_errors=True) as name:
@@ -67,41 +69,34 @@ class Launcher:
                 if _text_of(folder / QUESTION_FILE) is not None:
                     return Report("untested", "the script is still waiting for input")
                 return Report("untested", f"still running after {self.timeout:g} s; use {advice}")
-            log = (folder / "stderr").read_text(errors="replace")
+            log = (folder / LOG_FILE).read_text(errors="replace")
             last_words = log.strip().rpartition("\n")[2]
             if not (folder / REPORT_FILE).exists():
                 death = f"killed by signal {-status}" if status < 0 else f"exit status {status}"
                 return Report("untested", f"the process ended early ({death}) {last_words}".strip())
             report = Report.load(folder / REPORT_FILE)
+            self._processes.learn(report)
             if report.error == "SystemExit: 2" and ": error: " in last_words:
                 report.status, report.error = "untested", last_words  # argparse refused ARGS.
             return report
 
     def _run(self, job: Job, folder: Path) -> int | None:
-        with (folder / "stderr").open("wb") as log:
-            child = _start(
-                self.python,
-                job,
-                folder,
-                stdout=subprocess.DEVNULL,
-                stderr=log,
-                env={"PYTHONHASHSEED": "0", **os.environ},
-                start_new_session=True,
-            )
+        job.save(folder / JOB_FILE)
         try:
+            self._processes.begin(folder)
             self.progress.begin(job.title)
-            return self._wait_for(child, folder)
+            return self._wait_for(folder)
         finally:
-            _kill_with_workers(child)
+            self._processes.end()
             remove_temporary_files(str(folder / SCRATCH_FOLDER))
             with suppress(OSError):  # The terminal may be gone.
                 self.progress.clear()
 
-    def _wait_for(self, child: "subprocess.Popen[bytes]", folder: Path) -> int | None:
+    def _wait_for(self, folder: Path) -> int | None:
         deadline = time.monotonic() + self.timeout
         while time.monotonic() < deadline:
-            with suppress(subprocess.TimeoutExpired):
-                return child.wait(_POLL_SECONDS)
+            if (status := self._processes.wait(_POLL_SECONDS)) is not None:
+                return status
             if (prompt := _text_of(folder / QUESTION_FILE)) is not None:
                 self.progress.ask(prompt)
             else:
@@ -125,20 +120,3 @@ def _on(numbers: list[signal.Signals], action: Callable[[int], object]) -> Itera
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
-
-
-def _start(python: str, job: Job, folder: Path, **options: Any) -> "subprocess.Popen[bytes]":
-    job.save(folder / JOB_FILE)
-    try:
-        return subprocess.Popen([python, str(_BOOT), str(folder)], **options)
-    except OSError as error:
-        raise StartError(f"cannot start {python}: {error.strerror}") from None
-
-
-def _kill_with_workers(child: "subprocess.Popen[bytes]") -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        if sys.platform == "win32":
-            child.kill()
-        else:
-            os.killpg(child.pid, signal.SIGKILL)
-    child.wait()

@@ -16,7 +16,7 @@ Role = Literal["run", "trial", "record-split", "record-whole"]
 Status = Literal["passed", "failed", "untested"]
 
 JOB_FILE, REPORT_FILE, PROGRESS_FILE, QUESTION_FILE = "job", "report", "progress", "question"
-SCRATCH_FOLDER = "scratch"
+LOG_FILE, SCRATCH_FOLDER = "stderr", "scratch"
 
 _Self = TypeVar("_Self", bound="_Message")
 

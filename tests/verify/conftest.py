@@ -1,5 +1,6 @@
 import subprocess
 import textwrap
+from contextlib import nullcontext
 
 import pytest
 
@@ -65,4 +66,4 @@ def dpfix(capfd):
 @pytest.fixture
 def forked(monkeypatch):
     """Spares each of verify's runs the import of torch."""
-    monkeypatch.setattr(cli, "Launcher", lambda *settings: forks.launch)
+    monkeypatch.setattr(cli, "Launcher", lambda *settings: nullcontext(forks.launch))

@@ -100,7 +100,11 @@ def test_the_script_and_its_files_go_with_dpfix(write_script, tmp_path, number):
         time.sleep(200)
     """)
     before = files_under(tmp_path)
-    process = subprocess.Popen([*DPFIX, "verify", script], env={**os.environ, "TMPDIR": temporary})
+    process = subprocess.Popen(
+        [*DPFIX, "verify", script],
+        env={**os.environ, "TMPDIR": temporary},
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),  # Even under nohup.
+    )
     wait_until(lambda: any(temporary.glob("pid-*")))
     [marker] = temporary.glob("pid-*")
     state = ["ps", "-o", "stat=", "-p", marker.name.removeprefix("pid-")]

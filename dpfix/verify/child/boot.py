@@ -1,6 +1,6 @@
 """The child's entry point, run by path in an environment that need not have dpfix.
 
-Usage: python boot.py FOLDER
+Usage: python boot.py FOLDER, for one job, or python boot.py REQUESTS_FD REPLIES_FD, for many.
 """
 
 import os
@@ -15,5 +15,6 @@ if __name__ == "__main__":
     package.__path__ = [os.path.dirname(os.path.dirname(here))]
 
     from dpfix.verify.child.main import main
+    from dpfix.verify.child.server import serve
 
-    main(sys.argv[1])
+    main(sys.argv[1] if len(sys.argv) == 2 else serve(*map(int, sys.argv[1:])))
