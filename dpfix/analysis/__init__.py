@@ -51,6 +51,7 @@ from dpfix.analysis.libraries.switches import asks_for_cuda, is_switched_off, kn
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.imports import Imports
+from dpfix.analysis.project.observed import Observed
 from dpfix.analysis.project.packages import canonical
 from dpfix.analysis.project.scopes import Class, File, Function
 from dpfix.analysis.project.syntax import Located
@@ -205,6 +206,7 @@ __all__ = [
     "Module",
     "Move",
     "Object",
+    "Observed",
     "Optimizer",
     "Origin",
     "Output",

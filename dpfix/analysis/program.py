@@ -18,7 +18,7 @@ from dpfix.analysis.project.imports import Imports
 from dpfix.analysis.project.index import Index
 from dpfix.analysis.project.scopes import Class, File, Function, Lineage
 from dpfix.analysis.project.workspace import Workspace
-from dpfix.analysis.runs.classes import class_has_state, resolve_bases
+from dpfix.analysis.runs.classes import class_has_state, entry_as_seen, resolve_bases
 from dpfix.analysis.runs.reach import outside_classes, visiting_children
 from dpfix.analysis.runs.starts import (
     Blueprint,
@@ -83,6 +83,8 @@ class Program(Index):
         """The method that calling an instance runs."""
         lineage = self.lineage(cls)
         method = lineage.method("forward") or lineage.method("__call__")
+        if self.workspace.observed.forwards:
+            method = entry_as_seen(self, cls, method)
         if (
             method is None
             and lineage.is_module

@@ -9,6 +9,7 @@ from pathlib import Path
 from dpfix.engine.baseline import read_fingerprints
 from dpfix.engine.discovery import find_targets
 from dpfix.engine.findings import Skipped
+from dpfix.engine.guidance import Guidance
 from dpfix.engine.linking import check_jobs
 from dpfix.engine.paths import display_path, real_path
 from dpfix.engine.pins import pinned_torch
@@ -48,6 +49,17 @@ def check(
     `patch=False` only lists findings, which is quicker. A file that cannot be analysed is listed
     in `Result.skipped`; bad settings raise `SettingsError`.
     """
+    return _check(paths, settings, cwd, jobs, patch)
+
+
+def _check(
+    paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
+    settings: SettingsSource,
+    cwd: Path | None,
+    jobs: int | None,
+    patch: bool,
+    guidance: Guidance | None = None,
+) -> Result:
     cwd = real_path(cwd or Path())
     given = [cwd / path for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
     # A dead link, or a pipe, is reported by the name that the user knows.
@@ -55,7 +67,8 @@ def check(
     settings_for = _per_folder(settings)
     targets, unreadable = find_targets(named, settings_for)
     plan = _planner(settings_for, RootFinder(cwd, named), patch)
-    outcomes = check_jobs([plan(path, display_path(path, cwd)) for path in targets], jobs)
+    planned = (plan(path, display_path(path, cwd)) for path in targets)
+    outcomes = check_jobs([replace(job, guidance=guidance) for job in planned], jobs)
     outcomes += [Skipped(display_path(path, cwd), reason) for path, reason in unreadable]
     return _collect(outcomes)
 
@@ -67,11 +80,12 @@ def check_with_needed(
     *,
     cwd: Path | None = None,
     jobs: int | None = 1,
+    guidance: Guidance | None = None,
 ) -> Result:
     """Checks files, given by real path, and those that their fixes need and `may_add` allows."""
     targets = set(paths)
     while True:
-        result = check(targets, settings, cwd=cwd, jobs=jobs)
+        result = _check(targets, settings, cwd, jobs, True, guidance)
         needed = {path for file in result.files for path in file.needs} - targets
         if not (added := set(filter(may_add, needed))):
             return result

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from dpfix.analysis import Program, is_wrapped
 from dpfix.engine.diagnosing import diagnose, other_files, with_allowed_fix
-from dpfix.engine.findings import Finding, Skipped
-from dpfix.engine.fix_loop import Diagnoses, Diagnostics, Repair, Sources, repair
+from dpfix.engine.findings import Finding, MadeFix, Skipped
+from dpfix.engine.fix_loop import Diagnoses, Diagnostics, Repair, Sources, Wanted, repair
+from dpfix.engine.guidance import without_cheating
 from dpfix.engine.interpreter import with_room_for_frames
 from dpfix.engine.locating import locate
 from dpfix.engine.project import Project
@@ -20,6 +21,7 @@ from dpfix.source.errors import SourceError
 from dpfix.source.files import SourceFile
 from dpfix.source.limits import TOO_DEEP
 from dpfix.source.storage import document_from
+from dpfix.transforms.diagnostic import Diagnostic
 
 MEMORY_BUDGET = 8_000_000
 """Characters of parsed code that a run holds at once. Analysed, each takes about 80 bytes."""
@@ -72,7 +74,7 @@ class Checker:
     def _open(self, task: Task) -> tuple[Project, Program]:
         if self._project is None or self._project.root != task.first.root:
             self._discarded += self._project.parsed_size if self._project else 0
-            self._project, self._program = Project(task.first.root), None
+            self._project, self._program = _project_for(task, task.first.root), None
         self._program = self._program or Program(self._project)
         if self.is_too_full_for(task):
             self._project.drop_trees()
@@ -86,7 +88,7 @@ class Checker:
         programs = {project.root: program}
         projects = {project.root: project}
         for root in {job.root for job in task.jobs} - {project.root}:
-            projects[root] = Project(root)
+            projects[root] = _project_for(task, root)
             programs[root] = Program(projects[root])
             self._discarded += task.size
         originals = {job.path: _read(job, projects[job.root]) for job in task.jobs}
@@ -103,8 +105,8 @@ class Checker:
 
         found = _diagnose_all(task, programs, originals, needs)
         if task.first.patch and any(found.values()):
-            unsafe = {job.path for job in task.jobs if job.settings.unsafe_fixes}
-            repairs = repair(originals, found, diagnose_patched, unsafe)
+            wants, is_guided = _wanted(task), task.first.guidance is not None
+            repairs = repair(originals, found, diagnose_patched, wants, keeps_history=is_guided)
         else:
             repairs = {p: Repair(found[p], originals[p], [], set(), found[p]) for p in originals}
         linked = task.paths if len(task.jobs) > 1 else ()
@@ -115,6 +117,22 @@ class Checker:
             )
             for job in task.jobs
         ]
+
+
+def _project_for(task: Task, root: Path) -> Project:
+    guidance = task.first.guidance
+    return Project(root, guidance.observations if guidance else None)
+
+
+def _wanted(task: Task) -> Wanted:
+    unsafe_in = {job.path for job in task.jobs if job.settings.unsafe_fixes}
+    guidance = task.first.guidance
+
+    def wants(path: Path, key: str, diagnostic: Diagnostic) -> bool:
+        is_safe = diagnostic.fix is not None and diagnostic.fix.safety == "safe"
+        return (is_safe or path in unsafe_in) and (not guidance or guidance.wants(key, diagnostic))
+
+    return wants
 
 
 def _is_wrapped(job: Job, program: Program, source: SourceFile) -> bool | None:
@@ -149,6 +167,8 @@ def _diagnose_all(
         for key, diagnostic in found.items():
             needs[job.path].update(other_files(diagnostic))
             found[key] = with_allowed_fix(diagnostic, job, task.editable)
+            if job.guidance:
+                found[key] = without_cheating(found[key], sources[job.path])
             linked.update(other_files(found[key]))
     # An unsafe fix that is only listed links too: its edits must fit the other file as patched.
     if task.first.patch and (missing := linked - sources.keys()):
@@ -179,6 +199,10 @@ def _result(
         remaining=_findings(job, repaired.remaining, repaired.source),
         patched=repaired.source.document.encode(),
         patch=unified_diff(job.name, source.document, edits) if edits else b"",
+        made=tuple(
+            MadeFix(locate(fix.diagnostic, fix.key, fix.source, job.name, job.cwd), fix.ranges)
+            for fix in repaired.made
+        ),
     )
 
 

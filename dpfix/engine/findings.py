@@ -1,8 +1,12 @@
 """Results, as plain data that can cross processes. Fields mirror the JSON output."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from dpfix.transforms.diagnostic import Safety, Severity
+
+Ranges = tuple[tuple[Path, int, int], ...]
+"""Parts of the Python text of files, each with its start and end."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +104,18 @@ class Finding:
     def full_message(self) -> str:
         """The message and the advice, for formats that have one field for both."""
         return f"{self.message.rstrip('.')}. {self.advice}" if self.advice else self.message
+
+
+@dataclass(frozen=True)
+class MadeFix:
+    finding: Finding
+    """At its place in the file as earlier fixes had left it."""
+    ranges: Ranges
+    """What it wrote, in the patched files."""
+
+    @property
+    def is_safe(self) -> bool:
+        return self.finding.fix is not None and self.finding.fix.safety == "safe"
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,12 @@
 """Applies the fixes of a file, or of linked files, pass after pass until none is left."""
 
 import ast
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dpfix.engine.conflicts import Batch
+from dpfix.engine.findings import Ranges
 from dpfix.source.edits import Edit, compose, moved_range
 from dpfix.source.errors import SourceError
 from dpfix.source.files import SourceFile
@@ -19,6 +20,8 @@ Diagnostics = dict[str, Diagnostic]
 """By fingerprint, in the order of the text."""
 Diagnoses = dict[Path, Diagnostics]
 Sources = dict[Path, SourceFile]
+Wanted = Callable[[Path, str, Diagnostic], bool]
+"""Whether to make the fix of a file's diagnostic with this fingerprint."""
 _Problems = dict[tuple[Path, str, str], str]
 """What is wrong with the fixes of a rule, by file, rule and function."""
 
@@ -43,6 +46,17 @@ class _BadFixes(Exception):
 
 
 @dataclass(frozen=True)
+class Made:
+    """A fix that some pass made."""
+
+    key: str
+    diagnostic: Diagnostic
+    source: SourceFile
+    """The file as that pass found it."""
+    ranges: Ranges
+
+
+@dataclass(frozen=True)
 class Repair:
     found: Diagnostics
     """The original's diagnostics, less any fix that had to be withdrawn."""
@@ -51,17 +65,19 @@ class Repair:
     """From the original's stored text to that of `source`."""
     fixed: set[str]
     remaining: Diagnostics
+    made: tuple[Made, ...] = ()
 
 
 def repair(
     originals: Sources,
     found: Diagnoses,
     diagnose: Callable[[Sources], Diagnoses],
-    unsafe_in: Container[Path],
+    wants: Wanted,
+    keeps_history: bool = False,
 ) -> dict[Path, Repair]:
     """Where a rule's fixes for a function go wrong, starts again without them, and says so.
 
-    `originals` holds every file that a fix changes. Those in `unsafe_in` get their unsafe fixes.
+    `originals` holds every file that a fix changes.
     """
     problems: _Problems = {}
     while True:
@@ -70,7 +86,8 @@ def repair(
                 originals,
                 _withdraw(found, problems),
                 lambda sources: _withdraw(diagnose(sources), problems),
-                unsafe_in,
+                wants,
+                keeps_history,
             )
         except _BadFixes as bad:
             problems.update(bad.problems)
@@ -80,15 +97,17 @@ def _run_passes(
     originals: Sources,
     found: Diagnoses,
     diagnose: Callable[[Sources], Diagnoses],
-    unsafe_in: Container[Path],
+    wants: Wanted,
+    keeps_history: bool = False,
 ) -> dict[Path, Repair]:
     sources, current = originals, found
     totals: dict[Path, list[Edit]] = {path: [] for path in originals}
-    first_applied: list[_Candidate] = []
+    passes: list[tuple[Sources, list[_Candidate]]] = []
     for _ in range(MAX_PASSES + len(originals) - 1):
-        stored_edits, applied = _plan(sources, _candidates(sources, current, unsafe_in))
+        stored_edits, applied = _plan(sources, _candidates(sources, current, wants))
         if not stored_edits:
             break
+        passes.append((sources, applied))
         sources = dict(sources)
         for path, edits in stored_edits.items():
             patched = _patched(sources[path], edits)
@@ -96,30 +115,47 @@ def _run_passes(
                 raise _BadFixes(_culprits(sources[path], applied), "would not compile")
             sources[path] = patched
             totals[path] = compose(totals[path], edits, patched.document.stored)
-        first_applied = first_applied or applied
         # A fix can uncover a fault: a tensor that it moves meets one that it did not.
         current = diagnose(sources)
     else:
         raise _BadFixes(applied, "would be needed again after each pass")
 
     def repair_of(path: Path) -> Repair:
-        fixed = {fix.key for fix in first_applied if fix.path == path}
-        if first_applied:
+        fixed = {fix.key for _, first in passes[:1] for fix in first if fix.path == path}
+        if passes:
             fixed |= _vanished(
                 originals[path], found[path], sources[path], current[path], totals[path]
             )
-        return Repair(found[path], sources[path], totals[path], fixed, current[path])
+        own = tuple(fix for fix in made if fix.source.path == path)
+        return Repair(found[path], sources[path], totals[path], fixed, current[path], own)
 
+    made = _history(passes) if keeps_history else []
     return {path: repair_of(path) for path in originals}
 
 
-def _candidates(
-    sources: Sources, diagnoses: Diagnoses, unsafe_in: Container[Path]
-) -> Iterable[_Candidate]:
+def _history(passes: list[tuple[Sources, list[_Candidate]]]) -> list[Made]:
+    """Each fix, with the ranges of the final text that it wrote."""
+    made: list[Made] = []
+    for sources, applied in passes:
+        edits = {
+            path: sorted({edit for fix in applied for edit in fix.edits.get(path, ())})
+            for path in sources
+        }
+        for fix in applied:
+            ranges = tuple((p, e.start, e.end) for p, own in fix.edits.items() for e in own)
+            made.append(Made(fix.key, fix.diagnostic, sources[fix.path], ranges))
+        for at, fix_made in enumerate(made):
+            # An insertion's empty range comes back reversed, around the new text.
+            moved = ((p, moved_range(start, end, edits[p])) for p, start, end in fix_made.ranges)
+            made[at] = replace(fix_made, ranges=tuple((p, min(r), max(r)) for p, r in moved))
+    return made
+
+
+def _candidates(sources: Sources, diagnoses: Diagnoses, wants: Wanted) -> Iterable[_Candidate]:
     for path, diagnostics in diagnoses.items():
         for key, diagnostic in diagnostics.items():
             fix = diagnostic.fix
-            if fix and (fix.safety == "safe" or path in unsafe_in):
+            if fix and wants(path, key, diagnostic):
                 others = {other.source.path: other.edits for other in fix.elsewhere}
                 candidate = _Candidate(path, key, diagnostic, {path: fix.edits, **others})
                 if any(o.source.text != sources[o.source.path].text for o in fix.elsewhere):

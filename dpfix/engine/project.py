@@ -4,8 +4,10 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from dpfix.analysis import Observed
 from dpfix.engine.discovery import walk
 from dpfix.engine.roots import shared_folders
+from dpfix.observations import Observations
 from dpfix.source.errors import SourceError
 from dpfix.source.files import SourceFile
 from dpfix.source.storage import read_document
@@ -14,8 +16,9 @@ from dpfix.source.storage import read_document
 class Project:
     """Reads each file once, when it is first asked for."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, observations: Observations | None = None) -> None:
         self.root = root
+        self.observed = Observed(observations)
         self.parsed_size = 0
         """The characters behind the trees that are held, as a measure of their memory."""
         self._paths: list[Path] | None = None

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from dpfix.engine.findings import Finding, Skipped
+from dpfix.engine.findings import Finding, MadeFix, Skipped
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,8 @@ class FileResult:
     """The other files that its fixes change, or would change if they might."""
     is_wrapped: bool | None = None
     """Whether a wrapper is near its models, or is assumed. None if it has no model."""
+    made: tuple[MadeFix, ...] = ()
+    """The fixes of every pass. Kept only for a check with guidance."""
 
     @property
     def unfixed(self) -> tuple[Finding, ...]:

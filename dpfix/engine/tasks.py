@@ -6,6 +6,7 @@ from pathlib import Path
 
 from dpfix.engine.editable import Editable
 from dpfix.engine.findings import Skipped
+from dpfix.engine.guidance import Guidance
 from dpfix.engine.results import FileResult
 from dpfix.engine.settings import Settings
 
@@ -25,6 +26,7 @@ class Job:
     patch: bool
     data: bytes | None = None
     """The content, if it is not to be read from `path`."""
+    guidance: Guidance | None = None
 
     @property
     def size(self) -> int:

@@ -97,6 +97,21 @@ def verify(
     unsafe_fixes: Annotated[
         bool, typer.Option("--unsafe-fixes", help="Include fixes that may change behaviour.")
     ] = False,
+    repair: Annotated[
+        bool, typer.Option("--repair", help="Let the runs find the faults and choose the fixes.")
+    ] = False,
+    diff: Annotated[
+        bool, typer.Option("--diff", help="With --repair, standard output is only the patch.")
+    ] = False,
+    fix: Annotated[
+        bool, typer.Option("--fix", help="With --repair, write the patch if it is verified.")
+    ] = False,
+    max_runs: Annotated[
+        int, typer.Option(min=1, metavar="N", help="The most runs that --repair makes.")
+    ] = 100,
+    time_limit: Annotated[
+        int, typer.Option(min=1, metavar="SECONDS", help="The time limit of all of --repair.")
+    ] = 1800,
     as_module: AsModule = False,
     gpus: Gpus = 2,
     gpu_kind: GpuKind = Kind.AUTO,
@@ -105,7 +120,8 @@ def verify(
 ) -> None:
     """Check that the patched script trains on N GPUs as the original does on one.
 
-    The patch stays in memory. The script runs several times, and what it writes is set aside.
+    Unless --repair --fix writes it, the patch stays in memory. The script runs several times,
+    and what it writes is set aside.
 
     Exit status: 0, the patched code runs and matches; 1, it does not; 2, it could not be tested.
     """
@@ -115,7 +131,10 @@ def verify(
     from dpfix.engine.overrides import Overrides
     from dpfix.report.style import Style
     from dpfix.verify.json_report import render_json
-    from dpfix.verify.patching import Patcher
+    from dpfix.verify.patching import OwnFiles, Patcher
+    from dpfix.verify.repair import search
+    from dpfix.verify.repair.command import Delivery, deliver
+    from dpfix.verify.repair.limits import LimitedLaunch
     from dpfix.verify.revision import read_revision
     from dpfix.verify.table import render_table
     from dpfix.verify.verdict.round_trip import round_trip
@@ -124,6 +143,10 @@ def verify(
         _fail("--model and --input need each other")
     if model is not None and as_module:
         _fail("--model takes a file, and imports it within its package; leave out -m")
+    if (diff or fix) and not repair:
+        _fail("--diff and --fix need --repair; without a run, use dpfix --diff or dpfix --fix")
+    if diff and (fix or output_format is Format.JSON):
+        _fail(f"choose one of --diff and {'--fix' if fix else '--output-format json'}")
     source = _source_of(script, as_module)
     job = Job(
         script,
@@ -135,19 +158,32 @@ def verify(
         inputs=inputs or [],
         as_module=as_module,
     )
-    overrides = Overrides(unsafe_fixes=unsafe_fixes or None, assume_wrapped=model is not None)
+    overrides = Overrides(
+        unsafe_fixes=unsafe_fixes or repair or None, assume_wrapped=model is not None
+    )
     try:
         revision = None if against is None else read_revision(against, source)
-        patcher = Patcher(source, overrides.resolve())
+        own, files = OwnFiles(source, overrides.resolve()), revision.files if revision else None
         launcher = Launcher(_interpreter(python), timeout, Progress(sys.stderr))
         with ending_on_signals(), launcher as launch:
-            verdict = round_trip(job, launch, patcher, revision.files if revision else None)
+            if repair:
+                limited = LimitedLaunch(launch, max_runs, time_limit)
+                outcome = search.repair(job, limited, own, files)
+                verdict = outcome.verdict
+            else:
+                patcher = Patcher(own)
+                verdict = round_trip(job, launch, patcher, files)
+                verdict.findings = patcher.remaining
     except GitError as error:
         _fail(f"--against {against}: {error}")
     except (SettingsError, StartError) as error:
         _fail(str(error))
-    verdict.findings, verdict.revision = patcher.remaining, revision
-    if output_format is Format.JSON:
+    verdict.revision = revision
+    if repair:
+        with ending_on_signals():
+            if not deliver(outcome, gpus, Delivery(diff, fix, output_format is Format.JSON)):
+                raise typer.Exit(2)
+    elif output_format is Format.JSON:
         sys.stdout.write(render_json(verdict, gpus))
     else:
         sys.stdout.write(render_table(verdict, gpus, Style.of(sys.stdout)))

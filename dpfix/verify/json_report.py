@@ -15,7 +15,7 @@ from dpfix.verify.verdict.result import Verdict
 Fields = dict[str, object]
 
 
-def render_json(verdict: Verdict, gpus: int) -> str:
+def render_json(verdict: Verdict, gpus: int, repair: Fields | None = None) -> str:
     before, after, revision = verdict.before, verdict.after, verdict.revision
     document = {
         "version": 1,
@@ -33,6 +33,7 @@ def render_json(verdict: Verdict, gpus: int) -> str:
         "state_dict": verdict.keys and asdict(verdict.keys),
         **listed("findings", verdict.findings),
         "warnings": verdict.warnings,
+        "repair": repair,
     }
     return json.dumps(document, indent=2) + "\n"
 

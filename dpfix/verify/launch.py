@@ -85,15 +85,15 @@ class Launcher:
         try:
             self._processes.begin(folder)
             self.progress.begin(job.title)
-            return self._wait_for(folder)
+            return self._wait_for(folder, min(self.timeout, job.seconds))
         finally:
             self._processes.end()
             remove_temporary_files(str(folder / SCRATCH_FOLDER))
             with suppress(OSError):  # The terminal may be gone.
                 self.progress.clear()
 
-    def _wait_for(self, folder: Path) -> int | None:
-        deadline = time.monotonic() + self.timeout
+    def _wait_for(self, folder: Path, seconds: float) -> int | None:
+        deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
             if (status := self._processes.wait(_POLL_SECONDS)) is not None:
                 return status

@@ -5,25 +5,52 @@ from pathlib import Path
 
 from dpfix.engine.api import Result, Settings, check_with_needed
 from dpfix.engine.findings import Finding
+from dpfix.engine.guidance import Guidance
 from dpfix.engine.paths import real_path
 from dpfix.engine.roots import RootFinder
-
-_INSTALLED = {"site-packages", "dist-packages"}
+from dpfix.verify.protocol import is_within
 
 
 class UnreadableError(Exception):
     """A file that the script needs cannot be analysed, so its patch is unknown."""
 
 
-class Patcher:
-    """`script` is the working folder for a module that is found elsewhere."""
+class OwnFiles:
+    """The files that a patch may change. `script` is the working folder for a module elsewhere."""
 
     def __init__(self, script: Path, settings_for: Callable[[Path], Settings]) -> None:
         self._script = real_path(script)
         folder = self._script if script.is_dir() else self._script.parent
-        self._root = RootFinder(real_path(Path()), [self._script]).root_of(folder)
+        self.root = RootFinder(real_path(Path()), [self._script]).root_of(folder)
         self._settings_for = settings_for
-        self._seen: set[Path] = {self._script} if script.is_dir() else set()
+
+    def holds(self, path: Path) -> bool:
+        if not path.is_file():
+            return False
+        return path == self._script or (
+            is_within(path, self.root) and not self._settings_for(path.parent).excludes(path)
+        )
+
+    def among(self, loaded: Iterable[str]) -> set[Path]:
+        """With the script, which a run need not have got to."""
+        root = str(self.root)  # Most are torch's, and a string tells that far sooner than a path.
+        paths = (Path(name) for name in loaded if name.startswith(root))
+        return set(filter(self.holds, (self._script, *paths)))
+
+    def check(self, paths: set[Path], guidance: Guidance | None = None) -> Result:
+        # A run may crash before it loads a file that the fix for that crash needs.
+        result = check_with_needed(paths, self._settings_for, self.holds, guidance=guidance)
+        if result.skipped:
+            raise UnreadableError(f"{result.skipped[0].path}: {result.skipped[0].reason}")
+        return result
+
+
+class Patcher:
+    """Makes the patch that `--fix` would."""
+
+    def __init__(self, own: OwnFiles) -> None:
+        self._own = own
+        self._seen: set[Path] = set()
         self._patched: dict[str, bytes] = {}
         self._remaining: dict[Path, list[Finding]] = {}
 
@@ -34,13 +61,13 @@ class Patcher:
 
     def __call__(self, loaded: Iterable[str]) -> dict[str, bytes]:
         """The patched bytes that are new or have changed since the last call, by real path."""
-        new = {self._script, *filter(self._is_own, map(Path, loaded))} - self._seen
+        new = self._own.among(loaded) - self._seen
         if not new:
             return {}
-        result = self._check(new)
+        result = self._own.check(new)
         if any(file.absolute_path in self._remaining for file in result.files):
             # A fix links a new file with an earlier one, whose patch may have links of its own.
-            result = self._check(new | self._remaining.keys())
+            result = self._own.check(new | self._remaining.keys())
         self._seen |= new | {file.absolute_path for file in result.files}
 
         changed = {}
@@ -55,20 +82,3 @@ class Patcher:
                     changed[str(path)] = content
         self._patched |= changed
         return changed
-
-    def _check(self, paths: set[Path]) -> Result:
-        # A run may crash before it loads a file that the fix for that crash needs.
-        result = check_with_needed(
-            paths, self._settings_for, lambda path: path == self._script or self._is_own(path)
-        )
-        if result.skipped:
-            raise UnreadableError(f"{result.skipped[0].path}: {result.skipped[0].reason}")
-        return result
-
-    def _is_own(self, path: Path) -> bool:
-        return (
-            path.is_relative_to(self._root)
-            and _INSTALLED.isdisjoint(path.relative_to(self._root).parts)
-            and path.is_file()
-            and not self._settings_for(path.parent).excludes(path)
-        )

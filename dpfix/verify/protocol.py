@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import pickle
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, TypeVar
 
+from dpfix.observations import Observations, Spot
 from dpfix.verify.records import Output, Recording, Sketch
 from dpfix.verify.usage import Usage
 
@@ -14,7 +16,12 @@ GpuKind = Literal["auto", "real", "virtual-gpu", "virtual-cpu"]
 Role = Literal["run", "trial", "record-split", "record-whole"]
 """A `trial` only runs the code. The `record` roles keep its numbers, on N GPUs or on one device."""
 Status = Literal["passed", "failed", "untested"]
+Line = tuple[str, int]
+"""A real path, and a line in it."""
+Span = tuple[int, int, int, int]
+"""A node's position, as `ast` gives it."""
 
+_INSTALLED = {"site-packages", "dist-packages"}
 JOB_FILE, REPORT_FILE, PROGRESS_FILE, QUESTION_FILE = "job", "report", "progress", "question"
 LOG_FILE, SCRATCH_FOLDER = "stderr", "scratch"
 
@@ -89,6 +96,30 @@ class Recipe:
 
 
 @dataclass(frozen=True)
+class Mismatch:
+    """Two tensors on different devices met."""
+
+    stack: tuple[Line, ...]
+    """Innermost first."""
+    origin: Line
+    """Where the stray one was put on its device."""
+
+
+@dataclass
+class Survey:
+    """What a run saw that watched the project's expressions, and went on after each mismatch."""
+
+    observations: Observations = field(default_factory=Observations)
+    ran: dict[str, dict[Span, bool]] = field(default_factory=dict)
+    """For the expressions of each file."""
+    reached: set[Spot] = field(default_factory=set)
+    unreached: set[Spot] = field(default_factory=set)
+    mismatches: set[Mismatch] = field(default_factory=set)
+    bypasses: set[Line] = field(default_factory=set)
+    """The lines by which training reached a wrapped model's layer past its wrapper."""
+
+
+@dataclass(frozen=True)
 class Job(_Message):
     script: str
     args: list[str] = field(default_factory=list)
@@ -103,6 +134,10 @@ class Job(_Message):
     patched: dict[str, bytes] = field(default_factory=dict)
     """Bytes to use in place of a file's own, by real path."""
     recipe: Recipe | None = None
+    surveyed: str = ""
+    """The project's folder, if the trial is to make a `Survey` of it."""
+    seconds: float = math.inf
+    """Ends the run sooner than `--timeout` would."""
     title: str = ""
     """What the progress line calls this run."""
     workspace: str = ""
@@ -125,6 +160,12 @@ class Report(_Message):
     without_gradient: list[str] | None = None
     """None if there was no backward pass."""
     recording: Recording = field(default_factory=Recording)
+    survey: Survey = field(default_factory=Survey)
+
+
+def is_within(path: Path, project: Path) -> bool:
+    """False for a package that is installed inside the project's folder."""
+    return path.is_relative_to(project) and _INSTALLED.isdisjoint(path.relative_to(project).parts)
 
 
 def describe_gpus(count: int, kind: GpuKind) -> str:

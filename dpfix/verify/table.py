@@ -24,8 +24,11 @@ _STEPS_SHOWN = 20
 _FINDINGS_SHOWN = 10
 
 
-def render_table(verdict: Verdict, gpus: int, style: Style) -> str:
-    rows = [f"{style(f'{name:<13}', DIM)}{printable(text)}" for name, text in _rows(verdict, gpus)]
+def render_table(verdict: Verdict, gpus: int, style: Style, more: Iterable[Row] = ()) -> str:
+    rows = [
+        f"{style(f'{name:<13}', DIM)}{printable(text)}"
+        for name, text in (*_rows(verdict, gpus), *more)
+    ]
     failure = verdict.after.traceback if verdict.after and verdict.status == "failed" else ""
     headline, colour = _HEADLINES[verdict.status]
     blocks = [
@@ -53,16 +56,16 @@ def _rows(verdict: Verdict, gpus: int) -> Iterator[Row]:
     if after and after.status != "untested":
         yield "after", _outcome(after)
         yield from _after_rows(verdict, after, gpus)
-    yield from _labelled("findings", _finding_lines([f for f in verdict.findings if not f.is_note]))
-    yield from _labelled("note", _finding_lines([f for f in verdict.findings if f.is_note]))
-    yield from _labelled("warning", verdict.warnings)
+    yield from labelled("findings", _finding_lines([f for f in verdict.findings if not f.is_note]))
+    yield from labelled("note", _finding_lines([f for f in verdict.findings if f.is_note]))
+    yield from labelled("warning", verdict.warnings)
 
 
 def _after_rows(verdict: Verdict, after: Report, gpus: int) -> Iterator[Row]:
     if after.usage.calls:
         yield "split", after.usage.summary()
     if verdict.comparison:
-        yield from _labelled("loss", _loss_lines(verdict.comparison.losses, gpus))
+        yield from labelled("loss", _loss_lines(verdict.comparison.losses, gpus))
         yield from _comparison_rows(verdict.comparison)
         if after.gpu_kind != "virtual-cpu":
             yield "note", "numbers were compared on virtual GPUs, backed by the CPU"
@@ -73,11 +76,11 @@ def _after_rows(verdict: Verdict, after: Report, gpus: int) -> Iterator[Row]:
     if after.without_gradient is not None:
         yield "no gradient", some(after.without_gradient) or "none"
     if verdict.keys and after.state_keys:
-        yield from _labelled("state_dict", _key_lines(verdict.keys))
-    yield from _labelled("note", verdict.notes)
+        yield from labelled("state_dict", _key_lines(verdict.keys))
+    yield from labelled("note", verdict.notes)
 
 
-def _labelled(label: str, lines: Iterable[str]) -> Iterator[Row]:
+def labelled(label: str, lines: Iterable[str]) -> Iterator[Row]:
     return (("" if index else label, line) for index, line in enumerate(lines))
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from dpfix.engine.api import check, load_settings
-from dpfix.verify.patching import Patcher
+from dpfix.verify.patching import OwnFiles, Patcher
 from tests.toy_rules import SPANNING
 
 
@@ -11,7 +11,7 @@ from tests.toy_rules import SPANNING
 def patcher(workbench, use_rules):
     use_rules(SPANNING)
     workbench.write("pyproject.toml", '[tool.dpfix]\nexclude = ["vendor.py"]')
-    return Patcher(workbench.write("train.py"), load_settings)
+    return Patcher(OwnFiles(workbench.write("train.py"), load_settings))
 
 
 def test_a_file_that_a_fix_needs_is_patched_before_it_is_loaded(workbench, patcher):

@@ -10,7 +10,9 @@ from dpfix.analysis.project import syntax
 
 def assign(frame: Frame, target: ast.expr, value: Value, statement: ast.stmt | None = None) -> None:
     if type(target) is ast.Name:
-        frame.names[target.id] = value
+        frame.names[target.id] = (
+            frame.run.as_seen(frame, target, value) if frame.file.seen else value
+        )
     elif type(target) is ast.Attribute:
         set_attribute(frame, statement or target, frame.eval(target.value), target.attr, value)
     elif type(target) is ast.Subscript:

@@ -86,6 +86,10 @@ class Run:
         """A global, a class attribute or an enclosing function's variable."""
         return shared(attribute.value)
 
+    def as_seen(self, frame: Frame, node: ast.expr | ast.arg, value: Value) -> Value:
+        """The value, with what a real run has shown about it."""
+        return value
+
     def unknown_result(self, frame: Frame, operands: Sequence[Operand]) -> Value:
         """What code that is not followed makes of these values."""
         return UNKNOWN
@@ -156,6 +160,8 @@ class Frame:
         # Four nodes in ten are local names.
         if type(node) is ast.Name and (value := self.names.get(node.id)):
             return value
+        if self.file.seen:
+            return self.run.as_seen(self, node, EXPRESSIONS[type(node)](self, node))
         return EXPRESSIONS[type(node)](self, node)
 
     def execute(self, body: list[ast.stmt]) -> bool:

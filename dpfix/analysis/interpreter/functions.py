@@ -97,6 +97,9 @@ def run_body(frame: Frame) -> Value:
     assert function
     run.facts.entered.setdefault(function, run.assignments)
     run.stack.append(function)
+    for parameter in function.parameters if frame.file.seen else ():
+        if given := frame.names.get(parameter.arg):
+            frame.names[parameter.arg] = run.as_seen(frame, parameter, given)
     body = function.node.body
     if isinstance(body, ast.expr):
         result = frame.eval(body)

@@ -25,6 +25,7 @@ from dpfix.analysis.libraries.caches import note_shared_store
 from dpfix.analysis.libraries.devices import FOLLOWING, arrived, as_device, hand_over
 from dpfix.analysis.libraries.mixing import opaque, parts
 from dpfix.analysis.libraries.module_calls import call_unknown_module
+from dpfix.analysis.libraries.observed import as_seen
 from dpfix.analysis.libraries.sizes import note_time_major
 from dpfix.analysis.libraries.stored import read_stored
 from dpfix.analysis.libraries.subclasses import call_torchs_method, construct_subclass
@@ -40,6 +41,9 @@ class ReplicaRun(Run):
 
     def read_shared(self, frame: Frame, node: ast.expr, attribute: Attribute) -> Value:
         return read_stored(frame, node, attribute, replicated=False)
+
+    def as_seen(self, frame: Frame, node: ast.expr | ast.arg, value: Value) -> Value:
+        return as_seen(frame, node, value)
 
     def unknown_result(self, frame: Frame, operands: Sequence[Operand]) -> Value:
         return opaque(frame, operands)

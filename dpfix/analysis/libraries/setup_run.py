@@ -21,6 +21,7 @@ from dpfix.analysis.domain.values import (
 )
 from dpfix.analysis.interpreter.frame import Frame, Names, Run, Side
 from dpfix.analysis.libraries.mixing import note_escapes
+from dpfix.analysis.libraries.observed import as_seen
 from dpfix.analysis.libraries.parallel import WRAP
 from dpfix.analysis.libraries.subclasses import call_torchs_method, construct_subclass
 from dpfix.analysis.project.scopes import Class, Function
@@ -30,6 +31,9 @@ from dpfix.analysis.project.scopes import Class, Function
 class SetupRun(Run):
     uneventful: dict[Function, int] = field(default_factory=dict)
     """The functions that took and gave only plain data, with how many wraps there had been."""
+
+    def as_seen(self, frame: Frame, node: ast.expr | ast.arg, value: Value) -> Value:
+        return as_seen(frame, node, value)
 
     def call_unknown(self, frame: Frame, arguments: Arguments) -> Value:
         note_escapes(frame, arguments)

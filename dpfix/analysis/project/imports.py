@@ -70,7 +70,8 @@ class Imports:
     def imported_by(self, path: Path) -> set[Path]:
         """The project files that `path` imports directly."""
         if path not in self._imported:
-            self._imported[path] = self._scan(path)
+            seen = self._workspace.observed.imports.get(path, set())
+            self._imported[path] = self._scan(path) | (seen - {path})
         return self._imported[path]
 
     def _scan(self, path: Path) -> set[Path]:

@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.imports import Imports
-from dpfix.analysis.project.scopes import File
+from dpfix.analysis.project.scopes import Class, File, Function
 from dpfix.analysis.project.workspace import Workspace
+from dpfix.observations import Definition
 from dpfix.source.files import SourceFile
 
 T = TypeVar("T")
@@ -49,14 +50,24 @@ class Index:
             source = self._replaced.get(path) or (
                 self.workspace.load(path) if path.suffix else None
             )
-            self._files[path] = File(source) if source else None
+            self._files[path] = self._open(source) if source else None
         return self._files[path]
 
     def file_of(self, source: SourceFile) -> File:
         file = self._files.get(source.path)
         if file is None or file.source is not source:
-            file = self._files[source.path] = File(source)
+            file = self._files[source.path] = self._open(source)
         return file
+
+    def _open(self, source: SourceFile) -> File:
+        return File(source, self.workspace.observed.values_in(source))
+
+    def definition(self, seen: Definition) -> Class | Function | None:
+        """The project's class or function that a run has named."""
+        file = self.file(Path(seen.path)) if seen.path else None
+        if file is None:
+            return None
+        return self.remember(("definition", seen), lambda: file.defined_as(seen.name))
 
     def may_mention(self, path: Path, word: str) -> bool:
         """False spares parsing the file."""

@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from dpfix.analysis.project import syntax
+from dpfix.analysis.project.observed import SeenValues
 from dpfix.analysis.project.packages import CONVENTIONAL_NAMES, canonical
 from dpfix.source.files import SourceFile
 
@@ -30,8 +31,9 @@ class Binding:
 
 
 class File:
-    def __init__(self, source: SourceFile) -> None:
+    def __init__(self, source: SourceFile, seen: SeenValues | None = None) -> None:
         self.source = source
+        self.seen = seen or {}
         self.path = source.path
         self.bindings: dict[str, list[Binding]] = {}
         self.star_imports: list[ast.ImportFrom] = []
@@ -118,6 +120,25 @@ class File:
                 if isinstance(node, ast.ClassDef) and len(parents) > 1:
                     found.append(self.class_at(node, self.enclosing(parents)))
         return found
+
+    def defined_as(self, qualified_name: str) -> Class | Function | None:
+        """The only class or function with this name, which leaves out `<locals>`."""
+        *outer, name = qualified_name.split(".")
+        scopes = (ast.ClassDef, ast.FunctionDef)
+        defined = (node for node in ast.walk(self.source.tree) if isinstance(node, scopes))
+        lines = [node.lineno for node in defined if node.name == name]
+        found = [
+            (node, parents)
+            for node, parents in syntax.nodes_on(self.source.tree, sorted(lines))
+            if isinstance(node, scopes) and node.name == name
+            if [parent.name for parent in parents if isinstance(parent, scopes)] == outer
+        ]
+        if len(found) != 1:
+            return None
+        node, parents = found[0]
+        if isinstance(node, ast.ClassDef):
+            return self.class_at(node, self.enclosing(parents))
+        return self.enclosing((*parents, node))
 
     def class_at(self, node: ast.ClassDef, outer: Function | None) -> Class:
         if node not in self._classes:

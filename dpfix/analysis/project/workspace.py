@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
+from dpfix.analysis.project.observed import Observed
 from dpfix.source.files import SourceFile
 
 
@@ -12,6 +13,9 @@ class Workspace(Protocol):
 
     @property
     def root(self) -> Path: ...
+
+    @property
+    def observed(self) -> Observed: ...
 
     def paths(self) -> Sequence[Path]:
         """Every Python file and notebook of the project, sorted."""

@@ -42,7 +42,8 @@ def wrapping(program: Program, file: File) -> Wrapping:
 
 def _survey(program: Program, file: File) -> Wrapping:
     result = Wrapping(_scripts(program, file))
-    for wrapper in (wrapper for facts in result.scripts for wrapper in wraps_in(facts)):
+    read = [wrapper for facts in result.scripts for wrapper in wraps_in(facts)]
+    for wrapper in (*read, *_only_seen(program, read)):
         for module in forced_leaves(wrapper.inner):
             if type(module) is Module and module.cls:
                 result.outermost.setdefault(module.cls, []).append(wrapper)
@@ -50,6 +51,15 @@ def _survey(program: Program, file: File) -> Wrapping:
             if type(value) is Module and value.cls:
                 result.replicated.setdefault(value.cls, wrapper)
     return result
+
+
+def _only_seen(program: Program, read: list[Wrapper]) -> Iterator[Wrapper]:
+    """Stand for the wraps that a run showed and reading did not, such as a library's."""
+    if seen := program.workspace.observed.wrapped:
+        known = {getattr(m, "cls", None) for wrapper in read for m in forced_leaves(wrapper.inner)}
+        for cls in map(program.definition, seen):
+            if isinstance(cls, Class) and cls not in known:
+                yield Wrapper(Site(cls.file, cls.node), Module(None, cls))
 
 
 def contents(program: Program, value: Value) -> Iterator[Module | Wrapper]:

@@ -12,7 +12,7 @@ from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.libraries.layers import is_layer_class
 from dpfix.analysis.libraries.setup_run import SetupRun
 from dpfix.analysis.project import syntax
-from dpfix.analysis.project.scopes import Class, Lineage
+from dpfix.analysis.project.scopes import Class, Function, Lineage
 
 if TYPE_CHECKING:
     from dpfix.analysis.program import Program
@@ -70,3 +70,29 @@ def class_has_state(program: Program, cls: Class) -> bool:
         or any(type(leaf) is Module and program.has_state(leaf) for leaf in built)
         or any(type(a.value) is Lazy and cls.calls_own(a.name) for a in attributes)
     )
+
+
+def entry_as_seen(program: Program, cls: Class, declared: Function | None) -> Function | None:
+    """The method that a run showed to be forward, or to get all that forward is given."""
+    if declared is None:
+        forwards = program.workspace.observed.forwards.items()
+        seen = [ran for owner, ran in forwards if program.definition(owner) is cls]
+    elif callee := _handed_everything(declared):
+        seen = [option.definition for option in declared.file.seen.get((callee, True), ())]
+    else:
+        return declared
+    found = {program.definition(definition) for definition in seen}
+    classes = program.lineage(cls).classes
+    methods = [f for f in found if isinstance(f, Function) and f.is_method and f.owner in classes]
+    return methods[0] if len(methods) == 1 else declared
+
+
+def _handed_everything(method: Function) -> ast.expr | None:
+    """`f` in a method that ends in `return f(*args, **kwargs)`, and has no other parameters."""
+    body, extra = method.node.body, method.node.args.vararg
+    last = body[-1] if isinstance(body, list) else None
+    call = last.value if isinstance(last, ast.Return) else None
+    if extra and len(method.parameters) == 1 and isinstance(call, ast.Call):
+        if [ast.unparse(argument) for argument in call.args] == [f"*{extra.arg}"]:
+            return call.func
+    return None

@@ -20,6 +20,7 @@ from dpfix.verify.child.gpus import gpu_warnings, provide_gpus
 from dpfix.verify.child.recording.one_gpu import see_through_wrappers
 from dpfix.verify.child.recording.recorder import Recorder
 from dpfix.verify.child.sources import Sources
+from dpfix.verify.child.survey.surveyor import Surveyor
 from dpfix.verify.child.torch_version import supported_torch
 from dpfix.verify.child.trial import Trial
 from dpfix.verify.child.usage_counter import UsageCounter
@@ -85,7 +86,9 @@ def _run(job: Job, kind: GpuKind) -> None:
 
 
 def _run_and_report(job: Job, kind: GpuKind, folder: Path) -> NoReturn:
-    sources = Sources(job.patched)
+    with supported_torch():
+        surveyor = Surveyor(job.surveyed) if job.surveyed else None
+    sources = Sources(job.patched, surveyor)
     report = Report("passed", gpu_kind=kind, imported=sources.imported)
     process = os.getpid()
 
@@ -95,6 +98,8 @@ def _run_and_report(job: Job, kind: GpuKind, folder: Path) -> NoReturn:
             report.error = f"{trial.fault.message} (the script caught this)"
             report.traceback = trial.fault.traceback
         report.stopped = stopped
+        if surveyor:
+            report.survey = surveyor.result()
         report.warnings += gpu_warnings() + escapes()
         if os.getpid() == process:
             report.save(folder / REPORT_FILE)
@@ -106,6 +111,8 @@ def _run_and_report(job: Job, kind: GpuKind, folder: Path) -> NoReturn:
     # With --model, the calls that the file makes as it is imported do not count.
     watching = observers if job.model is None else []
     with supported_torch():
+        if surveyor:
+            observers.append(surveyor)
         if job.recipe:
             observers.append(Recorder(job.recipe, trial))
         if job.role == "record-whole":

@@ -14,13 +14,15 @@ from pathlib import Path
 from types import CodeType, ModuleType
 
 from dpfix.verify.child.errors import SetupError
+from dpfix.verify.child.survey.surveyor import Surveyor
 from dpfix.verify.protocol import Job
 from dpfix.verify.virtual.placement import is_user_file
 
 
 class Sources:
-    def __init__(self, patched: dict[str, bytes]) -> None:
+    def __init__(self, patched: dict[str, bytes], surveyor: Surveyor | None = None) -> None:
         self.patched = patched
+        self.surveyor = surveyor
         self.imported: list[str] = []
         """The real path of every source file that was loaded, in order."""
 
@@ -29,9 +31,10 @@ class Sources:
 
         def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
             # A patched file must neither read nor write the bytecode cache.
-            if os.path.realpath(loader.path) in self.patched:
+            real_path = os.path.realpath(loader.path)
+            if real_path in self.patched or (self.surveyor and self.surveyor.covers(real_path)):
                 return self._compile(loader.path)
-            self.imported.append(os.path.realpath(loader.path))
+            self.imported.append(real_path)
             return real_get_code(loader, name)
 
         SourceFileLoader.get_code = get_code  # type: ignore[assignment,method-assign]
@@ -86,12 +89,15 @@ class Sources:
     def _compile(self, path: str) -> CodeType:
         real_path = os.path.realpath(path)
         self.imported.append(real_path)
-        if real_path not in self.patched:
-            return compile(Path(path).read_bytes(), path, "exec", dont_inherit=True)
-        source = self.patched[real_path]
-        # Tracebacks and TorchScript read this cache. With no time stamp, the entry never expires.
-        lines = [f"{line}\n" for line in importlib.util.decode_source(source).split("\n")]
-        linecache.cache[path] = (len(source), None, lines, path)
+        if real_path in self.patched:
+            source = self.patched[real_path]
+            # Tracebacks and TorchScript read this cache. With no time stamp, it never expires.
+            lines = [f"{line}\n" for line in importlib.util.decode_source(source).split("\n")]
+            linecache.cache[path] = (len(source), None, lines, path)
+        else:
+            source = Path(path).read_bytes()
+        if self.surveyor and self.surveyor.covers(real_path):
+            return self.surveyor.compile(source, path, real_path)
         return compile(source, path, "exec", dont_inherit=True)
 
 

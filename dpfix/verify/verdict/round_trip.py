@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from tempfile import TemporaryDirectory
 from typing import Literal, NoReturn
 
@@ -33,7 +35,9 @@ def round_trip(
     job: Job, launch: Launch, patch: Patch, revision: dict[str, bytes] | None = None
 ) -> Verdict:
     """`revision` holds the files in which the reference differs from the working tree."""
-    with TemporaryDirectory(prefix="dpfix-", ignore_cleanup_errors=True) as workspace:
+    with ExitStack() as stack:
+        temporary = partial(TemporaryDirectory, prefix="dpfix-", ignore_cleanup_errors=True)
+        workspace = job.workspace or stack.enter_context(temporary())
         trip = _RoundTrip(replace(job, role="trial", workspace=workspace), launch, patch, revision)
         verdict = trip.verdict
         try:

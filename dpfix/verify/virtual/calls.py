@@ -10,6 +10,8 @@ from typing import Any
 
 from torch import nn
 
+from dpfix.verify.virtual.machine import machine
+
 
 @dataclass(frozen=True)
 class WrappedCall:
@@ -35,6 +37,12 @@ _thread = threading.local()
 def active_calls() -> tuple[WrappedCall, ...]:
     """Outermost first. A replica's thread inherits the calls of the thread that started it."""
     return getattr(_thread, "calls", ())
+
+
+def home_gpu() -> int:
+    """Where this thread's tensors belong. A call on one GPU does not make that the current one."""
+    calls = active_calls()
+    return calls[-1].gpus[0] if calls and len(calls[-1].gpus) == 1 else machine.thread.gpu
 
 
 @contextmanager

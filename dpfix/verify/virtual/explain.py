@@ -11,9 +11,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from dpfix.verify.virtual.calls import active_calls
+from dpfix.verify.virtual.calls import active_calls, home_gpu
 from dpfix.verify.virtual.kernel_rules import ConflictError
-from dpfix.verify.virtual.machine import machine
 from dpfix.verify.virtual.placement import (
     Placement,
     gpu_of,
@@ -49,9 +48,8 @@ class _Holding:
 
 
 def mismatch_error(operator: str, operands: list[Tensor], conflict: ConflictError) -> RuntimeError:
-    pair = [_as_passed(tensor, operands) for tensor in (conflict.first, conflict.second)]
-    stray, other = _stray_first(*pair)
-    first, second = (placement_of(tensor).device_name for tensor in pair)
+    stray, other = stray_and_other(operands, conflict)
+    first, second = (placement_of(t).device_name for t in (conflict.first, conflict.second))
     if conflict.indexing:
         problem = (
             "indices should be either on cpu or on the same device as the indexed tensor "
@@ -91,12 +89,9 @@ def _as_passed(tensor: Tensor, operands: list[Tensor]) -> Tensor:
     return related[0] if related and all(t is not tensor for t in related) else tensor
 
 
-def _stray_first(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-    home = machine.thread.gpu
-    calls = active_calls()
-    if calls and len(calls[-1].gpus) == 1:
-        home = calls[-1].gpus[0]
-    if gpu_of(first) is None or gpu_of(second) == home:
+def stray_and_other(operands: list[Tensor], conflict: ConflictError) -> tuple[Tensor, Tensor]:
+    first, second = (_as_passed(tensor, operands) for tensor in (conflict.first, conflict.second))
+    if gpu_of(first) is None or gpu_of(second) == home_gpu():
         return first, second
     return second, first
 

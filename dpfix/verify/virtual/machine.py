@@ -33,6 +33,8 @@ class Machine:
         self.in_bad_fork = False
         """True in a process that was forked after that."""
         self.interceptor: Interceptor | None = None
+        self.on_mismatch: Callable[[torch.Tensor, torch.Tensor], None] | None = None
+        """Gets each stray and what it meets. The stray is then moved, and nothing is raised."""
         self.thread = _Thread()
 
     def gpu_of(self, device: Any) -> int | None:

@@ -10,15 +10,16 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device
+from torch.utils._pytree import tree_map
 
 from dpfix.verify.virtual.autocast import run_as_on_cuda
-from dpfix.verify.virtual.explain import mismatch_error
+from dpfix.verify.virtual.explain import mismatch_error, stray_and_other
 from dpfix.verify.virtual.kernel_rules import ConflictError, leading_placement
 from dpfix.verify.virtual.machine import machine
 from dpfix.verify.virtual.mixing import run_checked
 from dpfix.verify.virtual.placement import Placement, place, placed, placement_of, tensors_in
 from dpfix.verify.virtual.randomness import RANDOM_FUNCTIONS, Streams
-from dpfix.verify.virtual.tensor_methods import HANDLERS
+from dpfix.verify.virtual.tensor_methods import HANDLERS, move
 
 _Tensor: Any = Tensor
 
@@ -85,7 +86,13 @@ class VirtualGpuMode(TorchFunctionMode):
         try:
             result = self._run(run, func, kwargs, lead.gpu)
         except ConflictError as conflict:
-            raise mismatch_error(_name(func), operands, conflict) from None
+            stray, other = stray_and_other(operands, conflict)
+            if machine.on_mismatch is None or all(stray is not operand for operand in operands):
+                raise mismatch_error(_name(func), operands, conflict) from None
+            machine.on_mismatch(stray, other)
+            moved = move(stray, placement_of(other).device_name)
+            args, kwargs = tree_map(lambda v: moved if v is stray else v, (args, kwargs))
+            return self.operate(func, args, kwargs, opaque=opaque)
         place(result, lead)
         return result
 

@@ -1,0 +1,1 @@
+"""`verify --repair`: runs, learns, patches in memory and runs again."""

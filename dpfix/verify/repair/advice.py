@@ -1,0 +1,58 @@
+"""What to change by hand, where no fix gets a run to pass."""
+
+from pathlib import Path
+
+from dpfix.engine.findings import Finding
+from dpfix.engine.paths import real_path
+from dpfix.verify.patching import OwnFiles
+from dpfix.verify.verdict.compare import Difference
+from dpfix.verify.verdict.result import Verdict
+
+_FINDINGS_SHOWN = 3
+
+
+def what_to_change(verdict: Verdict, own: OwnFiles) -> list[str]:
+    failure = verdict.after if verdict.after and verdict.after.status == "failed" else None
+    wrong = failure or verdict.difference
+    location = wrong.location if wrong else ""
+    path = location.rpartition(":")[0]
+    if path and not own.holds(real_path(Path(path))):
+        return [
+            f"{location} is outside the project, and dpfix does not edit it. Upgrade that "
+            "package, or override that code in a class of your own"
+        ]
+    errors = [finding for finding in verdict.findings if finding.severity == "error"]
+    if near := [finding for finding in errors if location in _places(finding)]:
+        return [_advice(finding) for finding in near[:_FINDINGS_SHOWN]]
+    at = f"{location}: " if location else ""
+    if failure and "same device" in failure.error:
+        general = "Make the stray tensor on the other's device, or register it with its module"
+    elif failure or not verdict.difference:
+        general = "Start from the error above, and check that the script runs on one GPU"
+        general = general if failure else "Make the number of steps independent of the split"
+    else:
+        general = _for_difference(verdict.difference)
+    return [at + general, *map(_advice, errors[: _FINDINGS_SHOWN - 1])]
+
+
+def _for_difference(difference: Difference) -> str:
+    if difference.kind == "state":
+        return "A replica's changes are lost. Return the value, and store it outside the wrapper"
+    if difference.kind == "update":
+        return "Give the optimizer the same parameters and settings for any number of GPUs"
+    if "from each GPU" in difference.cause:
+        return "Return each sample's loss, or a sum and a count, and reduce outside the wrapper"
+    return (
+        "The result depends on which samples share a GPU. Compute it for each sample alone, "
+        "or for the whole batch outside the wrapper"
+    )
+
+
+def _places(finding: Finding) -> list[str]:
+    return [f"{finding.path}:{finding.line}", *(f"{r.path}:{r.line}" for r in finding.related)]
+
+
+def _advice(finding: Finding) -> str:
+    fix = finding.fix and f"The run did not prove this fix: {finding.fix.note}"
+    advice = finding.advice or fix or f"See `dpfix explain {finding.code}`."
+    return f"{finding.path}:{finding.line}: {advice.rstrip('.')}"

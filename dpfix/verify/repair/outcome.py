@@ -1,0 +1,62 @@
+"""What a repair ends with."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from dpfix.engine.api import Result
+from dpfix.engine.findings import Finding, MadeFix
+from dpfix.engine.paths import display_path, real_path
+from dpfix.verify.repair import evidence
+from dpfix.verify.repair.advice import what_to_change
+from dpfix.verify.repair.attempts import Attempt
+from dpfix.verify.repair.limits import LimitError
+from dpfix.verify.verdict.result import Verdict
+
+Reason = Literal["not needed", "unproved", "does harm", "bypasses the wrapper"]
+
+
+@dataclass(frozen=True)
+class KeptFix:
+    finding: Finding
+    path: str
+    line: int
+    """That of its edit nearest to the finding, in the patched file."""
+    coverage: evidence.Coverage
+
+
+@dataclass(frozen=True)
+class Outcome:
+    verdict: Verdict
+    result: Result
+    kept: list[KeptFix]
+    left_out: list[tuple[Finding, Reason]]
+    advice: list[str]
+    runs: int
+
+
+def outcome_of(attempt: Attempt, verdict: Verdict, reasons: dict[str, Reason]) -> Outcome:
+    remaining = attempt.result.remaining_and_notes
+    withheld = attempt.guidance.withheld
+    left_out = [
+        (f, reasons[f.fingerprint]) for f in remaining if f.fingerprint in withheld & {*reasons}
+    ]
+    verdict.findings = [f for f in remaining if (f, "not needed") not in left_out]
+    kept = sorted((_kept(attempt, fix) for fix in attempt.fixes), key=lambda k: (k.path, k.line))
+    advice = what_to_change(verdict, attempt.bench.own) if verdict.status == "failed" else []
+    return Outcome(verdict, attempt.result, kept, left_out, advice, attempt.bench.launch.runs)
+
+
+def _kept(attempt: Attempt, fix: MadeFix) -> KeptFix:
+    finding, cwd = fix.finding, real_path(Path())
+    lines = [
+        (display_path(Path(path), cwd), at) for path, at in evidence.edited_lines(attempt, fix)
+    ]
+    path, line = min(
+        lines or [(finding.path, finding.line)],
+        key=lambda place: (place[0] != finding.path, abs(place[1] - finding.line)),
+    )
+    try:
+        return KeptFix(finding, path, line, evidence.coverage(attempt, fix))
+    except LimitError:
+        return KeptFix(finding, path, line, "not executed")

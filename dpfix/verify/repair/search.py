@@ -1,0 +1,147 @@
+"""Looks for the smallest patch that the verdict passes. The rules make every edit."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from tempfile import TemporaryDirectory
+
+from dpfix.engine.findings import MadeFix
+from dpfix.engine.guidance import Guidance
+from dpfix.verify.patching import OwnFiles, UnreadableError
+from dpfix.verify.protocol import Job
+from dpfix.verify.repair import evidence
+from dpfix.verify.repair.attempts import Attempt, Bench, Files
+from dpfix.verify.repair.closeness import standing
+from dpfix.verify.repair.limits import LimitedLaunch, LimitError
+from dpfix.verify.repair.outcome import Outcome, Reason, outcome_of
+from dpfix.verify.verdict.result import Verdict
+
+
+def repair(
+    job: Job, launch: LimitedLaunch, own: OwnFiles, revision: Files | None = None
+) -> Outcome:
+    with TemporaryDirectory(prefix="dpfix-", ignore_cleanup_errors=True) as workspace:
+        search = _Search(Bench(replace(job, workspace=workspace), launch, own, revision))
+        try:
+            verdict = search.run()
+        except LimitError as limit:
+            verdict = search.verdict_at(limit)
+        except UnreadableError as error:
+            verdict = Verdict("untested", str(error))
+        return outcome_of(search.best, verdict, search.left_out)
+
+
+class _Search:
+    def __init__(self, bench: Bench) -> None:
+        self.bench = bench
+        self.best = bench.unpatched
+        self.left_out: dict[str, Reason] = {}
+        """Why the fix of the finding with each fingerprint is withheld."""
+
+    def run(self) -> Verdict:
+        original = self.bench.unpatched
+        if original.trial.status == "untested":
+            return original.verdict
+        if original.surveyed.status == "untested" and not original.surveyed.survey.reached:
+            return Verdict("untested", original.surveyed.error, before=original.trial)
+        facts = replace(original.surveyed.survey.observations, strays=frozenset())
+        self.best = self.bench.attempt(Guidance(facts))
+        self.best = self._learn(self.best)
+        while not self.best.passes and (better := self._improved()):
+            self.best = better
+        self._prune()
+        self.best.surveyed  # noqa: B018 (the report says which edits it executed)
+        return self.best.verdict
+
+    def _learn(self, attempt: Attempt) -> Attempt:
+        """Patches and runs, until a run shows nothing that changes the patch."""
+        tried: list[Files] = []
+        while attempt.patched not in tried:
+            tried.append(attempt.patched)
+            seen = attempt.surveyed.survey.observations
+            refused = [f for f in attempt.fixes if evidence.trains_past_the_wrapper(attempt, f)]
+            self._leave_out(refused, "bypasses the wrapper")
+            guidance = attempt.without(*refused)
+            # Operands are moved only once the rules have nothing better.
+            for lesson in (replace(seen, strays=frozenset()), seen):
+                known = guidance.observations | lesson
+                if attempt.patched == tried[-1] and (refused or known != guidance.observations):
+                    guidance = replace(guidance, observations=known)
+                    attempt = self.bench.attempt(guidance)
+        return attempt
+
+    def _improved(self) -> Attempt | None:
+        best = self.best
+        for guidance, dropped in self._alternatives():
+            changed = self.bench.attempt(guidance)
+            if changed.patched != best.patched:
+                changed = self._learn(changed)
+                if standing(changed, best) == "better":
+                    self._leave_out(dropped, "does harm")
+                    return changed
+        return None
+
+    def _alternatives(self) -> Iterator[tuple[Guidance, list[MadeFix]]]:
+        best = self.best
+        if not best.guidance.portability:
+            yield replace(best.guidance, portability=True), []
+        for fix in sorted(best.fixes, key=lambda fix: fix.is_safe):
+            if not self._is_certain(fix) and evidence.coverage(best, fix) != "not executed":
+                yield best.without(fix), [fix]
+
+    def _prune(self) -> None:
+        """Drops the unsafe fixes that the run does not need, and the safe ones it disproves."""
+        unproved = [fix for fix in self.best.fixes if _needs_proof(fix)]
+        unreached = [f for f in unproved if evidence.coverage(self.best, f) == "not executed"]
+        if len(unreached) > 1:
+            self._drop_if_idle(unreached)
+        tested: set[str] = set()
+        while True:
+            waiting = (f for f in self.best.fixes if f.finding.fingerprint not in tested)
+            if (fix := next(waiting, None)) is None:
+                return
+            tested.add(fix.finding.fingerprint)
+            if _needs_proof(fix) or self._may_be_disproved(fix):
+                self._drop_if_idle([fix])
+
+    def _drop_if_idle(self, fixes: list[MadeFix]) -> None:
+        changed = self.bench.attempt(self.best.without(*fixes))
+        if standing(changed, self.best) == "worse":
+            return
+        keys = {fix.finding.fingerprint for fix in fixes}
+        left = [finding for finding in changed.result.remaining if finding.fingerprint in keys]
+        survey = changed.surveyed.survey
+        is_disproved = changed.runs and all(evidence.was_reached(f, survey) for f in left)
+        if is_disproved or all(map(_needs_proof, fixes)):
+            self._leave_out(fixes, "not needed" if is_disproved and changed.passes else "unproved")
+            self.best = changed
+
+    def _is_certain(self, fix: MadeFix) -> bool:
+        original = self.bench.unpatched.surveyed.survey
+        return not _needs_proof(fix) and evidence.is_confirmed(fix.finding, original)
+
+    def _may_be_disproved(self, fix: MadeFix) -> bool:
+        is_executed = evidence.coverage(self.best, fix) == "executed"
+        return is_executed and not self._is_certain(fix) and self.best.passes
+
+    def _leave_out(self, fixes: list[MadeFix], reason: Reason) -> None:
+        self.left_out.update((fix.finding.fingerprint, reason) for fix in fixes)
+
+    def verdict_at(self, limit: LimitError) -> Verdict:
+        """As much of one as the runs so far give."""
+        try:
+            verdict = self.best.verdict
+        except LimitError:
+            reason = f"the patch was not proved within {limit}"
+            before, after = (
+                self.bench.launch.earlier(self.bench.trial_job(patched))
+                for patched in ({}, self.best.patched)
+            )
+            return Verdict("untested", reason, self.best.patched, before, after)
+        risk = "hold fixes that it does not need" if verdict.status == "passed" else "be unfinished"
+        verdict.warnings.append(f"it stopped after {limit}, so the patch may {risk}")
+        return verdict
+
+
+def _needs_proof(fix: MadeFix) -> bool:
+    """It is unsafe, or it mends what works under DataParallel."""
+    return not fix.is_safe or fix.finding.severity != "error"
