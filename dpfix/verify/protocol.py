@@ -134,6 +134,8 @@ class Job(_Message):
     patched: dict[str, bytes] = field(default_factory=dict)
     """Bytes to use in place of a file's own, by real path."""
     recipe: Recipe | None = None
+    unwrapped: bool = False
+    """`nn.DataParallel(model)` gives the model itself."""
     surveyed: str = ""
     """The project's folder, if the trial is to make a `Survey` of it."""
     seconds: float = math.inf

@@ -17,7 +17,7 @@ from dpfix.verify.child.answers import replay_answers
 from dpfix.verify.child.errors import SetupError
 from dpfix.verify.child.failures import describe_failure
 from dpfix.verify.child.gpus import gpu_warnings, provide_gpus
-from dpfix.verify.child.recording.one_gpu import see_through_wrappers
+from dpfix.verify.child.recording.one_gpu import leave_models_bare, see_through_wrappers
 from dpfix.verify.child.recording.recorder import Recorder
 from dpfix.verify.child.sources import Sources
 from dpfix.verify.child.survey.surveyor import Surveyor
@@ -117,6 +117,8 @@ def _run_and_report(job: Job, kind: GpuKind, folder: Path) -> NoReturn:
             observers.append(Recorder(job.recipe, trial))
         if job.role == "record-whole":
             see_through_wrappers()
+        if job.unwrapped:
+            leave_models_bare()
         watch_wrapped_calls(watching, split=job.role != "record-whole")
     _seed_everything()
     sys.dont_write_bytecode = True

@@ -32,7 +32,7 @@ def what_to_change(verdict: Verdict, own: OwnFiles) -> list[str]:
         general = general if failure else "Make the number of steps independent of the split"
     else:
         general = _for_difference(verdict.difference)
-    return [at + general, *map(_advice, errors[: _FINDINGS_SHOWN - 1])]
+    return [*map(_advice, errors[: _FINDINGS_SHOWN - 1]), at + general]
 
 
 def _for_difference(difference: Difference) -> str:

@@ -74,14 +74,21 @@ class _RoundTrip:
             limit = min(after.usage.calls, max(_CALLS_AFTER_HARDWARE, after.usage.last_new_call))
         subject = replace(self.patched, steps=limit)
         steps = min(after.usage.backward_passes, limit or after.usage.calls)
-        bare = BareModels(after.usage.wrapped, steps) if self.revision else BareModels()
+        bare = BareModels(after.usage.wrapped, steps)
         overrun = Overrun(2 * after.usage.calls + _SPARE_CALLS, after.usage.backward_passes)
-        recipe = Recipe("", bare=bare, overrun=overrun)
-        pair = Pair(self.launch, replace(subject, patched=self.revision), subject, recipe)
-        if not pair.whole.recording.calls:
+        recipe = Recipe("", bare=bare if self.revision else BareModels(), overrun=overrun)
+        original = replace(subject, patched=self.revision)
+        pair = Pair(self.launch, original, subject, recipe)
+        if pair.whole.recording.calls:
+            self.verdict.keys = changed_keys(pair.whole.state_keys, after.state_keys)
+        else:
             cause = pair.whole.error or f"it calls no {some(list(after.usage.wrapped))}"
-            raise _StopError("untested", f"the original gave no numbers to compare: {cause}")
-        self.verdict.keys = changed_keys(pair.whole.state_keys, after.state_keys)
+            if pair.whole.status == "failed" and subject.model is None:
+                bare_recipe = replace(recipe, bare=bare)
+                pair = Pair(self.launch, replace(original, unwrapped=True), subject, bare_recipe)
+            if not pair.whole.recording.calls:
+                raise _StopError("untested", f"the original gave no numbers to compare: {cause}")
+            self.verdict.notes.append("the original fails in a wrapper, so it ran without one")
         comparison = self.verdict.comparison = pair.comparison
 
         is_edited = bool(self.revision or subject.patched)

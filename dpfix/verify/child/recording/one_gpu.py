@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import sys
 from typing import Any
+from weakref import WeakSet
 
 from torch import nn
 
@@ -37,3 +38,24 @@ def see_through_wrappers() -> None:
     wrapper_class: Any = nn.DataParallel
     wrapper_class.__getattr__ = get_attribute
     nn.Module.load_state_dict = load_state_dict  # type: ignore[assignment,method-assign]
+
+
+def leave_models_bare() -> None:
+    """For an original that no wrapper lets start. A model then stands in for its `.module`."""
+    models: WeakSet[nn.Module] = WeakSet()
+    real_get_attribute = nn.Module.__getattr__
+
+    def construct(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        model = args[0] if args else kwargs.get("module")
+        if cls is not nn.DataParallel or not isinstance(model, nn.Module):
+            return object.__new__(cls)
+        models.add(model)
+        return model
+
+    def get_attribute(module: nn.Module, name: str) -> Any:
+        if name == "module" and module in models and name not in module._modules:
+            return module
+        return real_get_attribute(module, name)
+
+    nn.DataParallel.__new__ = staticmethod(construct)  # type: ignore[assignment,method-assign]
+    nn.Module.__getattr__ = get_attribute  # type: ignore[assignment,method-assign]
