@@ -90,6 +90,13 @@ class Observations:
     wrapped: frozenset[Definition] = frozenset()
     """Those of the classes whose arguments were split on dim 0."""
     strays: frozenset[StrayOperand] = frozenset()
+    time_major: frozenset[Definition] = frozenset()
+    """The wrapped classes whose batch may be in dim 1. Only the verdict can tell that it is."""
+
+    @property
+    def facts(self) -> Observations:
+        """Without what is only a last resort."""
+        return Observations(self.values, self.forwards, self.wrapped)
 
     def __or__(self, other: Observations) -> Observations:
         return Observations(
@@ -97,6 +104,7 @@ class Observations:
             self.forwards | other.forwards,
             self.wrapped | other.wrapped,
             self.strays | other.strays,
+            self.time_major | other.time_major,
         )
 
 

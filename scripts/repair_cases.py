@@ -63,6 +63,13 @@ def hidden_classes(source: SourceFile) -> Iterator[Edit]:
             yield Edit(*source.span(node.func), f"getattr({this_module}, {_computed(name)})")
 
 
+def hidden_torch(source: SourceFile) -> Iterator[Edit]:
+    """The wrapper, the base class and the layers are reached by names that are computed."""
+    for node in ast.walk(source.tree):
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "nn":
+            yield Edit(*source.span(node), f"getattr(nn, {_computed(node.attr)})")
+
+
 def _computed(name: str) -> str:
     return f"bytes.fromhex('{name.encode().hex()}').decode()"
 
@@ -71,6 +78,7 @@ _CHANGES: dict[str, Change] = {
     "assertions": without_assertions,
     "forward": hidden_forward,
     "classes": hidden_classes,
+    "torch": hidden_torch,
 }
 
 

@@ -3,6 +3,7 @@
 import ast
 from pathlib import Path
 
+from dpfix.analysis.domain.events import Happening
 from dpfix.analysis.domain.joins import join_all
 from dpfix.analysis.domain.values import (
     NUMBER,
@@ -27,6 +28,7 @@ from dpfix.analysis.domain.values import (
 )
 from dpfix.analysis.interpreter.frame import Frame
 from dpfix.analysis.interpreter.names import external
+from dpfix.analysis.interpreter.plain import FALSE
 from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.libraries.devices import FOLLOWING, as_device
 from dpfix.analysis.libraries.mappings import UserMapping
@@ -51,6 +53,8 @@ def as_seen(frame: Frame, node: ast.expr | ast.arg, value: Value) -> Value:
             return value
         value = force(value)
     if frame.run.in_replica and type(value) is Tensor:
+        if isinstance(node, ast.arg) and (_rank(seen) or 0) > 1:
+            _note_if_time_major(frame, node, value)
         return _in_place_of_tensor(frame, node, value, seen)
     if type(value) is Tensor and value.rank is None and all(s.is_tensor for s in seen):
         value.rank = None if value.step else _rank(seen)
@@ -60,6 +64,13 @@ def as_seen(frame: Frame, node: ast.expr | ast.arg, value: Value) -> Value:
     if found is UNKNOWN or (type(found) is Module and not found.cls and type(value) is Module):
         return value
     return join_all([*(option for option in options(value) if not _is_unknown(option)), found])
+
+
+def _note_if_time_major(frame: Frame, parameter: ast.arg, argument: Tensor) -> None:
+    root = frame.run.root
+    if root and frame.caller is None and frame.run.program.is_time_major(root.cls):
+        name = ast.copy_location(ast.Name(parameter.arg), parameter)
+        frame.note(Happening.SEQUENCE, name, argument, FALSE)
 
 
 def _is_unknown(value: Value) -> bool:

@@ -69,6 +69,10 @@ class Index:
             return None
         return self.remember(("definition", seen), lambda: file.defined_as(seen.name))
 
+    def is_time_major(self, cls: Class | None) -> bool:
+        """Whether a run is to try a model with its batch in dim 1."""
+        return cls is not None and cls in map(self.definition, self.workspace.observed.time_major)
+
     def may_mention(self, path: Path, word: str) -> bool:
         """False spares parsing the file."""
         file = self._files.get(path)

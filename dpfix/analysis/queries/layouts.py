@@ -11,6 +11,7 @@ from dpfix.analysis.domain.events import Event, Happening
 from dpfix.analysis.domain.evidence import Subject
 from dpfix.analysis.domain.facts import Facts
 from dpfix.analysis.domain.values import (
+    Axis,
     Items,
     Plain,
     Tensor,
@@ -120,7 +121,12 @@ def trace_of(program: Program, summary: Summary) -> Trace:
         for name, layout in layouts.items()
         if not (is_usual and layout == Layout(None))
     }
-    return trace_batch(program, summary, dims)
+    trace = trace_batch(program, summary, dims)
+    if program.is_time_major(summary.cls):
+        for tensor in (t for _, value in trace.facts.returns for t in tensors_in(value)):
+            if tensor.axis is None and (tensor.rank or 0) > 1:
+                tensor.axis = Axis(None, 1)
+    return trace
 
 
 def result_layout(value: Value) -> Layout | None:

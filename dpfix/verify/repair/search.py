@@ -6,8 +6,9 @@ from tempfile import TemporaryDirectory
 
 from dpfix.engine.findings import MadeFix
 from dpfix.engine.guidance import Guidance
+from dpfix.observations import Observations
 from dpfix.verify.patching import OwnFiles, UnreadableError
-from dpfix.verify.protocol import Job
+from dpfix.verify.protocol import Job, Survey
 from dpfix.verify.repair import evidence
 from dpfix.verify.repair.attempts import Attempt, Bench, Files
 from dpfix.verify.repair.closeness import standing
@@ -43,8 +44,7 @@ class _Search:
             return original.verdict
         if original.surveyed.status == "untested" and not original.surveyed.survey.reached:
             return Verdict("untested", original.surveyed.error, before=original.trial)
-        facts = replace(original.surveyed.survey.observations, strays=frozenset())
-        self.best = self.bench.attempt(Guidance(facts))
+        self.best = self.bench.attempt(Guidance(original.surveyed.survey.observations.facts))
         self.best = self._learn(self.best)
         while not self.best.passes and (better := self._improved()):
             self.best = better
@@ -57,15 +57,10 @@ class _Search:
         tried: list[Files] = []
         while attempt.patched not in tried:
             tried.append(attempt.patched)
-            seen = attempt.surveyed.survey.observations
             refused = [f for f in attempt.fixes if evidence.trains_past_the_wrapper(attempt, f)]
             self._leave_out(refused, "bypasses the wrapper")
-            guidance = attempt.without(*refused)
-            # Operands are moved only once the rules have nothing better.
-            for lesson in (replace(seen, strays=frozenset()), seen):
-                known = guidance.observations | lesson
-                if attempt.patched == tried[-1] and (refused or known != guidance.observations):
-                    guidance = replace(guidance, observations=known)
+            for guidance in _lessons(attempt.without(*refused), attempt.surveyed.survey):
+                if attempt.patched == tried[-1] and guidance != attempt.guidance:
                     attempt = self.bench.attempt(guidance)
         return attempt
 
@@ -87,13 +82,14 @@ class _Search:
         for fix in sorted(best.fixes, key=lambda fix: fix.is_safe):
             if not self._is_certain(fix) and evidence.coverage(best, fix) != "not executed":
                 yield best.without(fix), [fix]
+        for model in sorted(best.surveyed.survey.observations.time_major):
+            yield _knowing(best.guidance, Observations(time_major=frozenset([model]))), []
 
     def _prune(self) -> None:
         """Drops the unsafe fixes that the run does not need, and the safe ones it disproves."""
-        unproved = [fix for fix in self.best.fixes if _needs_proof(fix)]
-        unreached = [f for f in unproved if evidence.coverage(self.best, f) == "not executed"]
-        if len(unreached) > 1:
-            self._drop_if_idle(unreached)
+        doubtful = [fix for fix in self.best.fixes if self._is_doubtful(fix)]
+        if len(doubtful) > 1:
+            self._drop_if_idle(doubtful)
         tested: set[str] = set()
         while True:
             waiting = (f for f in self.best.fixes if f.finding.fingerprint not in tested)
@@ -115,9 +111,17 @@ class _Search:
             self._leave_out(fixes, "not needed" if is_disproved and changed.passes else "unproved")
             self.best = changed
 
+    def _is_confirmed(self, fix: MadeFix) -> bool:
+        return evidence.is_confirmed(fix.finding, self.bench.unpatched.surveyed.survey)
+
     def _is_certain(self, fix: MadeFix) -> bool:
-        original = self.bench.unpatched.surveyed.survey
-        return not _needs_proof(fix) and evidence.is_confirmed(fix.finding, original)
+        return not _needs_proof(fix) and self._is_confirmed(fix)
+
+    def _is_doubtful(self, fix: MadeFix) -> bool:
+        """So unlikely to be needed that one run can dismiss all its like."""
+        if fix.finding.severity != "error":
+            return not self._is_confirmed(fix)
+        return not fix.is_safe and evidence.coverage(self.best, fix) == "not executed"
 
     def _may_be_disproved(self, fix: MadeFix) -> bool:
         is_executed = evidence.coverage(self.best, fix) == "executed"
@@ -140,6 +144,20 @@ class _Search:
         risk = "hold fixes that it does not need" if verdict.status == "passed" else "be unfinished"
         verdict.warnings.append(f"it stopped after {limit}, so the patch may {risk}")
         return verdict
+
+
+def _lessons(guidance: Guidance, survey: Survey) -> Iterator[Guidance]:
+    """Each adds to the last. Operands are moved only once the rules have nothing better."""
+    guidance = _knowing(guidance, survey.observations.facts)
+    yield guidance
+    if survey.mismatches:
+        guidance = replace(guidance, portability=True)
+        yield guidance
+        yield _knowing(guidance, Observations(strays=survey.observations.strays))
+
+
+def _knowing(guidance: Guidance, observations: Observations) -> Guidance:
+    return replace(guidance, observations=guidance.observations | observations)
 
 
 def _needs_proof(fix: MadeFix) -> bool:

@@ -58,4 +58,4 @@ def leave_models_bare() -> None:
         return real_get_attribute(module, name)
 
     nn.DataParallel.__new__ = staticmethod(construct)  # type: ignore[assignment,method-assign]
-    nn.Module.__getattr__ = get_attribute  # type: ignore[assignment,method-assign]
+    nn.Module.__getattr__ = get_attribute  # type: ignore[method-assign]

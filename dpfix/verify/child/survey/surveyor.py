@@ -17,7 +17,7 @@ from dpfix.verify.child.survey.bypasses import BypassWatch
 from dpfix.verify.child.survey.describing import Describer
 from dpfix.verify.child.survey.mismatches import MismatchLog
 from dpfix.verify.child.survey.probes import WATCHER, Probe, compile_watched
-from dpfix.verify.child.wrapped_calls import Observer, Perform
+from dpfix.verify.child.wrapped_calls import Observer, Perform, named_tensors
 from dpfix.verify.protocol import Span, Survey, is_within
 from dpfix.verify.virtual.calls import WrappedCall, active_calls, home_gpu
 from dpfix.verify.virtual.machine import machine
@@ -37,6 +37,7 @@ class Surveyor(Observer):
         self._values: set[tuple[Spot, bool, Seen]] = set()
         self._forwards: set[tuple[Definition, Definition]] = set()
         self._wrapped: set[Definition] = set()
+        self._time_major: set[Definition] = set()
         self._known_models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._mismatches = machine.on_mismatch = MismatchLog(self._by_file)
         self._bypasses = BypassWatch()
@@ -63,6 +64,8 @@ class Surveyor(Observer):
             definition = self._describer.definition
             if call.dim == 0 and len(call.gpus) > 1:
                 self._wrapped.add(definition(type(call.module)))
+                if _agree_in_dim_1(call):
+                    self._time_major.add(definition(type(call.module)))
             for module in call.module.modules():
                 forward = vars(module).get("forward", type(module).forward)
                 function = getattr(forward, "__func__", forward)
@@ -75,6 +78,7 @@ class Surveyor(Observer):
             frozenset(pair for pair in self._forwards if pair[0].path),
             frozenset(definition for definition in self._wrapped if definition.path),
             frozenset(self._mismatches.strays),
+            frozenset(self._time_major),
         )
         ran = {path: _spans_that_ran(probes) for path, probes in self._by_file.items()}
         reached = {probe.spot for probe in self._probes if probe.ran}
@@ -96,6 +100,12 @@ class Surveyor(Observer):
                 seen = self._describer.describe(value, home)
                 self._values.add((probe.spot, home is not None, seen))
         return value
+
+
+def _agree_in_dim_1(call: WrappedCall) -> bool:
+    tensors = named_tensors([call.args, call.kwargs], "")
+    sizes = {tensor.size(1) for _, tensor in tensors if tensor.dim() > 1}
+    return len(sizes) == 1 and sizes != {1}
 
 
 def _sort_of(value: Any) -> object:
