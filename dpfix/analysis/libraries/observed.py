@@ -11,6 +11,7 @@ from dpfix.analysis.domain.values import (
     UNKNOWN,
     Attribute,
     Choice,
+    External,
     Items,
     Lazy,
     Module,
@@ -75,7 +76,8 @@ def _note_if_time_major(frame: Frame, parameter: ast.arg, argument: Tensor) -> N
 
 def _is_unknown(value: Value) -> bool:
     is_a_guess = type(value) is Module and not (value.certain or value.cls)
-    return value is UNKNOWN or is_a_guess
+    is_some_layer = type(value) is External and value.name == "torch.nn.Module"
+    return value is UNKNOWN or is_a_guess or is_some_layer
 
 
 def _in_place_of_tensor(

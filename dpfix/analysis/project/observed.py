@@ -32,8 +32,11 @@ class Observed:
         self._values: dict[tuple[Spot, bool], list[Seen]] = defaultdict(list)
         self.imports: dict[Path, set[Path]] = defaultdict(set)
         """The files whose code each file got hold of, as through a registry."""
+        self.files_with_wrappers: set[Path] = set()
         for spot, in_replica, seen in sorted(observations.values):
             self._values[spot, in_replica].append(seen)
+            if seen.kind == "wrapper":
+                self.files_with_wrappers.add(Path(spot.path))
             self.imports[Path(spot.path)].update(Path(d.path) for d in _code_in(seen) if d.path)
 
     def values_in(self, source: SourceFile) -> SeenValues:

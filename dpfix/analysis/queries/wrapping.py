@@ -150,7 +150,8 @@ def _mentions_wrapper(program: Program, path: Path) -> bool:
             a and a.name in _WRAPPERS for a in imported
         )
 
-    return program.remember(("wraps", path), search)
+    is_seen = path in program.workspace.observed.files_with_wrappers
+    return is_seen or program.remember(("wraps", path), search)
 
 
 def _runs_of(
