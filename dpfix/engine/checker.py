@@ -10,10 +10,11 @@ from pathlib import Path
 from dpfix.analysis import Program, is_wrapped
 from dpfix.engine.diagnosing import diagnose, other_files, with_allowed_fix
 from dpfix.engine.findings import Finding, MadeFix, Skipped
-from dpfix.engine.fix_loop import Diagnoses, Diagnostics, Repair, Sources, Wanted, repair
+from dpfix.engine.fix_loop import Repair, Wanted, repair
 from dpfix.engine.guidance import without_cheating
 from dpfix.engine.interpreter import with_room_for_frames
 from dpfix.engine.locating import locate
+from dpfix.engine.passes import Diagnoses, Diagnostics, Sources
 from dpfix.engine.project import Project
 from dpfix.engine.results import FileResult
 from dpfix.engine.tasks import Job, Links, Outcome, Task

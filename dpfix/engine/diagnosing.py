@@ -5,8 +5,9 @@ from pathlib import Path
 
 from dpfix.analysis import Program
 from dpfix.engine.editable import Editable
-from dpfix.engine.fix_loop import Diagnostics, by_hand
+from dpfix.engine.fix_loop import by_hand
 from dpfix.engine.locating import fingerprints
+from dpfix.engine.passes import Diagnostics
 from dpfix.engine.paths import display_path
 from dpfix.engine.suppression import unsuppressed
 from dpfix.engine.tasks import Job

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dpfix.engine.conflicts import Batch
-from dpfix.engine.findings import Ranges
+from dpfix.engine.passes import Candidate, Diagnoses, Diagnostics, History, Made, Sources
 from dpfix.source.edits import Edit, compose, moved_range
 from dpfix.source.errors import SourceError
 from dpfix.source.files import SourceFile
@@ -16,44 +16,19 @@ from dpfix.transforms.diagnostic import Diagnostic, Fix
 MAX_PASSES = 10
 """For one file. Each linked file adds one, as its fixes may wait for those of the others."""
 
-Diagnostics = dict[str, Diagnostic]
-"""By fingerprint, in the order of the text."""
-Diagnoses = dict[Path, Diagnostics]
-Sources = dict[Path, SourceFile]
 Wanted = Callable[[Path, str, Diagnostic], bool]
 """Whether to make the fix of a file's diagnostic with this fingerprint."""
 _Problems = dict[tuple[Path, str, str], str]
 """What is wrong with the fixes of a rule, by file, rule and function."""
 
 
-@dataclass(frozen=True)
-class _Candidate:
-    """A fix that the settings allow."""
-
-    path: Path
-    key: str
-    diagnostic: Diagnostic
-    edits: dict[Path, tuple[Edit, ...]]
-
-
 class _BadFixes(Exception):
     """The fixes of some rules have gone wrong. That is a bug in those rules."""
 
-    def __init__(self, fixes: Iterable[_Candidate], problem: str) -> None:
+    def __init__(self, fixes: Iterable[Candidate], problem: str) -> None:
         self.problems: _Problems = {
             (fix.path, fix.diagnostic.code, fix.diagnostic.scope): problem for fix in fixes
         }
-
-
-@dataclass(frozen=True)
-class Made:
-    """A fix that some pass made."""
-
-    key: str
-    diagnostic: Diagnostic
-    source: SourceFile
-    """The file as that pass found it."""
-    ranges: Ranges
 
 
 @dataclass(frozen=True)
@@ -102,12 +77,14 @@ def _run_passes(
 ) -> dict[Path, Repair]:
     sources, current = originals, found
     totals: dict[Path, list[Edit]] = {path: [] for path in originals}
-    passes: list[tuple[Sources, list[_Candidate]]] = []
+    first_applied: list[Candidate] = []
+    history = History() if keeps_history else None
     for _ in range(MAX_PASSES + len(originals) - 1):
         stored_edits, applied = _plan(sources, _candidates(sources, current, wants))
         if not stored_edits:
             break
-        passes.append((sources, applied))
+        if history:
+            history.record(sources, current, applied)
         sources = dict(sources)
         for path, edits in stored_edits.items():
             patched = _patched(sources[path], edits)
@@ -115,57 +92,39 @@ def _run_passes(
                 raise _BadFixes(_culprits(sources[path], applied), "would not compile")
             sources[path] = patched
             totals[path] = compose(totals[path], edits, patched.document.stored)
+        first_applied = first_applied or applied
         # A fix can uncover a fault: a tensor that it moves meets one that it did not.
-        current = diagnose(sources)
+        current = history.with_lasting_keys(diagnose(sources)) if history else diagnose(sources)
     else:
         raise _BadFixes(applied, "would be needed again after each pass")
 
     def repair_of(path: Path) -> Repair:
-        fixed = {fix.key for _, first in passes[:1] for fix in first if fix.path == path}
-        if passes:
+        fixed = {fix.key for fix in first_applied if fix.path == path}
+        if first_applied:
             fixed |= _vanished(
                 originals[path], found[path], sources[path], current[path], totals[path]
             )
-        own = tuple(fix for fix in made if fix.source.path == path)
+        own = tuple(fix for fix in history.made if fix.source.path == path) if history else ()
         return Repair(found[path], sources[path], totals[path], fixed, current[path], own)
 
-    made = _history(passes) if keeps_history else []
     return {path: repair_of(path) for path in originals}
 
 
-def _history(passes: list[tuple[Sources, list[_Candidate]]]) -> list[Made]:
-    """Each fix, with the ranges of the final text that it wrote."""
-    made: list[Made] = []
-    for sources, applied in passes:
-        edits = {
-            path: sorted({edit for fix in applied for edit in fix.edits.get(path, ())})
-            for path in sources
-        }
-        for fix in applied:
-            ranges = tuple((p, e.start, e.end) for p, own in fix.edits.items() for e in own)
-            made.append(Made(fix.key, fix.diagnostic, sources[fix.path], ranges))
-        for at, fix_made in enumerate(made):
-            # An insertion's empty range comes back reversed, around the new text.
-            moved = ((p, moved_range(start, end, edits[p])) for p, start, end in fix_made.ranges)
-            made[at] = replace(fix_made, ranges=tuple((p, min(r), max(r)) for p, r in moved))
-    return made
-
-
-def _candidates(sources: Sources, diagnoses: Diagnoses, wants: Wanted) -> Iterable[_Candidate]:
+def _candidates(sources: Sources, diagnoses: Diagnoses, wants: Wanted) -> Iterable[Candidate]:
     for path, diagnostics in diagnoses.items():
         for key, diagnostic in diagnostics.items():
             fix = diagnostic.fix
             if fix and wants(path, key, diagnostic):
                 others = {other.source.path: other.edits for other in fix.elsewhere}
-                candidate = _Candidate(path, key, diagnostic, {path: fix.edits, **others})
+                candidate = Candidate(path, key, diagnostic, {path: fix.edits, **others})
                 if any(o.source.text != sources[o.source.path].text for o in fix.elsewhere):
                     raise _BadFixes([candidate], "would edit an outdated version of another file")
                 yield candidate
 
 
 def _plan(
-    sources: Sources, candidates: Iterable[_Candidate]
-) -> tuple[dict[Path, list[Edit]], list[_Candidate]]:
+    sources: Sources, candidates: Iterable[Candidate]
+) -> tuple[dict[Path, list[Edit]], list[Candidate]]:
     """The stored edits of one pass. A fix that overlaps an earlier one, in any file, waits."""
     batches = {path: Batch() for path in sources}
     applied = []
@@ -202,7 +161,7 @@ def _changed(source: SourceFile, other: SourceFile) -> list[ast.stmt]:
     ]
 
 
-def _culprits(source: SourceFile, applied: list[_Candidate]) -> list[_Candidate]:
+def _culprits(source: SourceFile, applied: list[Candidate]) -> list[Candidate]:
     """The fixes that break the file by themselves. If none does, all that edit it are to blame."""
     stored_edits = source.document.stored_edits
     editing = [fix for fix in applied if fix.edits.get(source.path)]

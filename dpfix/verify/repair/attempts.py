@@ -79,8 +79,10 @@ class Attempt:
         return [fix for file in self.result.files for fix in file.made]
 
     def without(self, *fixes: MadeFix) -> Guidance:
-        withheld = self.guidance.withheld.union(fix.finding.fingerprint for fix in fixes)
-        return replace(self.guidance, withheld=withheld)
+        """Several findings may share one fix."""
+        edits = {fix.ranges for fix in fixes}
+        keys = (fix.finding.fingerprint for fix in self.fixes if fix.ranges in edits)
+        return replace(self.guidance, withheld=self.guidance.withheld.union(keys))
 
     @cached_property
     def trial(self) -> Report:

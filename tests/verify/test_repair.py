@@ -1,0 +1,400 @@
+"""`verify --repair`: what runs teach the rules, which fixes stay, and what is never done."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from textwrap import dedent, indent
+
+import pytest
+
+from tests.verify import forks
+
+pytestmark = [forks.needs_torch, pytest.mark.usefixtures("forked")]
+
+TRAIN = "model(torch.randn(8, 4).cuda()).pow(2).mean().backward()"
+BY_NAME = 'globals()["teN"[::-1]]'
+LIBRARY = """
+import torch
+
+def table():
+    return torch.ones(4)
+
+def shifted(x):
+    return x + torch.ones(4)
+
+def apply(function, *arguments):
+    return function(*arguments)
+"""
+WITH_LIBRARY = "import sys\nsys.path.append('env/site-packages')\nimport library"
+
+
+def program(forward, init="", *, methods="", before="", build="Net", script=TRAIN, args="x"):
+    def block(text, depth):
+        return indent(dedent(text).strip("\n"), "    " * depth)
+
+    return "\n".join(
+        [
+            block(before, 0),
+            "class Net(nn.Module):",
+            "    def __init__(self, *given):",
+            "        super().__init__()",
+            "        self.fc = nn.Linear(4, 4)",
+            block(init, 2),
+            block(methods, 1),
+            f"    def forward(self, {args}):",
+            block(forward, 2),
+            f"model = nn.DataParallel({build}()).cuda()",
+            block(script, 0),
+            "",
+        ]
+    )
+
+
+@pytest.fixture
+def repair(write_script, dpfix):
+    """Gives the JSON report, with the patch's new lines as `added`."""
+
+    def run(code, *flags):
+        done = dpfix("verify", "--repair", "--output-format=json", write_script(code), *flags)
+        report = json.loads(done.stdout)
+        lines = report["repair"]["patch"].splitlines()
+        added = [line[1:].strip() for line in lines if line[:1] == "+" and line[:3] != "+++"]
+        assert done.returncode == {"passed": 0, "failed": 1, "untested": 2}[report["status"]]
+        return {**report, **report["repair"], "added": added}
+
+    return run
+
+
+@pytest.fixture
+def library(tmp_path):
+    path = tmp_path / "env" / "site-packages" / "library.py"
+    path.parent.mkdir(parents=True)
+    path.write_text(LIBRARY)
+    return path
+
+
+def codes(entries):
+    return [entry["code"] for entry in entries]
+
+
+HIDDEN_METHOD = program(
+    'return getattr(self, "nur"[::-1])(x)',
+    'self.offset = getattr(torch, "seno"[::-1])(4)',
+    methods="def run(self, x):\n    return self.fc(x) + self.offset",
+    build=BY_NAME,
+)
+MOVED = "return self.fc(x) + self.offset.to(x.device)"
+
+
+def test_a_run_shows_the_rules_what_reading_cannot(write_script, dpfix):
+    script = write_script(HIDDEN_METHOD)
+    assert dpfix("verify", script).returncode == 1
+    done = dpfix("verify", "--repair", "--fix", script)
+    assert done.returncode == 0
+    assert "Wrote script.py." in done.stderr
+    assert MOVED in Path(script).read_text()
+    assert "Verified: the unchanged code" in dpfix("verify", "--repair", script).stdout
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda text: text.encode(),
+        lambda text: b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode(),
+        lambda text: b"# coding: latin-1\n" + text.encode("latin-1"),
+    ],
+)
+def test_with_diff_standard_output_is_a_patch(write_script, saved):
+    path = Path(write_script(HIDDEN_METHOD.replace("return self.fc", "'éé'; return self.fc")))
+    original = saved(path.read_text())
+    path.write_bytes(original)
+    command = [sys.executable, "-m", "dpfix", "verify", "--repair", "--diff", path]
+    done = subprocess.run(command, capture_output=True, check=True)
+    assert b"executed     script.py:" in done.stderr
+    assert path.read_bytes() == original
+    subprocess.run(["git", "apply", "-"], input=done.stdout, check=True)
+    assert MOVED.encode() in path.read_bytes()
+
+
+def test_a_model_from_a_registry_in_another_file(write_script, repair):
+    model = program("return self.fc(x.view(self.rows, 4))", "self.rows = given[0]", script="")
+    write_script(model.rpartition("model =")[0].replace("rows", "batch_size"), "zoo/small.py")
+    report = repair(f"""
+        import importlib
+        name = "zoo." + "small"
+        model = nn.DataParallel(importlib.import_module(name).Net(8)).cuda()
+        {TRAIN}
+    """)
+    assert (report["status"], report["patched"]) == ("passed", ["zoo/small.py"])
+    assert codes(report["fixes"]) == ["DPF503"]
+
+
+def test_a_tensor_that_a_library_makes_is_moved_in_the_project(repair, library):
+    report = repair(program("return self.fc(x) + library.table()", before=WITH_LIBRARY), "--fix")
+    assert report["added"] == ["return self.fc(x) + library.table().to(x.device)"]
+    assert codes(report["fixes"]) == ["DPF103"]
+    assert report["written"]
+    assert library.read_text() == LIBRARY
+
+
+def test_a_fault_in_a_library_is_reported_at_its_line(repair, library):
+    report = repair(program("return library.shifted(self.fc(x))", before=WITH_LIBRARY), "--fix")
+    assert (report["status"], report["patch"]) == ("failed", "")
+    assert report["advice"][0].startswith("env/site-packages/library.py:8 is outside the project")
+    assert library.read_text() == LIBRARY
+
+
+def test_where_no_rule_can_follow_the_operands_are_moved(repair, library):
+    forward = "return library.apply(join, self.fc(x), *STORE)"
+    before = f"""{WITH_LIBRARY}
+STORE = library.apply(eval, "torch.ones(4), torch.ones(4)", globals())
+def join(h, low, high):
+    return torch.cat([low, h.flatten(), high])[4:-4].view(-1, 4)
+"""
+    report = repair(program(forward, before=before))
+    assert report["status"] == "passed"
+    assert report["added"] == [
+        "return torch.cat([low.to(h.device), h.flatten(), high.to(h.device)])[4:-4].view(-1, 4)"
+    ]
+    assert codes(report["fixes"]) == ["DPF108", "DPF108"]
+
+
+def test_the_real_batch_dim(repair):
+    script = "model(torch.randn(6, 8, 4).cuda()).pow(2).mean().backward()"
+    report = repair(program("return self.fc(x).cumsum(0)", script=script))
+    assert report["status"] == "passed"
+    assert report["added"] == ["model = nn.DataParallel(Net(), dim=1).cuda()"]
+
+
+def test_the_fields_of_a_batch_object(repair):
+    before = """
+    class Batch:
+        def __init__(self, **fields):
+            vars(self).update(fields)
+    """
+    script = """
+    for batch in eval("[Batch(points=torch.randn(8, 4).cuda())]"):
+        model(batch).pow(2).mean().backward()
+    """
+    code = program("return self.fc(batch.points)", before=before, script=script, args="batch")
+    report = repair(code)
+    assert (report["status"], codes(report["fixes"])) == ("passed", ["DPF501"])
+
+
+def test_an_output_that_is_one_number_for_each_gpu(repair):
+    forward = 'return getattr(F, "ssol_esm"[::-1])(self.fc(x), x)'
+    script = "loss = model(torch.randn(8, 4).cuda())\nloss.backward()"
+    report = repair(program(forward, build=BY_NAME, script=script))
+    assert report["status"] == "passed"
+    assert ".mean()" in report["added"][0]
+
+
+def test_state_that_a_replica_drops_is_named(repair):
+    forward = "self.calls += 1\nreturn self.fc(x) * self.calls"
+    report = repair(program(forward, "self.calls = 0", build=BY_NAME, script=f"{TRAIN}\n{TRAIN}"))
+    assert (report["status"], codes(report["findings"])) == ("failed", ["DPF303"])
+    assert "Count outside the wrapper" in report["advice"][0]
+
+
+def test_only_the_unsafe_fixes_that_the_run_proves_stay(repair):
+    script = f"{TRAIN}\nprint(model.fc.in_features)\nif os.getenv('NO'):\n    print(model.fc.bias)"
+    report = repair(program("return self.fc(x)", before="import os", script=script))
+    assert report["status"] == "passed"
+    assert report["added"] == ["print(model.module.fc.in_features)"]
+    assert [(f["code"], f["reason"]) for f in report["left_out"]] == [("DPF403", "unproved")]
+    assert codes(report["findings"]) == ["DPF403"]
+
+
+def test_nothing_stays_for_a_fault_that_the_run_disproves(repair, dpfix):
+    forward = """
+    one = torch.ones(4).sum(int("0"))
+    return self.fc(x) * one + torch.ones(4) + torch.ones(4).cuda()
+    """
+    report = repair(program(forward))
+    assert dpfix("--output-format=concise", "script.py").stdout.count("DPF") == 3
+    assert report["status"] == "passed"
+    assert report["added"] == [
+        "return self.fc(x) * one + torch.ones(4, device=x.device) + torch.ones(4).cuda()"
+    ]
+    assert [(f["code"], f["reason"]) for f in report["left_out"]] == [("DPF103", "not needed")]
+
+
+def test_a_safe_fix_on_a_path_not_taken_stays_and_is_marked(repair, dpfix):
+    forward = """
+    h = self.fc(x) + torch.ones(4)
+    return h if self.training else h + torch.zeros(4)
+    """
+    report = repair(program(forward))
+    assert [fix["coverage"] for fix in report["fixes"]] == ["executed", "not executed"]
+    assert "\nonly read    script.py:13: DPF103" in dpfix("verify", "--repair", "script.py").stdout
+
+
+def test_a_fix_that_changes_no_number_but_the_checkpoint_stays(repair):
+    forward = "return self.fc(x) * self.scale.to(x.device)"
+    report = repair(program(forward, "self.scale = nn.Parameter(torch.ones(4)).cuda()"))
+    assert (report["status"], codes(report["fixes"])) == ("passed", ["DPF302"])
+
+
+def test_an_assertion_is_never_changed(repair):
+    report = repair(program("return self.fc(x)", script=f"{TRAIN}\nassert model.fc.in_features"))
+    assert (report["status"], report["patch"]) == ("failed", "")
+    assert "--repair never changes an assertion" in report["advice"][0]
+
+
+def test_training_is_never_sent_past_the_wrapper(repair):
+    script = "model.fc(model(torch.randn(8, 4).cuda())).pow(2).mean().backward()"
+    report = repair(program("return self.fc(x)", script=script))
+    assert (report["status"], report["patch"]) == ("failed", "")
+    assert [fix["reason"] for fix in report["left_out"]] == ["bypasses the wrapper"]
+
+
+def test_the_wrap_its_gpus_and_the_hyperparameters_stay_though_the_numbers_differ(repair):
+    script = """
+    model = nn.DataParallel(model.module, device_ids=[0, 1])
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for batch in torch.utils.data.DataLoader(torch.randn(7, 4), batch_size=4):
+        model(batch.cuda()).pow(2).mean().backward()
+        optimizer.step()
+    """
+    forward = "h = self.fc(x) + torch.ones(4)\nreturn h - h.mean(0)"
+    report = repair(program(forward, script=script), "--fix")
+    assert (report["status"], report["written"]) == ("failed", False)
+    assert report["added"] == ["h = self.fc(x) + torch.ones(4, device=x.device)"]
+    assert report["comparison"]["first_difference"]["location"] == "script.py:13"
+
+
+def test_what_is_unfinished_is_printed_and_not_written(write_script, dpfix):
+    script = write_script(program("h = self.fc(x) + torch.ones(4)\nreturn h.cumsum(0)"))
+    original = Path(script).read_bytes()
+    done = dpfix("verify", "--repair", "--fix", script)
+    assert done.returncode == 1
+    assert "+        h = self.fc(x) + torch.ones(4, device=x.device)" in done.stdout
+    assert "where        script.py:13" in done.stdout
+    assert "to change    script.py:13: " in done.stdout
+    assert "Nothing was written" in done.stderr
+    assert Path(script).read_bytes() == original
+
+
+def test_one_model_with_no_script(repair):
+    code = HIDDEN_METHOD.partition("model =")[0]
+    report = repair(code, "--model", "Net()", "--input", "torch.randn(8, 4)")
+    assert (report["status"], report["added"]) == ("passed", [MOVED])
+
+
+def test_an_original_that_no_wrapper_lets_start_is_compared_bare(repair):
+    script = f"if not hasattr(model, 'fc'):\n    raise ValueError\n{TRAIN}"
+    report = repair(program("return self.fc(x)", script=script))
+    assert report["status"] == "passed"
+    assert "it ran without one" in report["comparison"]["note"]
+
+
+@pytest.mark.parametrize("runs", [1, 2, 3, 4, 5])
+def test_a_patch_is_not_written_if_the_runs_end_before_it_is_proved(repair, runs):
+    report = repair(HIDDEN_METHOD, "--fix", f"--max-runs={runs}")
+    assert (report["runs"], report["written"]) == (runs, False)
+    assert report["status"] != "passed"
+    assert "(--max-runs)" in f"{report['reason']}{report['warnings']}"
+
+
+def test_a_script_that_cannot_start_is_not_tested(repair):
+    report = repair("import missing\n" + HIDDEN_METHOD, "--fix")
+    assert (report["status"], report["runs"], report["written"]) == ("untested", 1, False)
+
+
+def test_a_file_that_is_edited_meanwhile_is_not_overwritten(write_script, dpfix, monkeypatch):
+    script, launch = Path(write_script(HIDDEN_METHOD)), forks.launch
+    edited = script.read_text() + "# a new line\n"
+
+    def edit_and_launch(job):
+        if job.role == "record-split":
+            script.write_text(edited)
+        return launch(job)
+
+    monkeypatch.setattr(forks, "launch", edit_and_launch)
+    done = dpfix("verify", "--repair", "--fix", script)
+    assert done.returncode == 2
+    assert "it changed while dpfix ran" in done.stderr
+    assert script.read_text() == edited
+
+
+def test_watching_does_not_change_what_code_does(repair):
+    before = '''
+    import dataclasses, enum, pickle
+    class Kind(enum.Enum):
+        ONE = 1
+    @dataclasses.dataclass(slots=True)
+    class Point:
+        x: "Missing" = Kind.ONE
+    class Touchy:
+        def __getattribute__(self, name):
+            raise SystemExit(name)
+    def documented(a, /, *, b=Kind.ONE):
+        """Text."""
+        match a:
+            case Point(x=Kind.ONE) if (c := b.value):
+                yield f"{c!r:>{c}}", sorted(locals())
+    touchy = Touchy()
+    touchy = [touchy][0]
+    assert documented.__doc__ == "Text."
+    assert list(documented(pickle.loads(pickle.dumps(Point())))) == [("1", ["a", "b", "c"])]
+    '''
+    report = repair(dedent(before) + HIDDEN_METHOD)
+    assert (report["status"], report["added"]) == ("passed", [MOVED])
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--diff"],
+        ["--fix"],
+        ["--repair", "--diff", "--fix"],
+        ["--repair", "--diff", "--output-format=json"],
+    ],
+)
+def test_options_that_do_not_go_together(write_script, dpfix, flags):
+    done = dpfix("verify", write_script(""), *flags)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "--diff" in done.stderr
+
+
+SLOW_ONCE_PATCHED = f"""
+{TRAIN}
+if "to" in Net.run.__code__.co_names:
+    open("script.py", "w").close()
+    os.mkdir(os.path.join(tempfile.gettempdir(), "asleep"))
+    time.sleep(200)
+"""
+
+
+def start_slow_repair(write_script, temporary, *flags):
+    temporary.mkdir()
+    script = write_script(f"import os, tempfile, time\n{HIDDEN_METHOD}{SLOW_ONCE_PATCHED}")
+    return subprocess.Popen(
+        [sys.executable, "-m", "dpfix", "verify", "--repair", "--fix", script, *flags],
+        env={**os.environ, "TMPDIR": temporary},
+        stdout=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+
+
+def test_ctrl_c_leaves_every_file_as_it_was(write_script, tmp_path):
+    process = start_slow_repair(write_script, tmp_path / "temporary")
+    original = Path("script.py").read_bytes()
+    while process.poll() is None and not (tmp_path / "temporary" / "asleep").exists():
+        time.sleep(0.1)
+    process.send_signal(signal.SIGINT)
+    assert process.communicate()[0] == ""
+    assert process.returncode == 130
+    assert Path("script.py").read_bytes() == original
+    assert not any((tmp_path / "temporary").iterdir())
+
+
+def test_the_time_limit_ends_a_run(write_script, tmp_path):
+    process = start_slow_repair(write_script, tmp_path / "temporary", "--time-limit=6")
+    assert "6 s (--time-limit)" in process.communicate()[0]
+    assert process.returncode != 0
