@@ -133,6 +133,12 @@ def test_a_model_from_a_registry_in_another_file(write_script, repair):
     assert codes(report["fixes"]) == ["DPF503"]
 
 
+def test_two_layers_of_one_class_are_not_taken_for_one(repair):
+    init = 'self.trunk = eval("nn.Linear(4, 4)")\nself.heads = eval("[nn.Linear(4, 4)]")'
+    report = repair(program("return self.heads[0](self.trunk(x))", init))
+    assert (report["status"], codes(report["fixes"])) == ("passed", ["DPF201"])
+
+
 def test_a_tensor_that_a_library_makes_is_moved_in_the_project(repair, library):
     report = repair(program("return self.fc(x) + library.table()", before=WITH_LIBRARY), "--fix")
     assert report["added"] == ["return self.fc(x) + library.table().to(x.device)"]

@@ -178,7 +178,9 @@ def _single(frame: Frame, node: ast.expr | ast.arg, seen: Seen) -> Value:
     if seen.kind == "none":
         return Plain("none")
     if seen.kind in ("module", "wrapper", "object"):
-        # One value for each run, so that what a script does to a model adds up.
+        if isinstance(node, ast.Call) or not frame.run.is_script:
+            return _instance(frame, node, seen)
+        # A script that reads a model again gets the same one, so that what it does adds up.
         key = ("seen", frame.run, seen.definition, seen.members)
         return frame.run.program.remember(key, lambda: _instance(frame, node, seen), UNKNOWN)
     path, name = seen.definition
