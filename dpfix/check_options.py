@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from dpfix import __version__
+from dpfix.transforms.diagnostic import Destination
 
 
 class OutputFormat(StrEnum):
@@ -40,6 +41,10 @@ def check(
     ] = None,
     diff: Annotated[bool, _flag("--diff", help="Print the patch, and change nothing.")] = False,
     fix: Annotated[bool, _flag("--fix", help="Write the patch to the files.")] = False,
+    to: Annotated[
+        Destination | None,
+        typer.Option(help="Migrate training scripts to several GPUs.", show_default=False),
+    ] = None,
     unsafe_fixes: Annotated[
         bool | None,
         _flag("--unsafe-fixes/--no-unsafe-fixes", help="Include fixes that may change behaviour."),
@@ -104,6 +109,7 @@ def check(
         assume_wrapped=assume_wrapped,
         torch_version=torch_version,
         baseline=baseline,
+        to=to,
     )
     request = Request(
         paths=paths or [],

@@ -18,6 +18,7 @@ from dpfix.engine.overrides import Overrides
 from dpfix.engine.paths import real_path
 from dpfix.source.errors import SourceError
 from dpfix.source.storage import write_atomically
+from dpfix.transforms.diagnostic import Destination
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -44,6 +45,10 @@ def batch(
     ignore: Annotated[
         list[str] | None, typer.Option(metavar="CODES", help="Not these rules.")
     ] = None,
+    to: Annotated[
+        Destination | None,
+        typer.Option(help="Migrate training scripts to several GPUs.", show_default=False),
+    ] = None,
     assume_wrapped: Annotated[
         bool,
         typer.Option("--assume-wrapped", help="Treat models as if DataParallel wrapped them."),
@@ -67,6 +72,7 @@ def batch(
         unsafe_fixes=unsafe_fixes,
         assume_wrapped=assume_wrapped,
         torch_version=torch_version,
+        to=to,
     )
     try:
         settings_for = overrides.resolve()

@@ -1,11 +1,12 @@
 """The engine's front door: check files, and write what the check proposes."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+from dpfix.analysis import Imports
 from dpfix.engine.baseline import read_fingerprints
 from dpfix.engine.discovery import find_targets
 from dpfix.engine.findings import Skipped
@@ -13,6 +14,7 @@ from dpfix.engine.guidance import Guidance
 from dpfix.engine.linking import check_jobs
 from dpfix.engine.paths import display_path, real_path
 from dpfix.engine.pins import pinned_torch
+from dpfix.engine.project import Project
 from dpfix.engine.results import FileResult, Result
 from dpfix.engine.roots import RootFinder
 from dpfix.engine.settings import Settings, SettingsError, load_settings
@@ -66,7 +68,9 @@ def _check(
     named = [real if os.path.exists(real := real_path(path)) else path for path in given]
     settings_for = _per_folder(settings)
     targets, unreadable = find_targets(named, settings_for)
-    plan = _planner(settings_for, RootFinder(cwd, named), patch)
+    roots = RootFinder(cwd, named)
+    targets = sorted({*targets, *_imported_by(set(targets) & set(named), settings_for, roots)})
+    plan = _planner(settings_for, roots, patch)
     planned = (plan(path, display_path(path, cwd)) for path in targets)
     outcomes = check_jobs([replace(job, guidance=guidance) for job in planned], jobs)
     outcomes += [Skipped(display_path(path, cwd), reason) for path, reason in unreadable]
@@ -131,6 +135,16 @@ def write_fixes(result: Result) -> Result:
             for file in group
         ]
     return _collect(outcomes)
+
+
+def _imported_by(
+    named: set[Path], settings_for: Callable[[Path], Settings], roots: RootFinder
+) -> Iterator[Path]:
+    """A migration is of a whole program, so a script's project files are targets too."""
+    imports_in = cache(lambda root: Imports(Project(root)))
+    for script in (path for path in named if settings_for(path.parent).to):
+        needed = imports_in(roots.root_of(script.parent)).needed_by(script)
+        yield from (path for path in needed if not settings_for(path.parent).excludes(path))
 
 
 def _per_folder(settings: SettingsSource) -> Callable[[Path], Settings]:

@@ -12,6 +12,7 @@ from dpfix.engine.settings import (
     parse_patterns,
     parse_torch_version,
 )
+from dpfix.transforms.diagnostic import Destination
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Overrides:
     assume_wrapped: bool = False
     torch_version: str | None = None
     baseline: Path | None = None
+    to: Destination | None = None
 
     def resolve(self) -> Callable[[Path], Settings]:
         """The settings for the files in each folder. Raises `SettingsError` for a bad option."""
@@ -51,6 +53,7 @@ class Overrides:
                 assume_wrapped=stored.assume_wrapped or self.assume_wrapped,
                 torch_version=version or stored.torch_version,
                 baseline=self.baseline or stored.baseline,
+                to=self.to or stored.to,
             )
 
         everywhere = apply(load_settings(Path(), config=self.config) if self.config else Settings())

@@ -9,7 +9,7 @@ from typing import Any
 
 from dpfix import transforms
 from dpfix.engine.patterns import Patterns
-from dpfix.transforms.diagnostic import Options
+from dpfix.transforms.diagnostic import Destination, Options
 from dpfix.transforms.rule import Rule
 
 VERSION = 1
@@ -31,6 +31,7 @@ class Settings:
     assume_wrapped: bool = False
     torch_version: tuple[int, int] | None = None
     baseline: Path | None = None
+    to: Destination | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.select, str) or isinstance(self.ignore, str):
@@ -43,13 +44,15 @@ class Settings:
             raise SettingsError("fixes use `.to` and `.device`, which need torch 0.4 or later")
         if not isinstance(self.baseline, Path | None):
             raise SettingsError("`baseline` takes a `pathlib.Path`")
+        if self.to is not None:
+            _destination(self.to)
         for selector in (*self.select, *self.ignore):
             if selector != "ALL" and not any(_selects(selector, c) for c in transforms.all_rules()):
                 raise SettingsError(f"unknown rule code {selector!r}; `dpfix explain` lists them")
 
     @property
     def options(self) -> Options:
-        return Options(assume_wrapped=self.assume_wrapped, torch_version=self.torch_version)
+        return Options(self.assume_wrapped, self.torch_version, self.to and Destination(self.to))
 
     @property
     def rules(self) -> list[Rule]:
@@ -149,6 +152,7 @@ def _from_table(table: object, path: Path) -> Settings:
         "assume-wrapped": _boolean,
         "torch-version": parse_torch_version,
         "baseline": lambda value: folder / _string(value),
+        "to": _destination,
     }
     if (version := table.get("version", VERSION)) != VERSION:
         raise SettingsError(f"{path}: settings version {version!r}, but this dpfix reads {VERSION}")
@@ -166,6 +170,12 @@ def _from_table(table: object, path: Path) -> Settings:
         return Settings(**values)
     except SettingsError as error:
         raise SettingsError(f"{path}: {error}") from None
+
+
+def _destination(value: object) -> Destination:
+    if value not in list(Destination):
+        raise SettingsError(f'expected "ddp" or "dataparallel", not {value!r}')
+    return Destination(str(value))
 
 
 def _string(value: object) -> str:

@@ -1,6 +1,7 @@
 """What a rule reports."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Literal
 
 from dpfix.source.edits import Edit
@@ -11,6 +12,13 @@ Severity = Literal["error", "portability", "warning", "note"]
 Safety = Literal["safe", "unsafe"]
 
 
+class Destination(StrEnum):
+    """What `--to` migrates a training program to."""
+
+    DDP = "ddp"
+    DATAPARALLEL = "dataparallel"
+
+
 @dataclass(frozen=True)
 class Options:
     """The settings that change what rules find or write."""
@@ -18,6 +26,7 @@ class Options:
     assume_wrapped: bool = False
     torch_version: tuple[int, int] | None = None
     """The oldest torch that patched code must run on. None means a current one."""
+    to: Destination | None = None
 
     def supports(self, major: int, minor: int) -> bool:
         return self.torch_version is None or self.torch_version >= (major, minor)

@@ -55,6 +55,17 @@ class Imports:
             self._dependents[path] = sorted(found - {path})
         return self._dependents[path]
 
+    def needed_by(self, path: Path) -> list[Path]:
+        """The files that `path` imports, directly or through others, and their packages."""
+        found, queue = {path}, [path]
+        for file in queue:
+            packages = (self._modules.get(str(folder)) for folder in file.parents)
+            above = {p for p in packages if p and p.name == "__init__.py" and file != path}
+            fresh = (self.imported_by(file) | above) - found
+            found |= fresh
+            queue += fresh
+        return sorted(found - {path})
+
     def words(self, path: Path) -> frozenset[str]:
         if path not in self._words:
             self._words[path] = frozenset(_WORD.findall(self._workspace.text(path)))
