@@ -166,6 +166,8 @@ from dpfix.analysis.queries.wrapping import (
 )
 from dpfix.analysis.runs.parameters import supplied_arguments
 from dpfix.analysis.runs.starts import Summary
+from dpfix.analysis.training.doubts import Doubt
+from dpfix.analysis.training.survey import TrainingProgram, training_program
 
 __all__ = [
     "ITERATORS",
@@ -186,6 +188,7 @@ __all__ = [
     "Context",
     "Device",
     "Distributed",
+    "Doubt",
     "Entry",
     "Event",
     "Facts",
@@ -226,6 +229,7 @@ __all__ = [
     "Term",
     "TermScope",
     "Trace",
+    "TrainingProgram",
     "Type",
     "Use",
     "Value",
@@ -346,6 +350,7 @@ __all__ = [
     "tensors_in",
     "torch_api",
     "trace_of",
+    "training_program",
     "unconverted",
     "unpickled_on_the_cpu",
     "uses_one_gpu",

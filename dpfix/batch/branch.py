@@ -62,7 +62,8 @@ def _patched_tree(folder: Path, head: str, result: Result, index: Path) -> str:
     for file in result.files:
         if file.patch:
             blob = git.run("hash-object", "-w", "--no-filters", "--stdin", stdin=file.patched)
-            entries.append(f"{stored[file.path].mode} {blob}\t{file.path}\0")
+            mode = "100644" if file.is_new else stored[file.path].mode
+            entries.append(f"{mode} {blob}\t{file.path}\0")
     git.run("read-tree", head)
     git.run("update-index", "-z", "--index-info", stdin=os.fsencode("".join(entries)))
     return git.run("write-tree")

@@ -12,6 +12,7 @@ from dpfix.engine.discovery import find_targets
 from dpfix.engine.findings import Skipped
 from dpfix.engine.guidance import Guidance
 from dpfix.engine.linking import check_jobs
+from dpfix.engine.new_files import with_new_files
 from dpfix.engine.paths import display_path, real_path
 from dpfix.engine.pins import pinned_torch
 from dpfix.engine.project import Project
@@ -19,7 +20,8 @@ from dpfix.engine.results import FileResult, Result
 from dpfix.engine.roots import RootFinder
 from dpfix.engine.settings import Settings, SettingsError, load_settings
 from dpfix.engine.tasks import Job
-from dpfix.source.rewriting import Rewrite, rewrite_together
+from dpfix.source.rewriting import rewrite_together
+from dpfix.transforms.diagnostic import Destination
 
 __all__ = [
     "FileResult",
@@ -73,6 +75,7 @@ def _check(
     plan = _planner(settings_for, roots, patch)
     planned = (plan(path, display_path(path, cwd)) for path in targets)
     outcomes = check_jobs([replace(job, guidance=guidance) for job in planned], jobs)
+    outcomes = with_new_files(outcomes, cwd)
     outcomes += [Skipped(display_path(path, cwd), reason) for path, reason in unreadable]
     return _collect(outcomes)
 
@@ -110,6 +113,8 @@ def check_source(
     settings_for = _per_folder(settings)
     if settings_for(path.parent).excludes_named(path):
         return _collect([])
+    if settings_for(path.parent).to is Destination.DDP and patch:
+        raise SettingsError("--to ddp adds a file, so it cannot patch standard input")
     plan = _planner(settings_for, RootFinder(cwd, [path]), patch)
     job = plan(path, display_path(path, cwd) if filename else "-")
     return _collect(check_jobs([replace(job, data=data)], 1))
@@ -123,7 +128,7 @@ def write_fixes(result: Result) -> Result:
     outcomes: list[FileResult | Skipped] = [*result.skipped]
     for group in result.groups:
         patched = {file.absolute_path: file for file in group if file.patch}
-        problems = rewrite_together([Rewrite(p, f.original, f.patched) for p, f in patched.items()])
+        problems = rewrite_together([file.rewrite for file in patched.values()])
         if not problems:
             outcomes += group
             continue

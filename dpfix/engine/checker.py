@@ -137,7 +137,8 @@ def _wanted(task: Task) -> Wanted:
 
 
 def _is_wrapped(job: Job, program: Program, source: SourceFile) -> bool | None:
-    return job.settings.assume_wrapped or is_wrapped(program, program.file_of(source))
+    is_assumed = job.settings.assume_wrapped or job.settings.to is not None
+    return is_assumed or is_wrapped(program, program.file_of(source))
 
 
 def _read(job: Job, project: Project) -> SourceFile:
@@ -200,6 +201,7 @@ def _result(
         remaining=_findings(job, repaired.remaining, repaired.source),
         patched=repaired.source.document.encode(),
         patch=unified_diff(job.name, source.document, edits) if edits else b"",
+        created=repaired.created,
         made=tuple(
             MadeFix(locate(fix.diagnostic, fix.key, fix.source, job.name, job.cwd), fix.ranges)
             for fix in repaired.made

@@ -40,6 +40,7 @@ class ProposedFix:
     """All the edits of a fix that changes another file, each with its path.
 
     They are apart from `edits`, so that a reader who knows only that field applies no half fix.
+    One for a file that does not exist yet inserts all its text.
     """
 
     @property

@@ -11,7 +11,7 @@ from dpfix.source.edits import Edit, compose, moved_range
 from dpfix.source.errors import SourceError
 from dpfix.source.files import SourceFile
 from dpfix.source.parsing import compiles
-from dpfix.transforms.diagnostic import Diagnostic, Fix
+from dpfix.transforms.diagnostic import Diagnostic, Fix, NewFile
 
 MAX_PASSES = 10
 """For one file. Each linked file adds one, as its fixes may wait for those of the others."""
@@ -41,6 +41,7 @@ class Repair:
     fixed: set[str]
     remaining: Diagnostics
     made: tuple[Made, ...] = ()
+    created: tuple[NewFile, ...] = ()
 
 
 def repair(
@@ -78,11 +79,14 @@ def _run_passes(
     sources, current = originals, found
     totals: dict[Path, list[Edit]] = {path: [] for path in originals}
     first_applied: list[Candidate] = []
+    created: dict[Path, tuple[NewFile, ...]] = dict.fromkeys(originals, ())
     history = History() if keeps_history else None
     for _ in range(MAX_PASSES + len(originals) - 1):
         stored_edits, applied = _plan(sources, _candidates(sources, current, wants))
         if not stored_edits:
             break
+        for fix in applied:
+            created[fix.path] += fix.diagnostic.fix.created if fix.diagnostic.fix else ()
         if history:
             history.record(sources, current, applied)
         sources = dict(sources)
@@ -105,7 +109,9 @@ def _run_passes(
                 originals[path], found[path], sources[path], current[path], totals[path]
             )
         own = tuple(fix for fix in history.made if fix.source.path == path) if history else ()
-        return Repair(found[path], sources[path], totals[path], fixed, current[path], own)
+        return Repair(
+            found[path], sources[path], totals[path], fixed, current[path], own, created[path]
+        )
 
     return {path: repair_of(path) for path in originals}
 

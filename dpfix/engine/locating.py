@@ -59,11 +59,14 @@ def locate(
 
 
 def _proposed(fix: Fix, source: SourceFile, name: str, cwd: Path) -> ProposedFix:
-    if not fix.elsewhere:
+    if not (fix.elsewhere or fix.created):
         return ProposedFix(fix.safety, fix.note, _text_edits(source, fix.edits, None))
     edits = _text_edits(source, fix.edits, name)
     for other in fix.elsewhere:
         edits += _text_edits(other.source, other.edits, display_path(other.source.path, cwd))
+    edits += tuple(
+        TextEdit(1, 1, 1, 1, new.text, display_path(new.path, cwd)) for new in fix.created
+    )
     return ProposedFix(fix.safety, fix.note, (), edits)
 
 

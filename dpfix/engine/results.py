@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dpfix.engine.findings import Finding, MadeFix, Skipped
+from dpfix.source.rewriting import Rewrite
+from dpfix.transforms.diagnostic import NewFile
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,13 @@ class FileResult:
     """Whether a wrapper is near its models, or is assumed. None if it has no model."""
     made: tuple[MadeFix, ...] = ()
     """The fixes of every pass. Kept only for a check with guidance."""
+    created: tuple[NewFile, ...] = ()
+    """The files that its patch needs, and adds."""
+    is_new: bool = False
+
+    @property
+    def rewrite(self) -> Rewrite:
+        return Rewrite(self.absolute_path, None if self.is_new else self.original, self.patched)
 
     @property
     def unfixed(self) -> tuple[Finding, ...]:

@@ -47,6 +47,13 @@ def unified_diff(path: str, document: Document, stored_edits: Sequence[Edit]) ->
     return str(patch).encode("latin-1")
 
 
+def creating_diff(path: str, text: str) -> bytes:
+    """A patch that adds a file, in UTF-8."""
+    patch = PatchedFile(source="/dev/null", target=_header_name(f"b/{path}"))
+    patch.append(_hunk([], [_Change(0, 0, split_lines(text))], 0, "utf-8"))
+    return str(patch).encode("latin-1")
+
+
 def _changes(text: str, lines: list[str], edits: Sequence[Edit]) -> list[_Change]:
     starts = [0, *accumulate(map(len, lines))]
     changes: list[_Change] = []

@@ -1,6 +1,7 @@
 """Rewrites source files, all or none, and loses no edit that someone made meanwhile."""
 
 import errno
+import os
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -13,7 +14,8 @@ from dpfix.source.storage import drafted
 class Rewrite:
     path: Path
     """Free of links."""
-    old: bytes
+    old: bytes | None
+    """None for a file that does not exist yet."""
     new: bytes
 
 
@@ -31,7 +33,7 @@ def rewrite_together(files: Sequence[Rewrite]) -> dict[Path, str]:
             for file in files:
                 _require_unchanged(file)
                 drafts[file.path] = temporary.enter_context(drafted(file.path, file.new))
-                if len(files) > 1:
+                if len(files) > 1 and file.old is not None:
                     backups[file.path] = temporary.enter_context(drafted(file.path, file.old))
             for file in files:
                 _require_unchanged(file)
@@ -47,11 +49,18 @@ def rewrite_together(files: Sequence[Rewrite]) -> dict[Path, str]:
 
 
 def _require_unchanged(file: Rewrite) -> None:
-    if file.path.read_bytes() != file.old:
+    if file.old is None:
+        if os.path.lexists(file.path):
+            raise OSError(errno.EEXIST, "a file of that name is in the way")
+    elif file.path.read_bytes() != file.old:
         raise OSError(errno.ESTALE, "it changed while dpfix ran")
 
 
 def _undo(files: Sequence[Rewrite], backups: dict[Path, Path]) -> dict[Path, str]:
+    for file in files:
+        with suppress(OSError):
+            if file.old is None and file.path.read_bytes() == file.new:
+                file.path.unlink()
     return {
         file.path: problem
         for file in files

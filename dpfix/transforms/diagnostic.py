@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from pathlib import Path
 from typing import Literal
 
 from dpfix.source.edits import Edit
@@ -39,6 +40,12 @@ class FileEdits:
 
 
 @dataclass(frozen=True)
+class NewFile:
+    path: Path
+    text: str
+
+
+@dataclass(frozen=True)
 class Fix:
     """Edits to the diagnostic's own file, and maybe to others, applied all or none.
 
@@ -49,6 +56,7 @@ class Fix:
     note: str
     edits: tuple[Edit, ...]
     elsewhere: tuple[FileEdits, ...] = ()
+    created: tuple[NewFile, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from dpfix.engine.api import Result
 from dpfix.report.style import Style, printable
 from dpfix.report.text import colour_patch
-from dpfix.source.rewriting import Rewrite, rewrite_together
+from dpfix.source.rewriting import rewrite_together
 from dpfix.verify.json_report import render_json
 from dpfix.verify.repair.outcome import Outcome
 from dpfix.verify.repair.report import repair_fields, repair_rows
@@ -51,7 +51,7 @@ def deliver(outcome: Outcome, gpus: int, delivery: Delivery) -> bool:
 def _write(result: Result) -> list[str]:
     """The patch was proved as a whole, so no part of it is written alone."""
     files = {file.absolute_path: file for file in result.files if file.patch}
-    problems = rewrite_together([Rewrite(p, f.original, f.patched) for p, f in files.items()])
+    problems = rewrite_together([file.rewrite for file in files.values()])
     return [f"{files[path].path}: {problem}" for path, problem in problems.items()]
 
 

@@ -1,0 +1,1 @@
+"""A whole training program: its batches, its losses, and what it does besides."""

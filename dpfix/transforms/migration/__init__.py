@@ -1,0 +1,1 @@
+"""The patch of `--to ddp`, and the helper module that it adds."""

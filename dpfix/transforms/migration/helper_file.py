@@ -1,0 +1,126 @@
+"""Where the helper module goes, so that every edited file can import it, and how they do."""
+
+import ast
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+
+from dpfix.analysis import File, Program, syntax
+from dpfix.source.edits import Edit
+from dpfix.transforms.fixes import rewrite
+
+NAMES = ("multi_gpu", "multi_gpu_support", "multi_gpu_support_2")
+
+
+@cache
+def helper_text() -> str:
+    return files(__package__).joinpath("multi_gpu.py.in").read_text(encoding="utf-8")
+
+
+def is_helper(program: Program, path: Path) -> bool:
+    """Also one that its owner has changed since."""
+    return path.stem in NAMES and "\ndef synced(" in program.workspace.text(path)
+
+
+def imports_helper(program: Program, script: File) -> bool:
+    """During the fix loop the helper is not on disk yet, so its import leads nowhere."""
+    for name in NAMES:
+        if any(binding.alias for binding in script.bindings.get(name, ())):
+            found = [p for p in program.workspace.paths() if p.stem == name]
+            if not found or any(is_helper(program, path) for path in found):
+                return True
+    return False
+
+
+def free_name(program: Program, edited: list[File]) -> str | None:
+    def is_free(name: str) -> bool:
+        paths = program.workspace.paths()
+        is_taken = any(name in (p.stem, p.parent.name) and not is_helper(program, p) for p in paths)
+        stores = (use for file in edited for use in file.mentions(name) if not use.receiver)
+        return not is_taken and not any(
+            use.is_store or (use.function and name in _parameters(use.function)) for use in stores
+        )
+
+    return next(filter(is_free, NAMES), None)
+
+
+def _parameters(function: ast.FunctionDef) -> set[str]:
+    return {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
+
+
+@dataclass(frozen=True)
+class Home:
+    folder: Path
+    package: str = ""
+    """Empty where the folder is on `sys.path`."""
+
+    def import_edits(self, file: File, name: str, first_use: int) -> list[Edit]:
+        if any(binding.alias for binding in file.bindings.get(name, ())):
+            return []
+        line = f"from {self.package} import {name}" if self.package else f"import {name}"
+        if self.package and _has_relative_imports(file) and file.path.is_relative_to(self.folder):
+            dots = "." * len(file.path.relative_to(self.folder).parts)
+            line = f"from {dots} import {name}"
+        return _add_import(file, line, first_use)
+
+
+def home_for(program: Program, script: File, edited: list[File]) -> Home | None:
+    """None if no one place suits them all."""
+    shared = [f.path for f in edited if f is not script or program.imports.dependents(f.path)]
+    folder = script.path.parent
+    own = _top_package(script.path)
+    if own and (_has_relative_imports(script) or _imports(script, own.name)):
+        shared.append(script.path)
+    elif all(path.is_relative_to(folder) for path in shared):
+        users = (user for path in shared for user in program.imports.dependents(path))
+        starts = (user for user in users if not program.imports.dependents(user))
+        if all(user.parent == folder for user in starts) or all(p.parent == folder for p in shared):
+            return Home(folder)
+    packages = {_top_package(path) for path in shared}
+    if len(packages) == 1 and (package := next(iter(packages))):
+        return Home(package, package.name)
+    roots = {(_top_package(path) or path).parent for path in shared}
+    if len(roots) > 1 and all(path.is_relative_to(folder) for path in shared):
+        roots = (
+            {folder} if all(root.parent == folder or root == folder for root in roots) else roots
+        )
+    return Home(roots.pop()) if len(roots) == 1 else None
+
+
+def _top_package(path: Path) -> Path | None:
+    top = None
+    for folder in path.parents:
+        if not (folder / "__init__.py").is_file() or not folder.name.isidentifier():
+            break
+        top = folder
+    return top
+
+
+def _import_statements(file: File) -> list[ast.Import | ast.ImportFrom]:
+    return [s for s in file.source.tree.body if isinstance(s, ast.Import | ast.ImportFrom)]
+
+
+def _has_relative_imports(file: File) -> bool:
+    return any(getattr(statement, "level", 0) for statement in _import_statements(file))
+
+
+def _imports(file: File, package: str) -> bool:
+    names = (getattr(s, "module", None) or s.names[0].name for s in _import_statements(file))
+    return any(name.partition(".")[0] == package for name in names)
+
+
+def _add_import(file: File, line: str, first_use: int) -> list[Edit]:
+    """After the imports that come before the first use, and so after any change to `sys.path`."""
+    source, body = file.source, file.source.tree.body
+    last = body[0] if ast.get_docstring(source.tree, clean=False) is not None else None
+    for statement in body:
+        is_code = isinstance(statement, ast.FunctionDef | ast.ClassDef)
+        if is_code or source.span(statement)[1] > first_use:
+            break
+        if isinstance(statement, ast.Import | ast.ImportFrom):
+            last = statement
+    if last is not None:
+        return rewrite.insert_after(source, last, [line])
+    start = source.line_starts[syntax.first_line(body[0]) - 1]
+    return [Edit(start, start, f"{line}\n")]
