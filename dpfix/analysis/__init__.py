@@ -101,7 +101,7 @@ from dpfix.analysis.queries.container_uses import (
     only_reads,
 )
 from dpfix.analysis.queries.copies import copies_a_model, pickles_a_model
-from dpfix.analysis.queries.forward_calls import forward_calls
+from dpfix.analysis.queries.forward_calls import all_forward_calls, forward_calls
 from dpfix.analysis.queries.hiding import reason_to_stay_hidden
 from dpfix.analysis.queries.holders import (
     Holder,
@@ -238,6 +238,7 @@ __all__ = [
     "Wrapper",
     "Wrapping",
     "Write",
+    "all_forward_calls",
     "anchor_for",
     "are_related",
     "argument_layouts",

@@ -1,5 +1,6 @@
 """DPF108: an operand that a run found on the wrong device, and that no other rule explains."""
 
+import ast
 from collections.abc import Iterable
 
 from dpfix.analysis import Site, syntax
@@ -18,9 +19,36 @@ def check(target: Target) -> Iterable[Diagnostic]:
         site, device = Site(target.file, node, function), f"{stray.anchor}.device"
         note = f"Move it to `{device}`. It raises where either is no tensor."
         edits = rewrite.append(target.source, node, f".to({device})")
+        if _may_be_none(site, node):
+            code = target.source.segment(node)
+            edits = rewrite.replace(
+                target.source, node, f"None if {code} is None else {code}.to({device})"
+            )
         message = f"{quoted(site)} was on {stray.device}, and met a tensor on {stray.needed_on}"
         found.append(target.report(CODE, site, message, fix=Fix("unsafe", note, tuple(edits))))
     return once_per_node(found)
+
+
+def _may_be_none(site: Site, node: ast.expr) -> bool:
+    """An optional operand, such as a bias, though this run always had one."""
+    call = syntax.parents_of(site.file.source, node)[-1]
+    is_first = isinstance(call, ast.Call) and node in call.args[:1]
+    is_passed = isinstance(call, ast.keyword) or node in getattr(call, "args", ())
+    if is_first or not is_passed or not syntax.is_pure(node):
+        return False
+    for use in site.file.mentions(syntax.last_name(node)):
+        assigned = getattr(use.statement, "value", None) if use.is_store else None
+        others = [assigned, *getattr(use.parent, "comparators", ())]
+        parts = [part for other in others if other for part in ast.walk(other)]
+        if any(_is_optional(part) for part in parts):
+            return True
+    default = site.function.defaults.get(syntax.last_name(node)) if site.function else None
+    return default is not None and _is_optional(default)
+
+
+def _is_optional(node: ast.AST) -> bool:
+    is_none = isinstance(node, ast.Constant) and node.value is None
+    return is_none or syntax.last_name(getattr(node, "func", None)) == "get"
 
 
 RULE = Rule(

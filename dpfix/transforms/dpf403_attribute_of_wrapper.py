@@ -213,7 +213,12 @@ def _unwrapped(group: Sightings, faults: Sequence[Sightings]) -> Fix | None:
     uses = [use for use in alike if use and syntax.same_code(use, model)]
     edits = unwrapping.unwrap_once(site, model, uses) if model in uses else None
     edits = edits or unwrapping.unwrap(model, group)
-    note = "Reach it through `.module`. A method called this way runs on one GPU only."
+    is_called = (
+        isinstance(site.node, ast.expr) and syntax.mention_of(site.file.source, site.node).call
+    )
+    note = "Reach it through `.module`." + " What is called this way runs on one GPU only." * bool(
+        is_called
+    )
     return Fix("unsafe", note, tuple(edits)) if edits else None
 
 

@@ -302,8 +302,8 @@ def test_an_original_that_no_wrapper_lets_start_is_compared_bare(repair):
 def test_a_patch_is_not_written_if_the_runs_end_before_it_is_proved(repair, runs):
     report = repair(HIDDEN_METHOD, "--fix", f"--max-runs={runs}")
     assert (report["runs"], report["written"]) == (runs, False)
-    assert report["status"] != "passed"
-    assert "(--max-runs)" in f"{report['reason']}{report['warnings']}"
+    assert report["status"] == "untested"
+    assert "(--max-runs)" in report["reason"]
 
 
 def test_a_script_that_cannot_start_is_not_tested(repair):
@@ -403,4 +403,4 @@ def test_ctrl_c_leaves_every_file_as_it_was(write_script, tmp_path):
 def test_the_time_limit_ends_a_run(write_script, tmp_path):
     process = start_slow_repair(write_script, tmp_path / "temporary", "--time-limit=6")
     assert "6 s (--time-limit)" in process.communicate()[0]
-    assert process.returncode != 0
+    assert process.returncode == 2

@@ -59,6 +59,8 @@ def as_seen(frame: Frame, node: ast.expr | ast.arg, value: Value) -> Value:
         return _in_place_of_tensor(frame, node, value, seen)
     if type(value) is Tensor and value.rank is None and all(s.is_tensor for s in seen):
         value.rank = None if value.step else _rank(seen)
+    if all(s.kind == "function" for s in seen) and _is_any_attribute(node, value):
+        value = UNKNOWN
     if not any(map(_is_unknown, options(value))):
         return value
     found = _value_of(frame, node, seen)
@@ -72,6 +74,12 @@ def _note_if_time_major(frame: Frame, parameter: ast.arg, argument: Tensor) -> N
     if root and frame.caller is None and frame.run.program.is_time_major(root.cls):
         name = ast.copy_location(ast.Name(parameter.arg), parameter)
         frame.note(Happening.SEQUENCE, name, argument, FALSE)
+
+
+def _is_any_attribute(node: ast.AST, value: Value) -> bool:
+    """For a computed name, reading guesses whatever `setattr` has stored."""
+    is_computed = getattr(getattr(node, "func", None), "id", "") == "getattr"
+    return is_computed and all(isinstance(option, Module | Tensor) for option in options(value))
 
 
 def _is_unknown(value: Value) -> bool:

@@ -100,7 +100,19 @@ def mismatches(program: Program, file: File) -> list[Mismatch]:
         elif owners and any(map(wrappers_in, (load.receiver, *owners))):
             if not may_change_keys(program, load):
                 failing.append(Mismatch(load, saved))
+        elif _was_given_other_keys(load):
+            failing.append(Mismatch(load, [Checkpoint(load.site)]))
     return [m for m in failing if not any(_is_an_alternative(m.load, fit) for fit in fitting)]
+
+
+def _was_given_other_keys(load: Event) -> bool:
+    """A run has shown the keys of a file that the project does not write."""
+    given = load.operand("state_dict")
+    seen = load.site.file.seen.get((given[0], False), []) if given else []
+    if not seen or not model_kinds(load.receiver):
+        return False
+    keys = [key for option in seen if option.kind == "dict" for key, _ in option.members]
+    return bool(keys) and all(key.startswith(_PREFIX) != has_prefix(load.receiver) for key in keys)
 
 
 def _is_an_alternative(load: Event, fitting: Event) -> bool:

@@ -1,14 +1,15 @@
 """Every call to a module's forward, for a fix that changes what it takes or gives."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from dpfix.analysis import hints
 from dpfix.analysis.domain.events import Arguments, Event, Happening
 from dpfix.analysis.domain.values import UNKNOWN, Module, Site
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
-from dpfix.analysis.project.scopes import Class, Function
+from dpfix.analysis.project.scopes import Class, File, Function
 from dpfix.analysis.queries.callers import constructing_scripts
 from dpfix.analysis.queries.wrapping import wrapping
 from dpfix.analysis.runs.starts import Summary
@@ -28,11 +29,23 @@ def forward_calls(program: Program, cls: Class) -> ForwardCalls:
     return program.remember(("forward calls", cls), lambda: _find(program, cls))
 
 
-def _find(program: Program, cls: Class) -> ForwardCalls:
+def all_forward_calls(program: Program, cls: Class) -> ForwardCalls:
+    """Also those of scripts that get the model from a factory. That takes a run of each."""
+
+    def find() -> ForwardCalls:
+        dependents = program.imports.dependents
+        starts = (program.file(p) for p in dependents(cls.file.path) if not dependents(p))
+        return _find(program, cls, list(filter(None, starts)))
+
+    return program.remember(("all forward calls", cls), find)
+
+
+def _find(program: Program, cls: Class, starts: Sequence[File] = ()) -> ForwardCalls:
     forward = program.entry(cls)
     if forward is None:
         return ForwardCalls([], is_complete=False)
     scripts = [*wrapping(program, cls.file).scripts, *constructing_scripts(program, cls)]
+    scripts += (program.setup(file, is_script=True) for file in starts)
     parents = (path.facts for path in _parents(program, cls))
     calls: dict[ast.AST, Event] = {}
     others: set[ast.AST] = set()
@@ -57,6 +70,7 @@ def _find(program: Program, cls: Class) -> ForwardCalls:
         calls.setdefault(call.node, call)
     doubtful = [call.site for node, call in calls.items() if node in others]
     doubtful += (s for s in _look_alikes(program, forward, calls) if s.node not in seen)
+    doubtful += (s for s in _unknown_models(forward, starts) if s.node not in {*seen, *calls})
     return ForwardCalls(list(calls.values()), not (escapes or doubtful), tuple(doubtful))
 
 
@@ -99,6 +113,17 @@ def _look_alikes(
             function = file.enclosing(syntax.parents_of(file.source, call))
             if not (function and function.owner and program.entry(function.owner) is function):
                 yield Site(file, call, function)
+
+
+def _unknown_models(forward: Function, starts: Sequence[File]) -> Iterator[Site]:
+    """`net(x)` at a script's top level, where `net` is what some function has built."""
+    for file in starts:
+        for name, bindings in file.bindings.items():
+            values = (getattr(binding.statement, "value", None) for binding in bindings)
+            if hints.looks_like_model(name) and any(isinstance(v, ast.Call) for v in values):
+                for use in file.mentions(name):
+                    if use.call and not use.function and _can_take(forward, use.call):
+                        yield Site(file, use.call)
 
 
 def _can_take(forward: Function, call: ast.Call) -> bool:

@@ -2,7 +2,16 @@
 
 import ast
 
-from dpfix.analysis import Event, Input, Program, Site, Summary, forward_calls, passed_for, syntax
+from dpfix.analysis import (
+    Event,
+    Input,
+    Program,
+    Site,
+    Summary,
+    all_forward_calls,
+    passed_for,
+    syntax,
+)
 from dpfix.source.edits import Edit
 from dpfix.transforms.fixes import rewrite, signatures
 from dpfix.transforms.fixes.attempts import NoFixError, line_of
@@ -13,7 +22,7 @@ _EVALUATED_ONCE = (ast.Call, ast.keyword, ast.Attribute, ast.Subscript, ast.Comp
 
 def every_call(program: Program, path: Summary, *, may_fail_silently: bool = False) -> list[Event]:
     """Wrapped or not. A change that would raise nothing in a caller it misses must miss none."""
-    found = forward_calls(program, path.cls)
+    found = all_forward_calls(program, path.cls)
     for site in found.doubtful:
         raise NoFixError(f"{line_of(site)} may call this forward or another")
     if may_fail_silently and not (found.calls and found.is_complete):

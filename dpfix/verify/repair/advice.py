@@ -1,10 +1,13 @@
 """What to change by hand, where no fix gets a run to pass."""
 
+import re
 from pathlib import Path
 
 from dpfix.engine.findings import Finding
 from dpfix.engine.paths import real_path
+from dpfix.transforms import all_rules
 from dpfix.verify.patching import OwnFiles
+from dpfix.verify.protocol import Report
 from dpfix.verify.verdict.compare import Difference
 from dpfix.verify.verdict.result import Verdict
 
@@ -24,24 +27,48 @@ def what_to_change(verdict: Verdict, own: OwnFiles) -> list[str]:
     errors = [finding for finding in verdict.findings if finding.severity == "error"]
     if near := [finding for finding in errors if location in _places(finding)]:
         return [_advice(finding) for finding in near[:_FINDINGS_SHOWN]]
-    at = f"{location}: " if location else ""
-    if failure and "same device" in failure.error:
-        general = "Make the stray tensor on the other's device, or register it with its module"
-    elif failure or not verdict.difference:
-        general = "Start from the error above, and check that the script runs on one GPU"
-        general = general if failure else "Make the number of steps independent of the split"
+    if failure:
+        own_advice = _for_failure(failure)
+    elif verdict.difference:
+        own_advice = _for_difference(verdict, verdict.difference, has_findings=bool(errors))
     else:
-        general = _for_difference(verdict.difference)
-    return [*map(_advice, errors[: _FINDINGS_SHOWN - 1]), at + general]
+        own_advice = "Make the number of steps independent of the split"
+    at = f"{location}: " if location else ""
+    return [*map(_advice, errors[: _FINDINGS_SHOWN - 1]), *[at + own_advice] * bool(own_advice)]
 
 
-def _for_difference(difference: Difference) -> str:
+def _for_failure(failure: Report) -> str:
+    if named := re.findall(r"dpfix explain (DPF\d+)", failure.traceback):
+        rule = all_rules()[named[-1]]
+        return f"{rule.summary} `dpfix explain {rule.code}` shows how to mend it"
+    if "same device" in failure.error:
+        return "Make the stray tensor on the other's device, or register it with its module"
+    if " in replica " in failure.traceback:
+        return (
+            "This runs in a replica, which gets only a part of each tensor's rows. Allow for that"
+        )
+    return "Start from the error above, and check that the script runs on one GPU"
+
+
+def _for_difference(verdict: Verdict, difference: Difference, *, has_findings: bool) -> str:
+    if verdict.keys and verdict.keys.added and difference.step == 1:
+        return (
+            "The patch registers layers, so code that walks the model, such as its initialisation, "
+            "now reaches them. If that is wanted, write it with `dpfix --fix`, and verify again"
+        )
+    if has_findings:
+        return ""
     if difference.kind == "state":
         return "A replica's changes are lost. Return the value, and store it outside the wrapper"
     if difference.kind == "update":
         return "Give the optimizer the same parameters and settings for any number of GPUs"
     if "from each GPU" in difference.cause:
         return "Return each sample's loss, or a sum and a count, and reduce outside the wrapper"
+    if not difference.layer:
+        return (
+            "No operation in forward was found to differ. Look for what it leaves for this line "
+            "outside its result, as a hook or a global does, and return that instead"
+        )
     return (
         "The result depends on which samples share a GPU. Compute it for each sample alone, "
         "or for the whole batch outside the wrapper"

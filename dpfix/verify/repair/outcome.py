@@ -22,6 +22,8 @@ class KeptFix:
     path: str
     line: int
     """That of its edit nearest to the finding, in the patched file."""
+    others: tuple[tuple[str, int], ...]
+    """Where its other edits start."""
     coverage: evidence.Coverage
 
 
@@ -42,7 +44,8 @@ def outcome_of(attempt: Attempt, verdict: Verdict, reasons: dict[str, Reason]) -
         (f, reasons[f.fingerprint]) for f in remaining if f.fingerprint in withheld & {*reasons}
     ]
     verdict.findings = [f for f in remaining if (f, "not needed") not in left_out]
-    kept = sorted((_kept(attempt, fix) for fix in attempt.fixes), key=lambda k: (k.path, k.line))
+    distinct = {(fix.finding.code, fix.ranges): fix for fix in attempt.fixes}.values()
+    kept = sorted((_kept(attempt, fix) for fix in distinct), key=lambda k: (k.path, k.line))
     advice = what_to_change(verdict, attempt.bench.own) if verdict.status == "failed" else []
     return Outcome(verdict, attempt.result, kept, left_out, advice, attempt.bench.launch.runs)
 
@@ -52,11 +55,10 @@ def _kept(attempt: Attempt, fix: MadeFix) -> KeptFix:
     lines = [
         (display_path(Path(path), cwd), at) for path, at in evidence.edited_lines(attempt, fix)
     ]
-    path, line = min(
-        lines or [(finding.path, finding.line)],
-        key=lambda place: (place[0] != finding.path, abs(place[1] - finding.line)),
-    )
+    places = lines or [(finding.path, finding.line)]
+    path, line = min(places, key=lambda at: (at[0] != finding.path, abs(at[1] - finding.line)))
+    others = tuple(at for at in places if at != (path, line) and (at[0], at[1] - 1) not in places)
     try:
-        return KeptFix(finding, path, line, evidence.coverage(attempt, fix))
+        return KeptFix(finding, path, line, others, evidence.coverage(attempt, fix))
     except LimitError:
-        return KeptFix(finding, path, line, "not executed")
+        return KeptFix(finding, path, line, others, "not executed")

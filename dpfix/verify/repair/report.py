@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from dpfix.verify.repair.outcome import KeptFix, Outcome, Reason
 from dpfix.verify.table import Row, labelled
+from dpfix.verify.usage import some
 
 _REASONS: dict[Reason, str] = {
     "not needed": "the run passes through it without the fix",
@@ -15,7 +16,7 @@ _REASONS: dict[Reason, str] = {
 
 def repair_rows(outcome: Outcome) -> Iterator[Row]:
     executed = [fix for fix in outcome.kept if fix.coverage == "executed"]
-    yield from labelled("executed", map(_line, executed))
+    yield from labelled("executed", dict.fromkeys(map(_line, executed)))
     yield from labelled("only read", (_line(fix) for fix in outcome.kept if fix not in executed))
     yield from labelled(
         "left out",
@@ -31,7 +32,9 @@ def _line(kept: KeptFix) -> str:
         kept.coverage == "partly executed"
     )
     mark = f" ({', '.join(marks)})" if marks else ""
-    return f"{kept.path}:{kept.line}: {kept.finding.code}{mark} {fix.note}"
+    places = [f"{path}:{line}" for path, line in kept.others]
+    also = f" It also edits {some(places)}." if places else ""
+    return f"{kept.path}:{kept.line}: {kept.finding.code}{mark} {fix.note}{also}"
 
 
 def repair_fields(outcome: Outcome, written: bool) -> dict[str, object]:

@@ -1,6 +1,7 @@
 """Looks for the smallest patch that the verdict passes. The rules make every edit."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from tempfile import TemporaryDirectory
 
@@ -131,19 +132,18 @@ class _Search:
         self.left_out.update((fix.finding.fingerprint, reason) for fix in fixes)
 
     def verdict_at(self, limit: LimitError) -> Verdict:
-        """As much of one as the runs so far give."""
-        try:
-            verdict = self.best.verdict
-        except LimitError:
-            reason = f"the patch was not proved within {limit}"
-            before, after = (
-                self.bench.launch.earlier(self.bench.trial_job(patched))
-                for patched in ({}, self.best.patched)
-            )
-            return Verdict("untested", reason, self.best.patched, before, after)
-        risk = "hold fixes that it does not need" if verdict.status == "passed" else "be unfinished"
-        verdict.warnings.append(f"it stopped after {limit}, so the patch may {risk}")
-        return verdict
+        """A patch that still fails may only be unfinished, so that decides nothing."""
+        with suppress(LimitError):
+            if self.best.passes:
+                risk = "the patch may hold fixes that it does not need"
+                self.best.verdict.warnings.append(f"it stopped after {limit}, so {risk}")
+                return self.best.verdict
+        before, after = (
+            self.bench.launch.earlier(self.bench.trial_job(patched))
+            for patched in ({}, self.best.patched)
+        )
+        reason = f"no patch was proved within {limit}"
+        return Verdict("untested", reason, self.best.patched, before, after)
 
 
 def _lessons(guidance: Guidance, survey: Survey) -> Iterator[Guidance]:

@@ -1,38 +1,43 @@
-"""Finds the lines that train a wrapped model's layers without going through its wrapper."""
+"""Finds the lines that apply a wrapped model's weights in training, past its wrapper."""
 
 from __future__ import annotations
 
 import os
 from typing import Any
-from weakref import WeakSet
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from dpfix.verify.child.usage_counter import when_trained
 from dpfix.verify.protocol import Line
 from dpfix.verify.virtual.calls import active_calls
-from dpfix.verify.virtual.placement import user_frames
+from dpfix.verify.virtual.machine import Perform, machine
+from dpfix.verify.virtual.placement import tensors_in, unobserved, user_frames
 
 
 class BypassWatch:
     def __init__(self) -> None:
         self.lines: set[Line] = set()
-        self._layers: WeakSet[nn.Module] = WeakSet()
-        stock_call: Any = nn.Module._call_impl
-
-        # Not a hook, which the script could see, copy or save.
-        def call(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            output = stock_call(layer, *args, **kwargs)
-            if not active_calls() and layer in self._layers:
-                self._note(output)
-            return output
-
-        nn.Module._call_impl = call  # type: ignore[assignment,method-assign]
+        self._weights: dict[int, Tensor] = {}
+        machine.interceptor = self._intercept
 
     def watch(self, wrapper: nn.DataParallel[Any]) -> None:
-        for layer in wrapper.modules():
-            if any(weight.requires_grad for weight in layer.parameters(recurse=False)):
-                self._layers.add(layer)
+        self._weights.update((id(weight), weight) for weight in wrapper.parameters())
+
+    def _intercept(self, func: Any, args: Any, kwargs: Any, perform: Perform) -> Any:
+        result = perform(func, args, kwargs)
+        if self._weights and not active_calls() and torch.is_grad_enabled():
+            with unobserved():
+                if self._applies_a_weight(tensors_in((*args, *kwargs.values()))):
+                    self._note(result)
+        return result
+
+    def _applies_a_weight(self, operands: list[Tensor]) -> bool:
+        """A penalty on the weights alone has no batch to split."""
+        is_weight = [id(t) in self._weights or id(t._base) in self._weights for t in operands]
+        shapes = [t.shape for t, found in zip(operands, is_weight) if found and t.dim()]
+        others = (t for t, found in zip(operands, is_weight) if not found)
+        return bool(shapes) and any(t.dim() and t.shape not in shapes for t in others)
 
     def _note(self, output: Any) -> None:
         lines = [(frame.f_code.co_filename, frame.f_lineno) for frame in user_frames()]
