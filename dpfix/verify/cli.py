@@ -56,6 +56,9 @@ def run(
     gpus: Gpus = 2,
     gpu_kind: GpuKind = Kind.AUTO,
     python: Python = None,
+    torchrun: Annotated[
+        bool, typer.Option("--torchrun", help="Start one rank for each GPU, as torchrun does.")
+    ] = False,
 ) -> None:
     """Execute a script, as it is, on N GPUs: real ones if there are enough, else virtual ones.
 
@@ -64,7 +67,7 @@ def run(
     args = args or []
     args = args[1:] if args[:1] == ["--"] else args
     _source_of(script, as_module)
-    job = Job(script, args, gpus, gpu_kind.value, as_module=as_module)
+    job = Job(script, args, gpus, gpu_kind.value, as_module=as_module, torchrun=torchrun)
     try:
         status = run_attached(_interpreter(python), job)
     except StartError as error:

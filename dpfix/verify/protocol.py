@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal, TypeVar
 
 from dpfix.observations import Observations, Spot
+from dpfix.verify.rank_logs import RankLog
 from dpfix.verify.records import Output, Recording, Sketch
 from dpfix.verify.usage import Usage
 
@@ -120,6 +121,13 @@ class Survey:
 
 
 @dataclass(frozen=True)
+class Rank:
+    number: int
+    folder: str
+    """That of the process which started the ranks."""
+
+
+@dataclass(frozen=True)
 class Job(_Message):
     script: str
     args: list[str] = field(default_factory=list)
@@ -144,6 +152,10 @@ class Job(_Message):
     """What the progress line calls this run."""
     workspace: str = ""
     """The folder that all runs of one `verify` share. With it, the script's writes go aside."""
+    torchrun: bool = False
+    """The script runs once for each GPU, as the ranks of one process group."""
+    rank: Rank | None = None
+    """Set in the job of each of those."""
 
 
 @dataclass
@@ -163,6 +175,9 @@ class Report(_Message):
     """None if there was no backward pass."""
     recording: Recording = field(default_factory=Recording)
     survey: Survey = field(default_factory=Survey)
+    ranks: list[Report] = field(default_factory=list)
+    """Each rank's own, if all of them passed."""
+    logs: list[RankLog] = field(default_factory=list)
 
 
 def is_within(path: Path, project: Path) -> bool:

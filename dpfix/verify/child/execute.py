@@ -17,6 +17,10 @@ from dpfix.verify.child.answers import replay_answers
 from dpfix.verify.child.errors import SetupError
 from dpfix.verify.child.failures import describe_failure
 from dpfix.verify.child.gpus import gpu_warnings, provide_gpus
+from dpfix.verify.child.ranks.board import Board
+from dpfix.verify.child.ranks.torchrun import closing_lines
+from dpfix.verify.child.ranks.watcher import Watcher
+from dpfix.verify.child.ranks.workers import end_a_hang, share_gpus_with_workers, watch_as_rank
 from dpfix.verify.child.recording.one_gpu import leave_models_bare, see_through_wrappers
 from dpfix.verify.child.recording.recorder import Recorder
 from dpfix.verify.child.sources import Sources
@@ -36,20 +40,23 @@ from dpfix.verify.protocol import (
     describe_gpus,
 )
 from dpfix.verify.scratch.redirect import escapes, redirect_writes
-from dpfix.verify.usage import Usage
+from dpfix.verify.usage import Usage, count
+from dpfix.verify.virtual import loopback
 
 _NOT_ABOUT_GPUS = (ImportError, SyntaxError, OSError, EOFError)
 
 
 def execute(job: Job, folder: Path) -> None:
     kind = provide_gpus(job.gpu_kind, job.gpus, allow_mixing=job.role == "record-whole")
+    if job.rank and kind == "real":
+        loopback.install()
     if job.role == "run":
-        _run(job, kind)
+        _run(job, kind, folder)
     else:
         _run_and_report(job, kind, folder)
 
 
-def _run(job: Job, kind: GpuKind) -> None:
+def _run(job: Job, kind: GpuKind, folder: Path) -> None:
     # The script may replace or close `sys.stderr`.
     terminal = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
     process, usage, failed = os.getpid(), Usage(), True
@@ -58,11 +65,28 @@ def _run(job: Job, kind: GpuKind) -> None:
         _flush_output()
         print(text, file=terminal)
 
-    say(f"dpfix: running on {describe_gpus(job.gpus, kind)}")
+    is_first = job.rank is None or job.rank.number == 0
+    if is_first:
+        ranks = f"{count(job.gpus, 'rank')} " if job.rank else ""
+        say(f"dpfix: running {ranks}on {describe_gpus(job.gpus, kind)}")
+    observers: list[Observer] = [UsageCounter(usage, lambda text: say(f"dpfix: warning: {text}"))]
+    board = Board(job.rank.folder if job.rank else str(folder))
     with supported_torch():
-        watch_wrapped_calls(
-            [UsageCounter(usage, lambda warning: say(f"dpfix: warning: {warning}"))]
-        )
+        watch_wrapped_calls(observers)
+        share_gpus_with_workers(kind, job.gpus, "" if job.rank else str(folder))
+        if job.rank:
+            observers.append(Watcher(board, job.rank.number, job.gpus))
+        else:
+            watch_as_rank(board, observers)
+            end_a_hang(board, say)
+
+    def end_watch(error: Exception | None = None) -> bool:
+        """True if the error only means that this rank waits for one that is gone."""
+        watchers = [observer for observer in observers if isinstance(observer, Watcher)]
+        for watcher in watchers:
+            watcher.end(error)
+        return any(watcher.heart.is_stuck for watcher in watchers)
+
     try:
         Sources({}).run(job)
         failed = False
@@ -72,6 +96,8 @@ def _run(job: Job, kind: GpuKind) -> None:
         failed = error.code not in (None, 0)
         raise
     except Exception as error:
+        if end_watch(error) and job.rank:
+            sys.exit(1)
         failure = describe_failure(error)
         say(failure.traceback.rstrip("\n"))
         if kind == "real" and "device" in failure.message:
@@ -79,9 +105,14 @@ def _run(job: Job, kind: GpuKind) -> None:
         sys.exit(1)
     finally:
         if os.getpid() == process:
-            if usage.calls:
+            end_watch()
+            has_ranks = job.rank or board.pulses()
+            if usage.calls and not has_ranks:
                 say(f"dpfix: {usage.summary()}")
-            for warning in gpu_warnings() + ([] if failed else usage.warnings()):
+            for line in [] if job.rank or failed else closing_lines(board):
+                say(f"dpfix: {line}")
+            unused = [] if failed or has_ranks else usage.warnings()
+            for warning in gpu_warnings() + unused if is_first else []:
                 say(f"dpfix: warning: {warning}")
 
 

@@ -33,6 +33,12 @@ _RULE_BY_ERROR = {
     r"Gather function not implemented for CPU tensors": "DPF505",
     r"in gather_map\n(    .*\n)*TypeError": "DPF505",
 }
+_CAUSES_AMONG_RANKS = {
+    r"KeyError: '(LOCAL_RANK|RANK|WORLD_SIZE)'|variable (RANK|WORLD_SIZE) expected": (
+        "the script needs torchrun, so start it with dpfix run --torchrun"
+    ),
+    r"Connection (closed|reset) by peer": "this rank waits for one that has ended",
+}
 _HINTS = {
     "attempted relative import with no known parent package": "run it as a module, with -m",
     "EOF when reading a line": "the script asks for input, so type or pipe in its answers",
@@ -65,14 +71,17 @@ def describe_failure(error: BaseException) -> Failure:
     code = next((code for sign, code in _RULE_BY_ERROR.items() if re.search(sign, text)), None)
     if code:
         text += f"  likely cause: dpfix explain {code}\n"
-    return Failure(text, message, _shortened(places[-1]) if places else "")
+    for sign, cause in _CAUSES_AMONG_RANKS.items():
+        if re.search(sign, message):
+            text += f"  likely cause: {cause}\n"
+    return Failure(text, message, shortened(places[-1]) if places else "")
 
 
 def current_location() -> str:
     """The innermost line of the user's code that this thread is running, as `file:line`."""
     frame = next(user_frames(), None)
-    return _shortened(f"{frame.f_code.co_filename}:{frame.f_lineno}") if frame else ""
+    return shortened(f"{frame.f_code.co_filename}:{frame.f_lineno}") if frame else ""
 
 
-def _shortened(path: str) -> str:
+def shortened(path: str) -> str:
     return path.removeprefix(_START)

@@ -18,6 +18,11 @@ def main(folder_name: str) -> None:
     try:
         with supported_torch():
             from dpfix.verify.child.execute import execute
+            from dpfix.verify.child.ranks.torchrun import start_ranks
+        if job.torchrun and job.rank is None:
+            folder = start_ranks(job, folder)
+            job = Job.load(folder / JOB_FILE)
+            end_with_dpfix(job, folder)
         execute(job, folder)
     except SetupError as error:
         if job.role == "run":

@@ -20,7 +20,9 @@ def end_with_dpfix(job: Job, folder: Path) -> None:
     def watch() -> None:
         while os.getppid() == parent:
             sleep(_INTERVAL_SECONDS)
-        if job.role == "run":
+        if job.rank:  # The process that started it tidies up.
+            os._exit(1)
+        elif job.role == "run":
             remove_folder(str(folder))
             os.kill(os.getpid(), signal.SIGTERM)
         else:

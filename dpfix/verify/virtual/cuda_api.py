@@ -45,7 +45,7 @@ def install(streams: Streams) -> None:
         _group_tensors_by_device_and_dtype=_group_by_device_and_dtype,
     )
     vars(torch).update(Generator=Generator)
-    vars(torch.cuda.nccl).update(is_available=lambda tensors: False)
+    vars(torch.cuda.nccl).update(is_available=lambda tensors: False, version=lambda: (2, 21, 5))
     vars(torch.backends.cudnn.m).update(is_acceptable=lambda tensor: False)  # type: ignore[attr-defined]
     memory.install()
     profiling.install()

@@ -14,6 +14,7 @@ from dpfix.verify.virtual import (
     cuda_api,
     entry_points,
     legacy_types,
+    process_groups,
     self_check,
     threads,
     torchscript,
@@ -39,6 +40,7 @@ def install(count: int, *, on_gpu: bool = False, allow_mixing: bool = False) -> 
     entry_points.install()
     copies.install()
     checkpoints.install()
+    process_groups.install()
     backward.install(mode)
     threads.install(mode)
     torchscript.install(mode)

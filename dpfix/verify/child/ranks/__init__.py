@@ -1,0 +1,1 @@
+"""Runs a script as several ranks, and watches how they work together."""

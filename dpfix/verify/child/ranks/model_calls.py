@@ -1,0 +1,60 @@
+"""Finds the calls of models, where no wrapper need mark them."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import Counter
+from collections.abc import Callable, Collection
+from typing import Any
+
+from torch import nn
+
+from dpfix.verify.child.recording.layers import Layers
+from dpfix.verify.child.wrapped_calls import Perform
+
+OnCall = Callable[[str, nn.Module, Any, Perform], Any]
+"""Gets the model's name, the model, its arguments, and a way to run it."""
+
+_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+
+
+class ModelCalls:
+    """A model is the outermost module of a call that has weights and is no wrapper."""
+
+    def __init__(self, on_call: OnCall, classes: Collection[str] | None = None) -> None:
+        """Given `classes`, a module of any other, such as an adapter, counts as a wrapper."""
+        self.layers = Layers(self._on_module_call)
+        self._on_call, self._classes = on_call, classes
+        self._home = (os.getpid(), threading.get_ident())
+        self._models: dict[int, tuple[str, nn.Module]] = {}
+        self._instances: Counter[str] = Counter()
+        self.paused = False
+        """True inside a call. A backward pass sets it too, as checkpointing calls layers again."""
+
+    @property
+    def is_home(self) -> bool:
+        return (os.getpid(), threading.get_ident()) == self._home
+
+    def _on_module_call(self, module: nn.Module, args: Any, kwargs: Any, perform: Perform) -> Any:
+        if self.paused or not self.is_home or not self._is_model(module):
+            return perform()
+        self.paused = True
+        try:
+            return self._on_call(self._name_of(module), module, [args, kwargs], perform)
+        finally:
+            self.paused = False
+
+    def _is_model(self, module: nn.Module) -> bool:
+        if self._classes is not None and type(module).__name__ not in self._classes:
+            return False
+        return not isinstance(module, _WRAPPERS) and next(module.parameters(), None) is not None
+
+    def _name_of(self, module: nn.Module) -> str:
+        """The model's class, numbered from its second instance on."""
+        if id(module) not in self._models:
+            name = type(module).__name__
+            self._instances[name] += 1
+            number = self._instances[name]
+            self._models[id(module)] = (f"{name}#{number}" if number > 1 else name, module)
+        return self._models[id(module)][0]

@@ -1,0 +1,189 @@
+"""Starts the ranks as torchrun does, and ends them all when one fails or they hang."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+
+from dpfix.verify import rank_logs
+from dpfix.verify.child.ranks.board import Board
+from dpfix.verify.protocol import JOB_FILE, REPORT_FILE, SCRATCH_FOLDER, Job, Rank, Report
+from dpfix.verify.scratch.removals import replace_rm
+from dpfix.verify.scratch.store import Store
+from dpfix.verify.virtual.loopback import ADDRESS, free_port
+
+_POLL_SECONDS = 0.05
+_SECONDS_TO_END = 5
+_BOOT = Path(__file__).parent.parent / "boot.py"
+
+
+def start_ranks(job: Job, folder: Path) -> Path:
+    """Returns only in a forked rank, with its folder. This process stays to watch over them."""
+    if job.workspace and sys.platform != "win32":
+        (folder / SCRATCH_FOLDER).mkdir()
+        replace_rm(Store(str(folder / SCRATCH_FOLDER), [job.workspace], tempfile.gettempdir()))
+    shared = _environment(job.gpus)
+    ranks = _Ranks(folder, job.gpus)
+    for number, own in enumerate(ranks.folders):
+        own.mkdir()
+        replace(job, rank=Rank(number, str(folder))).save(own / JOB_FILE)
+        environment = {**shared, **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(number))}
+        if ranks.start(own, environment):
+            return own
+    return _attend(ranks) if job.role == "run" else _collect(ranks)
+
+
+def _environment(ranks: int) -> dict[str, str]:
+    return {
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(ranks)),
+        "GROUP_RANK": "0",
+        "GROUP_WORLD_SIZE": "1",
+        "MASTER_ADDR": ADDRESS,
+        "MASTER_PORT": str(free_port()),
+        "TORCHELASTIC_RUN_ID": "none",
+        "TORCHELASTIC_RESTART_COUNT": "0",
+        "TORCHELASTIC_MAX_RESTARTS": "0",
+    }
+
+
+class _Ranks:
+    def __init__(self, folder: Path, count: int) -> None:
+        self.board = Board(str(folder))
+        self.folders = [folder / f"rank-{number}" for number in range(count)]
+        self.statuses: dict[int, int] = {}
+        """Of those that have exited, in that order."""
+        self._processes: list[int | subprocess.Popen[bytes]] = []
+
+    def start(self, folder: Path, environment: dict[str, str]) -> bool:
+        """True in the new rank. Only Linux can safely fork a process that has imported torch."""
+        if sys.platform != "linux":
+            command = [sys.executable, str(_BOOT), str(folder)]
+            self._processes.append(subprocess.Popen(command, env={**os.environ, **environment}))
+        elif child := os.fork():
+            self._processes.append(child)
+        else:
+            os.environ.update(environment)
+            _start_afresh()
+            return True
+        return False
+
+    def poll(self) -> None:
+        for rank, process in enumerate(self._processes):
+            if rank in self.statuses:
+                continue
+            if not isinstance(process, int):
+                if (status := process.poll()) is not None:
+                    self.statuses[rank] = status
+            elif (ended := os.waitpid(process, os.WNOHANG))[0]:
+                self.statuses[rank] = os.waitstatus_to_exitcode(ended[1])
+
+    @property
+    def have_exited(self) -> bool:
+        return len(self.statuses) == len(self._processes)
+
+    def send(self, number: int) -> None:
+        for rank, process in enumerate(self._processes):
+            if rank not in self.statuses:
+                with suppress(ProcessLookupError):
+                    os.kill(process if isinstance(process, int) else process.pid, number)
+
+    def end(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        self.send(signal.SIGTERM)
+        while not self.have_exited:
+            if time.monotonic() >= deadline:
+                self.send(getattr(signal, "SIGKILL", signal.SIGTERM))
+            time.sleep(_POLL_SECONDS)
+            self.poll()
+
+    def is_stuck(self, rank: int) -> bool:
+        return any(pulse.stuck for pulse in self.board.pulses()[rank : rank + 1])
+
+
+def _start_afresh() -> None:
+    """torchrun's ranks have one thread each, and random streams of their own."""
+    torch.default_generator.seed()
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(1)
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed()
+
+
+def _attend(ranks: _Ranks) -> NoReturn:
+    """For `dpfix run`."""
+    # The terminal sends Ctrl-C to the ranks as well, and the script decides what it means.
+    signal.signal(signal.SIGINT, lambda number, frame: None)
+    for name in ("SIGTERM", "SIGHUP"):
+        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
+            signal.signal(getattr(signal, name), lambda number, frame: ranks.send(number))
+    status, said = 0, ""
+    while not (said or ranks.have_exited):
+        time.sleep(_POLL_SECONDS)
+        ranks.poll()
+        failed = [rank for rank, code in ranks.statuses.items() if code]
+        if failed := [rank for rank in failed if not ranks.is_stuck(rank)]:
+            status = ranks.statuses[failed[0]]
+            said = f"rank {failed[0]} ended with {_death(status)}, which ends the others"
+        elif all(rank in ranks.statuses for rank, p in enumerate(ranks.board.pulses()) if p.ended):
+            said = ranks.board.hang()  # Not sooner, as a rank that has ended may yet fail.
+            status = 1 if said else 0
+    ranks.end(_SECONDS_TO_END)
+    for line in [said] if said else closing_lines(ranks.board):
+        print(f"dpfix: {line}", file=sys.stderr)
+    sys.exit(status if status >= 0 else 128 - status)
+
+
+def closing_lines(board: Board) -> list[str]:
+    logs = board.logs()
+    found = rank_logs.faults(logs) + rank_logs.warnings(logs) if logs else []
+    trained = [rank_logs.summary(logs)] if any(log.steps for log in logs) else []
+    return trained + [f"warning: {sentence}" for sentence in found]
+
+
+def _collect(ranks: _Ranks) -> NoReturn:
+    """For `dpfix verify`. A rank that has reported stays, so that its sockets stay open."""
+    report = None
+    while report is None:
+        time.sleep(_POLL_SECONDS)
+        ranks.poll()
+        report = _report(ranks)
+    ranks.end(0)
+    report.save(ranks.board.folder / REPORT_FILE)
+    os._exit(0)
+
+
+def _report(ranks: _Ranks) -> Report | None:
+    """Rank 0's, with those of all ranks in it. None while they run."""
+    hang = ranks.board.hang()
+    files = [folder / REPORT_FILE for folder in ranks.folders]
+    reports = {rank: Report.load(file) for rank, file in enumerate(files) if file.exists()}
+    imported = sorted({path for report in reports.values() for path in report.imported})
+    for rank, report in reports.items():
+        if report.status != "passed" and not ranks.is_stuck(rank):
+            return replace(report, error=f"{report.error} (rank {rank})", imported=imported)
+    for rank, status in ranks.statuses.items():
+        if rank not in reports:
+            aborted = status == -signal.SIGABRT  # gloo does so when collectives do not match.
+            error = f"rank {rank} ended early, with {_death(status)}"
+            return Report("failed" if aborted else "untested", error, imported=imported)
+    if hang:
+        return Report("failed", hang, imported=imported)
+    if len(reports) < len(files) or any(r.status != "passed" for r in reports.values()):
+        return None
+    warnings = list(dict.fromkeys(text for r in reports.values() for text in r.warnings))
+    everyone, logs = list(reports.values()), ranks.board.logs()
+    return replace(reports[0], imported=imported, warnings=warnings, ranks=everyone, logs=logs)
+
+
+def _death(status: int) -> str:
+    return f"signal {-status}" if status < 0 else f"exit status {status}"

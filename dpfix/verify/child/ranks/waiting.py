@@ -1,0 +1,107 @@
+"""Notices when a rank does nothing but wait for the others."""
+
+from __future__ import annotations
+
+import _thread
+import linecache
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from types import FrameType
+
+import torch
+
+from dpfix.verify.child.failures import shortened
+from dpfix.verify.child.ranks.board import Board, Pulse
+from dpfix.verify.virtual.placement import is_user_file
+
+_INTERVAL_SECONDS = 0.25
+_BUSY_SECONDS = 0.01
+"""The CPU time in one interval from which a process counts as working."""
+_PATIENCE, _PATIENCE_TO_MEET = 16, 240
+"""In intervals. Meeting may wait on a name server, and on torch's own pauses between tries."""
+
+_TORCH = os.path.dirname(torch.__file__)
+_DISTRIBUTED = os.path.join(_TORCH, "distributed") + os.sep
+_WRAPPER = os.path.join(_TORCH, "nn", "parallel", "distributed.py")
+_AUTOGRAD = os.path.join(_TORCH, "autograd") + os.sep
+_PEER_IS_GONE = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")
+
+Stack = Sequence[tuple[FrameType, int]]
+"""Frames with their lines, innermost first."""
+
+
+class Heart:
+    """Posts the pulse of the thread that makes it."""
+
+    def __init__(self, board: Board, rank: int, ranks: int) -> None:
+        self._board, self._rank = board, rank
+        self._pulse = Pulse(os.getpid(), ranks)
+        self._lock = threading.Lock()
+        board.post(rank, self._pulse)
+        # Not a `threading.Thread`, which the script could see and wait for.
+        _thread.start_new_thread(self._beat, (threading.get_ident(), time.sleep))
+
+    def end(self, error: BaseException | None = None) -> None:
+        """gloo raises an error when a rank that it waits for is gone. NCCL goes on waiting."""
+        waits = ""
+        if isinstance(error, RuntimeError) and any(sign in str(error) for sign in _PEER_IS_GONE):
+            waits = _waiting_place([*traceback.walk_tb(error.__traceback__)][::-1])
+        self._post(waits=waits, stuck=bool(waits), ended=True)
+
+    @property
+    def is_stuck(self) -> bool:
+        return self._pulse.stuck
+
+    def _post(self, *, waits: str, stuck: bool, ended: bool = False) -> None:
+        with self._lock:
+            pulse = replace(self._pulse, waits=waits, stuck=stuck, ended=ended)
+            if pulse != self._pulse and not self._pulse.ended:
+                self._pulse = pulse
+                self._board.post(self._rank, pulse)
+
+    def _beat(self, thread: int, sleep: Callable[[float], None]) -> None:
+        idle, last = 0, None
+        while not self._pulse.ended:
+            before = time.process_time()
+            sleep(_INTERVAL_SECONDS)
+            is_busy = time.process_time() - before > _BUSY_SECONDS
+            frame = sys._current_frames().get(thread)
+            waits = _waiting_place([*traceback.walk_stack(frame)]) if frame else ""
+            # The frame is held, so that the same call made again cannot pass for this one.
+            idle, last = idle + 1 if waits and frame is last and not is_busy else 0, frame
+            last = last if waits else None
+            patience = _PATIENCE_TO_MEET if waits.endswith("init_process_group") else _PATIENCE
+            self._post(waits=waits if idle >= patience else "", stuck=idle >= patience)
+            del frame
+
+
+def _waiting_place(stack: Stack) -> str:
+    """Empty unless the innermost of the user's lines has called something that needs all ranks."""
+    call = ""
+    for frame, line in stack:
+        file = frame.f_code.co_filename
+        if is_user_file(file):
+            if not call and ".wait(" in linecache.getline(file, line) and frame is stack[0][0]:
+                call = "wait"
+            return f"at {_lines(stack)}, in {call}" if call else ""
+        if file == _WRAPPER:
+            call = "DistributedDataParallel"
+        elif file.startswith(_AUTOGRAD):
+            call = "backward"
+        elif file.startswith(_DISTRIBUTED) and not file.endswith("c10d_logger.py"):
+            call = frame.f_code.co_name
+    return ""
+
+
+def _lines(stack: Stack) -> str:
+    """The innermost is often in a helper, which says little without its caller."""
+    lines: dict[str, int] = {}
+    for frame, line in stack:
+        if is_user_file(frame.f_code.co_filename):
+            lines.setdefault(shortened(frame.f_code.co_filename), line)
+    return " from ".join(f"{file}:{line}" for file, line in [*lines.items()][:2])
