@@ -86,7 +86,7 @@ def _waiting_place(stack: Stack) -> str:
     for frame, line in stack:
         file = frame.f_code.co_filename
         if is_user_file(file):
-            if not call and ".wait(" in linecache.getline(file, line) and frame is stack[0][0]:
+            if not call and ".wait(" in linecache.getline(file, line or 0) and frame is stack[0][0]:
                 call = "wait"
             return f"at {_lines(stack)}, in {call}" if call else ""
         if file == _WRAPPER:
@@ -102,6 +102,6 @@ def _lines(stack: Stack) -> str:
     """The innermost is often in a helper, which says little without its caller."""
     lines: dict[str, int] = {}
     for frame, line in stack:
-        if is_user_file(frame.f_code.co_filename):
+        if is_user_file(frame.f_code.co_filename) and frame.f_code.co_filename != "<string>":
             lines.setdefault(shortened(frame.f_code.co_filename), line)
     return " from ".join(f"{file}:{line}" for file, line in [*lines.items()][:2])
