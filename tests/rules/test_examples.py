@@ -7,7 +7,7 @@ from dpfix.transforms import all_rules
 
 IMPORTS = "import torch\nfrom torch import nn\n\n\n"
 
-WITH_EXAMPLES = {code: rule for code, rule in all_rules().items() if rule.severity != "warning"}
+WITH_EXAMPLES = {code: rule for code, rule in all_rules().items() if rule.before}
 
 pytestmark = pytest.mark.parametrize("rule", WITH_EXAMPLES.values(), ids=WITH_EXAMPLES)
 

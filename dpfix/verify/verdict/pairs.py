@@ -129,7 +129,7 @@ class Pair:
         self.whole = self._run(self._reference_job, "record-whole", self._recipe, "on one GPU")
         if self.whole.status == "failed" and self._may_need_autocast(self.whole):
             self._record(replace(steadying, autocast=True), calls)
-        elif not self.whole.recording.calls:
+        elif self.whole.recording.is_empty:
             self.split, self.comparison = Report("untested"), Comparison()
         else:
             self.split = self._follow(self._recipe, "split over the GPUs")
@@ -156,4 +156,4 @@ class Pair:
 
 
 def _reference(recording: Recording) -> Reference:
-    return Reference(recording.parameters, recording.calls[0].outputs)
+    return Reference(recording.parameters, recording.calls[0].outputs if recording.calls else {})

@@ -79,14 +79,14 @@ class _RoundTrip:
         recipe = Recipe("", bare=bare if self.revision else BareModels(), overrun=overrun)
         original = replace(subject, patched=self.revision)
         pair = Pair(self.launch, original, subject, recipe)
-        if pair.whole.recording.calls:
+        if not pair.whole.recording.is_empty:
             self.verdict.keys = changed_keys(pair.whole.state_keys, after.state_keys)
         else:
             cause = pair.whole.error or f"it calls no {some(list(after.usage.wrapped))}"
             if pair.whole.status == "failed" and subject.model is None:
                 bare_recipe = replace(recipe, bare=bare)
                 pair = Pair(self.launch, replace(original, unwrapped=True), subject, bare_recipe)
-            if not pair.whole.recording.calls:
+            if pair.whole.recording.is_empty:
                 raise _StopError("untested", f"the original gave no numbers to compare: {cause}")
             self.verdict.notes.append("the original fails in a wrapper, so it ran without one")
         comparison = self.verdict.comparison = pair.comparison
@@ -101,6 +101,9 @@ class _RoundTrip:
             self._rule_out_mixing(own)
             comparison = compare(pair.whole.recording, pair.split.recording, allow_new_form=True)
             self.verdict.comparison = comparison
+            if comparison.first and _is_unsteady_past_the_wrapper(pair):
+                cause = "with random numbers or batch norm, which cannot be held still there"
+                raise _StopError("untested", f"the original trains past its wrapper, {cause}")
             self._judge(pair, comparison)
             self.verdict.notes.append(
                 "where the original stops or returns something else, "
@@ -236,6 +239,12 @@ class _RoundTrip:
                 f"calls after the first {limit} were not compared, "
                 "and an epoch's last batch may split unevenly"
             )
+
+
+def _is_unsteady_past_the_wrapper(pair: Pair) -> bool:
+    is_bypassed = not any(call.trained for call in pair.whole.recording.calls)
+    trained = (call for call in pair.split.recording.calls if call.trained)
+    return is_bypassed and any(call.batch_norms or any(call.draws.values()) for call in trained)
 
 
 def _ends_early(whole: Report, split: Report) -> bool:

@@ -72,13 +72,18 @@ class Recorder(Observer):
         self._weights = Weights(recipe, self._recording)
         self._shared = SharedGradients(recipe, self._recording, self._weights)
         self._terms = 0.0
+        self._uncalled: list[WrappedCall] = []
         self._layers = Layers(self._on_module_call)
         self._readers = state.Readers(self._recording.state_uses, self._in_forward)
         steady_python_draws(self._draws)
         use_full_precision(self._recording, keep_autocast=recipe.steadying.autocast)
         machine.interceptor = self._intercept
 
+    def wrap(self, wrapper: nn.DataParallel[Any]) -> None:
+        self._uncalled.append(WrappedCall(wrapper, wrapper.device_ids, 0, (), {}))
+
     def call(self, call: WrappedCall, perform: Perform) -> Any:
+        self._uncalled = [other for other in self._uncalled if other.module is not call.module]
         if self._open:
             return perform()
         calls, steps = len(self._recording.calls), len(self._recording.steps)
@@ -122,6 +127,7 @@ class Recorder(Observer):
         with self._draws.within(scope):
             result = perform()
         with unobserved():
+            self._name_models_trained_bare()
             if backward.inputs is None:
                 pairs = [(weight, weight.grad) for _, weight in self._trial.parameters()]
             else:
@@ -134,6 +140,13 @@ class Recorder(Observer):
             self._terms = 0.0
             self._shared.share(backward, result)
         return result
+
+    def _name_models_trained_bare(self) -> None:
+        """An original may train through a method of the model, and never call its wrapper."""
+        for unused in [] if self._recipe.reference or self._recording.calls else self._uncalled:
+            if any(weight.grad is not None for weight in unused.module.parameters()):
+                name = self._trial.name_of(unused)
+                self._weights.name_all(Members(unused.module, name).leaves())
 
     def _begin(self, call: WrappedCall) -> _OpenCall:
         name = self._trial.name_of(call)
