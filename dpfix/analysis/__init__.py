@@ -28,6 +28,7 @@ from dpfix.analysis.domain.values import (
     Type,
     Value,
     Wrapper,
+    any_wrappers_in,
     constant_of,
     force,
     forced_leaves,
@@ -41,8 +42,10 @@ from dpfix.analysis.domain.values import (
 from dpfix.analysis.interpreter.functions import MAX_DEPTH, MAX_REPEATS
 from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.libraries.caches import OWN_STORE, SHARED_STORE
+from dpfix.analysis.libraries.checkpoints import sources_of
 from dpfix.analysis.libraries.devices import defaults_to_gpu, legacy_type
-from dpfix.analysis.libraries.parallel import wraps_in
+from dpfix.analysis.libraries.parallel import DISTRIBUTED_READ, wraps_in
+from dpfix.analysis.libraries.rank_run import PROCESSES, SPAWN, TorchSampler
 from dpfix.analysis.libraries.rnn import PACK, UNPACK_SEQUENCE
 from dpfix.analysis.libraries.settings import setting
 from dpfix.analysis.libraries.sizes import is_longest
@@ -132,6 +135,26 @@ from dpfix.analysis.queries.placement import (
     spans_devices,
     unpickled_on_the_cpu,
 )
+from dpfix.analysis.queries.ranks.definitions import definitions_of
+from dpfix.analysis.queries.ranks.dependence import may_differ, may_skip_ranks
+from dpfix.analysis.queries.ranks.gpus import (
+    SharedGpu,
+    own_gpu,
+    shared_by_batches,
+    shared_by_models,
+    without_own_gpu,
+)
+from dpfix.analysis.queries.ranks.gradients import unshared_training, unused_weights
+from dpfix.analysis.queries.ranks.guards import local_parents
+from dpfix.analysis.queries.ranks.jobs import Job, jobs_using
+from dpfix.analysis.queries.ranks.loops import (
+    Feed,
+    distributed_training,
+    feeds_of,
+    reads_all_data,
+    unchanging_samplers,
+)
+from dpfix.analysis.queries.ranks.waiting import lone_collectives, lone_stops
 from dpfix.analysis.queries.reductions import reduction_of
 from dpfix.analysis.queries.size_sources import defaulted_parameter, size_sources, stored_value
 from dpfix.analysis.queries.training import Bypass, as_forward, bypasses, may_get_another_model
@@ -168,6 +191,7 @@ from dpfix.analysis.runs.parameters import supplied_arguments
 from dpfix.analysis.runs.starts import Summary
 
 __all__ = [
+    "DISTRIBUTED_READ",
     "ITERATORS",
     "LOAD",
     "MAX_DEPTH",
@@ -175,7 +199,9 @@ __all__ = [
     "OWN_LAYER",
     "OWN_STORE",
     "PACK",
+    "PROCESSES",
     "SHARED_STORE",
+    "SPAWN",
     "UNKNOWN",
     "UNPACK_SEQUENCE",
     "Assignment",
@@ -190,6 +216,7 @@ __all__ = [
     "Event",
     "Facts",
     "Fault",
+    "Feed",
     "File",
     "Function",
     "Happening",
@@ -197,6 +224,7 @@ __all__ = [
     "Imports",
     "Input",
     "Items",
+    "Job",
     "Layout",
     "Lazy",
     "Loader",
@@ -219,12 +247,14 @@ __all__ = [
     "Plain",
     "Program",
     "Routine",
+    "SharedGpu",
     "Site",
     "Squeezed",
     "Summary",
     "Tensor",
     "Term",
     "TermScope",
+    "TorchSampler",
     "Trace",
     "Type",
     "Use",
@@ -235,6 +265,7 @@ __all__ = [
     "Wrapping",
     "Write",
     "anchor_for",
+    "any_wrappers_in",
     "are_related",
     "argument_layouts",
     "argument_uses",
@@ -259,11 +290,14 @@ __all__ = [
     "default_moves_of_wrappers",
     "defaulted_parameter",
     "defaults_to_gpu",
+    "definitions_of",
     "dependent_loads",
     "device_ids",
     "device_in_scope",
+    "distributed_training",
     "dropped",
     "exclude_each_other",
+    "feeds_of",
     "fields_computed_with",
     "find_holders",
     "followed",
@@ -297,21 +331,28 @@ __all__ = [
     "is_unpacked",
     "is_without_gradients",
     "is_wrapped",
+    "jobs_using",
     "known_outcome",
     "leaves",
     "legacy_type",
+    "local_parents",
+    "lone_collectives",
+    "lone_stops",
     "may_be_a_named_tuple",
     "may_be_presumed",
     "may_be_reassigned",
     "may_change_keys",
+    "may_differ",
     "may_get_another_model",
     "may_place_itself",
+    "may_skip_ranks",
     "mismatches",
     "mixings_outside_forward",
     "mutations",
     "named_arguments",
     "only_reads",
     "options",
+    "own_gpu",
     "parameter_risk",
     "parameter_uses",
     "passed_for",
@@ -320,6 +361,7 @@ __all__ = [
     "per_sample_parts",
     "pickles_a_model",
     "presumed_argument",
+    "reads_all_data",
     "reads_own_files",
     "reason_to_stay_hidden",
     "receivers_at",
@@ -332,9 +374,12 @@ __all__ = [
     "samples",
     "scripts_as_if_wrapped",
     "setting",
+    "shared_by_batches",
+    "shared_by_models",
     "simple_tests",
     "size_sources",
     "source_of",
+    "sources_of",
     "spans_devices",
     "split_dim",
     "stored_constant",
@@ -346,13 +391,17 @@ __all__ = [
     "tensors_in",
     "torch_api",
     "trace_of",
+    "unchanging_samplers",
     "unconverted",
     "unpickled_on_the_cpu",
+    "unshared_training",
+    "unused_weights",
     "uses_one_gpu",
     "values_passed",
     "variable_mentions",
     "walks_own_children",
     "weight_anchor",
+    "without_own_gpu",
     "would_be_overwritten",
     "wrapped_calls",
     "wrappers_in",

@@ -41,6 +41,11 @@ looks_like_cpu_switch = _hint(r"(?:^|_)(?:cpu|host)$")
 looks_like_training = _hint(r"train")
 looks_like_saving = _hint(r"save")
 looks_like_remote = _hint(r"rpc|rref|remote")
+looks_like_rank = _hint(r"^_*(?:(?:local|global|world|ddp|dist|ddp_local)_)?rank$")
+looks_like_per_rank = _hint(
+    r"rank|master|primary|chief|leader|(?:^|_)(?:main|root|zero|gpu|pid|proc|process)(?:_|$)"
+    r"|should_(?:save|log)"
+)
 looks_like_model = _hint(r"model|net|module")
 looks_like_wrapper_class = _hint(r"parallel|^D?DP$")
 looks_like_weight = _hint(r"^(?-i:weight|bias|running_|in_proj_)")

@@ -13,6 +13,7 @@ from dpfix.analysis.domain.facts import Facts
 from dpfix.analysis.domain.values import Attribute, Module, Routine, options
 from dpfix.analysis.interpreter.frame import Frame
 from dpfix.analysis.libraries.quick_run import QuickRun
+from dpfix.analysis.libraries.rank_run import RankRun
 from dpfix.analysis.libraries.setup_run import SetupRun
 from dpfix.analysis.project.imports import Imports
 from dpfix.analysis.project.index import Index
@@ -131,6 +132,10 @@ class Program(Index):
     def quick_setup(self, start: Function | File) -> Facts:
         """The same, but with only those of its calls followed that have to be."""
         return self._run_once(start, QuickRun, False)
+
+    def rank_setup(self, start: Function | File) -> Facts:
+        """The same, as each process of a DistributedDataParallel job runs it."""
+        return self._run_once(start, RankRun, True)
 
     def _run_once(self, start: Function | File, kind: type[SetupRun], is_script: bool) -> Facts:
         if isinstance(start, Function) and start.owner and self.lineage(start.owner).is_module:

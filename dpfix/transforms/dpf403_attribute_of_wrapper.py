@@ -5,20 +5,24 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from dpfix.analysis import (
+    DISTRIBUTED_READ,
     UNKNOWN,
     Bypass,
+    Distributed,
     Facts,
     Happening,
     Module,
     Site,
     Value,
     Wrapper,
+    any_wrappers_in,
     bypasses,
     constant_of,
     exclude_each_other,
     force,
     hints,
     inspections,
+    jobs_using,
     options,
     simple_tests,
     syntax,
@@ -42,6 +46,10 @@ def check(target: Target) -> Iterable[Diagnostic]:
         inspected.update(site.node for site, _ in asked)
         for site, value in [*_accesses(target, facts), *asked]:
             if not _is_for_training(target, facts, value):
+                groups[site.node].append((site, value))
+    for job in jobs_using(target.program, target.file):
+        for site, value in _distributed_accesses(target, job.facts):
+            if not _is_for_training(target, job.facts, value):
                 groups[site.node].append((site, value))
     faults = [g for node, g in groups.items() if node in inspected or not _is_guarded(target, g)]
     found = bypasses(target.program, target.file) if faults else []
@@ -69,6 +77,14 @@ def _accesses(target: Target, facts: Facts) -> Iterator[tuple[Site, Value]]:
             ):
                 if _belongs_to_model(target, write.receiver, name):
                     yield write.site.at(stored), write.receiver
+
+
+def _distributed_accesses(target: Target, facts: Facts) -> Iterator[tuple[Site, Value]]:
+    for read in facts.of(DISTRIBUTED_READ):
+        # `getattr` with a default raises nothing.
+        has_default = isinstance(read.site.node, ast.Call) and len(read.site.node.args) > 2
+        if target.holds(read.site) and _receiver(read.site.node) and not has_default:
+            yield read.site, read.receiver
 
 
 def _is_a_copy(value: ast.expr, name: str, wrapped: Value) -> bool:
@@ -103,7 +119,7 @@ def _is_guarded(target: Target, group: Sightings) -> bool:
         passed and _asks_for_a_container(test, site) for test, passed in simple_tests(site.branch)
     ):
         return True
-    may_be_bare = any(type(value) is not Wrapper for _, value in group)
+    may_be_bare = any(not isinstance(value, Wrapper | Distributed) for _, value in group)
     for parent in syntax.parents_of(target.source, site.node):
         if isinstance(parent, ast.Try):
             if any(
@@ -165,7 +181,7 @@ def _is_for_training(target: Target, facts: Facts, value: Value) -> bool:
             result and _asks_for_training(facts, test)
             for test, result in simple_tests(wrapper.site.branch)
         )
-        for wrapper in wrappers_in(value)
+        for wrapper in any_wrappers_in(value)
     )
 
 
@@ -189,7 +205,7 @@ def _receiver(node: ast.AST) -> ast.expr | None:
 
 def _report(target: Target, group: Sightings, fix: Fix | None) -> Diagnostic:
     site = group[0][0]
-    wrappers = [wrapper for _, value in group for wrapper in wrappers_in(value)]
+    wrappers = [wrapper for _, value in group for wrapper in any_wrappers_in(value)]
     return target.report(
         CODE,
         site,
@@ -214,6 +230,8 @@ def _unwrapped(group: Sightings, faults: Sequence[Sightings]) -> Fix | None:
     edits = unwrapping.unwrap_once(site, model, uses) if model in uses else None
     edits = edits or unwrapping.unwrap(model, group)
     note = "Reach it through `.module`. A method called this way runs on one GPU only."
+    if not any(wrappers_in(value) for _, value in group):
+        note = "Reach it through `.module`. Gradients of a method called this way are not shared."
     return Fix("unsafe", note, tuple(edits)) if edits else None
 
 
@@ -254,7 +272,8 @@ RULE = Rule(
         "dropped before training."
     ),
     why=(
-        "DataParallel forwards only the call. Everything else is on `.module`, so the access "
+        "DataParallel and DistributedDataParallel forward only the call. Everything else is on "
+        "`.module`, so the access "
         "raises AttributeError. Reflection raises nothing: `hasattr`, `isinstance`, "
         "`named_children` and the signature of `forward` describe the wrapper."
     ),

@@ -12,6 +12,7 @@ from dpfix.analysis import (
     Located,
     Mismatch,
     Site,
+    any_wrappers_in,
     contents,
     dependent_loads,
     has_prefix,
@@ -21,7 +22,6 @@ from dpfix.analysis import (
     receivers_at,
     runs_that_load,
     syntax,
-    wrappers_in,
 )
 from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Diagnostic, Fix
@@ -82,10 +82,10 @@ def _fix(target: Target, runs: list[Facts], mismatch: Mismatch) -> Fix | None:
 def _has_more_prefixes(target: Target, mismatch: Mismatch) -> bool:
     """A second wrapper, or a child that is called `module`, has keys that start the same."""
     models = [mismatch.load.receiver, *(c.owner or UNKNOWN for c in mismatch.saved)]
-    inner = [w.inner for model in models for w in wrappers_in(model)]
+    inner = [w.inner for model in models for w in any_wrappers_in(model)]
     classes = (getattr(model, "cls", None) for value in inner for model in options(value))
     return any(
-        wrappers_in(part) for value in inner for part in contents(target.program, value)
+        any_wrappers_in(part) for value in inner for part in contents(target.program, value)
     ) or any(cls and "module" in target.program.attributes(cls) for cls in classes)
 
 

@@ -458,6 +458,10 @@ def wrappers_in(value: Value) -> list[Wrapper]:
     return [option for option in options(value) if type(option) is Wrapper]
 
 
+def any_wrappers_in(value: Value) -> list[Wrapper | Distributed]:
+    return [option for option in options(value) if isinstance(option, Wrapper | Distributed)]
+
+
 def shared(value: Value) -> Value:
     """A value of another run's, safe to change and to branch on."""
     if type(value) is Items:

@@ -2,7 +2,7 @@
 
 import ast
 
-from dpfix.analysis.domain.events import Arguments, Operand
+from dpfix.analysis.domain.events import Arguments, Event, Operand
 from dpfix.analysis.domain.joins import distinct, join_results
 from dpfix.analysis.domain.values import (
     UNKNOWN,
@@ -38,7 +38,10 @@ def evaluate_call(frame: Frame, node: ast.Call) -> Value:
     if type(owner) is ast.Call and type(owner.func) is ast.Name and owner.func.id == "super":
         return _call_super(frame, callee.attr, _arguments(frame, node))
     receiver = frame.eval(owner)
-    return METHOD[type(receiver)](frame, callee, receiver, _arguments(frame, node))
+    arguments = _arguments(frame, node)
+    if callee.attr in frame.run.watched_methods:
+        frame.run.facts.add(Event(f".{callee.attr}", frame.site(node), receiver, arguments))
+    return METHOD[type(receiver)](frame, callee, receiver, arguments)
 
 
 def _arguments(frame: Frame, call: ast.Call) -> Arguments:

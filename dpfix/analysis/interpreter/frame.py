@@ -54,6 +54,8 @@ class Run:
     """Whether this is a forward path. Constructors and scripts are not."""
     enters_children: ClassVar[bool] = False
     """Whether a child module's forward is run for each call, in place of its summary."""
+    watched_methods: ClassVar[frozenset[str]] = frozenset()
+    """Calls to these leave an event, such as `.backward`, even on a value that is unknown."""
 
     program: Program
     is_script: bool = False

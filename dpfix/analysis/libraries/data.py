@@ -23,6 +23,7 @@ from dpfix.analysis.interpreter.behaviours import ELEMENT, call_value
 from dpfix.analysis.interpreter.calls import call_special
 from dpfix.analysis.interpreter.frame import Frame
 from dpfix.analysis.libraries.mappings import TOKENIZER
+from dpfix.analysis.libraries.rank_run import BATCH_DRAWN, RankRun
 from dpfix.analysis.libraries.registry import models, within
 from dpfix.analysis.project import syntax
 
@@ -70,6 +71,8 @@ def _progress_bar(frame: Frame, call: Event) -> Value | None:
 @ELEMENT.of(Loader)
 def _batch(frame: Frame, node: ast.expr, loader: Loader) -> Value:
     call, dataset = loader.built, loader.built["dataset"]
+    if type(frame.run) is RankRun:
+        frame.note(BATCH_DRAWN, node, loader)
     # Only a run that has wrapped a model needs to know which of its inputs are strings.
     if type(dataset) is Object and frame.run.has_choices and not call.operand("collate_fn"):
         index = Arguments(call.node, [(syntax.untouchable(call.node), NUMBER)], {})

@@ -42,6 +42,13 @@ from dpfix.analysis.libraries.registry import apply_model, models, within
 from dpfix.analysis.project.syntax import Located
 
 WRAP = "torch.nn.DataParallel"
+DISTRIBUTE = "torch.nn.DistributedDataParallel"
+DISTRIBUTED_USE = "distributed use"
+"""The event for a call to a DistributedDataParallel."""
+DISTRIBUTED_READ = "distributed read"
+"""It was asked for an attribute that only its model has."""
+DISTRIBUTED_WRITE = "distributed write"
+"""It was given an attribute that is not one of its own. The result is the name."""
 
 
 @models(WRAP, signature="module device_ids output_device dim")
@@ -65,7 +72,7 @@ def _replicate_by_hand(frame: Frame, call: Event) -> Value | None:
     return None
 
 
-@models("torch.nn.DistributedDataParallel", signature="module device_ids")
+@models(DISTRIBUTE, signature="module device_ids")
 def _distribute(frame: Frame, call: Event) -> Value:
     note_escapes(frame, call.arguments)
     frame.run.has_choices = True
@@ -81,7 +88,8 @@ def wraps_in(facts: Facts) -> list[Wrapper]:
 
 
 def is_set_on_a_wrapper(frame: Frame, name: str) -> bool:
-    return any(constant_of(e.result) == name for e in frame.run.facts.of(Happening.WRAPPER_WRITE))
+    writes = frame.run.facts.of(Happening.WRAPPER_WRITE, DISTRIBUTED_WRITE)
+    return any(constant_of(write.result) == name for write in writes)
 
 
 @ATTRIBUTE.of(Wrapper)
@@ -105,6 +113,8 @@ def _note_read(frame: Frame, node: ast.expr, owner: Value, name: str) -> None:
     if name not in torch_api.WRAPPER_ATTRIBUTES and not is_set_on_a_wrapper(frame, name):
         if wrappers_in(owner):
             frame.note(Happening.WRAPPER_READ, node, owner)
+        elif name not in torch_api.DISTRIBUTED_ATTRIBUTES and not name.startswith("_"):
+            frame.note(DISTRIBUTED_READ, node, owner)
 
 
 def _unwrap(frame: Frame, node: ast.expr, wrapper: Wrapper) -> Value:
@@ -121,6 +131,12 @@ def _unwrap(frame: Frame, node: ast.expr, wrapper: Wrapper) -> Value:
 def _set_attribute(frame: Frame, node: Located, owner: Value, name: str, value: Value) -> None:
     if name not in torch_api.WRAPPER_ATTRIBUTES:
         frame.note(Happening.WRAPPER_WRITE, node, owner, Plain("text", name))
+
+
+@SET_ATTRIBUTE.of(Distributed)
+def _set_on_distributed(frame: Frame, node: Located, owner: Value, name: str, value: Value) -> None:
+    if name not in torch_api.DISTRIBUTED_ATTRIBUTES:
+        frame.note(DISTRIBUTED_WRITE, node, owner, Plain("text", name))
 
 
 @ITEM.of(Wrapper)
@@ -154,7 +170,7 @@ def _method(
     return join_all(results) if name == "parameters" else UNKNOWN
 
 
-@METHOD.of_choices_with(Wrapper)
+@METHOD.of_choices_with(Wrapper, Distributed)
 def _method_if_wrapped(
     frame: Frame, node: ast.Attribute, choice: Choice, arguments: Arguments
 ) -> Value | None:
@@ -183,9 +199,11 @@ def _call(frame: Frame, wrapper: Wrapper, arguments: Arguments) -> Value:
 def _attribute_of_distributed(
     frame: Frame, node: ast.expr, wrapper: Distributed, name: str
 ) -> Value:
+    _note_read(frame, node, wrapper, name)
     return wrapper.inner if name == "module" else UNKNOWN
 
 
 @CALL.of(Distributed)
 def _call_distributed(frame: Frame, wrapper: Distributed, arguments: Arguments) -> Value:
+    frame.run.facts.add(Event(DISTRIBUTED_USE, frame.site(arguments.node), wrapper, arguments))
     return call_value(frame, wrapper.inner, arguments)

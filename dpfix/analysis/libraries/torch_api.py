@@ -220,3 +220,13 @@ MODULE_DICT_ATTRIBUTES = MODULE_ATTRIBUTES | _words("clear items keys pop update
 WRAPPER_ATTRIBUTES = MODULE_ATTRIBUTES | _words(
     "module device_ids output_device dim src_device_obj scatter gather replicate parallel_apply"
 )
+
+
+DISTRIBUTED_ATTRIBUTES = WRAPPER_ATTRIBUTES | _words(
+    """broadcast_bucket_size broadcast_buffers bucket_bytes_cap bucket_bytes_cap_default device
+    device_mesh device_type find_unused_parameters gradient_as_bucket_view is_multi_device_module
+    join join_device join_hook join_process_group logger mixed_precision modules_buffers
+    named_module_buffers no_sync parameters_to_ignore process_group reducer register_comm_hook
+    require_backward_grad_sync require_forward_param_sync static_graph to_kwargs
+    use_side_stream_for_tensor_copies will_sync_module_buffers"""
+)

@@ -21,12 +21,12 @@ from dpfix.analysis.domain.values import (
     force,
     forced_leaves,
     options,
-    wrappers_in,
 )
 from dpfix.analysis.libraries.checkpoints import has_new_keys, sources_of
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import File, Function
+from dpfix.analysis.queries.ranks.jobs import jobs_using, may_distribute
 from dpfix.analysis.queries.wrapping import may_wrap, runs_calling, wrapping
 
 _MAX_LOADING_SCRIPTS = 8
@@ -58,16 +58,20 @@ def runs_that_load(program: Program, file: File) -> list[Facts]:
     """A file's own runs, and those of the scripts that save or load the same models."""
 
     def find() -> list[Facts]:
-        runs = list(wrapping(program, file).scripts)
-        if not runs and "state_dict" in file.source.text and may_wrap(program):
+        runs = _wrapping_runs(program, file)
+        if (
+            not runs
+            and "state_dict" in file.source.text
+            and (may_wrap(program) or may_distribute(program))
+        ):
             loads = (use for use in file.mentions("load_state_dict") if use.call)
             starts = dict.fromkeys(file.enclosing(use.parents) or file for use in loads)
             runs = [program.setup(start) for start in starts if _constructs_something(start)]
         for home in _homes(event.receiver for event in _events(runs)):
-            runs += wrapping(program, home).scripts
+            runs += _wrapping_runs(program, home)
         # A script that wraps nothing can go wrong only where a wrapper's keys are saved.
         owners = (c.owner for facts in dict.fromkeys(runs) for c in _saved_in(program, facts))
-        for home in _homes(owner for owner in owners if owner and wrappers_in(owner)):
+        for home in _homes(owner for owner in owners if owner and has_prefix(owner)):
             users = sorted(
                 (home.path, *program.imports.dependents(home.path)),
                 key=lambda path: not program.may_mention(path, "load_state_dict"),
@@ -77,6 +81,10 @@ def runs_that_load(program: Program, file: File) -> list[Facts]:
         return list(dict.fromkeys(runs))
 
     return program.remember(("loading", file), find, [])
+
+
+def _wrapping_runs(program: Program, file: File) -> list[Facts]:
+    return [*wrapping(program, file).scripts, *(job.facts for job in jobs_using(program, file))]
 
 
 def _events(runs: list[Facts]) -> list[Event]:
@@ -97,7 +105,7 @@ def mismatches(program: Program, file: File) -> list[Mismatch]:
         owners = [checkpoint.owner or UNKNOWN for checkpoint in saved]
         if any(has_prefix(owner) == has_prefix(load.receiver) for owner in owners):
             fitting.append(load)
-        elif owners and any(map(wrappers_in, (load.receiver, *owners))):
+        elif owners and any(map(has_prefix, (load.receiver, *owners))):
             if not may_change_keys(program, load):
                 failing.append(Mismatch(load, saved))
     return [m for m in failing if not any(_is_an_alternative(m.load, fit) for fit in fitting)]

@@ -21,8 +21,8 @@ def spell(site: Site, dotted: str) -> tuple[str, list[Edit]]:
         if name := prefixes.get(".".join(parts[:length])):
             return ".".join([name, *parts[length:]]), []
     if "torch" not in taken and "torch" not in file.bindings:
-        return dotted, _add_import(file, "import torch")
-    return ".".join(["torch_", *parts[1:]]), _add_import(file, "import torch as torch_")
+        return dotted, add_import(file, "import torch")
+    return ".".join(["torch_", *parts[1:]]), add_import(file, "import torch as torch_")
 
 
 def _imported(file: File, site: Site) -> dict[str, str]:
@@ -46,7 +46,7 @@ def _imported(file: File, site: Site) -> dict[str, str]:
     return found
 
 
-def _add_import(file: File, line: str) -> list[Edit]:
+def add_import(file: File, line: str) -> list[Edit]:
     """After the first run of imports, which `from __future__` and a docstring have to precede."""
     body, source = file.source.tree.body, file.source
     has_docstring = ast.get_docstring(source.tree, clean=False) is not None

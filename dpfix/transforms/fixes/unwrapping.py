@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Sequence
 
-from dpfix.analysis import Site, Value, Wrapper, syntax
+from dpfix.analysis import Distributed, Site, Value, Wrapper, syntax
 from dpfix.source.edits import Edit
 from dpfix.transforms.fixes import rewrite, spelling
 
@@ -15,7 +15,7 @@ _WORTH_A_NAME = 2
 
 def is_always_wrapped(sightings: Sightings) -> bool:
     """A helper may have callers out of sight, which pass a bare model."""
-    return all(type(value) is Wrapper and site.caller is None for site, value in sightings)
+    return all(isinstance(v, Wrapper | Distributed) and not site.caller for site, v in sightings)
 
 
 def unwrap(model: ast.expr, sightings: Sightings) -> list[Edit] | None:

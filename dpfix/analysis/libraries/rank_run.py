@@ -1,0 +1,95 @@
+"""A run of one process of a distributed job: it follows spawned workers, and knows samplers."""
+
+import ast
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+from dpfix.analysis.domain.events import Arguments, Event, Operand
+from dpfix.analysis.domain.values import UNKNOWN, Distributed, Items, Plain, Routine, Value, leaves
+from dpfix.analysis.interpreter.behaviours import call_value
+from dpfix.analysis.interpreter.frame import Frame
+from dpfix.analysis.libraries.registry import models, within
+from dpfix.analysis.libraries.setup_run import SetupRun
+from dpfix.analysis.project import syntax
+
+ENTERED = "entered"
+"""The event for a call to the project's own code. The receiver is the `Routine`."""
+BATCH_DRAWN = "batch drawn"
+"""The event for iterating over a loader."""
+HANDED_ON = "handed on"
+"""The event for a wrapper that is given to code that cannot be read."""
+SPAWN = within("torch.multiprocessing", "spawn start_processes")
+PROCESSES = ["torch.multiprocessing.Process", "multiprocessing.Process"]
+SPAWNED_RANK = Plain("number")
+"""The first argument of a spawned worker."""
+_DISTRIBUTED_SAMPLERS = within(
+    "torch.utils.data", "DistributedSampler distributed.DistributedSampler"
+)
+_PLAIN_SAMPLERS = [
+    f"torch.utils.data.{package}{kind}Sampler"
+    for package in ("", "sampler.")
+    for kind in ("Random", "Sequential")
+]
+
+
+@dataclass(slots=True, eq=False)
+class RankRun(SetupRun):
+    watched_methods: ClassVar[frozenset[str]] = frozenset(["to", "cuda"])
+
+    def call_unknown(self, frame: Frame, arguments: Arguments) -> Value:
+        for _, value in arguments.all():
+            for wrapper in (leaf for leaf in leaves(value) if type(leaf) is Distributed):
+                frame.note(HANDED_ON, arguments.node, wrapper)
+        return SetupRun.call_unknown(self, frame, arguments)
+
+    def enter(
+        self, frame: Frame, callee: Frame, arguments: Arguments, run: Callable[[], Value]
+    ) -> Value:
+        if callee.function and callee.caller:
+            self.facts.add(Event(ENTERED, callee.caller, Routine(callee.function), arguments))
+        return SetupRun.enter(self, frame, callee, arguments, run)
+
+
+@dataclass(slots=True, eq=False)
+class TorchSampler(Value):
+    built: Event
+
+    @property
+    def is_distributed(self) -> bool:
+        return self.built.name in _DISTRIBUTED_SAMPLERS
+
+
+@models(
+    *_DISTRIBUTED_SAMPLERS, *_PLAIN_SAMPLERS, signature="dataset num_replicas rank shuffle seed"
+)
+def _sampler(frame: Frame, call: Event) -> Value | None:
+    return TorchSampler(call) if type(frame.run) is RankRun else None
+
+
+@models(*SPAWN, signature="fn args nprocs")
+def _spawn(frame: Frame, call: Event) -> Value | None:
+    if type(frame.run) is not RankRun:
+        return None
+    _start(frame, call, call["fn"], [(syntax.untouchable(call.node), SPAWNED_RANK)])
+    return UNKNOWN
+
+
+@models(*PROCESSES, signature="group target name args")
+def _process(frame: Frame, call: Event) -> Value | None:
+    if type(frame.run) is not RankRun:
+        return None
+    _start(frame, call, call["target"], [])
+    return UNKNOWN
+
+
+def _start(frame: Frame, call: Event, worker: Value, first: list[Operand]) -> None:
+    node, given = call.operand("args") or (call.node, Items("tuple", [], exact=True))
+    if type(given) is Items and given.exact:
+        nodes: list[ast.expr] = getattr(node, "elts", [])
+        if len(nodes) != len(given.members):
+            nodes = [syntax.untouchable(node)] * len(given.members)
+        arguments = Arguments(call.node, [*first, *zip(nodes, given.members, strict=True)], {})
+    else:
+        arguments = Arguments(call.node, first, {}, open_ended=True)
+    call_value(frame, worker, arguments)

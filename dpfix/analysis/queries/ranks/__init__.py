@@ -1,0 +1,1 @@
+"""Questions about programs that use DistributedDataParallel, where each process is a rank."""

@@ -1,0 +1,94 @@
+"""Whether something may differ from rank to rank. In doubt it may, which keeps a rule quiet."""
+
+import ast
+from collections.abc import Iterator
+
+from dpfix.analysis import hints
+from dpfix.analysis.domain.values import Site
+from dpfix.analysis.project import syntax
+from dpfix.analysis.queries.ranks.definitions import definitions_of, library_name
+from dpfix.analysis.queries.ranks.guards import guards_at, nested_exits_before
+from dpfix.analysis.queries.ranks.jobs import Job
+from dpfix.analysis.queries.ranks.per_rank import per_rank, rank_variable
+
+_MOST_STEPS = 1500
+_PER_PROCESS = frozenset(["torch.cuda.current_device", "os.getpid", "socket.gethostname"])
+_MAKE_NAMES = ("uuid.", "tempfile.", "io.", "wandb.")
+_PLAIN_DECORATORS = {"staticmethod", "classmethod", "no_grad", "inference_mode"}
+
+
+def may_differ(job: Job, site: Site, *, through_calls: bool = False) -> bool:
+    """Whether a value comes from the rank, or is set under a test of it.
+
+    With `through_calls`, a call's result differs if an argument does. That suits a file's name. It
+    does not suit a loss, which comes from a batch on the rank's own device.
+    """
+    queue, seen = [(site, through_calls)], set[object]()
+    for steps, (item, is_wide) in enumerate(queue):
+        if (item.node, is_wide) in seen:
+            continue
+        seen.add((item.node, is_wide))
+        if steps > _MOST_STEPS or _is_per_rank(job, item):
+            return True
+        queue += _inputs(job, item, is_wide)
+    return False
+
+
+def may_skip_ranks(job: Job, site: Site) -> bool:
+    """Whether a test or a decorator on the way to a site may keep some ranks from it."""
+    shared = {step.function for w in job.wraps for step in (w.site, *w.site.callers())}
+    for step in (site, *site.callers()):
+        function = step.function
+        if function and function not in shared and function.decorators - _PLAIN_DECORATORS:
+            return True
+        tests = [*(test for test, _ in guards_at(step)), *nested_exits_before(step)]
+        if any(_may_part_ranks(job, test) for test in tests):
+            return True
+    return False
+
+
+def _may_part_ranks(job: Job, test: Site) -> bool:
+    """`local_rank != -1` asks about the rank, and is the same on all of them."""
+    first, second = per_rank(job, test)
+    return (first is ... or first != second) and may_differ(job, test)
+
+
+def _is_per_rank(job: Job, site: Site) -> bool:
+    node = site.node
+    if variable := rank_variable(job, site):
+        return bool(variable[0] != variable[1])
+    if not isinstance(node, ast.Name | ast.Attribute | ast.Call | ast.Subscript):
+        return False
+    named = node.func if isinstance(node, ast.Call) else node
+    library = library_name(job, site, named) if isinstance(node, ast.Call) else ""
+    if library in _PER_PROCESS or library.startswith(_MAKE_NAMES):
+        return True
+    found = definitions_of(job, site)
+    words = [syntax.last_name(named)]
+    if isinstance(node, ast.Call):  # `config.get("rank")`
+        words += (word for given in node.args if isinstance(word := syntax.literal(given), str))
+    is_hinted = any(word.isidentifier() and hints.looks_like_per_rank(word) for word in words)
+    return found.is_the_rank or (found.is_open and is_hinted and words != ["__name__"])
+
+
+def _inputs(job: Job, site: Site, is_wide: bool) -> Iterator[tuple[Site, bool]]:
+    node = site.node
+    found = definitions_of(job, site)
+    for source in (*found.values, *found.inputs):
+        yield source, is_wide
+        yield from ((test, False) for test, _ in guards_at(source) if _may_decide(job, test))
+    if isinstance(node, ast.Call):
+        if is_wide or library_name(job, site, node.func).startswith(("builtins.", "torch.device")):
+            given = [*node.args, *(keyword.value for keyword in node.keywords)]
+            given += [node.func.value] if isinstance(node.func, ast.Attribute) else []
+            yield from ((site.at(part), is_wide) for part in given)
+    elif not isinstance(node, ast.Attribute):
+        parts = (part for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr))
+        yield from ((site.at(part), is_wide) for part in parts)
+    elif node.attr == "index" or (is_wide and node.attr in ("name", "parent")):
+        yield site.at(node.value), is_wide
+
+
+def _may_decide(job: Job, test: Site) -> bool:
+    first, second = per_rank(job, test)
+    return first is ... or first != second

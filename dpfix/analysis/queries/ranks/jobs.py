@@ -1,0 +1,129 @@
+"""The programs that wrap a model in DistributedDataParallel."""
+
+import ast
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+
+from dpfix.analysis.domain.conditions import exclude_each_other
+from dpfix.analysis.domain.facts import Facts
+from dpfix.analysis.domain.values import Distributed, Site
+from dpfix.analysis.libraries.parallel import DISTRIBUTE
+from dpfix.analysis.libraries.rank_run import PROCESSES, SPAWN
+from dpfix.analysis.program import Program
+from dpfix.analysis.project import syntax
+from dpfix.analysis.project.scopes import File
+
+_WRAPPER = "DistributedDataParallel"
+_INIT = "torch.distributed.init_process_group"
+
+
+class Job:
+    """One run that wraps a model, and the files that its script can reach."""
+
+    def __init__(self, program: Program, script: File, facts: Facts) -> None:
+        self.program = program
+        self.script = script
+        self.facts = facts
+        self.wraps = [e.result for e in facts.of(DISTRIBUTE) if type(e.result) is Distributed]
+        self.inits = facts.of(_INIT)
+        self.starts = [start.site for start in facts.of(_INIT, DISTRIBUTE)]
+        """Past any of these, there are several ranks."""
+
+    @cached_property
+    def paths(self) -> list[Path]:
+        return [self.script.path, *self.program.imports.needed_by(self.script.path)]
+
+    def files_with(self, word: str) -> list[File]:
+        def find() -> list[File]:
+            paths = (path for path in self.paths if self.program.may_mention(path, word))
+            return [file for path in paths if (file := self.program.file(path))]
+
+        return self.program.remember(("job files", self.script, word), find)
+
+    def mentions(self, *names: str) -> Iterator[tuple[Site, syntax.Mention]]:
+        """Every name or attribute that is spelled so, whether or not the run gets there."""
+        for name in names:
+            for file in self.files_with(name):
+                for use in file.references(name):
+                    yield Site(file, use.node, file.enclosing(use.parents)), use
+
+    def strings(self, word: str) -> Iterator[tuple[Site, syntax.Mention]]:
+        for file in self.files_with(word):
+            for use in syntax.strings(file.source, word):
+                yield Site(file, use.node, file.enclosing(use.parents)), use
+
+    def is_in_ranks(self, site: Site) -> bool:
+        """Whether a site is reached with the ranks started, on a path that also wraps a model."""
+        starts = self.starts
+        workers = {e.node for e in self.facts.of(*SPAWN, *PROCESSES)}
+
+        def process(of: Site) -> list[syntax.Located]:
+            return [caller.node for caller in of.callers() if caller.node in workers]
+
+        return any(not exclude_each_other(site.branch, w.site.branch) for w in self.wraps) and any(
+            process(start) == process(site)
+            and start.order < site.order
+            and not exclude_each_other(site.branch, start.branch)
+            for start in starts
+        )
+
+    @cached_property
+    def has_one_rank(self) -> bool:
+        return bool(self.inits) and all(init.constant("world_size") == 1 for init in self.inits)
+
+
+def may_distribute(program: Program) -> bool:
+    """False if the project has no DistributedDataParallel. It takes no run to tell."""
+    return bool(_wrap_calls(program))
+
+
+def jobs_using(program: Program, file: File) -> list[Job]:
+    """The jobs that may run a file's code."""
+
+    def find() -> list[Job]:
+        users = {file.path, *program.imports.dependents(file.path)}
+        found: list[Job] = []
+        for home, calls in _wrap_calls(program).items():
+            scripts = [home.path, *program.imports.dependents(home.path)]
+            if not users.isdisjoint(scripts):
+                found += (job for p in scripts if p in users for job in _from_the_top(program, p))
+                found += _from_inside(program, home, calls) if home.path in users else []
+        return [job for job in dict.fromkeys(found) if not job.has_one_rank]
+
+    return program.remember(("jobs", file), find, []) if may_distribute(program) else []
+
+
+def _wrap_calls(program: Program) -> dict[File, list[syntax.Mention]]:
+    def find() -> dict[File, list[syntax.Mention]]:
+        paths = (path for path in program.workspace.paths() if program.may_mention(path, _WRAPPER))
+        files = (file for path in paths if (file := program.file(path)))
+        calls = {file: [use for use in file.references(_WRAPPER) if use.call] for file in files}
+        return {file: found for file, found in calls.items() if found}
+
+    return program.remember("distributing", find)
+
+
+def _from_the_top(program: Program, path: Path) -> list[Job]:
+    def find() -> list[Job]:
+        is_a_script = program.may_mention(path, "__main__") or not program.imports.dependents(path)
+        script = program.file(path) if is_a_script else None
+        jobs = [Job(program, script, program.rank_setup(script))] if script else []
+        return [job for job in jobs if job.wraps]
+
+    return program.remember(("job", path), find, [])
+
+
+def _from_inside(program: Program, home: File, calls: list[syntax.Mention]) -> list[Job]:
+    """A launcher that cannot be read may be what calls the function that wraps."""
+
+    def find() -> list[Job]:
+        reached: set[ast.AST] = {
+            wrap.site.node for job in _from_the_top(program, home.path) for wrap in job.wraps
+        }
+        starts = (home.enclosing(use.parents) for use in calls if use.call not in reached)
+        functions = dict.fromkeys(function for function in starts if function)
+        jobs = (Job(program, home, program.rank_setup(f)) for f in functions if not f.owner)
+        return [job for job in jobs if job.wraps and job.inits]
+
+    return program.remember(("inner jobs", home), find, [])

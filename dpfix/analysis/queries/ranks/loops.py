@@ -1,0 +1,146 @@
+"""The loops in which a job trains, and the loaders that feed them."""
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from dpfix.analysis.domain.conditions import exclude_each_other
+from dpfix.analysis.domain.events import Event
+from dpfix.analysis.domain.values import (
+    Distributed,
+    Items,
+    Loader,
+    Object,
+    Site,
+    Value,
+    is_none,
+    options,
+)
+from dpfix.analysis.libraries.parallel import DISTRIBUTED_USE
+from dpfix.analysis.libraries.rank_run import BATCH_DRAWN, TorchSampler
+from dpfix.analysis.queries.ranks.dependence import may_differ, may_skip_ranks
+from dpfix.analysis.queries.ranks.guards import local_parents
+from dpfix.analysis.queries.ranks.jobs import Job
+from dpfix.analysis.queries.training import reaches_backward
+
+
+@dataclass(frozen=True, slots=True)
+class Feed:
+    """A loop over a loader, in which a wrapped model is trained."""
+
+    loaders: list[Loader]
+    """Those that it may be."""
+    loop: Site
+    outer: list[Site]
+    """The loops around it, innermost first, also in its callers."""
+    call: Event
+
+
+def distributed_training(job: Job) -> list[Event]:
+    """The calls to a wrapper whose result goes into `backward`."""
+    calls = job.facts.of(DISTRIBUTED_USE)
+    return job.program.remember(
+        ("distributed training", job),
+        lambda: [call for call in calls if reaches_backward(job.facts, call.site)],
+    )
+
+
+def loops_around(site: Site) -> list[Site]:
+    """Innermost first, also in its callers."""
+    return [
+        step.at(parent)
+        for step in (site, *site.callers())
+        for parent in reversed(local_parents(step)[:-1])
+        if isinstance(parent, ast.For | ast.While)
+    ]
+
+
+def feeds_of(job: Job) -> Iterator[Feed]:
+    for call in distributed_training(job):
+        loops = loops_around(call.site)
+        for depth, loop in enumerate(loops):
+            head = set(ast.walk(loop.node.iter)) if isinstance(loop.node, ast.For) else set()
+            drawn = [
+                loader
+                for site, loader in job.facts.receivers(Loader, BATCH_DRAWN)
+                if site.caller is loop.caller and site.node in head
+                if not exclude_each_other(loader.built.site.branch, wrap_site(call).branch)
+            ]
+            if drawn:
+                yield Feed(list(dict.fromkeys(drawn)), loop, loops[depth + 1 :], call)
+                break
+
+
+def wrap_site(call: Event) -> Site:
+    assert type(call.receiver) is Distributed
+    return call.receiver.site
+
+
+def reads_all_data(job: Job, feed: Feed) -> bool:
+    """Whether nothing gives each rank its own share of the samples."""
+    return (
+        all(_is_whole(job, loader.built) for loader in feed.loaders)
+        and not any(job.mentions("DistributedSampler"))
+        and not may_skip_ranks(job, feed.call.site)
+        and not _may_share_by_hand(job)
+    )
+
+
+def _is_whole(job: Job, built: Event) -> bool:
+    dataset = built.operand("dataset")
+    if built.arguments.open_ended or built.operand("batch_sampler") or dataset is None:
+        return False
+    samplers = options(built["sampler"]) if built.operand("sampler") else ()
+    if not all(is_none(s) or (type(s) is TorchSampler and not s.is_distributed) for s in samplers):
+        return False
+    # An iterable dataset shares itself out, and can be neither shuffled nor sampled.
+    is_indexed = built.constant("shuffle") is True or any(type(s) is TorchSampler for s in samplers)
+    if not (is_indexed or all(_has_items(job, option) for option in options(dataset[1]))):
+        return False
+    return not may_differ(job, built.site.at(dataset[0]), through_calls=True)
+
+
+def _has_items(job: Job, dataset: Value) -> bool:
+    if type(dataset) is Object:
+        lineage = job.program.lineage(dataset.cls)
+        return lineage.declares("__getitem__") and not lineage.declares("__iter__")
+    return type(dataset) is Items
+
+
+def _may_share_by_hand(job: Job) -> bool:
+    """`batch[rank::size]`, `data.shard(size, rank)`, or a seed of the rank's own."""
+    for seed, use in job.mentions("manual_seed", "seed", "seed_everything", "set_seed", "shard"):
+        if use.call and may_differ(job, seed.at(use.call), through_calls=True):
+            return True
+    homes = [Site(f.file, f.node, f) for f in job.facts.entered]
+    homes += (
+        Site(job.script, statement)
+        for statement in job.script.source.tree.body
+        if not isinstance(statement, ast.FunctionDef | ast.ClassDef)
+    )
+    for home in homes:
+        for node in ast.walk(home.node):
+            if isinstance(node, ast.Subscript) and isinstance(
+                node.slice, ast.Slice | ast.Name | ast.Attribute | ast.Call
+            ):
+                if may_differ(job, home.at(node.slice)):
+                    return True
+    return False
+
+
+def unchanging_samplers(job: Job, feed: Feed) -> list[tuple[Loader, TorchSampler]]:
+    """The DistributedSamplers that shuffle, and that are never told the epoch."""
+    if not feed.outer or any(job.mentions("set_epoch")) or any(job.strings("set_epoch")):
+        return []
+    return [
+        (loader, sampler)
+        for loader in feed.loaders
+        for sampler in options(loader.built["sampler"])
+        if type(sampler) is TorchSampler and sampler.is_distributed
+        if sampler.built.constant("shuffle", True) is True and not _is_rebuilt(sampler, feed)
+    ]
+
+
+def _is_rebuilt(sampler: TorchSampler, feed: Feed) -> bool:
+    """A sampler that each epoch makes anew may get a new seed, or new data."""
+    return any(loop.node is feed.outer[0].node for loop in loops_around(sampler.built.site))

@@ -1,0 +1,154 @@
+"""What an expression is on the first rank and on the second, where the code proves it."""
+
+import ast
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from dpfix.analysis import hints
+from dpfix.analysis.domain.values import Site
+from dpfix.analysis.project import syntax
+from dpfix.analysis.queries.ranks.definitions import definitions_of, library_name
+from dpfix.analysis.queries.ranks.guards import Precondition, guards_at
+from dpfix.analysis.queries.ranks.jobs import Job
+
+RANKS = (0, 1)
+RankValues = tuple[Any, ...]
+"""A constant for each of `RANKS`, or `...` where it is unknown."""
+
+_UNKNOWN: RankValues = (..., ...)
+_MOST_DEFINITIONS = 12
+_VARIABLES: dict[object, RankValues] = {
+    **dict.fromkeys(["RANK", "LOCAL_RANK", "SLURM_PROCID", "SLURM_LOCALID"], ("0", "1")),
+    **dict.fromkeys(["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"], ("0", "1")),
+    "WORLD_SIZE": ("2", "2"),
+}
+_ANSWERS: dict[str, RankValues] = {
+    "torch.distributed.get_rank": RANKS,
+    "torch.distributed.get_world_size": (2, 2),
+    "torch.distributed.is_initialized": (True, True),
+    "torch.distributed.is_available": (True, True),
+    "torch.cuda.is_available": (True, True),
+}
+_FUNCTIONS: dict[str, Callable[..., object]] = {
+    "builtins.int": int,
+    "builtins.str": str,
+    "builtins.bool": bool,
+    "torch.device": lambda kind, index=None: kind if index is None else f"{kind}:{index}",
+}
+_OPERATORS: dict[type, Callable[..., object]] = {
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Is: operator.eq,
+    ast.IsNot: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.In: lambda item, items: item in items,
+    ast.NotIn: lambda item, items: item not in items,
+    ast.Not: operator.not_,
+    ast.USub: operator.neg,
+    ast.Add: operator.add,
+}
+
+
+def per_rank(job: Job, site: Site) -> RankValues:
+    key = ("per rank", job, site.node, site.caller)
+    return job.program.remember(key, lambda: _evaluate(job, site), _UNKNOWN)
+
+
+def ranks_passing(job: Job, guards: list[Precondition]) -> set[int]:
+    """The ranks that may get past all of these."""
+    outcomes = [(per_rank(job, test), wanted) for test, wanted in guards]
+    return {r for r in RANKS if all(v[r] is ... or bool(v[r]) == wanted for v, wanted in outcomes)}
+
+
+def rank_variable(job: Job, site: Site) -> RankValues | None:
+    """What `os.environ["RANK"]`, `os.getenv("WORLD_SIZE")` or the like gives."""
+    node = site.node
+    if isinstance(node, ast.Subscript) and library_name(job, site, node.value) == "os.environ":
+        return _VARIABLES.get(syntax.literal(node.slice))
+    if isinstance(node, ast.Call) and node.args and syntax.literal(node.args[0]) in _VARIABLES:
+        if library_name(job, site, node.func) in ("os.environ.get", "os.getenv"):
+            return _VARIABLES[syntax.literal(node.args[0])]
+    return None
+
+
+def _evaluate(job: Job, site: Site) -> RankValues:
+    def of(node: ast.expr) -> RankValues:
+        return per_rank(job, site.at(node))
+
+    if variable := rank_variable(job, site):
+        return variable
+    match site.node:
+        case ast.Constant(value):
+            return (value, value)
+        case ast.Tuple(members) | ast.List(members) | ast.Set(members):
+            return _apply(lambda *values: values, *map(of, members))
+        case ast.JoinedStr(parts):
+            return _apply(lambda *values: "".join(map(str, values)), *map(of, parts))
+        case ast.FormattedValue(value, format_spec=None):
+            return of(value)
+        case ast.UnaryOp(op, operand) if type(op) in _OPERATORS:
+            return _apply(_OPERATORS[type(op)], of(operand))
+        case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]) if (
+            type(op) in _OPERATORS
+        ):
+            return _apply(_OPERATORS[type(op)], of(left), of(right))
+        case ast.BoolOp(op, values):
+            columns = zip(*map(of, values), strict=True)
+            return tuple(_logic(column, isinstance(op, ast.Or)) for column in columns)
+        case ast.IfExp(test, body, orelse):
+            passed, sides = of(test), (of(orelse), of(body))
+            if ... in passed:
+                return _join(list(sides))
+            return tuple(sides[bool(passed[rank])][rank] for rank in RANKS)
+        case ast.Call(function, arguments, keywords):
+            name = library_name(job, site, function)
+            if name in _FUNCTIONS and not keywords:
+                return _apply(_FUNCTIONS[name], *map(of, arguments))
+            if name in _ANSWERS and not (arguments or keywords):
+                return _ANSWERS[name]
+            return _defined(job, site)
+        case ast.Name() | ast.Attribute():
+            found = _defined(job, site)
+            is_hinted = found == _UNKNOWN and hints.looks_like_rank(syntax.last_name(site.node))
+            return RANKS if is_hinted else found
+    return _UNKNOWN
+
+
+def _defined(job: Job, site: Site) -> RankValues:
+    found = definitions_of(job, site)
+    if len(found.values) > _MOST_DEFINITIONS:
+        return _UNKNOWN
+    values = [RANKS] * found.is_the_rank + [_UNKNOWN] * found.is_open
+    for value in found.values:
+        if passing := ranks_passing(job, guards_at(value)):
+            values.append(per_rank(job, value) if len(passing) == len(RANKS) else _UNKNOWN)
+    return _join(values)
+
+
+def _join(values: list[RankValues]) -> RankValues:
+    """Beside a rank, a constant is for a run with one process. Beside a GPU, so is the CPU."""
+    kept = [pair for pair in values if ... in pair or pair[0] != pair[1]]
+    kept = kept or [pair for pair in values if pair[0] != "cpu"] or values
+    return kept[0] if kept and all(pair == kept[0] for pair in kept) else _UNKNOWN
+
+
+def _logic(values: tuple[object, ...], decides: bool) -> object:
+    """`or` is decided by a true operand, and `and` by a false one."""
+    if any(value is not ... and bool(value) == decides for value in values):
+        return decides
+    return ... if ... in values else not decides
+
+
+def _apply(function: Callable[..., object], *operands: RankValues) -> RankValues:
+    def on(rank: int) -> object:
+        given = [operand[rank] for operand in operands]
+        try:
+            return ... if ... in given else function(*given)
+        except (TypeError, ValueError, OverflowError):
+            return ...
+
+    return tuple(map(on, RANKS))

@@ -1,0 +1,125 @@
+"""DPF606: the local rank comes from an option that torchrun does not pass."""
+
+import ast
+from collections.abc import Iterable, Iterator
+
+from dpfix.analysis import (
+    PROCESSES,
+    SPAWN,
+    Job,
+    Site,
+    definitions_of,
+    jobs_using,
+    own_gpu,
+    syntax,
+)
+from dpfix.transforms.ddp_examples import SELECT, WRAP
+from dpfix.transforms.diagnostic import Diagnostic, Fix
+from dpfix.transforms.fixes import rewrite, spelling
+from dpfix.transforms.rule import Rule
+from dpfix.transforms.target import Target, once_per_node
+
+CODE = "DPF606"
+
+
+def check(target: Target) -> Iterable[Diagnostic]:
+    jobs = jobs_using(target.program, target.file)
+    return once_per_node(report for job in jobs for report in _reports(target, job))
+
+
+def _reports(target: Target, job: Job) -> Iterator[Diagnostic]:
+    uses = [
+        *syntax.strings(target.source, "local_rank"),
+        *syntax.strings(target.source, "local-rank"),
+    ]
+    flags = [use for use in uses if syntax.literal(use.node) in ("--local_rank", "--local-rank")]
+    for call in (use.parent for use in flags if isinstance(use.parent, ast.Call)):
+        if syntax.last_name(call.func) == "add_argument" and _is_the_only_source(job, call):
+            site = Site(
+                target.file, call, target.file.enclosing(syntax.parents_of(target.source, call))
+            )
+            fix = _fix(target, site, call)
+            yield target.report(
+                CODE,
+                site,
+                "torchrun passes no such option, so under it every rank gets the default",
+                related=[(job.wraps[0].site, "wrapped here")],
+                fix=fix,
+                advice="" if fix else 'Read `int(os.environ["LOCAL_RANK"])` where that is set.',
+            )
+
+
+def _is_the_only_source(job: Job, option: ast.Call) -> bool:
+    """Whether the option picks the GPU, and neither the environment nor the job itself sets it."""
+    if any(job.strings("LOCAL_RANK")) or job.facts.has(*SPAWN, *PROCESSES):
+        return False
+    if syntax.keyword(option, "dest") or not job.inits:
+        return False
+    default = syntax.keyword(option, "default")
+    if default and not isinstance(default, ast.Constant | ast.UnaryOp):
+        return False
+    uses = [(site, use) for site, use in job.mentions("local_rank") if use.receiver]
+    values = (getattr(use.statement, "value", None) for _, use in uses if use.is_store)
+    if any(syntax.last_name(v) != "local_rank" and not isinstance(v, ast.Constant) for v in values):
+        return False
+    devices = [own for wrap in job.wraps if (own := own_gpu(wrap))]
+    choices = job.facts.of("torch.cuda.set_device")
+    devices += (choice.site.at(choice.node) for choice in choices)
+    return any(_comes_from_the_option(job, device) for device in devices)
+
+
+def _comes_from_the_option(job: Job, device: Site, hops: int = 4) -> bool:
+    nodes = [n for n in ast.walk(device.node) if isinstance(n, ast.Name | ast.Attribute)]
+    if any(isinstance(node, ast.Attribute) and node.attr == "local_rank" for node in nodes):
+        return True
+    sources = (s for node in nodes for s in definitions_of(job, device.at(node)).values)
+    return hops > 0 and any(_comes_from_the_option(job, source, hops - 1) for source in sources)
+
+
+def _fix(target: Target, site: Site, option: ast.Call) -> Fix | None:
+    source, file = target.source, target.file
+    if (
+        syntax.keyword(option, "required")
+        or syntax.last_name(syntax.keyword(option, "type")) != "int"
+    ):
+        return None
+    bindings = file.bindings.get("os", [])
+    if (site.function and "os" in site.function.local_names) or not all(
+        binding.alias and binding.statement.lineno < option.lineno for binding in bindings
+    ):
+        return None
+    edits = [] if bindings else spelling.add_import(file, "import os")
+    # argparse puts a default that is a string through `type`.
+    read = f"os.environ.get({spelling.string(site, 'LOCAL_RANK')}"
+    if default := syntax.keyword(option, "default"):
+        edits += rewrite.surround(source, default, f"{read}, ", ")")
+    else:
+        edits += rewrite.add_argument(source, option, f"default={read})")
+    return Fix("safe", "Take the default from `LOCAL_RANK`, which torchrun sets.", tuple(edits))
+
+
+_SCRIPT = """\
+import argparse
+import os
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--local_rank", type=int, default={})
+rank = parser.parse_args().local_rank
+torch.distributed.init_process_group("nccl")
+"""
+
+RULE = Rule(
+    code=CODE,
+    name="local-rank-option",
+    severity="portability",
+    summary="The local rank comes only from `--local_rank`, which torchrun does not pass.",
+    why=(
+        "torchrun sets `LOCAL_RANK` in the environment. Every rank keeps the option's default, so "
+        "all take the same GPU, or each trains alone. Only the deprecated "
+        "`torch.distributed.launch` passes an option, spelled `--local-rank` since torch 2.0."
+    ),
+    fix_safety="Safe: the option still wins, and without the variable the default is as it was.",
+    before=_SCRIPT.format("0") + SELECT + WRAP,
+    after=_SCRIPT.format('os.environ.get("LOCAL_RANK", 0)') + SELECT + WRAP,
+    check=check,
+)

@@ -1,0 +1,91 @@
+"""DPF607: parameters that never reach the loss."""
+
+import ast
+from collections.abc import Iterable, Iterator
+
+from dpfix.analysis import (
+    Event,
+    Job,
+    distributed_training,
+    jobs_using,
+    unused_weights,
+)
+from dpfix.transforms.ddp_examples import SELECT, example
+from dpfix.transforms.diagnostic import Diagnostic, Fix
+from dpfix.transforms.fixes import rewrite
+from dpfix.transforms.rule import Rule
+from dpfix.transforms.target import Target, once_per_node
+
+CODE = "DPF607"
+
+
+def check(target: Target) -> Iterable[Diagnostic]:
+    jobs = jobs_using(target.program, target.file)
+    return once_per_node(report for job in jobs for report in _reports(target, job))
+
+
+def _reports(target: Target, job: Job) -> Iterator[Diagnostic]:
+    for wrap in (wrap for wrap in job.wraps if target.holds(wrap.site)):
+        built = wrap.built
+        switches = (built.constant(name, False) for name in (_OPTION, "static_graph"))
+        if any(switch is not False for switch in switches) or len(built.node.args) > 6:
+            continue
+        is_trained = any(call.receiver is wrap for call in distributed_training(job))
+        if is_trained and (unused := unused_weights(job, wrap)):
+            names = ", ".join(f"`{name}`" for name in dict.fromkeys(name for name, _ in unused))
+            yield target.report(
+                CODE,
+                wrap.site,
+                f"the wrapper waits for a gradient for {names}, which forward never uses",
+                related=[(site, f"`{name}` is made here") for name, site in unused],
+                fix=_fix(target, built),
+            )
+
+
+_OPTION = "find_unused_parameters"
+
+
+def _fix(target: Target, built: Event) -> Fix:
+    note = "Have the wrapper look for unused parameters. Removing them is faster, and changes keys."
+    if given := built.operand(_OPTION):
+        edits = rewrite.replace(target.source, given[0], "True")
+        is_spelled = isinstance(given[0], ast.Constant)
+        return Fix("safe" if is_spelled else "unsafe", note, tuple(edits))
+    return Fix(
+        "safe", note, tuple(rewrite.add_argument(target.source, built.node, f"{_OPTION}=True"))
+    )
+
+
+_MODEL = """\
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(4, 2)
+        self.spare = nn.Linear(4, 2)
+
+    def forward(self, x):
+        return self.fc(x)
+
+
+"""
+_TRAIN = """\
+model = nn.parallel.DistributedDataParallel(Net().cuda(), [rank]{})
+for step in range(2):
+    model(torch.rand(8, 4).cuda()).sum().backward()
+"""
+
+RULE = Rule(
+    code=CODE,
+    name="unused-parameters",
+    summary="A model in DistributedDataParallel has parameters that never reach the loss.",
+    why=(
+        'The wrapper waits for a gradient for every parameter. The second step raises "Expected '
+        'to have finished reduction in the prior iteration". Only layers that no code reads are '
+        "found, and not those that a branch skips."
+    ),
+    fix_safety="Safe: `find_unused_parameters=True` changes no result and no key.",
+    before=example(SELECT, _TRAIN.format(""), ahead=_MODEL),
+    after=example(SELECT, _TRAIN.format(f", {_OPTION}=True"), ahead=_MODEL),
+    check=check,
+)
