@@ -134,6 +134,14 @@ from dpfix.analysis.queries.placement import (
 )
 from dpfix.analysis.queries.reductions import reduction_of
 from dpfix.analysis.queries.size_sources import defaulted_parameter, size_sources, stored_value
+from dpfix.analysis.queries.split_obstacles import split_obstacles
+from dpfix.analysis.queries.trained_models import (
+    Trainee,
+    Trainees,
+    TrainingCall,
+    innermost_loop,
+    trainees_of,
+)
 from dpfix.analysis.queries.training import Bypass, as_forward, bypasses, may_get_another_model
 from dpfix.analysis.queries.uses import (
     are_related,
@@ -226,6 +234,9 @@ __all__ = [
     "Term",
     "TermScope",
     "Trace",
+    "Trainee",
+    "Trainees",
+    "TrainingCall",
     "Type",
     "Use",
     "Value",
@@ -277,6 +288,7 @@ __all__ = [
     "hints",
     "holds_parameters",
     "implies",
+    "innermost_loop",
     "inputs",
     "inputs_of",
     "inspections",
@@ -337,6 +349,7 @@ __all__ = [
     "source_of",
     "spans_devices",
     "split_dim",
+    "split_obstacles",
     "stored_constant",
     "stored_value",
     "stores_outside_itself",
@@ -346,6 +359,7 @@ __all__ = [
     "tensors_in",
     "torch_api",
     "trace_of",
+    "trainees_of",
     "unconverted",
     "unpickled_on_the_cpu",
     "uses_one_gpu",

@@ -48,3 +48,4 @@ looks_like_layer = _hint(
     r"^(?:layer|conv|bn|block|stage|fc|norm|\w*pool|features|classifier|relu|stem|head"
     r"|encoder|decoder)_?\d*$"
 )
+looks_like_batches = _hint(r"batch|loader|(?:^|_)dl$")

@@ -75,10 +75,13 @@ class Index:
 
     def may_mention(self, path: Path, word: str) -> bool:
         """False spares parsing the file."""
+        return word in self.text(path)
+
+    def text(self, path: Path) -> str:
+        """With the fixes that have been made so far."""
         file = self._files.get(path)
-        if source := file.source if file else self._replaced.get(path):
-            return word in source.text
-        return word in self.workspace.text(path)
+        source = file.source if file else self._replaced.get(path)
+        return source.text if source else self.workspace.text(path)
 
     def references(self, file: File, *names: str, nearby: bool = False) -> Iterator[Reference]:
         """Every name or attribute with one of these spellings, in a file's users."""

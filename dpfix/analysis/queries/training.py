@@ -60,7 +60,7 @@ def _in_run(program: Program, facts: Facts, scripts: list[Facts]) -> Iterator[By
         ):
             continue
         if not has_a_use or bypass.raises or "module" in _words(bypass.call.func):
-            if not any(_reaches_backward(run, site, if_kept=True) for site, run in calls):
+            if not any(reaches_backward(run, site, if_kept=True) for site, run in calls):
                 if bypass.method is None or _applies_weights(program, bypass):
                     yield bypass
 
@@ -98,9 +98,7 @@ def _direct_training(program: Program, facts: Facts) -> list[Bypass]:
             for call in _direct_calls(program, facts, wrapper, models):
                 chain = (site.node for site in (call.site, *call.site.callers()))
                 found.setdefault((wrapper.site.node, call.model.cls, *chain), call)
-    return [
-        b for b in found.values() if _steps_itself(b.method) or _reaches_backward(facts, b.site)
-    ]
+    return [b for b in found.values() if _steps_itself(b.method) or reaches_backward(facts, b.site)]
 
 
 def _words(node: ast.expr) -> set[object]:
@@ -179,7 +177,7 @@ def _applies_weights(program: Program, bypass: Bypass) -> bool:
     return calls_itself or any(argument.on_device for argument in path.facts.arguments.values())
 
 
-def _reaches_backward(facts: Facts, site: Site, *, if_kept: bool = False) -> bool:
+def reaches_backward(facts: Facts, site: Site, *, if_kept: bool = False) -> bool:
     """Whether a call's result goes into a `backward`. With `if_kept`, storing it is enough."""
     chain = [s for s in (site, *site.callers()) if isinstance(s.node, ast.expr)]
     uses = [syntax.mention_of(s.file.source, s.node) for s in chain]  # type: ignore[arg-type]

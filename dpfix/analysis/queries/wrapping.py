@@ -142,7 +142,7 @@ def is_wrapped(program: Program, file: File) -> bool | None:
 
 def _mentions_wrapper(program: Program, path: Path) -> bool:
     def search() -> bool:
-        text = program.workspace.text(path).replace("DistributedDataParallel", "")
+        text = program.text(path).replace("DistributedDataParallel", "")
         if not any(name in text for name in _WRAPPERS) or not (file := program.file(path)):
             return False
         imported = (binding.alias for bindings in file.bindings.values() for binding in bindings)
