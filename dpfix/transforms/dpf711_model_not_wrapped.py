@@ -39,6 +39,14 @@ def _report(target: Target, trainee: Trainee) -> Diagnostic:
         rehearsal = rehearse(target, trainee, fix)
     except SourceError as error:
         return target.report(CODE, site, message, advice=f"{_NOTE} Do that by hand ({error}).")
+    if any(fault.code == "DPF502" and fault.fix for _, fault in rehearsal.left):
+        # That fix may give the wrapper `dim=1`, which would not suit the file's other models.
+        if len(trainees_of(target.program, target.file).bare) > 1 or target.file.mentions(
+            "DataParallel"
+        ):
+            fix = target.fix(
+                "safe", _NOTE, handles.wrapped_handles(trainee.calls, shares_helper=False)
+            )
     faults = sorted(rehearsal.left, key=lambda found: found[1].fix is not None)
     risks = [
         *(obstacle.reason for obstacle in split_obstacles(target.program, trainee)),

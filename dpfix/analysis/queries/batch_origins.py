@@ -93,7 +93,7 @@ class _Tracer:
 
     def _subscript(self, site: Site, node: ast.Subscript) -> None:
         """`x[start:end]` or `x[order]` is a batch, if the bounds change. `x[i]` is a sample."""
-        first = node.slice.elts[0] if isinstance(node.slice, ast.Tuple) else node.slice
+        first = (getattr(node.slice, "elts", None) or [node.slice])[0]
         names = [name for name in ast.walk(first) if isinstance(name, ast.Name)]
         stores = (store for name in names for store in _stores_reaching(site, name))
         if _is_repeated(site) and any(
@@ -108,8 +108,9 @@ class _Tracer:
             return hints.looks_like_batches(name)
         code = callee.function.node
         slices = (node.slice for node in ast.walk(code) if isinstance(node, ast.Subscript))
+        firsts = (cut.elts[0] if isinstance(cut, ast.Tuple) and cut.elts else cut for cut in slices)
         return bool(syntax.calls_in(code, "stack", "pad_sequence", "randint", "choice")) or any(
-            isinstance(cut, ast.Slice) and cut.lower and cut.upper for cut in slices
+            isinstance(cut, ast.Slice) and cut.lower and cut.upper for cut in firsts
         )
 
     def _drawn(self, site: Site, source: ast.expr) -> None:
@@ -127,6 +128,8 @@ class _Tracer:
             self.history.varies = True
             self.history.has_rows |= self._gives_batches(callee, name)
             self.history.loaders += self._loaders_from(site, source)
+            if isinstance(source.func, ast.Attribute) and type(callee) is not Routine:
+                self._drawn(site, source.func.value)
             return
         if isinstance(source, ast.Constant):
             return
@@ -152,9 +155,16 @@ class _Tracer:
         return (value for value in given if type(value) is Loader)
 
     def _variable(self, site: Site, name: ast.Name) -> None:
+        for parent in reversed(syntax.parents_of(site.file.source, name)):
+            for clause in getattr(parent, "generators", ()):
+                if name.id in syntax.identifiers(clause.target):
+                    self.follow(site, clause.iter)
+                    return
         for store in _stores_reaching(site, name):
             if isinstance(store, ast.For):
                 self._drawn(site, store.iter)
+                if force(self.run.value_at(site, name)) is UNKNOWN:
+                    self.history.has_rows |= hints.looks_like_batches(name.id)
             elif isinstance(store, ast.FunctionDef):
                 self._parameter(site, name.id)
             elif value := _value_for(store, name.id):

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from dpfix.analysis.domain.values import Loader, Module, Plain, Site, tensors_in
+from dpfix.analysis.domain.values import Loader, Module, Plain, Site, options, tensors_in
 from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.libraries.devices import defaults_to_gpu
 from dpfix.analysis.program import Program
@@ -16,6 +16,12 @@ from dpfix.analysis.queries.wrapping import contents, named_arguments
 
 _SPLIT_CLEANLY = ("torchvision.models.", "timm.")
 _GRAPH_LIBRARIES = ("torch_geometric.", "dgl.", "torch_scatter.")
+_SEQUENCE_LAYERS = frozenset(
+    [
+        *torch_api.RECURRENT,
+        *("MultiheadAttention", "Transformer", "TransformerEncoder", "TransformerDecoder"),
+    ]
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,21 +72,40 @@ def _in_model(program: Program, call: TrainingCall) -> Iterator[SplitObstacle]:
             "it is never moved to a GPU",
             "Move the model and its batches to a GPU, and run dpfix again.",
         )
-    name = _library_name(model)
-    is_known = name.startswith(_SPLIT_CLEANLY) and "detection" not in name
-    if not (path or model.layer or is_known):
-        yield SplitObstacle(site, "dpfix cannot read its forward")
-    layers = [part for part in parts if part.built and part.layer in _SEQUENCE_LAYERS]
-    if not model.cls and layers:
-        yield SplitObstacle(site, "a sequence layer may not have its batch in dim 0")
+    yield from (SplitObstacle(site, doubt) for doubt in _doubts(call, parts, path is not None))
 
 
-_SEQUENCE_LAYERS = frozenset(
-    [
-        *torch_api.RECURRENT,
-        *("MultiheadAttention", "Transformer", "TransformerEncoder", "TransformerDecoder"),
-    ]
-)
+def _doubts(call: TrainingCall, parts: list[Module], has_forward: bool) -> Iterator[str]:
+    model, facts = call.model, call.run.facts
+    if not (has_forward or model.layer or _library_name(model).startswith(_SPLIT_CLEANLY)):
+        yield "dpfix cannot read its forward"
+    if any(".detection." in _library_name(part) for part in parts):
+        yield "a detection model takes a list of images, which is not split by sample"
+    if any(part.layer.startswith("Lazy") for part in parts):
+        yield "a lazy layer cannot be copied to other GPUs before its first call"
+    if any(model in options(event.arguments.first) for event in facts.of("torch.compile")):
+        yield "a copy of a compiled model still runs the original"
+    kinds = {part.layer for part in parts}
+    if "BatchNorm1d" in kinds and "Conv1d" not in kinds and not _drops_the_last_batch(call):
+        yield (
+            "BatchNorm1d fails if a short last batch leaves a GPU with one row, "
+            "which `drop_last=True` prevents"
+        )
+    layers = (part.built for part in parts if part.layer in _SEQUENCE_LAYERS)
+    if not model.cls and any(
+        not built or built.constant("batch_first") is not True for built in layers
+    ):
+        yield "a sequence layer may not have its batch in dim 0"
+    elif not model.cls and model.layer in torch_api.RECURRENT:
+        yield "a recurrent layer returns its state with the batch in dim 1"
+
+
+def _drops_the_last_batch(call: TrainingCall) -> bool:
+    """Noise that is made to fit a batch has no loader of its own, so any of the run's counts."""
+    given = (argument_history(call.run, call.site, node) for node in arguments_in(call.event.node))
+    own = [loader.built for history in given for loader in history.loaders]
+    loaders = own or call.run.facts.of("torch.utils.data.DataLoader")
+    return any(loader.constant("drop_last") is True for loader in loaders)
 
 
 def _library_name(module: Module) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from dpfix.analysis.domain.events import Event, Happening
+from dpfix.analysis.domain.facts import Facts
 from dpfix.analysis.domain.values import External, Module, Partial, Routine, Site, Tensor, Wrapper
 from dpfix.analysis.libraries.parallel import wraps_in
 from dpfix.analysis.program import Program
@@ -72,6 +73,7 @@ def _survey(program: Program, file: File) -> Trainees:
     found = Trainees([run for script in files if script for run in traced_runs(program, script)])
     groups: list[Trainee] = []
     wrapped: set[object] = set()
+    in_methods: list[tuple[Site, Module]] = []
     for run in found.runs:
         if run.facts.has(*_DISTRIBUTING):
             found.has_a_wrapper = True
@@ -82,15 +84,18 @@ def _survey(program: Program, file: File) -> Trainees:
         wrapped.update(call.site.node for call in run.facts.of(Happening.WRAPPED_CALL))
         for call in _training_calls(program, run):
             if method_call := _method_around(program, call):
-                found.in_methods += [method_call] * (call.model not in wrapped)
+                in_methods.append((method_call, call.model))
             elif not (call.model.registered and call.model.weight and not call.model.children):
                 groups = _with_call(groups, call)
+    served = set(wrapped)
     for group in groups:
         parts = [part for call in group.calls for part in contents(program, call.model)]
+        served.update(parts)
         if any(type(part) is Wrapper for part in parts):
             found.has_a_wrapper = True
         elif not any(c.model in wrapped or c.site.node in wrapped for c in group.calls):
             found.bare.append(group)
+    found.in_methods = [site for site, layer in in_methods if layer not in served]
     return found
 
 
@@ -108,7 +113,7 @@ def _training_calls(program: Program, run: TracedRun) -> list[TrainingCall]:
     steps = {loop for site in run.calls_named("backward") if (loop := innermost_loop(site))}
     if not steps:
         return []
-    listed = _listed(run)
+    listed = _listed(program, run)
     calls = [
         call
         for call in (*_module_calls(program, run, listed), *_unread_calls(run))
@@ -151,9 +156,23 @@ def _callee(call: ast.Call) -> ast.expr:
     return func.value if isinstance(func, ast.Attribute) and func.attr == "forward" else func
 
 
-def _listed(run: TracedRun) -> list[Module]:
+def _listed(program: Program, run: TracedRun) -> list[Module]:
     """The modules whose parameters are asked for, which is how any optimizer gets them."""
-    events = run.facts.of(*(f"torch.nn.Module.{name}" for name in _LISTINGS))
+
+    def find() -> Iterator[Module]:
+        yield from _listed_in(run.facts)
+        # A module may build its own optimizer.
+        for frame in run.frames.values():
+            owner = frame.names.get("self")
+            if type(owner) is Module and owner.cls:
+                built = program.blueprint(owner.cls)
+                yield from (owner if m is built.module else m for m in _listed_in(built.facts))
+
+    return program.remember(("listed", run), lambda: list(dict.fromkeys(find())))
+
+
+def _listed_in(facts: Facts) -> list[Module]:
+    events = facts.of(*(f"torch.nn.Module.{name}" for name in _LISTINGS))
     asked = (event.receiver for event in events if not _only_freezes(event.site))
     return [model for model in asked if type(model) is Module]
 
@@ -199,11 +218,18 @@ def _is_a_loss(call: TrainingCall, calls: list[TrainingCall]) -> bool:
 
 def _method_around(program: Program, call: TrainingCall) -> Site | None:
     """`model.loss(x, y)`, for a call that the method makes to one of the model's layers."""
-    if not call.model.registered or call.model in _listed(call.run):
+    if not call.model.registered:
         return None
     inside = [
         site
         for site in (call.site, *call.site.callers())
         if site.function and site.function.owner and program.lineage(site.function.owner).is_module
     ]
-    return inside[-1].caller if inside else None
+    if not inside:
+        return None
+    # A part with an optimizer of its own is a model too, unless replicas may run that code.
+    method = inside[0].function
+    path = program.forward(method.owner) if method and method.owner else None
+    if call.model in _listed(program, call.run) and not (path and method in path.facts.entered):
+        return None
+    return inside[-1].caller

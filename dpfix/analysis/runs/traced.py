@@ -65,8 +65,10 @@ def _entry_points(program: Program, script: File) -> Iterator[Function]:
     """Such as the `main` in `fire.Fire(main)`, which no file of the project calls."""
     for node in reversed(script.definitions):
         if isinstance(node, ast.FunctionDef) and not any(program.calls(script, node.name)):
-            if script.mentions(node.name):
-                yield script.function_at(node, None, None)
+            function = script.function_at(node, None, None)
+            is_imported = bool(program.imports.dependents(script.path))
+            if script.mentions(node.name) or (function.calls("backward") and not is_imported):
+                yield function
 
 
 def _run(program: Program, start: Function | File) -> TracedRun:

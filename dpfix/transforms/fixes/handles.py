@@ -1,6 +1,7 @@
 """Gives a model's training calls a second, wrapped handle, and leaves its variable bare."""
 
 import ast
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -20,17 +21,21 @@ class _Handle:
     before: ast.stmt
 
 
-def wrapped_handles(calls: list[TrainingCall]) -> list[Step]:
+def wrapped_handles(calls: list[TrainingCall], *, shares_helper: bool = True) -> list[Step]:
+    """A model whose wrapper a later fix will change needs a helper of its own."""
     by_file: dict[File, dict[ast.AST, TrainingCall]] = {}
     for call in calls:
         by_file.setdefault(call.site.file, {})[call.site.node] = call
-    return [(file, list(_in_file(file, list(own.values())))) for file, own in by_file.items()]
+    return [
+        (file, list(_in_file(file, list(own.values()), shares_helper)))
+        for file, own in by_file.items()
+    ]
 
 
-def _in_file(file: File, calls: list[TrainingCall]) -> Iterator[Edit]:
+def _in_file(file: File, calls: list[TrainingCall], shares_helper: bool) -> Iterator[Edit]:
     source = file.source
     calls.sort(key=lambda call: source.span(call.callee))
-    helper, definition = _helper(file, calls[0].site)
+    helper, definition = _helper(file, calls[0].site, "" if shares_helper else _stem(calls[0]))
     yield from definition
     handles: list[_Handle] = []
     for call in calls:
@@ -127,23 +132,25 @@ def _serves(file: File, handle: _Handle, model: ast.expr) -> bool:
         return False
     if any(hasattr(parent, "generators") for parent in parents):
         return False
+    # A notebook's cells may be run again in any order, with a new model.
+    cell, span = file.source.document.cell, file.source.span
+    if cell(span(handle.before)[0]) != cell(span(model)[0]):
+        return False
     since = (n for n in passed if isinstance(n, ast.stmt) and n.lineno >= handle.before.lineno)
     return not any(_changes(node, model) for node in since)
 
 
-def _free_name(file: File, call: TrainingCall) -> str:
+def _stem(call: TrainingCall) -> str:
     """Two models must not get one name, so it holds all that tells their expressions apart."""
-    nodes = [node for node in ast.walk(call.callee) if not syntax.is_self(node)]
-    words = [
-        str(getattr(node, "value", "")) if type(node) is ast.Constant else syntax.last_name(node)
-        for node in nodes
-        if type(node) is not ast.Subscript
-    ]
-    stem = "_".join(
-        word.strip("_") for word in reversed(words) if f"_{word}".isidentifier() and word
-    )
-    name = f"parallel_{stem or 'model'}"
+    words = re.findall(r"\w+", ast.unparse(call.callee))
     function = call.site.function
+    if words[0] == "self" and not (function and words[1:2] and words[1] in function.local_names):
+        del words[0]
+    return "_".join(word.strip("_") for word in words) or "model"
+
+
+def _free_name(file: File, call: TrainingCall) -> str:
+    name, function = f"parallel_{_stem(call)}", call.site.function
     while name in file.bindings or file.mentions(name, function.node if function else None):
         name += "_"
     return name
@@ -169,15 +176,16 @@ def _start_with_comments(file: File, statement: ast.stmt) -> int:
     return source.line_starts[line]
 
 
-def _helper(file: File, site: Site) -> tuple[str, list[Edit]]:
+def _helper(file: File, site: Site, only_for: str) -> tuple[str, list[Edit]]:
     """The name of the function that wraps, and the edits that define it."""
     source = file.source
     top = syntax.parents_of(source, site.node)[1]
     assert isinstance(top, ast.stmt)
-    for node in file.definitions:
-        if ast.get_docstring(node) == _SUMMARY and (site.function or node.lineno < top.lineno):
+    for node in () if only_for else file.definitions:
+        is_helper = node.name.rstrip("_") == _HELPER and ast.get_docstring(node) == _SUMMARY
+        if is_helper and node.lineno < top.lineno:
             return node.name, []
-    name = _HELPER
+    name = f"{only_for}_{_HELPER}" if only_for else _HELPER
     while name in file.bindings or file.mentions(name):
         name += "_"
     at = _home(file, top)
