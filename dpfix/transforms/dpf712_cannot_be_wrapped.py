@@ -35,7 +35,8 @@ def _reports(target: Target) -> Iterator[Diagnostic]:
     for site in filter(target.holds, found.in_methods):
         message = f"{quoted(site)} trains a model without calling it, so a wrapper would be idle"
         yield target.report(CODE, site, message, advice=_METHOD_ADVICE)
-    if not (found.bare or found.in_methods or found.has_a_wrapper):
+    is_wrapped = found.has_a_wrapper or target.file.references("DataParallel")
+    if not (found.bare or found.in_methods or is_wrapped):
         if sign := _sign_of_training(target, found):
             message = f"{quoted(sign)} belongs to training, but dpfix finds no call to wrap"
             yield target.report(CODE, sign, message, advice=_NOT_FOUND_ADVICE)

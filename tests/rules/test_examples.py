@@ -12,6 +12,13 @@ WITH_EXAMPLES = {code: rule for code, rule in all_rules().items() if rule.severi
 pytestmark = pytest.mark.parametrize("rule", WITH_EXAMPLES.values(), ids=WITH_EXAMPLES)
 
 
+@pytest.fixture(autouse=True)
+def settings_for(workbench, rule):
+    """The rules that migrate a program find nothing unless they are asked to."""
+    if rule.code.startswith("DPF71"):
+        workbench.write("pyproject.toml", '[tool.dpfix]\nto = "dataparallel"\n')
+
+
 def test_before_has_this_fault_and_no_other(workbench, rule):
     workbench.write("model.py", IMPORTS + rule.before)
     found = check(["."], cwd=workbench.root).findings_and_notes

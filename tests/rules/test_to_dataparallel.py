@@ -80,6 +80,10 @@ SAFE = {
         setup="source = iter(loader)",
         head="while True:\n    x, y = next(source)\n    x, y = x.cuda(), y.cuda()",
     ),
+    "refilled tensor": script(
+        setup="x, y = torch.zeros(8, 4).cuda(), torch.zeros(8, 4).cuda()",
+        head="for batch, _ in loader:\n    x.data.copy_(batch)",
+    ),
     "enumerate": script(head="for i, (x, y) in enumerate(loader):\n    x, y = x.cuda(), y.cuda()"),
     "forward by name": script(step="loss = F.mse_loss(model.forward(x), y)"),
     "result in the input's name": script(step="x = model(x)\nloss = F.mse_loss(x, y)"),
@@ -131,6 +135,7 @@ UNSAFE = {
         step="loss = model(x, table).mean()",
     ),
     "dim 0": script(head="for x, y in zip(xs, ys):\n    x, y = x.cuda(), y.cuda()"),
+    "transposed": script(step="loss = model(x.t()).mean()"),
     "cannot read": script(setup="import zoo", build="zoo.load('net').cuda()"),
     "drop_last": script(build="nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).cuda()"),
     "compiled": script(build="torch.compile(Net().cuda())"),

@@ -18,9 +18,11 @@ from dpfix.analysis.domain.values import (
 )
 from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.project import syntax
+from dpfix.analysis.project.scopes import File
 from dpfix.analysis.runs.traced import TracedRun
 
 _CONVERSIONS = frozenset(["Variable", "list", "tuple", "len", "int", "float", "dict"])
+_REFILLS = ("copy_", "normal_", "uniform_", "random_")
 _COUNTERS = frozenset(["range", "xrange", "trange", "count"])
 
 
@@ -160,6 +162,7 @@ class _Tracer:
                 if name.id in syntax.identifiers(clause.target):
                     self.follow(site, clause.iter)
                     return
+        self._refills(site.file, name.id)
         for store in _stores_reaching(site, name):
             if isinstance(store, ast.For):
                 self._drawn(site, store.iter)
@@ -169,6 +172,17 @@ class _Tracer:
                 self._parameter(site, name.id)
             elif value := _value_for(store, name.id):
                 self.follow(site, value)
+
+    def _refills(self, file: File, name: str) -> None:
+        """Old code keeps one tensor, and fills it for each step: `x.data.copy_(batch)`."""
+        for site in self.run.calls_named(*_REFILLS):
+            call = site.node
+            assert isinstance(call, ast.Call)
+            if site.file is file and name == _root(call.func) and _is_repeated(site):
+                self.history.varies = True
+                self.history.has_rows |= syntax.last_name(call.func) != "copy_"
+                for source in call.args:
+                    self.follow(site, source)
 
     def _parameter(self, site: Site, name: str) -> None:
         function, caller = site.function, site.caller
@@ -190,10 +204,21 @@ class _Tracer:
 
     def _attribute(self, site: Site, read: ast.Attribute) -> None:
         """`self.real`, which a method such as `set_input` may have stored."""
+        self._refills(site.file, read.attr)
         for frame in filter(None, (self.run.start, *self.run.frames.values())):
             for use in frame.function.mentions(read.attr) if frame.function else ():
                 if use.is_own and use.is_store and (value := _value_for(use.statement, read.attr)):
                     self.follow(frame.site(value), value)
+
+
+def _root(node: ast.expr) -> str:
+    """`x` in `x.data.resize_(n).copy_` and in `self.x.copy_`."""
+    while isinstance(node, ast.Call | ast.Attribute):
+        inner = node.func if isinstance(node, ast.Call) else node.value
+        if syntax.is_self(inner):
+            break
+        node = inner
+    return syntax.last_name(node)
 
 
 def _is_repeated(site: Site) -> bool:

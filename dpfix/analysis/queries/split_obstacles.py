@@ -153,10 +153,25 @@ def _in_arguments(program: Program, call: TrainingCall) -> Iterator[SplitObstacl
         )
     elif not (loaders or any(history.has_rows for history in histories.values())):
         yield SplitObstacle(site, "nothing shows that dim 0 of its input is a batch")
+    for node, history in histories.items():
+        if history.loaders and any(map(_moves_dim_0, history.calls)):
+            shown = syntax.one_line(source, node)
+            yield SplitObstacle(site, f"`{shown}` is transposed, so dim 0 may not be its batch")
     for node in _tensor_arguments(program, call):
         if node in histories and not histories[node].varies and _is_made_once(call, node):
             shown = syntax.one_line(source, node)
             yield SplitObstacle(site, f"`{shown}` is the same in every step, but would be split")
+
+
+def _moves_dim_0(call: ast.AST) -> bool:
+    if not isinstance(call, ast.Call):
+        return False
+    listed = [dim for node in call.args for dim in getattr(node, "elts", [node])]
+    name = syntax.last_name(call.func)
+    dims = [dim for dim in map(syntax.literal, listed) if dim is not ...]
+    if name == "permute":
+        return dims[:1] != [0]
+    return name == "t" or (name in ("transpose", "swapaxes", "movedim") and 0 in dims)
 
 
 def _gives_one_sample(loader: Loader) -> bool:

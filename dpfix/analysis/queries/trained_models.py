@@ -19,6 +19,7 @@ from dpfix.analysis.runs.traced import TracedRun, traced_runs
 _DISTRIBUTING = (
     "torch.nn.DistributedDataParallel",
     "torch.distributed.init_process_group",
+    "torch.distributed.device_mesh.init_device_mesh",
     "accelerate.Accelerator",
     "deepspeed.initialize",
     "horovod.torch.init",
@@ -141,8 +142,8 @@ def _is_part_of(program: Program, part: Module, model: Module) -> bool:
 
 
 def _unread_calls(run: TracedRun) -> Iterator[TrainingCall]:
-    """A value of unknown kind is taken for a model if the script asks it for its parameters."""
-    lists = (site.node for site in run.calls_named(*_LISTINGS) if not _only_freezes(site))
+    """A value of unknown kind is taken for a model if the script treats it as one that learns."""
+    lists = (site.node for site in run.calls_named(*_LISTINGS, "train") if not _only_freezes(site))
     names = {syntax.last_name(getattr(getattr(n, "func", n), "value", None)) for n in lists}
     models = {name: Module(None, certain=False, escaped=True) for name in names - {"", "self"}}
     for event in run.unread:
