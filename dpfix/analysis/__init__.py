@@ -157,6 +157,14 @@ from dpfix.analysis.queries.ranks.loops import (
 from dpfix.analysis.queries.ranks.waiting import lone_collectives, lone_stops
 from dpfix.analysis.queries.reductions import reduction_of
 from dpfix.analysis.queries.size_sources import defaulted_parameter, size_sources, stored_value
+from dpfix.analysis.queries.split_obstacles import split_obstacles
+from dpfix.analysis.queries.trained_models import (
+    Trainee,
+    Trainees,
+    TrainingCall,
+    innermost_loop,
+    trainees_of,
+)
 from dpfix.analysis.queries.training import Bypass, as_forward, bypasses, may_get_another_model
 from dpfix.analysis.queries.uses import (
     are_related,
@@ -259,6 +267,9 @@ __all__ = [
     "TermScope",
     "TorchSampler",
     "Trace",
+    "Trainee",
+    "Trainees",
+    "TrainingCall",
     "TrainingProgram",
     "Type",
     "Use",
@@ -316,6 +327,7 @@ __all__ = [
     "hints",
     "holds_parameters",
     "implies",
+    "innermost_loop",
     "inputs",
     "inputs_of",
     "inspections",
@@ -387,6 +399,7 @@ __all__ = [
     "sources_of",
     "spans_devices",
     "split_dim",
+    "split_obstacles",
     "stored_constant",
     "stored_value",
     "stores_outside_itself",
@@ -396,6 +409,7 @@ __all__ = [
     "tensors_in",
     "torch_api",
     "trace_of",
+    "trainees_of",
     "training_program",
     "unchanging_samplers",
     "unconverted",

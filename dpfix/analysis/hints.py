@@ -59,3 +59,4 @@ looks_like_batches = _hint(
 looks_like_batch_maker = _hint(r"^(?:get|next|sample|make|random|load|fetch)_?\w*batch$")
 looks_like_checkpoint = _hint(r"model|net|ckpt|checkpoint|state|weights")
 looks_like_learning_rate = _hint(r"(?:^|_)(?:lr|learning_?rate)(?:_|$)")
+looks_like_batch_source = _hint(r"batch|loader|(?:^|_)dl$")
