@@ -119,7 +119,8 @@ def _report(request: Request, result: Result) -> None:
     talkative = request.for_people and not request.quiet
 
     if talkative and not request.statistics:
-        sys.stderr.write(text.render_fixed(result.fixed, Style.of(sys.stderr)))
+        added = {file.path for file in result.files if file.is_new}
+        sys.stderr.write(text.render_fixed(result.fixed, added, Style.of(sys.stderr)))
     findings = result.remaining_and_notes if request.fix else result.unfixed
     if request.diff and (request.statistics or not request.for_people):
         findings = result.findings_and_notes

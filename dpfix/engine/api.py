@@ -148,7 +148,7 @@ def _imported_by(
     """A migration is of a whole program, so a script's project files are targets too."""
     imports_in = cache(lambda root: Imports(Project(root)))
     for script in (path for path in named if settings_for(path.parent).to):
-        needed = imports_in(roots.root_of(script.parent)).needed_by(script)
+        needed = imports_in(roots.root_of(script.parent)).may_be_run_by(script)
         yield from (path for path in needed if not settings_for(path.parent).excludes(path))
 
 

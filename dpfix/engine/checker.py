@@ -115,6 +115,7 @@ class Checker:
             replace(
                 _result(job, originals[job.path], repairs[job.path], linked, needs[job.path]),
                 is_wrapped=_is_wrapped(job, programs[job.root], originals[job.path]),
+                is_to_migrate=job.settings.to is not None,
             )
             for job in task.jobs
         ]

@@ -21,7 +21,7 @@ from dpfix.transforms.target import Target
 
 def diagnose(job: Job, program: Program, source: SourceFile) -> Diagnostics:
     """A fix's `elsewhere` then names only other files that it changes, once each and in order."""
-    target = Target(program, source, job.settings.options)
+    target = Target(program, source, replace(job.settings.options, cwd=job.cwd))
     found = [diagnostic for rule in job.settings.rules for diagnostic in rule.check(target)]
     found = unsuppressed(found, source)
     if not found:

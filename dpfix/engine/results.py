@@ -32,6 +32,8 @@ class FileResult:
     """The other files that its fixes change, or would change if they might."""
     is_wrapped: bool | None = None
     """Whether a wrapper is near its models, or is assumed. None if it has no model."""
+    is_to_migrate: bool = False
+    """Whether it was checked under the `to` setting."""
     made: tuple[MadeFix, ...] = ()
     """The fixes of every pass. Kept only for a check with guidance."""
     created: tuple[NewFile, ...] = ()

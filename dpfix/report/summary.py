@@ -12,6 +12,10 @@ ABOUT_NO_WRAPPER = (
     "Nothing here is wrapped in DataParallel, so each process uses one GPU. How batches are split, "
     "results gathered and state kept was not checked: --assume-wrapped shows what would break."
 )
+ABOUT_NO_TRAINING = (
+    "There is nothing to migrate. No script here reaches a backward pass, or each that does uses "
+    "several GPUs already or leaves that to a library such as Lightning."
+)
 
 
 def count(things: Sized, noun: str) -> str:
@@ -30,6 +34,9 @@ def tally(findings: Sequence[Finding]) -> str:
 
 def render(result: Result, *, diff: bool, fix: bool) -> str:
     closing = " ".join(_sentences(result, diff, fix))
+    if any(file.is_to_migrate for file in result.files):
+        is_addressed = any(finding.code.startswith("DPF7") for finding in result.findings)
+        return closing if is_addressed else f"{ABOUT_NO_TRAINING}\n{closing}"
     is_unwrapped = {file.is_wrapped for file in result.files} - {None} == {False}
     return f"{ABOUT_NO_WRAPPER}\n{closing}" if is_unwrapped else closing
 

@@ -3,7 +3,7 @@
 import re
 import textwrap
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from dpfix.engine.findings import Excerpt, Finding
 from dpfix.report.style import BLUE, BOLD, CYAN, DIM, GREEN, RED, YELLOW, Style, printable
@@ -24,13 +24,13 @@ def render_full(findings: Sequence[Finding], style: Style) -> str:
     return "".join("\n".join(_full(group, style)) + "\n\n" for group in _by_cause(findings))
 
 
-def render_fixed(findings: Sequence[Finding], style: Style) -> str:
+def render_fixed(findings: Sequence[Finding], added: Collection[str], style: Style) -> str:
     """What each fix does, and where. This is where a change to checkpoints is told."""
     lines = []
     for group in _by_cause([finding for finding in findings if finding.fix]):
         first = group[0]
         notes = [*dict.fromkeys(finding.fix.note for finding in group if finding.fix)]
-        notes.append(f"It edits {_edited_lines(group)}.")
+        notes.append(f"It edits {_edited_lines(group, added)}.")
         if first.severity == "portability":
             notes.append("Only for portability.")
         heading = f"{style(_place(first), DIM)} {style(first.code, GREEN)}"
@@ -48,18 +48,20 @@ def _by_cause(findings: Sequence[Finding]) -> list[list[Finding]]:
     return list(groups.values())
 
 
-def _edited_lines(group: list[Finding]) -> str:
+def _edited_lines(group: list[Finding], added: Collection[str]) -> str:
     """Such as "lines 3, 9 and `train.py` line 40"."""
     by_path: dict[str, set[int]] = {}
     for finding in group:
         for path, edits in finding.fix.edits_by_path(finding.path).items() if finding.fix else ():
             by_path.setdefault(path, set()).update(edit.line for edit in edits)
-    return " and ".join(
+    edited = " and ".join(
         ("" if path == group[0].path else f"`{path}` ")
         + ("line " if len(lines) == 1 else "lines ")
         + ", ".join(map(str, sorted(lines)))
         for path, lines in by_path.items()
+        if path not in added
     )
+    return edited + "".join(f", and adds `{path}`" for path in by_path if path in added)
 
 
 def colour_patch(patch: bytes, style: Style) -> bytes:

@@ -14,6 +14,7 @@ _NEVER_LOCAL = HOST_LIBRARIES | {"torch", "torchvision", "os", "sys", "math", "c
 _IMPORT = re.compile(r"import[ \t]*(\((?:[^)#]|#.*)*\)|(?:[^\n\\#;]|\\\n)*)")
 _COMMENT = re.compile(r"#.*")
 _BASES = re.compile(r"class\s+\w+\s*\(((?:[^)#]|#.*)*)\)")
+_PACKAGE_PREFIX = re.compile(r"""["']([\w.]*\w)\.[{%"']""")
 _WORD = re.compile(r"\w+")
 _FROM = re.compile(r"\s*from[ \t]+(\.*)[ \t]*([\w.]*)[ \t]*$")
 
@@ -65,6 +66,19 @@ class Imports:
             found |= fresh
             queue += fresh
         return sorted(found - {path})
+
+    def may_be_run_by(self, script: Path) -> list[Path]:
+        """What it needs, and the modules that `import_module("models." + name)` may pick."""
+        found = {script, *self.needed_by(script)}
+        for path in sorted(found):
+            text = self._workspace.text(path)
+            is_computed = "import_module" in text or "__import__" in text
+            for name in _PACKAGE_PREFIX.findall(text) if is_computed else ():
+                if package := self.resolve(path, name):
+                    folder = package.parent if package.name == "__init__.py" else package
+                    for member in (p for p in self._modules.values() if p.parent == folder):
+                        found.update((member, *self.needed_by(member)) * (member.suffix == ".py"))
+        return sorted(found - {script})
 
     def words(self, path: Path) -> frozenset[str]:
         if path not in self._words:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from dpfix.analysis import hints
 from dpfix.analysis.domain.values import Site
 from dpfix.analysis.project import syntax
+from dpfix.analysis.project.scopes import Function
 from dpfix.analysis.training.flow import Flow
 
 _AROUND_A_LOADER = {"enumerate", "tqdm", "iter", "track", "progress_bar", "islice", "shard"}
@@ -108,7 +109,8 @@ def _unwrapped(flow: Flow, site: Site, depth: int = 5) -> list[Site]:
         if name == "zip":
             zipped = (s for arg in node.args for s in _unwrapped(flow, site.at(arg), depth - 1))
             return [s for s in zipped if _may_give_batches(flow, s)] or [site]
-        if name in _AROUND_A_LOADER or (name.startswith("log") and is_a_loader(flow, first)):
+        is_generator = any(map(_yields, flow.code.callees(site, node)))
+        if name in _AROUND_A_LOADER or (is_generator and is_a_loader(flow, first)):
             return _unwrapped(flow, first, depth - 1)
     held = flow.definitions(site) if isinstance(node, ast.Name) and depth else []
     inner = [
@@ -121,8 +123,22 @@ def _unwrapped(flow: Flow, site: Site, depth: int = 5) -> list[Site]:
     return [site]
 
 
+def _yields(function: Function) -> bool:
+    return any(isinstance(node, ast.Yield | ast.YieldFrom) for node in ast.walk(function.node))
+
+
+def _is_around_a_loader(flow: Flow, made: Site) -> bool:
+    """A prefetcher, `itertools.cycle`, or an object that makes a loader of its own."""
+    call = made.node
+    if not isinstance(call, ast.Call) or syntax.last_name(call.func) in ("len", "range"):
+        return False
+    iterables = (cls for cls in flow.modules(made) if "__iter__" in cls.methods)
+    is_given = any(is_a_loader(flow, made.at(first)) for first in call.args[:1])
+    return is_given or any(cls.calls("DataLoader") for cls in iterables)
+
+
 def _may_give_batches(flow: Flow, site: Site) -> bool:
-    if is_a_loader(flow, site):
+    if is_a_loader(flow, site) or any(_is_around_a_loader(flow, s) for s in flow.identities(site)):
         return True
     made = [s.node for s in flow.identities(site)]
     if any(isinstance(node, ast.List | ast.Tuple | ast.Constant) for node in made):

@@ -23,7 +23,7 @@ class Code:
         """`left_out` is the name of a module that is no part of the user's own code."""
         self.program = program
         self.script = script
-        paths = (p for p in program.imports.needed_by(script.path) if p.stem != left_out)
+        paths = (p for p in program.imports.may_be_run_by(script.path) if p.stem != left_out)
         self.files = [script, *filter(None, map(program.file, paths))]
         self._parents: dict[ast.AST, ast.AST] = {}
         self._defined: dict[str, list[Function | Class]] = defaultdict(list)
@@ -58,10 +58,12 @@ class Code:
     def classes_named(self, site: Site, node: ast.expr) -> list[Class]:
         return [found for found in self._named(site, node) if isinstance(found, Class)]
 
+    def functions_named(self, site: Site, node: ast.expr) -> list[Function]:
+        return [found for found in self._named(site, node) if isinstance(found, Function)]
+
     def callees(self, site: Site, call: ast.Call) -> list[Function]:
         """The project's functions that a call names, constructors aside."""
-        named = (found for found in self._named(site, call.func) if isinstance(found, Function))
-        return [function for function in named if _can_take(function, call)]
+        return [f for f in self.functions_named(site, call.func) if _can_take(f, call)]
 
     def callers(self, function: Function) -> list[tuple[Site, ast.Call]]:
         if function.name == "__init__" and function.owner:
@@ -89,6 +91,13 @@ class Code:
         """In a module that does not train itself."""
         owner = _owner(site)
         return bool(owner and self.program.lineage(owner).is_module and not owner.calls("backward"))
+
+    @cached_property
+    def has_uneven_labels(self) -> bool:
+        """Whether it packs or pads them, or writes -100, which torch's class losses skip."""
+        negated = (s.node.operand for s in self.sites if isinstance(s.node, ast.UnaryOp))
+        collates = any(name.startswith(("DataCollator", "pack_padded")) for name in self._calls)
+        return collates or any(syntax.literal(operand) == 100 for operand in negated)
 
     def _extends(self, site: Site, base: Class) -> bool:
         owner = _owner(site)
@@ -167,6 +176,11 @@ class Code:
                     for base in found.node.bases if isinstance(found, Class) else ():
                         refer_to(syntax.last_name(base))
 
+        imported = {self.script.path, *self.program.imports.needed_by(self.script.path)}
+        for name, definitions in self._defined.items():
+            # What is imported by a computed name is looked up by one too.
+            if any(isinstance(d, Class) and d.file.path not in imported for d in definitions):
+                refer_to(name)
         for file, function, body in queue:
             for node in _nodes_run_by(body):
                 if isinstance(node, ast.expr | ast.stmt):

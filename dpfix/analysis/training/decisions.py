@@ -11,7 +11,7 @@ from dpfix.analysis.training.batches import is_over_data
 from dpfix.analysis.training.shares import Shares
 
 _VARYING = (
-    *("time.", "datetime.", "numpy.random.", "torch.rand", "glob."),
+    *("time.", "datetime.", "random.", "numpy.random.", "torch.rand", "glob."),
     *("os.path.exists", "os.path.isfile", "os.path.isdir", "os.listdir"),
 )
 _ASK_THE_DISK = ("exists", "is_file")
@@ -35,7 +35,8 @@ class Decisions:
             if isinstance(node, ast.If | ast.While) and self._matters(site, node):
                 sources = self._sources(site.at(node.test))
                 if any(source.node in self._shares.roots for source in sources):
-                    yield site.at(node.test), True
+                    if not self._is_about_form(site.at(node.test)):
+                        yield site.at(node.test), True
                 elif any(map(self._varies, sources)):
                     yield site.at(node.test), False
 
@@ -50,6 +51,9 @@ class Decisions:
                     and "scale" not in ast.unparse(call.func).lower()
                 ):
                     yield site.at(call.args[0])
+
+    def _is_about_form(self, test: Site) -> bool:
+        return self._shares.is_from_the_batch(test) and not self._shares.goes_by_values(test)
 
     def _leading_to(self, sites: list[Site]) -> set[ast.AST]:
         """The nodes that hold one of the sites, or a call that may get to one."""

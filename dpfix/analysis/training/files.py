@@ -10,13 +10,12 @@ from dpfix.analysis.libraries.registry import within
 from dpfix.analysis.project import syntax
 from dpfix.analysis.training.flow import Flow
 
-FileUse = Literal["save", "open", "load", "write", "log file", "download"]
+FileUse = Literal["save", "open", "load", "read", "write", "log file", "tracker", "download"]
 
 _WRITERS = {
     *within("numpy", "save savez savez_compressed savetxt"),
     *within("os", "makedirs mkdir remove rename replace rmdir symlink unlink"),
     *within("shutil", "copy copy2 copyfile copytree move rmtree"),
-    *within("wandb", "init log watch save finish config.update"),
     *("joblib.dump", "torch.onnx.export", "torch.jit.save"),
 }
 _WRITING_NAMES = {
@@ -24,6 +23,12 @@ _WRITING_NAMES = {
     *("FileWriter", "create_file_writer", "to_csv", "to_json", "to_pickle", "to_excel"),
     *("save", "save_pretrained", "save_file", "mkdir", "write_text", "write_bytes", "unlink"),
 }
+_READERS = {
+    *within("numpy", "load loadtxt genfromtxt"),
+    *within("pandas", "read_csv read_json read_pickle read_excel"),
+    *("joblib.load", "scipy.io.loadmat", "safetensors.torch.load_file"),
+}
+_LISTERS = ("glob.glob", "os.listdir")
 
 
 def file_uses(flow: Flow) -> Iterator[tuple[Site, ast.Call, FileUse]]:
@@ -31,7 +36,9 @@ def file_uses(flow: Flow) -> Iterator[tuple[Site, ast.Call, FileUse]]:
     calls = [(site, call) for site, call in code.calls() if not code.is_for_data(site)]
     writes = [(site, call, use) for site, call in calls if (use := _write(flow, site, call))]
     yield from writes
-    paths = (_path_of(call, use) for _, call, use in writes if use in ("save", "open"))
+    paths = (_path_of(call, use) for _, call, use in writes)
+    loads = [site for site, call in calls if site.file.dotted(call.func) == "torch.load"]
+    loaded = {s.node for site in loads if _gives_weights(flow, site) for s in flow.feeding(site)}
     written = {ast.unparse(path) for path in paths if path}
     for site, call in calls:
         is_own = bool(call.args) and ast.unparse(call.args[0]) in written
@@ -40,6 +47,10 @@ def file_uses(flow: Flow) -> Iterator[tuple[Site, ast.Call, FileUse]]:
                 yield site, call, "load"
         elif _is_open(site, call) and is_own and not opens_to_write(call, 1):
             yield site, call, "open"
+        elif (is_own and site.file.dotted(call.func) in _READERS) or (
+            call in loaded and site.file.dotted(call.func) in _LISTERS
+        ):
+            yield site, call, "read"
         elif syntax.literal(syntax.keyword(call, "download"), False) is not False:
             if site.file.dotted(call.func) and not code.callees(site, call):
                 yield site, call, "download"
@@ -49,6 +60,8 @@ def _write(flow: Flow, site: Site, call: ast.Call) -> FileUse | None:
     dotted, name = site.file.dotted(call.func), syntax.last_name(call.func)
     if dotted == "torch.save":
         return "save"
+    if dotted.startswith("wandb."):
+        return "tracker" if name == "init" else None
     if _is_open(site, call):
         return "open" if opens_to_write(call, 1) else None
     if name.endswith("FileHandler"):
@@ -76,7 +89,8 @@ def opens_to_write(call: ast.Call, position: int) -> bool:
 
 
 def _path_of(call: ast.Call, use: FileUse) -> ast.expr | None:
-    return syntax.argument(call, 1, "f") if use == "save" else syntax.argument(call, 0, "file")
+    is_second = use == "save" or syntax.last_name(call.func) in ("dump", "save_file")
+    return syntax.argument(call, 1, "f") if is_second else syntax.argument(call, 0, "file")
 
 
 def _gives_weights(flow: Flow, load: Site) -> bool:

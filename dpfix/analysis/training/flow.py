@@ -4,6 +4,7 @@ import ast
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from itertools import chain
 
 from dpfix.analysis import hints
 from dpfix.analysis.domain.values import Site
@@ -37,7 +38,7 @@ class Flow:
         if not isinstance(getattr(node, "ctx", None), ast.Load):
             return []
         if isinstance(node, ast.Name):
-            return self._of_name(site, node)
+            return self._of_name(site, node) or self._instances(site, node)
         if isinstance(node, ast.Attribute) and not site.file.dotted(node):
             stores = self._attribute_stores.get(node.attr, [])
             if syntax.is_self(node.value):
@@ -84,6 +85,24 @@ class Flow:
                 return parent if isinstance(parent, ast.For | ast.comprehension) else None
         return None
 
+    def dict_looped_over(self, variable: Site) -> Site | None:
+        """`losses`, for `value` in `for name, value in losses.items()`."""
+        is_stored = isinstance(getattr(variable.node, "ctx", None), ast.Store)
+        loop = self.loop_of(variable) if is_stored else None
+        method = getattr(loop.iter, "func", None) if loop else None
+        is_of_a_dict = isinstance(method, ast.Attribute) and method.attr in ("items", "values")
+        return (
+            variable.at(method.value)
+            if isinstance(method, ast.Attribute) and is_of_a_dict
+            else None
+        )
+
+    def dict_values(self, variable: Site) -> list[Site]:
+        holder = self.dict_looped_over(variable)
+        made = self.identities(holder) if holder else []
+        written = [s.at(value) for s in made for value in _members(s.node)]
+        return written + self.added_to(holder) if holder else []
+
     def earlier(self, target: Site) -> list[Site]:
         """What `+=` adds to."""
         node = target.node
@@ -103,7 +122,9 @@ class Flow:
         if is_a_method or site.file.dotted(call.func):
             return []
         entries = map(self.code.program.entry, self.modules(site.at(call.func)))
-        return list(dict.fromkeys(filter(None, entries)))
+        held = (s for s in self.identities(site.at(call.func)) if s.node is not call.func)
+        named = (self.code.functions_named(s, s.node) for s in held if isinstance(s.node, ast.expr))
+        return list(dict.fromkeys([*filter(None, entries), *chain.from_iterable(named)]))
 
     def _same_object(self, site: Site) -> list[Site]:
         node = site.node
@@ -150,6 +171,14 @@ class Flow:
                 at = (Site(site.file, store, function) for store in outer)
                 return found + [value for store in at for value in self._stored(store)]
         return found or self._imported(site, name.id)
+
+    def _instances(self, site: Site, name: ast.Name) -> list[Site]:
+        """For `return self`: the object whose method was called."""
+        method = getattr(site.caller.node, "func", None) if site.caller else None
+        is_returned = syntax.is_self(name) and isinstance(self.code.parent(name), ast.Return)
+        if site.caller and is_returned and isinstance(method, ast.Attribute):
+            return [site.caller.at(method.value)]
+        return []
 
     def _imported(self, site: Site, name: str) -> list[Site]:
         if not any(binding.alias for binding in site.file.bindings.get(name, ())):

@@ -84,12 +84,17 @@ def _reading(shares: Shares, site: Site, in_loss: set[syntax.Located]) -> Readin
     if (
         not is_shared
         or has_other_data
-        or any(shares.is_from_the_batch(site.at(p.iter)) for p in loops)
+        or any(_is_per_sample(shares, site.at(loop.iter)) for loop in loops)
     ):
         return None
     if scaling.kind in ("reduced", "rows"):
         return Reading(site, scaling.degree == 1)
     return Reading(site, is_sum=False) if _is_a_loss(shares, site, in_loss) else None
+
+
+def _is_per_sample(shares: Shares, iterable: Site) -> bool:
+    name = syntax.last_name(getattr(iterable.node, "func", None))
+    return name not in ("items", "values") and shares.is_from_the_batch(iterable)
 
 
 def _is_other_data(shares: Shares, variable: Site) -> bool:
@@ -110,7 +115,12 @@ def _is_a_loss(shares: Shares, site: Site, in_loss: set[syntax.Located]) -> bool
         "cpu",
     ):
         read = inner.value
-    return any(made.node in in_loss for made in shares.flow.identities(site.at(read)))
+    flow = shares.flow
+    made = flow.identities(site.at(read))
+    holders = filter(None, map(flow.dict_looped_over, made))
+    return any(
+        s.node in in_loss for s in (*made, *(s for h in holders for s in flow.identities(h)))
+    )
 
 
 def batch_sizes(shares: Shares, candidates: list[Site]) -> Iterator[Site]:

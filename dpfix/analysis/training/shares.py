@@ -1,7 +1,7 @@
 """How a value that is computed on a share of a batch relates to the one for the whole batch."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -15,6 +15,7 @@ _KEEP_THE_VALUE = {
 }
 _FOLLOW_THEIR_ARGUMENTS = {"float", "int", "scale", "scale_loss", "where", "max", "stack", "synced"}
 _CLASS_LOSSES = ("cross_entropy", "nll_loss", "CrossEntropyLoss", "NLLLoss")
+_ABOUT_FORM = (ast.Is, ast.IsNot, ast.In, ast.NotIn)
 _ARITHMETIC = {"mul": ast.Mult, "div": ast.Div, "add": ast.Add, "sub": ast.Sub}
 
 
@@ -40,9 +41,11 @@ _CONSTANT, _UNKNOWN = Scaling("constant"), Scaling("unknown")
 
 
 class Shares:
-    def __init__(self, flow: Flow, roots: set[ast.AST]) -> None:
+    def __init__(self, flow: Flow, roots: set[ast.AST], whole: Collection[ast.AST] = ()) -> None:
+        """`whole` are the sums and means that the ranks take together."""
         self.flow = flow
         self.roots = roots
+        self.whole = whole
         self._scalings: dict[tuple[ast.AST, ast.AST | None], Scaling] = {}
 
     def feeding(self, site: Site) -> list[Site]:
@@ -66,6 +69,27 @@ class Shares:
         )
         return syntax.last_name(getattr(site.node, "func", None)) != "len" or not any(is_whole)
 
+    def goes_by_values(self, test: Site) -> bool:
+        """Whether ranks may differ on it. They agree on types, keys and numbers of dims."""
+        node = test.node
+        if isinstance(node, ast.Compare) and isinstance(node.ops[0], _ABOUT_FORM):
+            return False
+        name = syntax.last_name(getattr(node, "func", node))
+        if name in ("isinstance", "hasattr", "dim", "ndim", "dtype", "is_cuda", "training"):
+            return False
+        if isinstance(node, ast.BoolOp | ast.UnaryOp | ast.Compare):
+            parts = (n for n in ast.iter_child_nodes(node) if isinstance(n, ast.expr))
+            return any(self.goes_by_values(test.at(part)) for part in parts)
+        return self.is_from_the_batch(test)
+
+    def reduces_here(self, site: Site) -> bool:
+        """Whether this very call takes a mean or a sum over the batch."""
+        if not isinstance(site.node, ast.Call) or self.scaling(site).kind != "reduced":
+            return False
+        place = self.scaling(site).site
+        is_a_loss = any(loss_calls(self.flow, site, site.node))
+        return is_a_loss or (place is not None and place.node is site.node)
+
     def scaling(self, site: Site) -> Scaling:
         key = (site.node, site.caller.node if site.caller else None)
         if key not in self._scalings:
@@ -75,6 +99,8 @@ class Shares:
 
     def _find(self, site: Site) -> Scaling:
         node, parent = site.node, self.flow.code.parent(site.node)
+        if node in self.whole:
+            return Scaling("reduced")  # What all ranks have alike is also their mean.
         if self.is_rows(site):
             return Scaling("rows", 1, site)
         if isinstance(node, ast.BinOp):
@@ -88,7 +114,7 @@ class Shares:
             return found
         if isinstance(node, ast.Attribute) and node.attr == "data":
             return self.scaling(site.at(node.value))
-        parts = self.flow.definitions(site)
+        parts = self.flow.definitions(site) or self.flow.dict_values(site)
         if isinstance(node, ast.IfExp | ast.List | ast.ListComp | ast.GeneratorExp):
             inner = [getattr(node, name, None) for name in ("body", "orelse", "elt")]
             parts = [site.at(part) for part in (*inner, *getattr(node, "elts", ())) if part]
@@ -101,10 +127,7 @@ class Shares:
 
     def _of_call(self, site: Site, call: ast.Call) -> Scaling | None:
         name = syntax.last_name(call.func).rstrip("_")
-        is_method = isinstance(call.func, ast.Attribute) and not site.file.dotted(call.func)
-        operands = [
-            site.at(a) for a in ([getattr(call.func, "value", call)] * is_method + call.args)
-        ]
+        operands = operands_of(site)
         if self.flow.code.callees(site, call):
             return None
         for options, kind in loss_calls(self.flow, site, call):
@@ -118,7 +141,7 @@ class Shares:
             return self._reduced(site, call, name, operands, first)
         if name in _ARITHMETIC and len(operands) == 2:
             return self._arithmetic(_ARITHMETIC[name], *operands)
-        if name in _KEEP_THE_VALUE and is_method:
+        if name in _KEEP_THE_VALUE and len(operands) > len(call.args):
             return first
         if name in _FOLLOW_THEIR_ARGUMENTS and call.args:
             given = call.args[1:] if name == "where" else call.args[: 1 + (name == "max")]
@@ -132,15 +155,30 @@ class Shares:
             return first
         if isinstance(call.func, ast.Name):  # Python's own, over terms that are not known.
             return _UNKNOWN
-        dims = reduced_dims(call, [operand.node for operand in operands])
+        dims = reduced_dims(site)
         if dims and not {0, ...} & set(dims):
             return _UNKNOWN
         return Scaling("reduced", int(name == "sum"), site)
 
 
-def reduced_dims(call: ast.Call, operands: list[syntax.Located]) -> list[object]:
+def operands_of(site: Site) -> list[Site]:
+    """A call's arguments, after the tensor whose method it is."""
+    call = site.node
+    assert isinstance(call, ast.Call)
+    is_method = isinstance(call.func, ast.Attribute) and not site.file.dotted(call.func)
+    return [site.at(node) for node in [getattr(call.func, "value", call)] * is_method + call.args]
+
+
+def given_dims(reduction: Site) -> syntax.Located | None:
+    call = reduction.node
+    assert isinstance(call, ast.Call)
+    named = syntax.keyword(call, "dim") or syntax.keyword(call, "axis")
+    return named or next((operand.node for operand in operands_of(reduction)[1:]), None)
+
+
+def reduced_dims(reduction: Site) -> list[object]:
     """Empty for all of them, and `...` for one that is unknown."""
-    given = syntax.keyword(call, "dim") or syntax.keyword(call, "axis") or [*operands, None][1]
+    given = given_dims(reduction)
     dims = getattr(given, "elts", [given]) if given else []
     return [-1 if isinstance(dim, ast.UnaryOp) else syntax.literal(dim) for dim in dims]
 
@@ -167,11 +205,10 @@ def _reduction(flow: Flow, site: Site, options: ast.Call, name: str) -> str:
     if values("reduction") == {"sum"} or values("size_average") == {False}:
         return "sum"
     ignored = syntax.keyword(options, "ignore_index")
-    is_ignoring = ignored is not None and ast.unparse(ignored) != "-100"
-    is_weighted = name.endswith(_CLASS_LOSSES) and (
-        values("weight") - {None} or (name.endswith("Loss") and options.args)
-    )
-    return "masked" if is_ignoring or is_weighted else "mean"
+    is_ignoring = ignored is not None or flow.code.has_uneven_labels
+    has_weights = len(options.args) > (0 if name.endswith("Loss") else 2)
+    is_uneven = is_ignoring or has_weights or values("weight") - {None}
+    return "masked" if is_uneven and name.endswith(_CLASS_LOSSES) else "mean"
 
 
 def _combined(operator: type[ast.AST], left: Scaling, right: Scaling) -> Scaling:

@@ -17,6 +17,7 @@ from dpfix.analysis.training.flow import Flow
 from dpfix.analysis.training.gpus import gpu_choices, visibility_settings
 from dpfix.analysis.training.readings import Reading, batch_sizes, readings
 from dpfix.analysis.training.shares import Shares
+from dpfix.analysis.training.spans import Span, spans_in
 
 _LAUNCHERS = ("init_process_group", "DistributedDataParallel", "Accelerator", "Fabric")
 _OTHER_SYSTEMS = ("horovod", "deepspeed", "lightning", "pytorch_lightning", "ray", "accelerate")
@@ -30,6 +31,7 @@ class TrainingProgram:
     losses: list[tuple[Site, bool]] = field(default_factory=list)
     """What each backward pass starts from, and whether that is a sum over the batch."""
     batches: list[Batches] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
     readings: list[Reading] = field(default_factory=list)
     batch_sizes: list[Site] = field(default_factory=list)
     files: list[tuple[Site, ast.Call, FileUse]] = field(default_factory=list)
@@ -62,13 +64,16 @@ def training_program(program: Program, script: File, helper: str) -> TrainingPro
     _size_by_share(found, shares, trained)
     # Noise that has a row for each sample is a part of the batch.
     shares = Shares(flow, shares.roots | {site.node for site in found.batch_sizes})
+    found.spans = list(spans_in(shares, trained))
+    sums = {span.site.node for span in found.spans if span.kind.startswith(("sum", "mean"))}
+    shares = Shares(flow, shares.roots, sums)
     found.losses = [(loss, shares.scaling(loss).is_sum) for _, loss in passes]
     found.readings = readings(shares, trained)
     found.files = list(file_uses(flow))
     found.gpus = gpu_choices(flow)
     found.visibility = list(visibility_settings(flow))
     _agree(found, shares, [site for site, _ in passes])
-    found.doubts += [*_obstacles(found, shares), *doubts_about(shares, trained)]
+    found.doubts += [*_obstacles(found, shares), *doubts_about(shares, trained, found.spans)]
     return found
 
 
@@ -89,7 +94,9 @@ def _training_out_of_sight(code: Code) -> list[Doubt]:
         site
         for site, call in code.calls()
         if site.file.dotted(call.func).startswith("torch.optim.")
-        or syntax.last_name(call.func).endswith("Trainer")
+        or syntax.last_name(call.func).endswith(
+            ("Trainer", "zero_grad", "create_supervised_trainer")
+        )
     ]
     problem = "trains a model, but no backward pass is in the files that the script imports"
     return [Doubt(site, problem, _STAY, is_final=True) for site in signs[:1]]
@@ -103,7 +110,7 @@ def _size_by_share(found: TrainingProgram, shares: Shares, trained: list[Site]) 
     for site in sizes:
         if not passed.isdisjoint(step.node for step in shares.feeding(site)[1:]):
             continue  # Its caller passes a size that is shared out already.
-        if code.is_in_a_layer(site):
+        if site.function and site.function.name == "__init__" and code.is_in_a_layer(site):
             advice = "Take the size from the input, as `dpfix --assume-wrapped --fix` does."
             found.doubts.append(
                 Doubt(site, "is the size of the whole batch", advice, is_final=True)
@@ -126,7 +133,7 @@ def _is_a_step(code: Code, site: Site, loops: set[syntax.Located]) -> bool:
 
 def _agree(found: TrainingProgram, shares: Shares, backwards: list[Site]) -> None:
     meetings = [reading.site for reading in found.readings]
-    meetings += (site for site, _, use in found.files if use in ("load", "download"))
+    meetings += (site for site, _, use in found.files if use in ("load", "read", "download"))
     meetings += (
         site for site, call, use in found.files if use == "open" and not opens_to_write(call, 1)
     )
@@ -162,6 +169,10 @@ def _obstacles(found: TrainingProgram, shares: Shares) -> Iterator[Doubt]:
             found.losses[0][0], problem, "Use an optimizer of `torch.optim`.", is_final=True
         )
     for site, call in code.calls():
+        is_optimizer = site.file.dotted(call.func).startswith("torch.optim.") and call.args
+        if is_optimizer and isinstance(call.args[0], ast.List) and shares.is_from_the_batch(site):
+            problem = "trains values of the batch's own, which the ranks must not average"
+            yield Doubt(site, problem, _STAY, is_final=True)
         if problem := _unsupported(site, call):
             yield Doubt(site, problem, _STAY, is_final=True)
 
@@ -181,10 +192,8 @@ def _sums(found: TrainingProgram, shares: Shares) -> Iterator[Doubt]:
     is_adaptive = bool(optimizers) and all(name.endswith(_ADAPTIVE) for name in optimizers)
     for loss, _ in found.losses:
         scaling = shares.scaling(loss)
-        if scaling.kind == "mixed":
-            problem = (
-                "is a sum over the batch that is added to a mean, and no one factor suits both"
-            )
+        if scaling.kind == "mixed" or (scaling.is_sum and _has_other_term(shares, loss)):
+            problem = "is a sum over the batch beside another term, and no one factor suits both"
             yield Doubt(scaling.site or loss, problem, "Divide the sum by the batch's rows.")
         elif scaling.is_sum and not is_adaptive:
             problem = (
@@ -194,6 +203,14 @@ def _sums(found: TrainingProgram, shares: Shares) -> Iterator[Doubt]:
                 "--unsafe-fixes adds them up instead, which is right if all of the loss is a sum."
             )
             yield Doubt(scaling.site or loss, problem, advice)
+
+
+def _has_other_term(shares: Shares, loss: Site) -> bool:
+    """A penalty on the weights, or a ratio, which every rank has whole."""
+    terms = shares.flow.feeding(loss, lambda s: s.node in shares.roots or shares.reduces_here(s))
+    names = {syntax.last_name(getattr(term.node, "func", term.node)) for term in terms}
+    has_weights = not names.isdisjoint(("parameters", "named_parameters", "weight"))
+    return has_weights or any(term.node in shares.whole for term in terms)
 
 
 def _unsupported(site: Site, call: ast.Call) -> str:

@@ -8,7 +8,21 @@ from dpfix.analysis import File, Site, TrainingProgram, syntax
 from dpfix.source.edits import Edit, join_touching
 from dpfix.transforms.fixes import rewrite
 
-_AROUND_THE_CALLEE = {"write": "on_main", "log file": "log_file", "download": "main_first"}
+_AROUND_THE_CALLEE = {
+    "write": "on_main",
+    "read": "from_main",
+    "log file": "log_file",
+    "tracker": "tracker",
+    "download": "main_first",
+}
+_FOR_SPANS = {
+    "sum": ("whole",),
+    "sum if scalar": ("whole", ", if_scalar=True"),
+    "mean": ("whole_mean",),
+    "counted loss": ("counted",),
+    "partners": ("partners",),
+    "gathered": ("gathered",),
+}
 
 
 class Editor:
@@ -42,8 +56,11 @@ class Editor:
                 self._wrap(site, "shard", when * (site.function is batches.loop.function))
             for site in batches.expressions:
                 self._wrap(site, "share")
+        for span in training.spans:
+            self._wrap(span.site, *_FOR_SPANS[span.kind])
         for site in training.batch_sizes:
-            self._wrap(site, "per_rank")
+            # Evaluation calls a layer too, with whole batches.
+            self._wrap(site, "own_rows" if training.code.is_in_a_layer(site) else "per_rank")
         for reading in training.readings:
             self._wrap(reading.site, "total" if reading.is_sum else "mean")
 

@@ -1,9 +1,10 @@
 """One script's migration: its fix, or what stands in the way. Two rules report it."""
 
 import os
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from dpfix.analysis import Doubt, Site, TrainingProgram, training_program
+from dpfix.analysis import Doubt, File, Program, Site, TrainingProgram, syntax, training_program
 from dpfix.transforms.diagnostic import Destination, Fix, NewFile
 from dpfix.transforms.migration import helper_file
 from dpfix.transforms.migration.edits import Editor
@@ -27,7 +28,7 @@ def _plan(target: Target) -> Migration | None:
     program, script = target.program, target.file
     if helper_file.imports_helper(program, script) or helper_file.is_helper(program, script.path):
         return None
-    files = [script, *filter(None, map(program.file, program.imports.needed_by(script.path)))]
+    files = [script, *filter(None, map(program.file, program.imports.may_be_run_by(script.path)))]
     name = helper_file.free_name(program, files) or helper_file.NAMES[-1]
     training = training_program(program, script, name)
     if training is None:
@@ -48,6 +49,7 @@ def _plan(target: Target) -> Migration | None:
         advice = "Give it a statement of its own, or move the files into one package."
         return Migration(training, [Doubt(*found, advice, is_final=True) for found in stuck])
 
+    doubts += _other_jobs(program, edits)
     for file, own in edits.items():
         first_use = min((edit.start for edit in own), default=len(file.source.text))
         own[:0] = home.import_edits(file, name, first_use)
@@ -55,12 +57,23 @@ def _plan(target: Target) -> Migration | None:
     command = f"torchrun --nproc_per_node=gpu {_how_to_start(target, home)}"
     fix = target.fix(
         "unsafe" if doubts else "safe",
-        f"Share each batch among the ranks, with the help of `{path.name}`. Run it as `{command}`.",
+        f"Share each batch among the ranks. Run it as `{command}`.",
         edits.items(),
     )
     is_there = helper_file.is_helper(program, path)
     created = () if is_there else (NewFile(path, helper_file.helper_text()),)
     return Migration(training, doubts, replace(fix, created=created))
+
+
+def _other_jobs(program: Program, edited: Iterable[File]) -> Iterator[Doubt]:
+    """Importing the helper starts the ranks, which a job that starts its own cannot have."""
+    users = {user for file in edited for user in program.imports.dependents(file.path)}
+    for user in filter(None, map(program.file, sorted(users))):
+        for call in syntax.calls_in(user.source.tree, "init_process_group"):
+            problem = "starts ranks of its own, in a program that imports files of this one"
+            yield Doubt(
+                Site(user, call), problem, "If it is not run by torchrun, use --unsafe-fixes."
+            )
 
 
 def _setting_doubts(target: Target, training: TrainingProgram) -> list[Doubt]:
@@ -78,7 +91,7 @@ def _how_to_start(target: Target, home: helper_file.Home) -> str:
     path = target.file.path
     if home.package and path.is_relative_to(home.folder):
         return "-m " + ".".join(path.relative_to(home.folder.parent).with_suffix("").parts)
-    return os.path.relpath(path, target.program.workspace.root)
+    return os.path.relpath(path, target.options.cwd or target.program.workspace.root)
 
 
 def place_in_script(target: Target, site: Site) -> Site:
