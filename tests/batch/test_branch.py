@@ -1,6 +1,7 @@
 from pathlib import Path
 
 from tests.batch.repo import BROKEN, FIXED, Repo, model, write_files
+from tests.rules.test_to_ddp import script
 
 
 def state(repo):
@@ -73,3 +74,12 @@ def test_a_urls_branch_is_made_in_the_clone_and_never_pushed(batch):
     batch(origin.path.resolve().as_uri(), "--branch", "fix")
     assert origin.git("branch", "--list", "fix") == ""
     assert origin.git_bytes("-C", "../out/clones/lab", "show", "fix:net.py").decode() == FIXED
+
+
+def test_a_migration_brings_its_new_file_to_the_branch_and_the_patch(batch):
+    repo = Repo("lab", {"train.py": script()})
+    batch("lab", "--to", "ddp", "--branch", "fix")
+    assert repo.git("diff", "--name-status", "main", "fix") == "A\tmulti_gpu.py\nM\ttrain.py"
+    assert not Path("lab/multi_gpu.py").exists()
+    repo.git("apply", "--index", "../out/lab.patch")
+    assert repo.git("diff", "fix") == ""

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from tests.batch.repo import HAS_A_NOTE
 from tests.bot.workflow import fenced
+from tests.rules.test_to_ddp import script
 from tests.verify.forks import needs_torch
 
 ROOT = Path(__file__).parents[2]
@@ -35,8 +36,8 @@ def test_accepting_every_suggestion_makes_the_script_run_on_two_gpus(github, wor
     assert len(github.writes) == writes
 
     workflow.accept(github.inline)
-    script = dpfix(workflow, "run", "--gpus", "2", "card.py")
-    assert script.returncode == 0, script.stderr
+    ran = dpfix(workflow, "run", "--gpus", "2", "card.py")
+    assert ran.returncode == 0, ran.stderr
 
     assert workflow.run().exit_code == 0
     assert len(github.reviews) == 1
@@ -52,3 +53,11 @@ def test_a_note_is_posted_and_fails_nothing(github, workflow, tmp_path):
     assert workflow.run().exit_code == 0
     assert len(github.inline) == 1
     assert "1 note about" in github.summary
+
+
+def test_a_migration_is_offered_as_one_patch_with_its_new_file(github, workflow):
+    workflow.push({"train.py": script(), "pyproject.toml": '[tool.dpfix]\nto = "ddp"\n'})
+    assert workflow.run().exit_code == 1
+    assert not any(fenced(comment["body"], "suggestion") for comment in github.inline)
+    assert "+++ b/multi_gpu.py" in github.summary
+    assert "+++ b/train.py" in github.summary
