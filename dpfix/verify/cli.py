@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, NoReturn
@@ -28,6 +29,13 @@ class Kind(StrEnum):
     REAL = "real"
     VIRTUAL_GPU = "virtual-gpu"
     VIRTUAL_CPU = "virtual-cpu"
+
+
+class To(StrEnum):
+    """`Destination`, without the import of every rule."""
+
+    DDP = "ddp"
+    DATAPARALLEL = "dataparallel"
 
 
 class Format(StrEnum):
@@ -79,6 +87,10 @@ def run(
 def verify(
     script: Script,
     args: Annotated[list[str] | None, typer.Argument(metavar="[-- ARG...]")] = None,
+    to: Annotated[
+        To | None,
+        typer.Option(help="Migrate SCRIPT to several GPUs, and check that.", show_default=False),
+    ] = None,
     model: Annotated[
         str | None,
         typer.Option(metavar="EXPR", help="Test one class of SCRIPT, such as 'Net(16, 64)'."),
@@ -88,7 +100,10 @@ def verify(
         typer.Option("--input", metavar="EXPR", help="An argument for --model. Repeat for more."),
     ] = None,
     steps: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Stop after N DataParallel calls.")
+        int | None,
+        typer.Option(
+            min=1, metavar="N", help="Stop after N DataParallel calls, or N steps with --to ddp."
+        ),
     ] = None,
     timeout: Annotated[
         int, typer.Option(min=1, metavar="SECONDS", help="The time limit of each run.")
@@ -129,18 +144,19 @@ def verify(
     Exit status: 0, the patched code runs and matches; 1, it does not; 2, it could not be tested.
     """
     # `dpfix run` has no use for the engine, so it is not imported until here.
-    from dpfix.engine.api import SettingsError
+    from dpfix.engine.api import Settings, SettingsError
     from dpfix.engine.git import GitError
     from dpfix.engine.overrides import Overrides
     from dpfix.report.style import Style
+    from dpfix.transforms.diagnostic import Destination
     from dpfix.verify.json_report import render_json
-    from dpfix.verify.patching import OwnFiles, Patcher
+    from dpfix.verify.patching import OwnFiles
     from dpfix.verify.repair import search
     from dpfix.verify.repair.command import Delivery, deliver
     from dpfix.verify.repair.limits import LimitedLaunch
     from dpfix.verify.revision import read_revision
     from dpfix.verify.table import render_table
-    from dpfix.verify.verdict.round_trip import round_trip
+    from dpfix.verify.verdict.destination import verdict_for
 
     if (model is None) != (not inputs):
         _fail("--model and --input need each other")
@@ -150,6 +166,9 @@ def verify(
         _fail("--diff and --fix need --repair; without a run, use dpfix --diff or dpfix --fix")
     if diff and (fix or output_format is Format.JSON):
         _fail(f"choose one of --diff and {'--fix' if fix else '--output-format json'}")
+    if to and (repair or model is not None):
+        other = "--repair" if repair else "--model"
+        _fail(f"{other} does not migrate, so it cannot be combined with --to; run one at a time")
     source = _source_of(script, as_module)
     job = Job(
         script,
@@ -162,11 +181,21 @@ def verify(
         as_module=as_module,
     )
     overrides = Overrides(
-        unsafe_fixes=unsafe_fixes or repair or None, assume_wrapped=model is not None
+        unsafe_fixes=unsafe_fixes or repair or None,
+        assume_wrapped=model is not None,
+        to=Destination(to) if to else None,
     )
     try:
         revision = None if against is None else read_revision(against, source)
-        own, files = OwnFiles(source, overrides.resolve()), revision.files if revision else None
+        stored = overrides.resolve()
+
+        def settings_for(folder: Path) -> Settings:
+            return replace(stored(folder), to=None) if repair or model else stored(folder)
+
+        own, files = OwnFiles(source, settings_for), revision.files if revision else None
+        destination = settings_for(own.folder).to
+        if destination is Destination.DDP and gpus < 2:
+            _fail("--to ddp needs at least 2 GPUs")
         launcher = Launcher(_interpreter(python), timeout, Progress(sys.stderr))
         with ending_on_signals(), launcher as launch:
             if repair:
@@ -174,9 +203,7 @@ def verify(
                 outcome = search.repair(job, limited, own, files)
                 verdict = outcome.verdict
             else:
-                patcher = Patcher(own)
-                verdict = round_trip(job, launch, patcher, files)
-                verdict.findings = patcher.remaining
+                verdict = verdict_for(destination, job, launch, own, files)
     except GitError as error:
         _fail(f"--against {against}: {error}")
     except (SettingsError, StartError) as error:

@@ -22,6 +22,7 @@ def render_json(verdict: Verdict, gpus: int, repair: Fields | None = None) -> st
         "status": verdict.status,
         "reason": verdict.reason,
         "gpus": gpus,
+        "ranks": gpus if verdict.of_ranks else None,
         "gpu_kind": before and before.gpu_kind,
         "against": revision and {"revision": revision.name, "commit": revision.commit},
         "patched": patched_names(verdict),
@@ -59,7 +60,7 @@ def _comparison(verdict: Verdict, comparison: Comparison) -> Fields:
     found, trained = comparison.differences, bool(comparison.losses)
     return {
         "calls": comparison.calls,
-        "outputs_match": "output" not in found,
+        "outputs_match": None if verdict.of_ranks else "output" not in found,
         "gradients_match": "gradient" not in found if trained else None,
         "losses_match": "loss" not in found if trained else None,
         "state_matches": "state" not in found,

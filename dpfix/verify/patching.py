@@ -10,6 +10,8 @@ from dpfix.engine.paths import real_path
 from dpfix.engine.roots import RootFinder
 from dpfix.verify.protocol import is_within
 
+_MIGRATIONS, _OBSTACLES = ("DPF701", "DPF711"), ("DPF702", "DPF712")
+
 
 class UnreadableError(Exception):
     """A file that the script needs cannot be analysed, so its patch is unknown."""
@@ -19,15 +21,15 @@ class OwnFiles:
     """The files that a patch may change. `script` is the working folder for a module elsewhere."""
 
     def __init__(self, script: Path, settings_for: Callable[[Path], Settings]) -> None:
-        self._script = real_path(script)
-        folder = self._script if script.is_dir() else self._script.parent
-        self.root = RootFinder(real_path(Path()), [self._script]).root_of(folder)
+        self.script = real_path(script)
+        self.folder = self.script if script.is_dir() else self.script.parent
+        self.root = RootFinder(real_path(Path()), [self.script]).root_of(self.folder)
         self._settings_for = settings_for
 
     def holds(self, path: Path) -> bool:
         if not path.is_file():
             return False
-        return path == self._script or (
+        return path == self.script or (
             is_within(path, self.root) and not self._settings_for(path.parent).excludes(path)
         )
 
@@ -35,7 +37,7 @@ class OwnFiles:
         """With the script, which a run need not have got to."""
         root = str(self.root)  # Most are torch's, and a string tells that far sooner than a path.
         paths = (Path(name) for name in loaded if name.startswith(root))
-        return set(filter(self.holds, (self._script, *paths)))
+        return set(filter(self.holds, (self.script, *paths)))
 
     def check(self, paths: set[Path], guidance: Guidance | None = None) -> Result:
         # A run may crash before it loads a file that the fix for that crash needs.
@@ -59,6 +61,17 @@ class Patcher:
         """What is still wrong in the files that it has patched, or left alone."""
         return [finding for findings in self._remaining.values() for finding in findings]
 
+    @property
+    def refusal(self) -> str:
+        """Why the script is not migrated as `--to` asks. Empty if nothing says that it is not."""
+        left = self._remaining.get(self._own.script, [])
+        obstacle = next((finding for finding in left if finding.code in _OBSTACLES), None)
+        migration = next((finding for finding in left if finding.code in _MIGRATIONS), None)
+        if not (cause := obstacle or migration):
+            return ""
+        advice = "; --unsafe-fixes tries it all the same" if obstacle and migration else ""
+        return f"it is not migrated: {cause.path}:{cause.line}: {cause.message}{advice}"
+
     def __call__(self, loaded: Iterable[str]) -> dict[str, bytes]:
         """The patched bytes that are new or have changed since the last call, by real path."""
         new = self._own.among(loaded) - self._seen
@@ -67,7 +80,7 @@ class Patcher:
         result = self._own.check(new)
         if any(file.absolute_path in self._remaining for file in result.files):
             # A fix links a new file with an earlier one, whose patch may have links of its own.
-            result = self._own.check(new | self._remaining.keys())
+            result = self._own.check(new | set(filter(Path.is_file, self._remaining)))
         self._seen |= new | {file.absolute_path for file in result.files}
 
         changed = {}

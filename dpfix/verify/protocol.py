@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import pickle
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Literal, TypeVar
 
 from dpfix.observations import Observations, Spot
 from dpfix.verify.rank_logs import RankLog
-from dpfix.verify.records import Output, Recording, Sketch
+from dpfix.verify.records import DrawLog, DrawSite, Output, Recording, Sketch
 from dpfix.verify.usage import Usage
 
 GpuKind = Literal["auto", "real", "virtual-gpu", "virtual-cpu"]
@@ -31,7 +32,9 @@ _Self = TypeVar("_Self", bound="_Message")
 
 class _Message:
     def save(self, path: Path) -> None:
-        path.write_bytes(pickle.dumps(self, protocol=4))
+        draft = path.with_suffix(".new")  # Another process may be watching for the file.
+        draft.write_bytes(pickle.dumps(self, protocol=4))
+        os.replace(draft, path)
 
     @classmethod
     def load(cls: type[_Self], path: Path) -> _Self:
@@ -52,6 +55,10 @@ class Steadying:
     free_batch_norms: frozenset[str] = frozenset()
     """The layers that keep their own statistics."""
     autocast: bool = False
+    sites_per_sample: frozenset[DrawSite] = frozenset()
+    """Among ranks, the lines whose number of draws follows the split."""
+    interleaved: bool = False
+    """The ranks take turns at a batch's rows, as DistributedSampler has them do."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +67,9 @@ class Reference:
 
     parameters: dict[str, Sketch]
     first_outputs: dict[str, Output]
+    models: frozenset[str] = frozenset()
+    """The classes of those that it called."""
+    draws: DrawLog = field(default_factory=DrawLog)
 
 
 @dataclass(frozen=True)
@@ -94,6 +104,7 @@ class Recipe:
     """Stops after this many recorded calls."""
     overrun: Overrun | None = None
     traced_call: int | None = None
+    traced_step: int | None = None
 
 
 @dataclass(frozen=True)
@@ -152,6 +163,8 @@ class Job(_Message):
     """What the progress line calls this run."""
     workspace: str = ""
     """The folder that all runs of one `verify` share. With it, the script's writes go aside."""
+    by_step: bool = False
+    """Any model counts, wrapped or not, and `steps` is a limit on backward passes."""
     torchrun: bool = False
     """The script runs once for each GPU, as the ranks of one process group."""
     rank: Rank | None = None
@@ -178,6 +191,7 @@ class Report(_Message):
     ranks: list[Report] = field(default_factory=list)
     """Each rank's own, if all of them passed."""
     logs: list[RankLog] = field(default_factory=list)
+    """For a job that goes by step, one for each process."""
 
 
 def is_within(path: Path, project: Path) -> bool:

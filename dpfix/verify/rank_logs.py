@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from dpfix.verify.usage import count, some
@@ -31,6 +31,8 @@ class Fed:
 class RankLog:
     steps: int = 0
     """The backward passes."""
+    has_group: bool = False
+    """It was in a process group as it trained."""
     rows: list[int] = field(default_factory=list)
     """For each call that was trained on."""
     fed: list[Fed] = field(default_factory=list)
@@ -54,9 +56,16 @@ def summary(logs: Sequence[RankLog]) -> str:
     return f"{count(len(logs), 'rank')} took {steps}, on {rows} rows"
 
 
-def faults(logs: Sequence[RankLog]) -> list[str]:
-    """Each of these spoils the training, or its checkpoint."""
-    found = [*_shared_gpus(logs), _same_data(logs), _drift(logs)]
+def faults(logs: Sequence[RankLog], rightly_alike: Collection[str] = ()) -> list[str]:
+    """Each of these spoils the training, or its checkpoint.
+
+    `rightly_alike` names the models whose input is known not to depend on the samples.
+    """
+    alike = (found for found in fed_alike(logs).items() if found[0] not in rightly_alike)
+    found = list(_shared_gpus(logs))
+    if same := next(alike, None):
+        found.append(f"{named(same[1])} see the same data: {same[0]} gets the same inputs on each")
+    found.append(_drift(logs))
     found += _shared_files([log.saved for log in logs], "save")
     return [sentence for sentence in found if sentence]
 
@@ -89,12 +98,16 @@ def _shared_files(files: Sequence[set[str]], verb: str) -> Iterator[str]:
         yield f"{named(ranks)} {verb} the same file{'s' * (len(shared) > 1)}: {some([*shared])}"
 
 
-def _same_data(logs: Sequence[RankLog]) -> str:
-    """A model whose input never changes, such as positions, counts only if all of them are so."""
+def fed_alike(logs: Sequence[RankLog]) -> dict[str, list[int]]:
+    """The models that get rank 0's inputs on other ranks too, with those ranks.
+
+    One whose input never changes, such as positions, counts only if all of them are so.
+    """
     inputs: list[dict[str, list[int]]] = [defaultdict(list) for _ in logs]
     for rank, log in enumerate(logs):
         for fed in log.fed:
             inputs[rank][fed.model].append(fed.digest)
+    alike = {}
     for model, own in inputs[0].items():
         changes = len(set(own)) > 1
         same = [
@@ -103,8 +116,8 @@ def _same_data(logs: Sequence[RankLog]) -> str:
             if other == inputs[0] or (changes and other.get(model) == own)
         ]
         if len(same) > 1:
-            return f"{named(same)} see the same data: {model} gets the same inputs on each"
-    return ""
+            alike[model] = same
+    return alike
 
 
 def _drift(logs: Sequence[RankLog]) -> str:

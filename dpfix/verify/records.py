@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Union
+from typing import Literal, NamedTuple, Union
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,29 @@ class DrawSummary:
     """The line of a draw, such as a permutation, that cannot be the same for every row."""
 
 
+class DrawSite(NamedTuple):
+    """A line that draws, told by its text because a patch moves it."""
+
+    file: str
+    function: str
+    kind: str
+    with_gradients: bool
+    text: str
+
+
+@dataclass
+class DrawLog:
+    """The random draws of a whole run, for a comparison of ranks."""
+
+    shapes: dict[DrawSite, list[tuple[int, ...]]] = field(default_factory=dict)
+    in_training: bool = False
+    """There are some, apart from those that order a loader's samples."""
+    were_cut: bool = False
+    """This rank took its rows from a draw for the whole batch."""
+    unsteady: str = ""
+    """The first that could not be made independent of the split."""
+
+
 @dataclass(frozen=True)
 class Operation:
     """One torch call in forward. Its sums add up over the GPUs, whichever dim is the batch."""
@@ -79,6 +102,8 @@ class CallRecord:
     step: int
     """The step that the call belongs to: one more than the backward passes before it."""
     dim: int
+    key: str = ""
+    """The same for the same call in another run."""
     rows: tuple[int, ...] = ()
     """What each GPU got, or 0 where there was no tensor to count."""
     custom: bool = False
@@ -129,6 +154,9 @@ class Recording:
     """Parameters that the reference does not train, and so neither did this run."""
     half_precision: bool = False
     asked_for_autocast: bool = False
+    draws: DrawLog = field(default_factory=DrawLog)
+    trace: list[Operation] = field(default_factory=list)
+    """For the one step that a job asks to trace."""
 
     @property
     def is_empty(self) -> bool:

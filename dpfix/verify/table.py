@@ -45,9 +45,19 @@ def patched_names(verdict: Verdict) -> list[str]:
 
 def _rows(verdict: Verdict, gpus: int) -> Iterator[Row]:
     before, after = verdict.before, verdict.after
-    if before is None or before.gpu_kind is None:
+    if before and before.gpu_kind:
+        yield from _run_rows(verdict, before, after, gpus)
+    elif before:
         return
-    yield "GPUs", describe_gpus(gpus, before.gpu_kind)
+    yield from labelled("findings", _finding_lines([f for f in verdict.findings if not f.is_note]))
+    yield from labelled("note", _finding_lines([f for f in verdict.findings if f.is_note]))
+    yield from labelled("warning", verdict.warnings)
+
+
+def _run_rows(verdict: Verdict, before: Report, after: Report | None, gpus: int) -> Iterator[Row]:
+    assert before.gpu_kind
+    ranks = f"{count(gpus, 'rank')} on " if verdict.of_ranks else ""
+    yield "GPUs", ranks + describe_gpus(gpus, before.gpu_kind)
     if revision := verdict.revision:
         differing = f"{count(len(revision.files), 'Python file')} changed since"
         yield "against", f"{revision.name} ({revision.commit[:7]}), {differing}"
@@ -56,9 +66,6 @@ def _rows(verdict: Verdict, gpus: int) -> Iterator[Row]:
     if after and after.status != "untested":
         yield "after", _outcome(after)
         yield from _after_rows(verdict, after, gpus)
-    yield from labelled("findings", _finding_lines([f for f in verdict.findings if not f.is_note]))
-    yield from labelled("note", _finding_lines([f for f in verdict.findings if f.is_note]))
-    yield from labelled("warning", verdict.warnings)
 
 
 def _after_rows(verdict: Verdict, after: Report, gpus: int) -> Iterator[Row]:
@@ -66,7 +73,7 @@ def _after_rows(verdict: Verdict, after: Report, gpus: int) -> Iterator[Row]:
         yield "split", after.usage.summary()
     if verdict.comparison:
         yield from labelled("loss", _loss_lines(verdict.comparison.losses, gpus))
-        yield from _comparison_rows(verdict.comparison)
+        yield from _comparison_rows(verdict.comparison, verdict.of_ranks)
         if after.gpu_kind != "virtual-cpu":
             yield "note", "numbers were compared on virtual GPUs, backed by the CPU"
     if verdict.difference:
@@ -85,6 +92,9 @@ def labelled(label: str, lines: Iterable[str]) -> Iterator[Row]:
 
 
 def _outcome(report: Report) -> str:
+    if report.status == "passed" and report.logs:
+        where = "on each rank" if report.ranks else "on one GPU"
+        return f"runs ({count(report.logs[0].steps, 'step')} {where})"
     if report.status == "passed":
         return f"runs ({count(report.usage.calls, 'wrapped call')})"
     word = "fails" if report.status == "failed" else "stops"
@@ -105,10 +115,11 @@ def _loss_lines(losses: list[Loss], gpus: int) -> Iterator[str]:
         yield f"{step:>4} {loss.whole:>12.6g} {loss.split:>12.6g}{mark}"
 
 
-def _comparison_rows(comparison: Comparison) -> Iterator[Row]:
+def _comparison_rows(comparison: Comparison, of_ranks: bool) -> Iterator[Row]:
     found = comparison.differences
     match = f"match the original's on one device ({count(comparison.calls, 'call')})"
-    yield "outputs", f"differ in {found['output'].text}" if "output" in found else match
+    if not of_ranks:
+        yield "outputs", f"differ in {found['output'].text}" if "output" in found else match
     yield "state", f"differs {found['state'].text}" if "state" in found else "matches"
     if not comparison.losses:
         yield "gradients", "not compared: no backward pass"

@@ -6,6 +6,7 @@ import itertools
 import os
 import random
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
@@ -18,6 +19,7 @@ from dpfix.verify.child.errors import SetupError
 from dpfix.verify.child.failures import describe_failure
 from dpfix.verify.child.gpus import gpu_warnings, provide_gpus
 from dpfix.verify.child.ranks.board import Board
+from dpfix.verify.child.ranks.steps import step_observers
 from dpfix.verify.child.ranks.torchrun import closing_lines
 from dpfix.verify.child.ranks.watcher import Watcher
 from dpfix.verify.child.ranks.workers import end_a_hang, share_gpus_with_workers, watch_as_rank
@@ -39,7 +41,7 @@ from dpfix.verify.protocol import (
     Report,
     describe_gpus,
 )
-from dpfix.verify.scratch.redirect import escapes, redirect_writes
+from dpfix.verify.scratch.redirect import escapes, join_view, redirect_writes
 from dpfix.verify.usage import Usage, count
 from dpfix.verify.virtual import loopback
 
@@ -121,9 +123,14 @@ def _run_and_report(job: Job, kind: GpuKind, folder: Path) -> NoReturn:
         surveyor = Surveyor(job.surveyed) if job.surveyed else None
     sources = Sources(job.patched, surveyor)
     report = Report("passed", gpu_kind=kind, imported=sources.imported)
-    process = os.getpid()
+    process, rank = os.getpid(), job.rank.number if job.rank else 0
+    shared = Path(job.rank.folder) if job.rank else folder
+    watcher: Watcher | None = None
 
-    def finish(*, stopped: bool = True) -> NoReturn:
+    def finish(*, stopped: bool = True, error: Exception | None = None) -> NoReturn:
+        if watcher:
+            watcher.end(error)
+            report.logs = [watcher.log]
         if trial.fault and report.status == "passed":
             report.status, report.location = "failed", trial.fault.location
             report.error = f"{trial.fault.message} (the script caught this)"
@@ -135,29 +142,35 @@ def _run_and_report(job: Job, kind: GpuKind, folder: Path) -> NoReturn:
         if os.getpid() == process:
             report.save(folder / REPORT_FILE)
         _flush_output()
+        while job.rank and os.getpid() == process:
+            time.sleep(1)  # The other ranks may still need its sockets.
         os._exit(0)  # No `except:` or waiting thread in the script can hold this up.
 
-    trial = Trial(report, job.steps, folder / PROGRESS_FILE, stop=finish)
+    trial = Trial(report, job.steps, shared / PROGRESS_FILE, stop=finish)
     observers: list[Observer] = [trial, UsageCounter(report.usage, report.warnings.append)]
     # With --model, the calls that the file makes as it is imported do not count.
     watching = observers if job.model is None else []
     with supported_torch():
         if surveyor:
             observers.append(surveyor)
-        if job.recipe:
+        if job.by_step:
+            watcher = Watcher(Board(str(shared)), rank, job.gpus if job.rank else 1, job.workspace)
+            observers[:] = step_observers(job, trial, watcher)
+        elif job.recipe:
             observers.append(Recorder(job.recipe, trial))
         if job.role == "record-whole":
             see_through_wrappers()
         if job.unwrapped:
             leave_models_bare()
-        watch_wrapped_calls(watching, split=job.role != "record-whole")
-    _seed_everything()
+        watch_wrapped_calls(watching, split=bool(job.rank) or not _is_whole(job))
+    _seed_everything(rank)
     sys.dont_write_bytecode = True
     sources.intercept_imports()
     if job.workspace:
-        replay_answers(Path(job.workspace, "answers"), folder / QUESTION_FILE)
-        (folder / SCRATCH_FOLDER).mkdir()
-        redirect_writes(str(folder / SCRATCH_FOLDER), untouched=[job.workspace])
+        replay_answers(Path(job.workspace, "answers"), shared / QUESTION_FILE)
+        (shared / SCRATCH_FOLDER).mkdir(exist_ok=True)
+        redirect = join_view if job.rank else redirect_writes
+        redirect(str(shared / SCRATCH_FOLDER), [job.workspace])
     try:
         if job.model is None:
             sources.run(job)
@@ -175,7 +188,12 @@ def _run_and_report(job: Job, kind: GpuKind, folder: Path) -> NoReturn:
         report.status = "untested" if isinstance(error, _NOT_ABOUT_GPUS) else "failed"
         report.error, report.location = failure.message, failure.location
         report.traceback = failure.traceback
+        finish(stopped=False, error=error)
     finish(stopped=False)
+
+
+def _is_whole(job: Job) -> bool:
+    return job.role == "record-whole" or job.by_step
 
 
 def _flush_output() -> None:
@@ -184,14 +202,15 @@ def _flush_output() -> None:
             stream.flush()  # type: ignore[union-attr]
 
 
-def _seed_everything() -> None:
-    random.seed(0)
-    torch.manual_seed(0)
+def _seed_everything(seed: int) -> None:
+    """Each rank gets another seed, as under torchrun."""
+    random.seed(seed)
+    torch.manual_seed(seed)
     with suppress(ImportError):
         import numpy
 
-        numpy.random.seed(0)
-        real_generator, seeds = numpy.random.default_rng, itertools.count()
+        numpy.random.seed(seed)
+        real_generator, seeds = numpy.random.default_rng, itertools.count(seed << 32)
 
         def default_rng(seed: Any = None) -> Any:
             return real_generator(next(seeds) if seed is None else seed)

@@ -37,7 +37,7 @@ class Trial(Observer):
         if self._started_calls == self.limit:
             self.stop()  # Not sooner, so that the last call gets its backward pass.
         self._started_calls += 1
-        self._show_progress()
+        self.show_progress(f"call {self._started_calls}")
         self.name_of(call)
         try:
             return perform()
@@ -77,7 +77,7 @@ class Trial(Observer):
                 if parameter.requires_grad:
                     yield f"{model_name}.{without_wrappers(name)}", parameter
 
-    def _show_progress(self) -> None:
+    def show_progress(self, text: str) -> None:
         if time.monotonic() - self._last_progress > _PROGRESS_SECONDS:
             self._last_progress = time.monotonic()
-            self._progress.write_text(f"call {self._started_calls}")
+            self._progress.write_text(text)

@@ -25,10 +25,19 @@ def redirect_writes(folder: str, untouched: list[str]) -> None:
 
     Paths under `untouched` stay real.
     """
+    prepare_view(folder, untouched)
+    join_view(folder, untouched)
+
+
+def prepare_view(folder: str, untouched: list[str]) -> None:
+    """Once for all the processes that are to join it."""
     if sys.platform != "win32":
-        store = Store(folder, untouched, tempfile.gettempdir())
-        replace_rm(store)
-        install_view(store)
+        replace_rm(Store(folder, untouched, tempfile.gettempdir()))
+
+
+def join_view(folder: str, untouched: list[str]) -> None:
+    if sys.platform != "win32":
+        install_view(Store(folder, untouched, tempfile.gettempdir()))
         # Chosen now, for the workers' sockets. If the script moved `tempfile.tempdir` into the
         # view, their paths would be too long.
         multiprocessing.util.get_temp_dir()

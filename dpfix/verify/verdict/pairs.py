@@ -127,19 +127,13 @@ class Pair:
             self._recipe, folder=self._new_folder(), steadying=steadying, calls=calls
         )
         self.whole = self._run(self._reference_job, "record-whole", self._recipe, "on one GPU")
-        if self.whole.status == "failed" and self._may_need_autocast(self.whole):
+        if may_need_autocast(self.whole, steadying):
             self._record(replace(steadying, autocast=True), calls)
         elif self.whole.recording.is_empty:
             self.split, self.comparison = Report("untested"), Comparison()
         else:
             self.split = self._follow(self._recipe, "split over the GPUs")
             self.comparison = compare(self.whole.recording, self.split.recording)
-
-    def _may_need_autocast(self, report: Report) -> bool:
-        """Some code feeds half-precision tensors to weights that only autocast converts."""
-        names_a_type = any(word in report.error.lower() for word in ("half", "float16"))
-        is_off = not self._recipe.steadying.autocast
-        return names_a_type and is_off and report.recording.asked_for_autocast
 
     def _follow(self, recipe: Recipe, title: str) -> Report:
         following = replace(recipe, reference=_reference(self.whole.recording))
@@ -153,6 +147,13 @@ class Pair:
 
     def _new_folder(self) -> str:
         return mkdtemp(dir=self._subject_job.workspace)
+
+
+def may_need_autocast(report: Report, steadying: Steadying) -> bool:
+    """Some code feeds half-precision tensors to weights that only autocast converts."""
+    names_a_type = any(word in report.error.lower() for word in ("half", "float16"))
+    was_turned_off = report.recording.asked_for_autocast and not steadying.autocast
+    return report.status == "failed" and names_a_type and was_turned_off
 
 
 def _reference(recording: Recording) -> Reference:

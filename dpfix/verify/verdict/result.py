@@ -30,3 +30,5 @@ class Verdict:
     findings: list[Finding] = field(default_factory=list)
     """What reading the patched code still finds."""
     revision: Revision | None = None
+    of_ranks: bool = False
+    """The patched code ran as one process for each GPU."""

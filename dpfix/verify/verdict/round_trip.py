@@ -1,73 +1,42 @@
 """Runs code before and after its patch, and decides whether the patch is proved."""
 
 import math
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
-from tempfile import TemporaryDirectory
-from typing import Literal, NoReturn
 
-from dpfix.verify.patching import UnreadableError
 from dpfix.verify.protocol import BareModels, Job, Overrun, Recipe, Report
 from dpfix.verify.usage import count, some
-from dpfix.verify.verdict.compare import Comparison, Difference, compare
-from dpfix.verify.verdict.gaps import percent
+from dpfix.verify.verdict.compare import Comparison, compare
 from dpfix.verify.verdict.keys import changed_keys
 from dpfix.verify.verdict.pairs import Launch, Pair
 from dpfix.verify.verdict.result import Verdict
 from dpfix.verify.verdict.steadying import rigid_draw
+from dpfix.verify.verdict.trip import Files, Patch, StopError, Trip, require_tested
 
 _CALLS_AFTER_HARDWARE = 10
 """The numbers are computed on the CPU, where a run that suits real GPUs would take too long."""
 _SPARE_CALLS = 20
 
-Patch = Callable[[Iterable[str]], dict[str, bytes]]
-
-
-class _StopError(Exception):
-    def __init__(self, status: Literal["failed", "untested"], reason: str) -> None:
-        self.status = status
-        self.reason = reason
-
 
 def round_trip(
-    job: Job, launch: Launch, patch: Patch, revision: dict[str, bytes] | None = None
+    job: Job,
+    launch: Launch,
+    patch: Patch,
+    revision: Files | None = None,
+    *,
+    adds_wrappers: bool = False,
 ) -> Verdict:
     """`revision` holds the files in which the reference differs from the working tree."""
-    with ExitStack() as stack:
-        temporary = partial(TemporaryDirectory, prefix="dpfix-", ignore_cleanup_errors=True)
-        workspace = job.workspace or stack.enter_context(temporary())
-        trip = _RoundTrip(replace(job, role="trial", workspace=workspace), launch, patch, revision)
-        verdict = trip.verdict
-        try:
-            trip.run()
-        except _StopError as stop:
-            verdict.status, verdict.reason = stop.status, stop.reason
-        except UnreadableError as error:
-            verdict.reason = str(error)
-        else:
-            verdict.status, verdict.reason = "passed", _passing_reason(trip.subject, verdict)
-    return verdict
+    return _RoundTrip(job, launch, patch, revision, adds_wrappers).decide()
 
 
-class _RoundTrip:
+class _RoundTrip(Trip):
     def __init__(
-        self, job: Job, launch: Launch, patch: Patch, revision: dict[str, bytes] | None
+        self, job: Job, launch: Launch, patch: Patch, revision: Files | None, adds_wrappers: bool
     ) -> None:
-        self.unpatched = self.patched = job
-        self.launch = launch
-        self.patch = patch
-        self.revision = revision or {}
-        self.verdict = Verdict()
+        super().__init__(job, launch, patch, revision)
+        self._may_be_bare = adds_wrappers or bool(revision)
 
-    @property
-    def subject(self) -> str:
-        if self.patched.patched:
-            return "the patched code"
-        return "the edited code" if self.revision else "the unchanged code"
-
-    def run(self) -> None:
+    def _run(self) -> None:
         after = self._try()
         limit = self.patched.steps
         if after.gpu_kind != "virtual-cpu":
@@ -76,7 +45,7 @@ class _RoundTrip:
         steps = min(after.usage.backward_passes, limit or after.usage.calls)
         bare = BareModels(after.usage.wrapped, steps)
         overrun = Overrun(2 * after.usage.calls + _SPARE_CALLS, after.usage.backward_passes)
-        recipe = Recipe("", bare=bare if self.revision else BareModels(), overrun=overrun)
+        recipe = Recipe("", bare=bare if self._may_be_bare else BareModels(), overrun=overrun)
         original = replace(subject, patched=self.revision)
         pair = Pair(self.launch, original, subject, recipe)
         if not pair.whole.recording.is_empty:
@@ -87,7 +56,7 @@ class _RoundTrip:
                 bare_recipe = replace(recipe, bare=bare)
                 pair = Pair(self.launch, replace(original, unwrapped=True), subject, bare_recipe)
             if pair.whole.recording.is_empty:
-                raise _StopError("untested", f"the original gave no numbers to compare: {cause}")
+                raise StopError("untested", f"the original gave no numbers to compare: {cause}")
             self.verdict.notes.append("the original fails in a wrapper, so it ran without one")
         comparison = self.verdict.comparison = pair.comparison
 
@@ -103,7 +72,7 @@ class _RoundTrip:
             self.verdict.comparison = comparison
             if comparison.first and _is_unsteady_past_the_wrapper(pair):
                 cause = "with random numbers or batch norm, which cannot be held still there"
-                raise _StopError("untested", f"the original trains past its wrapper, {cause}")
+                raise StopError("untested", f"the original trains past its wrapper, {cause}")
             self._judge(pair, comparison)
             self.verdict.notes.append(
                 "where the original stops or returns something else, "
@@ -121,32 +90,20 @@ class _RoundTrip:
         """Runs the code as it is, and then patched, and returns the report of the latter."""
         self._extend_patch([])
         before = self.verdict.before = self.launch(replace(self.unpatched, title="as it is"))
-        _require_tested(before)
+        require_tested(before)
         self._extend_patch(before.imported)
         after = self.verdict.after = self._run_patched() if self.patched.patched else before
         self.verdict.warnings = list(after.warnings)
-        _require_tested(after)
+        require_tested(after)
         self.verdict.keys = changed_keys(before.state_keys, after.state_keys)
         if after.status == "failed":
             self._rule_out_bad_input(after)
-            raise _StopError("failed", f"{self.subject} fails")
+            raise StopError("failed", f"{self.subject} fails")
         self.verdict.warnings += after.usage.warnings(ran_to_its_end=not after.stopped)
         if not after.usage.calls:
-            raise _StopError("untested", "the script never calls a DataParallel model; try --model")
+            never = "the script never calls a DataParallel model; try --model, or --to"
+            raise StopError("untested", never)
         return after
-
-    def _extend_patch(self, loaded: list[str]) -> bool:
-        more = self.patch(loaded)
-        self.patched = replace(self.patched, patched={**self.patched.patched, **more})
-        self.verdict.patched = self.patched.patched
-        return bool(more)
-
-    def _run_patched(self) -> Report:
-        while True:
-            report = self.launch(replace(self.patched, title="patched"))
-            # Patched code gets further than the original, and may import files that need a patch.
-            if not self._extend_patch(report.imported):
-                return report
 
     def _rule_out_bad_input(self, after: Report) -> None:
         if self.unpatched.model is not None:
@@ -154,7 +111,7 @@ class _RoundTrip:
             whole = self.launch(replace(job, title="on one GPU"))
             if not whole.usage.calls and whole.error.split(":")[0] == after.error.split(":")[0]:
                 advice = "the original fails on one device too, so check --input"
-                raise _StopError("untested", f"{advice}: {whole.error}")
+                raise StopError("untested", f"{advice}: {whole.error}")
 
     def _judge(self, pair: Pair, comparison: Comparison) -> None:
         if comparison.first is None:
@@ -162,23 +119,18 @@ class _RoundTrip:
         located = pair.locate(comparison.first)
         if located is None:
             self.verdict.comparison = None
-            raise _StopError("untested", "the original's numbers change from run to run; seed it")
+            raise StopError("untested", "the original's numbers change from run to run; seed it")
         if not comparison.changed_form and (
             draw := rigid_draw(pair.whole.recording, pair.split.recording)
         ):
             self.verdict.comparison = None
-            raise _StopError("untested", f"each GPU draws over its own part of the batch: {draw}")
+            raise StopError("untested", f"each GPU draws over its own part of the batch: {draw}")
         self._fail(located)
 
     def _rule_out_mixing(self, pair: Pair) -> None:
         if (found := pair.hidden_mixing()) and found.first:
             self.verdict.comparison = found
             self._fail(found.first)
-
-    def _fail(self, difference: Difference) -> NoReturn:
-        self.verdict.difference = difference
-        differs = f"its numbers differ from step {difference.step}"
-        raise _StopError("failed", f"{self.subject} runs, but {differs}")
 
     def _require_complete(self, pair: Pair, after: Report, limit: int | None) -> None:
         """A recording may fail at the script's end, where a test of its accuracy often is."""
@@ -187,39 +139,39 @@ class _RoundTrip:
         passes = after.usage.backward_passes if calls == after.usage.calls else 0
         if split.status != "passed":
             if split.usage.calls < calls or split.usage.backward_passes < passes:
-                raise _StopError("untested", f"{self.subject} {_ending(split)}")
+                raise StopError("untested", f"{self.subject} {_ending(split)}")
         if _ends_early(whole, split):
-            raise _StopError("untested", f"on one GPU, the code {_ending(whole)}")
+            raise StopError("untested", f"on one GPU, the code {_ending(whole)}")
         steps = [len(report.recording.steps) for report in (split, whole)]
         was_cut = (whole.stopped or split.stopped) if limit else whole.stopped and split.stopped
         if steps[0] != steps[1] and not was_cut:
             taken = f"{'at least ' * split.stopped}{count(steps[0], 'step')}"
             expected = f"{'at least ' * whole.stopped}{steps[1]}"
             differs = f"takes {taken} where the original takes {expected}"
-            raise _StopError("failed", f"{self.subject} runs, but {differs}")
+            raise StopError("failed", f"{self.subject} runs, but {differs}")
 
     def _require_evidence(self, comparison: Comparison, after: Report) -> None:
         if comparison.losses:
             if not math.isfinite(last := comparison.losses[-1].whole):
-                raise _StopError("untested", f"the loss is {last} on one GPU too")
+                raise StopError("untested", f"the loss is {last} on one GPU too")
         elif after.stopped:
-            raise _StopError("untested", "it was stopped before any backward pass; raise --steps")
+            raise StopError("untested", "it was stopped before any backward pass; raise --steps")
         elif comparison.unmerged:
             cause = "and no backward pass shows how they are combined"
-            raise _StopError("untested", f"{comparison.unmerged}, {cause}")
+            raise StopError("untested", f"{comparison.unmerged}, {cause}")
         elif not comparison.has_finite_output:
-            raise _StopError("untested", "there is no loss, and no finite output to compare")
+            raise StopError("untested", "there is no loss, and no finite output to compare")
 
     def _require_split(self, after: Report) -> None:
         usage = after.usage
         if self.patched.gpus == 1:
             return
         if set(usage.shares) == {(1,)}:
-            raise _StopError("untested", "a batch of one sample reaches one GPU; use a larger one")
+            raise StopError("untested", "a batch of one sample reaches one GPU; use a larger one")
         if not usage.split_calls:
-            raise _StopError("untested", "no call was split over the GPUs")
+            raise StopError("untested", "no call was split over the GPUs")
         if usage.trained and not usage.trained_split:
-            raise _StopError("untested", "one GPU did all the training")
+            raise StopError("untested", "one GPU did all the training")
 
     def _describe(self, pair: Pair, after: Report, limit: int | None) -> None:
         verdict, split = self.verdict, pair.split.recording
@@ -256,21 +208,3 @@ def _ends_early(whole: Report, split: Report) -> bool:
 def _ending(report: Report) -> str:
     after = f" after {count(len(report.recording.calls), 'call')}" if report.gpu_kind else ""
     return f"stopped{after} while its numbers were recorded: {report.error}"
-
-
-def _passing_reason(subject: str, verdict: Verdict) -> str:
-    exceptions = []
-    if gap := verdict.batch_norm:
-        size = f" (which moves the {gap.of} by {percent(gap.share)})" if gap.share >= 0 else ""
-        exceptions.append(f"batch norm takes its statistics on each GPU{size}")
-    if verdict.draws_random_numbers:
-        exceptions.append("each GPU draws its own random numbers")
-    reason = f"{subject} runs and matches"
-    if verdict.comparison and not verdict.comparison.losses:
-        reason += " (forward only: it runs no backward pass)"
-    return f"{reason}, except that {' and '.join(exceptions)}" if exceptions else reason
-
-
-def _require_tested(report: Report) -> None:
-    if report.status == "untested":
-        raise _StopError("untested", report.error)

@@ -21,7 +21,7 @@ def free_port() -> int:
 def install() -> None:
     interface = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
-    real: Any = dist.TCPStore
+    real = vars(dist)["TCPStore"]
     served: set[int] = set()
 
     def store(

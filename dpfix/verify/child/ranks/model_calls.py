@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import threading
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -24,26 +25,28 @@ class ModelCalls:
 
     def __init__(self, on_call: OnCall, classes: Collection[str] | None = None) -> None:
         """Given `classes`, a module of any other, such as an adapter, counts as a wrapper."""
-        self.layers = Layers(self._on_module_call)
+        Layers(self._on_module_call)
         self._on_call, self._classes = on_call, classes
         self._home = (os.getpid(), threading.get_ident())
         self._models: dict[int, tuple[str, nn.Module]] = {}
         self._instances: Counter[str] = Counter()
-        self.paused = False
-        """True inside a call. A backward pass sets it too, as checkpointing calls layers again."""
+        self._is_paused = False
 
-    @property
-    def is_home(self) -> bool:
-        return (os.getpid(), threading.get_ident()) == self._home
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For a call's inside, and for a backward pass, as checkpointing calls layers again."""
+        outer, self._is_paused = self._is_paused, True
+        try:
+            yield
+        finally:
+            self._is_paused = outer
 
     def _on_module_call(self, module: nn.Module, args: Any, kwargs: Any, perform: Perform) -> Any:
-        if self.paused or not self.is_home or not self._is_model(module):
+        is_home = (os.getpid(), threading.get_ident()) == self._home
+        if self._is_paused or not is_home or not self._is_model(module):
             return perform()
-        self.paused = True
-        try:
+        with self.paused():
             return self._on_call(self._name_of(module), module, [args, kwargs], perform)
-        finally:
-            self.paused = False
 
     def _is_model(self, module: nn.Module) -> bool:
         if self._classes is not None and type(module).__name__ not in self._classes:

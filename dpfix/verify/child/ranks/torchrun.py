@@ -6,7 +6,6 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -18,8 +17,7 @@ import torch
 from dpfix.verify import rank_logs
 from dpfix.verify.child.ranks.board import Board
 from dpfix.verify.protocol import JOB_FILE, REPORT_FILE, SCRATCH_FOLDER, Job, Rank, Report
-from dpfix.verify.scratch.removals import replace_rm
-from dpfix.verify.scratch.store import Store
+from dpfix.verify.scratch.redirect import prepare_view
 from dpfix.verify.virtual.loopback import ADDRESS, free_port
 
 _POLL_SECONDS = 0.05
@@ -29,9 +27,9 @@ _BOOT = Path(__file__).parent.parent / "boot.py"
 
 def start_ranks(job: Job, folder: Path) -> Path:
     """Returns only in a forked rank, with its folder. This process stays to watch over them."""
-    if job.workspace and sys.platform != "win32":
+    if job.workspace:
         (folder / SCRATCH_FOLDER).mkdir()
-        replace_rm(Store(str(folder / SCRATCH_FOLDER), [job.workspace], tempfile.gettempdir()))
+        prepare_view(str(folder / SCRATCH_FOLDER), [job.workspace])
     shared = _environment(job.gpus)
     ranks = _Ranks(folder, job.gpus)
     for number, own in enumerate(ranks.folders):
@@ -176,12 +174,13 @@ def _report(ranks: _Ranks) -> Report | None:
             aborted = status == -signal.SIGABRT  # gloo does so when collectives do not match.
             error = f"rank {rank} ended early, with {_death(status)}"
             return Report("failed" if aborted else "untested", error, imported=imported)
-    if hang:
+    ended = {rank for rank, pulse in enumerate(ranks.board.pulses()) if pulse.ended}
+    if hang and ended <= reports.keys():  # Not sooner, as a rank that has ended may have failed.
         return Report("failed", hang, imported=imported)
     if len(reports) < len(files) or any(r.status != "passed" for r in reports.values()):
         return None
     warnings = list(dict.fromkeys(text for r in reports.values() for text in r.warnings))
-    everyone, logs = list(reports.values()), ranks.board.logs()
+    everyone, logs = list(reports.values()), [report.logs[0] for report in reports.values()]
     return replace(reports[0], imported=imported, warnings=warnings, ranks=everyone, logs=logs)
 
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from functools import wraps
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -18,6 +19,7 @@ from dpfix.verify.child.ranks.model_calls import ModelCalls
 from dpfix.verify.child.ranks.waiting import Heart
 from dpfix.verify.child.usage_counter import when_trained
 from dpfix.verify.child.wrapped_calls import BackwardPass, Observer, Perform, named_tensors, rows_of
+from dpfix.verify.protocol import SCRATCH_FOLDER
 from dpfix.verify.rank_logs import Digest, Fed, RankLog
 from dpfix.verify.scratch.opening import CHANGING
 from dpfix.verify.virtual import process_groups
@@ -29,19 +31,17 @@ _NOT_RESULTS = ("/dev/", "/proc/", "/sys/")
 
 
 class Watcher(Observer):
-    def __init__(
-        self, board: Board, rank: int, ranks: int, classes: Collection[str] | None = None
-    ) -> None:
+    def __init__(self, board: Board, rank: int, ranks: int, workspace: str = "") -> None:
         self.log = RankLog()
         self.heart = Heart(board, rank, ranks)
         self._board, self._rank = board, rank
-        self._calls = ModelCalls(self._on_call, classes)
+        self._calls = ModelCalls(self._on_call)
         self._names: dict[int, tuple[str, Tensor]] = {}
         self._trained: dict[str, nn.Module] = {}
         self._has_optimizer = False
         self._process = os.getpid()
         register_optimizer_step_post_hook(self._after_update)
-        self._watch_files()
+        self._watch_files(workspace or str(board.folder))
 
     def end(self, error: BaseException | None = None) -> None:
         if os.getpid() == self._process:
@@ -52,11 +52,9 @@ class Watcher(Observer):
     def backward(self, backward: BackwardPass, perform: Perform) -> Any:
         if backward.inputs is not None:
             return perform()
-        paused, self._calls.paused = self._calls.paused, True
-        try:
+        with self._calls.paused():
             result = perform()
-        finally:
-            self._calls.paused = paused
+        self.log.has_group |= dist.is_available() and dist.is_initialized()
         if not self._has_optimizer:  # The script may update its weights by hand.
             weights = (w for model in self._trained.values() for w in model.parameters())
             self._note_weights(weights)
@@ -69,11 +67,12 @@ class Watcher(Observer):
             return perform()
         step = self.log.steps + 1
         fed = [_fed(step, name, inputs)] if step <= _FIRST_STEPS else []
-        output, counted = perform(), []
+        output, is_counted = perform(), False
 
         def count() -> None:
-            if not counted:
-                counted.append(True)
+            nonlocal is_counted
+            if not is_counted:
+                is_counted = True
                 self.log.rows.append(rows)
                 self.log.fed += fed
                 self._note_model(name, model)
@@ -104,12 +103,15 @@ class Watcher(Observer):
         if self.log.steps <= _FIRST_STEPS or self.log.steps % _THEN_EVERY == 0:
             self.log.weights.setdefault(self.log.steps, {}).update(digests)
 
-    def _watch_files(self) -> None:
-        own_folder, real_save = str(self._board.folder), torch.save
+    def _watch_files(self, own_folder: str) -> None:
+        set_aside, real_save = (
+            os.path.realpath(self._board.folder / SCRATCH_FOLDER / "files"),
+            torch.save,
+        )
 
         def note(path: Any, *into: set[str]) -> None:
             if isinstance(path, (str, bytes, os.PathLike)):
-                name = os.path.abspath(os.fsdecode(path))
+                name = os.path.abspath(os.fsdecode(path)).removeprefix(set_aside)
                 if not name.startswith((own_folder, *_NOT_RESULTS)) and "__pycache__" not in name:
                     for files in into:
                         files.add(shortened(name))

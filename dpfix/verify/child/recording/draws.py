@@ -19,7 +19,7 @@ from dpfix.verify.child.failures import current_location
 from dpfix.verify.protocol import Steadying
 from dpfix.verify.records import DrawSummary
 
-_MOST_DRAWS = 10_000
+MOST_DRAWS = 10_000
 """Of one kind in one call. More is a loop that waits for a value which steady draws never give."""
 _MOST_VARIED_ROWS = 4096
 
@@ -45,6 +45,8 @@ class Draw:
     varied_dim: int = 0
     row_seeds: tuple[int, ...] = ()
     """If rows are to differ, a seed for each one along `varied_dim`."""
+    kept: dict[int, list[int]] | None = None
+    """If `shape` is that of the whole batch's draw, a rank's indexes along each dim that is cut."""
 
 
 class Draws:
@@ -55,6 +57,10 @@ class Draws:
     @property
     def scope(self) -> Scope | None:
         return getattr(self._thread, "scope", None)
+
+    @property
+    def are_steady(self) -> bool:
+        return self.scope is not None
 
     @contextmanager
     def within(self, scope: Scope | None) -> Iterator[None]:
@@ -75,7 +81,7 @@ class Draws:
             summary.sizes.setdefault(dim, set()).add(size)
         if rigid and summary.rigid_at is None:
             summary.rigid_at = current_location()
-        endless = summary.count > _MOST_DRAWS
+        endless = summary.count > MOST_DRAWS
         # In the backward pass the replicas' draws come mixed, so their number means nothing.
         repeats = scope.in_backward or kind in self._steadying.drawn_per_sample
         number = 1 if repeats and not endless else summary.count

@@ -50,7 +50,7 @@ def stream_restorer(held: Iterable[Any]) -> Callable[[], None]:
 def _replace_draws(module: ModuleType, stream: type, draws: Draws, steady: Any) -> None:
     def replace(name: str, real: Any) -> None:
         def draw(*args: Any, **kwargs: Any) -> Any:
-            return steady(name, args, kwargs) if draws.scope else real(*args, **kwargs)
+            return steady(name, args, kwargs) if draws.are_steady else real(*args, **kwargs)
 
         draw.__module__, draw.__name__, draw.__qualname__ = module.__name__, name, name
         setattr(module, name, draw)
@@ -78,6 +78,14 @@ def _numpy_draw(draws: Draws, name: str, args: Any, kwargs: Any) -> Any:
     if draw.shape == shape and not draw.row_seeds:
         return run(draw.seed)
     # The first values of a draw do not depend on how many follow.
+    if draw.kept:
+        stream, size = numpy.random.RandomState(draw.seed), math.prod(draw.shape)
+        repeats = range(math.ceil(size / math.prod(shape)))
+        parts = [getattr(stream, name)(*args, **kwargs).ravel() for _ in repeats]
+        values = numpy.concatenate(parts)[:size].reshape(draw.shape)
+        for dim, kept in draw.kept.items():
+            values = values.take(kept, dim)
+        return values
     rows = [
         run(seed).ravel()[: math.prod(draw.shape)].reshape(draw.shape)
         for seed in draw.row_seeds or [draw.seed]

@@ -59,7 +59,7 @@ class _OpenCall:
 
 
 class Recorder(Observer):
-    def __init__(self, recipe: Recipe, trial: Trial) -> None:
+    def __init__(self, recipe: Recipe, trial: Trial, draws: Draws | None = None) -> None:
         self._recipe = recipe
         self._trial = trial
         self._recording = trial.report.recording
@@ -67,7 +67,7 @@ class Recorder(Observer):
         self._calls_of: Counter[str] = Counter()
         self._open: _OpenCall | None = None
         self._last_scope: Scope | None = None
-        self._draws = Draws(recipe.steadying)
+        self._draws = draws or Draws(recipe.steadying)
         self._statistics = FrozenStatistics(recipe)
         self._weights = Weights(recipe, self._recording)
         self._shared = SharedGradients(recipe, self._recording, self._weights)
@@ -148,12 +148,18 @@ class Recorder(Observer):
                 name = self._trial.name_of(unused)
                 self._weights.name_all(Members(unused.module, name).leaves())
 
+    def _series_of(self, model: str, call: WrappedCall) -> str:
+        """Two runs pair their calls by counting those of each series."""
+        return model
+
     def _begin(self, call: WrappedCall) -> _OpenCall:
         name = self._trial.name_of(call)
-        self._calls_of[name] += 1
+        series = self._series_of(name, call)
+        self._calls_of[series] += 1
         rows = rows_of([call.args, call.kwargs], call.dim)
-        scope = self._last_scope = Scope(f"{name}-{self._calls_of[name]}", call.dim, rows)
-        record = CallRecord(name, len(self._recording.steps) + 1, call.dim, custom=is_custom(call))
+        scope = self._last_scope = Scope(f"{series}-{self._calls_of[series]}", call.dim, rows)
+        step = len(self._recording.steps) + 1
+        record = CallRecord(name, step, call.dim, scope.call, custom=is_custom(call))
         record.draws[0] = scope.summaries
         members = Members(call.module, name)
         self._layers.names.update(members.modules)
@@ -220,18 +226,17 @@ class Recorder(Observer):
 
     def _intercept(self, func: Any, args: Any, kwargs: Any, run: Any) -> Any:
         scope, visit, opened = self._draws.scope, self._layers.current, self._open
-        if scope is None:
-            if func in _READERS:
-                self._note_reading(args[0])
-            return run(func, args, kwargs)
-        if func is BATCH_NORM and visit:
+        if scope is None and func in _READERS:
+            self._note_reading(args[0])
+        name = getattr(func, "__name__", "").strip("_")
+        if scope and func is BATCH_NORM and visit:
             result = self._statistics.normalise(visit, not scope.in_backward, args, kwargs, run)
-        elif (name := getattr(func, "__name__", "").strip("_")) in RANDOM_FUNCTIONS:
+        elif name in RANDOM_FUNCTIONS and self._draws.are_steady:
             with SteadyKernels(self._draws, name):
                 result = run(func, args, kwargs)
         else:
             result = run(func, args, kwargs)
-        if opened and opened.is_traced and visit and visit.name:
+        if scope and opened and opened.is_traced and visit and visit.name:
             trace(opened.record.trace.setdefault(scope.replica, []), visit.name, func, result)
         return result
 

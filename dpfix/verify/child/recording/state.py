@@ -20,7 +20,7 @@ Snapshot = dict[str, Contents]
 
 def snapshot(members: Members) -> Snapshot:
     return {
-        path: {rest: _summary(leaf) for rest, leaf in attribute.leaves.items()}
+        path: {rest: summary(leaf) for rest, leaf in attribute.leaves.items()}
         for path, attribute in members.attributes.items()
     }
 
@@ -33,7 +33,7 @@ def changes(before: Snapshot, members: Members) -> dict[str, Change]:
     }
 
 
-def _summary(leaf: Any) -> Sketch | str:
+def summary(leaf: Any) -> Sketch | str:
     numpy = sys.modules.get("numpy")
     if numpy and isinstance(leaf, (numpy.ndarray, numpy.generic)) and leaf.dtype.kind in "biuf":
         with unobserved():

@@ -24,12 +24,13 @@ _OF_EACH_VECTOR = {"multinomial", "_sample_dirichlet"}
 _RIGID = {"randperm", "rrelu_with_noise", "native_dropout"}
 _KERNELS = {"bernoulli", *_OF_A_SIZE, *_OF_A_TENSORS_SHAPE, *_OF_EACH_ELEMENT, *_OF_EACH_VECTOR}
 
-_lock = threading.RLock()
+stream_lock = threading.RLock()
+"""Held while the global stream is on loan."""
 
 
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
-    with _lock:
+    with stream_lock:
         saved = torch.default_generator.get_state()
         torch.default_generator.manual_seed(seed)
         try:
@@ -44,7 +45,22 @@ def _sample(draw: Draw, make: Callable[[], Tensor]) -> Tensor:
     for seed in draw.row_seeds or [draw.seed]:
         with _seeded(seed):
             rows.append(make())
-    return torch.cat(rows, draw.varied_dim) if draw.row_seeds else rows[0]
+    return torch.cat(rows, draw.varied_dim) if draw.row_seeds else _cut(rows[0], draw)
+
+
+def _cut(whole: Tensor, draw: Draw) -> Tensor:
+    for dim, kept in (draw.kept or {}).items():
+        whole = whole.movedim(dim, 0)[kept].movedim(0, dim)
+    return whole
+
+
+def _padded(part: Tensor, draw: Draw) -> Tensor:
+    """The reverse of `_cut`. Copies of the first row stand in for those of the other ranks."""
+    for dim, kept in (draw.kept or {}).items():
+        places = {index: place for place, index in enumerate(kept)}
+        rows = [places.get(index, 0) for index in range(draw.shape[dim])]
+        part = part.movedim(dim, 0)[rows].movedim(0, dim)
+    return part.contiguous()
 
 
 class SteadyKernels(TorchDispatchMode):  # type: ignore[no-untyped-call]
@@ -79,9 +95,8 @@ class SteadyKernels(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
     def _initialise(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Weights are not noise: a layer that is built in forward differs between the GPUs."""
-        scope = self.draws.scope
-        assert scope is not None
-        with _seeded(self.draws.next("weights").seed + scope.replica):
+        replica = self.draws.scope.replica if self.draws.scope else 0
+        with _seeded(self.draws.next("weights").seed + replica):
             return func(*args, **kwargs)
 
     def _draw(self, name: str, func: Any, args: Any, kwargs: Any) -> Tensor:
@@ -109,7 +124,8 @@ class SteadyKernels(TorchDispatchMode):  # type: ignore[no-untyped-call]
         chance = (*args, kwargs.get("p", 0.5))[1] if is_given else args[0]
         draw = self.draws.next(self.coin, args[0].shape)
         uniform = _sample(draw, lambda: torch.rand(draw.shape, dtype=torch.float64))
-        if not (draw.row_seeds or isinstance(chance, Tensor) or (uniform < chance).any()):
+        varies = draw.row_seeds or draw.kept is not None or isinstance(chance, Tensor)
+        if not (varies or (uniform < chance).any()):
             uniform.zero_()  # Dropping everything for every row would leave nothing to compare.
         hits: Tensor = uniform < chance
         return hits.to(args[0].dtype).expand(args[0].shape)
@@ -122,6 +138,10 @@ class SteadyKernels(TorchDispatchMode):  # type: ignore[no-untyped-call]
         if name == "multinomial" and not shape:
             return self._samples(func, *args, **kwargs)
         draw = self.draws.next(name, shape)
+        if draw.kept is not None:
+            return _sample(
+                draw, lambda: func(*(_padded(t, draw) for t in tensors), *rest, **kwargs)
+            )
         rows = [
             [slice(None)] if drawn == size else [slice(row, row + 1) for row in range(size)]
             for drawn, size in zip(draw.shape, shape)

@@ -1,0 +1,147 @@
+"""Makes every random draw of training independent of how a batch is shared among ranks.
+
+A draw's seed follows from its line and from how often that line has drawn. A rank draws what the
+original drew there, for the whole batch, and keeps its own rows. What comes before the first
+optimizer or model call is left alone, so ranks that build different data or weights still show.
+"""
+
+from __future__ import annotations
+
+import linecache
+import os
+import sys
+import threading
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from difflib import SequenceMatcher
+from functools import wraps
+from types import FrameType
+from typing import Any
+
+import torch
+
+from dpfix.verify.child.failures import current_location
+from dpfix.verify.child.recording.draws import MOST_DRAWS, Draw, Draws
+from dpfix.verify.protocol import Recipe
+from dpfix.verify.records import DrawSite, Recording
+from dpfix.verify.virtual.placement import is_user_file
+
+_LOADERS = os.path.dirname(torch.utils.data.__file__) + os.sep
+
+
+class SharedDraws(Draws):
+    def __init__(self, recipe: Recipe, recording: Recording, rank: int, ranks: int) -> None:
+        super().__init__(recipe.steadying)
+        self._recording, self._log = recording, recording.draws
+        self._whole = recipe.reference.draws.shapes if recipe.reference else {}
+        self._rank, self._ranks = rank, ranks
+        self._has_begun = False
+        self._exempt = threading.local()
+        self._twins: dict[DrawSite, DrawSite] = {}
+        self._in_step: Counter[tuple[int, DrawSite]] = Counter()
+        real_init = torch.optim.Optimizer.__init__
+
+        @wraps(real_init)
+        def initialise(*args: Any, **kwargs: Any) -> None:
+            real_init(*args, **kwargs)
+            self.begin()
+
+        torch.optim.Optimizer.__init__ = initialise  # type: ignore[method-assign]
+
+    def begin(self) -> None:
+        self._has_begun = True
+
+    @property
+    def are_steady(self) -> bool:
+        return self._has_begun and not getattr(self._exempt, "is_on", False)
+
+    @contextmanager
+    def left_alone(self) -> Iterator[None]:
+        outer, self._exempt.is_on = getattr(self._exempt, "is_on", False), True
+        try:
+            yield
+        finally:
+            self._exempt.is_on = outer
+
+    def next(self, function: str, shape: Sequence[int] = (), *, rigid: bool = False) -> Draw:
+        shape = tuple(shape)
+        site = self._twin_of(_site(f"{function}/{len(shape)}"))
+        orders_samples = site.file.startswith(_LOADERS)
+        if orders_samples and function == "randperm":
+            return Draw(0, shape, kept={})  # One order for RandomSampler and DistributedSampler.
+        earlier = self._log.shapes.setdefault(site, [])
+        number = len(earlier)
+        earlier.append(shape)
+        seed = zlib.crc32(f"{site[1:]} {self._number_for_seed(site, number)}".encode())
+        self._log.in_training |= not orders_samples and bool(self._recording.steps or self.scope)
+        if function == "dropout":
+            # Layers reorder their rows in too many ways, and equal masks hide nothing.
+            last = len(shape) - 1
+            return Draw(seed, tuple(n if 0 < dim == last else 1 for dim, n in enumerate(shape)))
+        wholes = self._whole.get(site, [])
+        if site in self._steadying.sites_per_sample or number >= len(wholes):
+            return Draw(seed, shape, kept={})
+        kept = self._kept(wholes[number], shape)
+        if kept is None or (kept and rigid):
+            place = f"{function} at {current_location()}"
+            self._log.unsteady = self._log.unsteady or f"each rank draws on its own: {place}"
+            return Draw(seed, shape, kept={})
+        self._log.were_cut |= bool(kept)
+        return Draw(seed, wholes[number], kept=kept)
+
+    def _number_for_seed(self, site: DrawSite, number: int) -> int:
+        if site not in self._steadying.sites_per_sample:
+            return number
+        key = (len(self._recording.steps), site)
+        self._in_step[key] += 1
+        return number if self._in_step[key] > MOST_DRAWS else 0
+
+    def _twin_of(self, site: DrawSite) -> DrawSite:
+        """The original's line, which a migration may have edited."""
+        if site not in self._twins:
+            self._twins[site] = max(
+                (other for other in self._whole if other[:-1] == site[:-1]),
+                key=lambda other: SequenceMatcher(None, other.text, site.text).ratio(),
+                default=site,
+            )
+        return self._twins[site]
+
+    def _kept(self, whole: tuple[int, ...], own: tuple[int, ...]) -> dict[int, list[int]] | None:
+        """The first dim that fits is the batch's. Any other is shorter by its padding."""
+        kept: dict[int, list[int]] = {}
+        has_rows = False
+        for dim, (total, size) in enumerate(zip(whole, own)):
+            if size > total or (total and not size):
+                return None
+            if size < total:
+                rows = None if has_rows else self._rows(total, size)
+                has_rows |= rows is not None
+                kept[dim] = rows or list(range(size))
+        return kept if has_rows or not kept else None
+
+    def _rows(self, total: int, size: int) -> list[int] | None:
+        """A sample may have several rows, as when its tokens are flattened into the batch."""
+        for width in (width for width in range(1, size + 1) if not total % width):
+            count, rank, ranks = total // width, self._rank, self._ranks
+            if self._steadying.interleaved:
+                samples = range(rank, count, ranks)
+            else:
+                samples = range(-(-count * rank // ranks), -(-count * (rank + 1) // ranks))
+            if len(samples) * width == size:
+                return [sample * width + row for sample in samples for row in range(width)]
+        return None
+
+
+def _site(kind: str) -> DrawSite:
+    frame: FrameType = sys._getframe()
+    while frame.f_back and not _is_a_site(frame.f_code.co_filename):
+        frame = frame.f_back
+    file, function = frame.f_code.co_filename, frame.f_code.co_name
+    text = linecache.getline(file, frame.f_lineno).strip()
+    return DrawSite(file, function, kind, torch.is_grad_enabled(), text)
+
+
+def _is_a_site(file: str) -> bool:
+    return is_user_file(file) or file.startswith(_LOADERS)

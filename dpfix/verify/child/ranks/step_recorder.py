@@ -1,0 +1,51 @@
+"""Records a rank, or the original that ranks are held to. No wrapper marks their models."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from dpfix.verify.child.ranks.model_calls import ModelCalls
+from dpfix.verify.child.ranks.samples import steady_samples
+from dpfix.verify.child.ranks.shared_draws import SharedDraws
+from dpfix.verify.child.recording.recorder import Recorder
+from dpfix.verify.child.recording.tracing import trace
+from dpfix.verify.child.trial import Trial
+from dpfix.verify.child.wrapped_calls import BackwardPass, Perform
+from dpfix.verify.protocol import Recipe
+from dpfix.verify.virtual.calls import WrappedCall
+from dpfix.verify.virtual.placement import tensors_in, unobserved
+
+
+class StepRecorder(Recorder):
+    def __init__(self, recipe: Recipe, trial: Trial, rank: int, ranks: int) -> None:
+        self._shared_draws = SharedDraws(recipe, trial.report.recording, rank, ranks)
+        super().__init__(recipe, trial, self._shared_draws)
+        classes = recipe.reference.models if recipe.reference else None
+        self._calls = ModelCalls(self._on_model_call, classes)
+        steady_samples(self._shared_draws, self._recording.draws)
+
+    def backward(self, backward: BackwardPass, perform: Perform) -> Any:
+        with self._calls.paused():
+            return super().backward(backward, perform)
+
+    def _on_model_call(self, name: str, model: nn.Module, inputs: Any, perform: Perform) -> Any:
+        self._shared_draws.begin()
+        return self.call(WrappedCall(model, [0], 0, *inputs), perform)
+
+    def _series_of(self, model: str, call: WrappedCall) -> str:
+        """An evaluation that only rank 0 runs must not put the other calls out of step."""
+        mode = (len(self._recording.steps), call.module.training, torch.is_grad_enabled())
+        return "-".join([model, *(str(int(part)) for part in mode)])
+
+    def _intercept(self, func: Any, args: Any, kwargs: Any, run: Any) -> Any:
+        result = super()._intercept(func, args, kwargs, run)
+        if len(self._recording.steps) + 1 == self._recipe.traced_step:
+            with unobserved():
+                feeds_a_loss = any(t.grad_fn is not None for t in tensors_in([result]))
+            if feeds_a_loss:
+                visit = self._layers.current
+                trace(self._recording.trace, visit.name if visit else "", func, result)
+        return result
