@@ -1,6 +1,7 @@
 """Runs jobs as the child process does, but forked from a server that has imported torch once."""
 
 import multiprocessing
+import os
 import subprocess
 import sys
 from functools import cache
@@ -10,7 +11,7 @@ from tempfile import TemporaryDirectory
 
 import pytest
 
-from dpfix.verify.protocol import JOB_FILE, REPORT_FILE, SCRATCH_FOLDER, Report
+from dpfix.verify.protocol import JOB_FILE, LOG_FILE, REPORT_FILE, SCRATCH_FOLDER, Report
 from dpfix.verify.scratch.temporary import remove_temporary_files
 
 needs_torch = pytest.mark.skipif(find_spec("torch") is None, reason="torch is not installed")
@@ -40,6 +41,24 @@ def launch(job):
         child.kill()
         remove_temporary_files(f"{folder}/{SCRATCH_FOLDER}")
         return Report.load(Path(folder, REPORT_FILE))
+
+
+def run(job):
+    """As `dpfix run` does. Returns the exit status, and all that was printed."""
+    with TemporaryDirectory() as folder:
+        job.save(Path(folder, JOB_FILE))
+        child = _server.Process(target=_logged_child, args=(folder,))
+        child.start()
+        child.join(300)
+        child.kill()
+        return child.exitcode, Path(folder, LOG_FILE).read_text()
+
+
+def _logged_child(folder):
+    with Path(folder, LOG_FILE).open("a") as log:
+        for stream in (1, 2):
+            os.dup2(log.fileno(), stream)
+    _child(folder)
 
 
 def _child(folder):

@@ -35,18 +35,22 @@ class RankPair:
 
     def locate(self, difference: Difference) -> Difference | None:
         """Runs both again up to the difference, traced. None if the reference does not repeat."""
-        traces = self._traces(difference.step)
-        if traces is None:
+        whole = self._traced_reference(difference.step)
+        if whole is None:
             return None
-        cause = self._cause(difference)
-        parting = first_parting(*traces) if difference.kind == "loss" else None
-        return replace(_at(parting, difference) if parting else difference, cause=cause)
+        difference = replace(difference, cause=self._cause(difference))
+        if difference.kind != "loss":
+            return difference
+        parting = first_parting(whole, self._traced_ranks(difference.step))
+        return _at(parting, difference) if parting else difference
 
     def hidden_mixing(self) -> Difference | None:
         """A gap in the loss that is within the tolerance counts if rows are mixed in a model."""
         faint = self.comparison.faint
-        traces = self._traces(faint.step) if faint else None
-        if not (faint and traces and (mixing := first_mixing(*traces))) or mixing.elements == 1:
+        if faint is None or (whole := self._traced_reference(faint.step)) is None:
+            return None
+        mixing = first_mixing(whole, self._traced_ranks(faint.step))
+        if mixing is None or mixing.elements == 1:
             return None  # A mean over unequal shares differs too, and is then weighted.
         cause = "this combines samples, and each rank has only its own"
         return replace(_at(mixing, faint), cause=cause)
@@ -99,15 +103,19 @@ class RankPair:
         if split.ranks and old and (new is None or new.step > old.step):
             self._recipe, self.split, self.comparison = recipe, split, comparison
 
-    def _traces(self, step: int) -> tuple[CallRecord, CallRecord] | None:
-        recipe = replace(self._recipe, traced_step=step)
-        leading = replace(recipe, folder=self._new_folder())
-        whole = self._lead(leading, "finding the difference", step).recording
+    def _traced_reference(self, step: int) -> CallRecord | None:
+        """The step, as if it were one call. None if the reference does not repeat."""
+        recipe = replace(self._recipe, folder=self._new_folder(), traced_step=step)
+        whole = self._lead(recipe, "finding the difference", step).recording
         if compare(self.whole.recording, whole).differences:
             return None
+        return CallRecord("", step, 0, trace={0: whole.trace})
+
+    def _traced_ranks(self, step: int) -> CallRecord:
+        recipe = replace(self._recipe, traced_step=step)
         ranks = self._follow(recipe, "finding the difference", step).ranks
         split = {number: rank.recording.trace for number, rank in enumerate(ranks)}
-        return CallRecord("", step, 0, trace={0: whole.trace}), CallRecord("", step, 0, trace=split)
+        return CallRecord("", step, 0, trace=split)
 
     def _cause(self, difference: Difference) -> str:
         step = difference.step
