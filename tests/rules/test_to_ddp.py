@@ -34,6 +34,13 @@ def migrated(workbench, source, *options):
 
 
 SUM = "loss = F.cross_entropy(model(x), y, reduction='sum')"
+STOPPER = """\
+from elsewhere import score
+class Stopper:
+    def __call__(self, value):
+        if value > 0.9:
+            self.stop = True
+stopper = Stopper()"""
 EDITS = {
     "multi_gpu.shard(loader)": script(),
     "enumerate(tqdm(multi_gpu.shard(loader)))": script(
@@ -64,6 +71,12 @@ EDITS = {
     "multi_gpu.whole(b.sum(dims), if_scalar=True)": script(
         "measure = overlap\nloss = measure(model(x), y, (-1, -2)).mean()",
         ahead="def overlap(a, b, dims):\n    return (a * b).sum(dims) / b.sum(dims)",
+    ),
+    "mask /= multi_gpu.whole_mean(mask.mean())": script(
+        "mask = (y != 0).float()\nmask /= mask.mean()\nloss = (model(x) * mask).mean()"
+    ),
+    "if multi_gpu.agree(stopper.stop):": script(
+        ahead=STOPPER, then="stopper(score(model))\nif stopper.stop:\n    break"
     ),
     "set_device(multi_gpu.own_gpu(1))": script(ahead="torch.cuda.set_device(1)"),
     "if not multi_gpu.ACTIVE:\n    os.environ": script(

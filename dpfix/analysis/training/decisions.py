@@ -113,6 +113,11 @@ class Decisions:
             return (
                 is_of_the_disk or is_evaluated or site.file.dotted(node.func).startswith(_VARYING)
             )
+        if isinstance(node, ast.Name) and site.function and not syntax.is_self(node):
+            # Nothing is known of what a callable object or a callback is given.
+            is_given = node.id in site.function.parameter_names
+            if is_given and not self._flow.code.callers(site.function):
+                return True
         return is_over_data(self._flow, site)
 
 

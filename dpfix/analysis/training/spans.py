@@ -36,20 +36,30 @@ def spans_in(shares: Shares, trained: list[Site]) -> Iterator[Span]:
 
 
 def is_ratio_of_sums(shares: Shares, site: Site) -> bool:
-    node = site.node
+    divisor = _divisor(shares, site)
+    return divisor is not None and shares.scaling(divisor).is_sum
+
+
+def _divisor(shares: Shares, site: Site) -> Site | None:
+    """Of `a / b`, of `a.div(b)`, or for `a` in `a /= b`."""
+    node, parent = site.node, shares.flow.code.parent(site.node)
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Div):
-        return shares.scaling(site.at(node.right)).is_sum
+        return site.at(node.right)
+    if isinstance(parent, ast.AugAssign) and node is parent.target:
+        return site.at(parent.value) if isinstance(parent.op, ast.Div) else None
     is_call = isinstance(node, ast.Call) and syntax.last_name(node.func) in ("div", "div_")
-    return is_call and any(shares.scaling(o).is_sum for o in operands_of(site)[1:2])
+    return next(iter(operands_of(site)[1:]), None) if is_call else None
 
 
 def is_not_linear(shares: Shares, site: Site) -> bool:
     """A function of a mean over the batch, such as its root, is not the mean of the ranks'."""
     node, operands = site.node, []
-    if isinstance(node, ast.BinOp):
+    if divisor := _divisor(shares, site):
+        operands = [divisor]
+    elif isinstance(node, ast.BinOp):
         left, right = site.at(node.left), site.at(node.right)
         is_product = isinstance(node.op, ast.Mult) and shares.scaling(left).kind == "reduced"
-        if isinstance(node.op, ast.Pow | ast.Div) or is_product:
+        if isinstance(node.op, ast.Pow) or is_product:
             operands = [left if isinstance(node.op, ast.Pow) else right]
     elif isinstance(node, ast.Call):
         if syntax.last_name(node.func) in _NOT_LINEAR or any(loss_calls(shares.flow, site, node)):
