@@ -78,7 +78,7 @@ def global_value(run: Run, file: File, name: str, before: int | None = None) -> 
 def _evaluate(run: Run, file: File, name: str, bindings: list[Binding]) -> Value:
     if not bindings:
         return _unbound(run, file, name)
-    later_stars = [s for s in file.star_imports if s.lineno > bindings[-1].statement.lineno]
+    later_stars = [s for s in _real_stars(file) if s.lineno > bindings[-1].statement.lineno]
     if (
         later_stars
         and (starred := _from_stars(run, file, name, later_stars))
@@ -114,9 +114,15 @@ def _bound_value(run: Run, file: File, name: str, binding: Binding) -> Value:
     return frame.names.get(name, UNKNOWN)
 
 
+def _real_stars(file: File) -> list[ast.ImportFrom]:
+    return [statement for statement in file.star_imports if statement not in file.declared_stars]
+
+
 def _from_stars(run: Run, file: File, name: str, stars: list[ast.ImportFrom]) -> Value | None:
     for statement in reversed(stars):
         path = run.program.imports.resolve(file.path, statement.module or "", statement.level)
+        if path and not run.program.may_bind(path, name):
+            continue
         if path and (origin := run.program.file(path)):
             value = global_value(run, origin, name)
             if value is not UNKNOWN and not getattr(value, "name", "").startswith("builtins."):
@@ -131,7 +137,10 @@ def _from_stars(run: Run, file: File, name: str, stars: list[ast.ImportFrom]) ->
 
 
 def _unbound(run: Run, file: File, name: str) -> Value:
-    if starred := _from_stars(run, file, name, file.star_imports):
+    is_pythons = hasattr(builtins, name) or name.startswith("__")
+    if starred := _from_stars(
+        run, file, name, _real_stars(file) if is_pythons else file.star_imports
+    ):
         return starred
     if not hasattr(builtins, name) and (
         hints.looks_like_device(name) or _global_stores(file, name)

@@ -1,14 +1,23 @@
 """Which file an import names, and which files import a given one."""
 
+import os
 import re
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 
 from dpfix.analysis.project.packages import HOST_LIBRARIES, TENSOR_LIBRARIES
 from dpfix.analysis.project.workspace import Workspace
 
+MAX_DEPENDENTS = 300
+_SEARCHES_BEFORE_SPLITTING = 50
+_Statement = tuple[int, str | None, list[str]]
+"""An import's dots, the module after `from`, and its names."""
+_DEFINED = re.compile(r"\n(?:class|def) (\w+)")
+_BINDING = re.compile(r"[\n;:][ \t]*+((?:async +)?(?:class|def) +\w+|[\w, *]++(?=[=:])|[(\[].*=)")
 _NEVER_LOCAL = HOST_LIBRARIES | {"torch", "torchvision", "os", "sys", "math", "copy"}
 # Starts with a literal, which makes scanning a whole project cheap.
 _IMPORT = re.compile(r"import[ \t]*(\((?:[^)#]|#.*)*\)|(?:[^\n\\#;]|\\\n)*)")
@@ -19,42 +28,92 @@ _WORD = re.compile(r"\w+")
 _FROM = re.compile(r"\s*from[ \t]+(\.*)[ \t]*([\w.]*)[ \t]*$")
 
 
+def _has_word(text: str, word: str) -> bool:
+    return (
+        word in text
+        and re.search(rf"{re.escape(word)}\b(?<!\w{re.escape(word)})", text) is not None
+    )
+
+
 class Imports:
     """The project's import graph. It is read from text, so no file is parsed for it."""
 
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
-        self._resolved: dict[tuple[Path, str, int], Path | None] = {}
+        self._resolved: dict[tuple[str, str, int], Path | None] = {}
         self._imported: dict[Path, set[Path]] = {}
         self._words: dict[Path, frozenset[str]] = {}
         self._bases: dict[Path, frozenset[str]] = {}
+        self._statements_in: dict[Path, list[_Statement]] = {}
+        self._bound: dict[Path, set[str]] = {}
+        self._unbound: set[tuple[Path, str]] = set()
+        self._crowded: set[Path] = set()
+        self._starred: dict[Path, set[Path]] = {}
+        self._candidates: dict[Path, list[Path]] = {}
+        self._frameworks: dict[Path, bool] = {}
+        self._searches: Counter[Path] = Counter()
         self._dependents: dict[Path, list[Path]] = {}
 
     def resolve(self, importer: Path, name: str, level: int = 0) -> Path | None:
         """The file or package folder that `name` means in `importer`, if the project has it."""
         if not level and name.partition(".")[0] in _NEVER_LOCAL:
             return None
-        key = (importer.parent, name, level)
+        key = (os.path.dirname(importer), name, level)
         if key not in self._resolved:
             self._resolved[key] = self._search(*key)
         return self._resolved[key]
 
     def member(self, package: Path, name: str) -> Path | None:
         """A package's submodule."""
-        folder = package.parent if package.name == "__init__.py" else package
-        return self._modules.get(str(folder / name))
+        folder = str(package).removesuffix(f"{os.sep}__init__.py")
+        return self._modules.get(f"{folder}{os.sep}{name}")
 
     def dependents(self, path: Path) -> list[Path]:
-        """The files that import `path`, directly or through others."""
+        """The files that import `path`, directly or through others, nearest first up to a limit.
+
+        In a large package nearly every file leads to every other. Where the next ring of importers
+        would pass the limit, only those count that name something of the file's.
+        """
         if path not in self._dependents:
-            found = {path}
-            queue = [path]
-            while queue:
-                fresh = self._importers.get(queue.pop(), set()) - found
-                found |= fresh
-                queue += fresh
+            found, ring = {path}, {path}
+            while ring:
+                room = MAX_DEPENDENTS + 1 - len(found)
+                users = {user for file in ring for user in self._may_import(file)} - found
+                fresh = (user for user in users if not ring.isdisjoint(self.imported_by(user)))
+                next_ring = set(islice(fresh, room + 1))
+                if len(next_ring) > room:
+                    named = self._naming(path, sorted(users, key=str))
+                    near = (u for u in named if not ring.isdisjoint(self.imported_by(u)))
+                    found.update(islice(near, room))
+                    self._crowded.add(path)
+                    break
+                ring = next_ring
+                found |= ring
             self._dependents[path] = sorted(found - {path})
         return self._dependents[path]
+
+    def is_crowded(self, path: Path) -> bool:
+        """Whether more files lead to it than `dependents` lists."""
+        is_large = len(self._workspace.paths()) > MAX_DEPENDENTS
+        return is_large and bool(self.dependents(path)) and path in self._crowded
+
+    def is_framework(self, path: Path) -> bool:
+        """Whether so many files import it that it is a library to them."""
+        if path not in self._frameworks:
+            is_large = len(self._workspace.paths()) > MAX_DEPENDENTS
+            named = self._may_import(path) if is_large else []
+            users = (user for user in named if path in self.imported_by(user))
+            self._frameworks[path] = len(named) > MAX_DEPENDENTS and any(
+                islice(users, MAX_DEPENDENTS, None)
+            )
+        return self._frameworks[path]
+
+    def _naming(self, path: Path, users: list[Path]) -> Iterator[Path]:
+        names = {path.stem, *_DEFINED.findall(self._workspace.text(path))}
+        return (user for user in users if self.imports_any(user, names))
+
+    def imports_any(self, path: Path, names: set[str]) -> bool:
+        return not names.isdisjoint(self._imported_words.get(path, ()))
 
     def needed_by(self, path: Path) -> list[Path]:
         """The files that `path` imports, directly or through others, and their packages."""
@@ -82,8 +141,37 @@ class Imports:
 
     def words(self, path: Path) -> frozenset[str]:
         if path not in self._words:
-            self._words[path] = frozenset(_WORD.findall(self._workspace.text(path)))
+            found = set(_WORD.findall(self._workspace.text(path)))
+            self._words[path] = frozenset(map(sys.intern, found))
         return self._words[path]
+
+    def has_word(self, path: Path, word: str) -> bool:
+        """Splitting a text into words pays only once many have been looked for."""
+        if path not in self._words:
+            self._searches[path] += 1
+            if self._searches[path] < _SEARCHES_BEFORE_SPLITTING:
+                return _has_word(self._workspace.text(path), word)
+        return word in self.words(path)
+
+    def may_bind(self, path: Path, name: str) -> bool:
+        """False if neither a file nor any that it star-imports gives the name a value."""
+        found, queue = {path}, [path]
+        for file in queue if (path, name) not in self._unbound else ():
+            if name in self._workspace.text(file) and name in self._bound_words(file):
+                return True
+            fresh = {f for f in self._starred_by(file) - found if (f, name) not in self._unbound}
+            found |= fresh
+            queue += fresh
+        self._unbound.update((file, name) for file in found)
+        return False
+
+    def _bound_words(self, path: Path) -> set[str]:
+        if path not in self._bound:
+            text = self._workspace.text(path)
+            lists = (match[1] for match in _IMPORT.finditer(text))
+            places = (*_BINDING.findall(f"\n{text}"), *lists)
+            self._bound[path] = set(_WORD.findall(" ".join(places)))
+        return self._bound[path]
 
     def bases(self, path: Path) -> frozenset[str]:
         """The words in a file's lists of base classes."""
@@ -101,27 +189,64 @@ class Imports:
 
     def _scan(self, path: Path) -> set[Path]:
         found: set[Path | None] = set()
-        text = self._workspace.text(path)
-        for match in _IMPORT.finditer(text):
-            head = text[text.rfind("\n", 0, match.start()) + 1 : match.start()]
-            listed = _COMMENT.sub("", match[1]).strip("()").split(",")
-            names = [part.split()[0] for part in listed if part.split()]
-            if not head.strip():
+        for level, module, names in self._statements(path):
+            if module is None:
                 found.update(self.resolve(path, name) for name in names)
-            elif origin := _FROM.match(head):
-                package = self.resolve(path, origin[2], len(origin[1]))
-                if package:
-                    found.add(package)
-                    found.update(self.member(package, name) for name in names)
-        return {file for file in found if file and file.suffix == ".py"}
+            elif package := self.resolve(path, module, level):
+                found.add(package)
+                found.update(self.member(package, name) for name in names)
+        return {file for file in found if file and str(file).endswith(".py")}
+
+    def _statements(self, path: Path) -> list[_Statement]:
+        if path not in self._statements_in:
+            found = self._statements_in[path] = []
+            text = self._workspace.text(path)
+            for match in _IMPORT.finditer(text):
+                head = text[text.rfind("\n", 0, match.start()) + 1 : match.start()]
+                origin = _FROM.match(head)
+                if origin or not head.strip():
+                    listed = _COMMENT.sub("", match[1]).strip("()").split(",")
+                    names = [words[0] for words in map(str.split, listed) if words]
+                    found.append((len(origin[1]), origin[2], names) if origin else (0, None, names))
+        return self._statements_in[path]
+
+    def _starred_by(self, path: Path) -> set[Path]:
+        if path not in self._starred:
+            stars = ((m, level) for level, m, names in self._statements(path) if names == ["*"])
+            found = (self.resolve(path, module or "", level) for module, level in stars)
+            self._starred[path] = {file for file in found if file and file.suffix == ".py"}
+        return self._starred[path]
+
+    def _may_import(self, path: Path) -> list[Path]:
+        """The files whose imports have its name. Resolving all of a large project's is slow."""
+        if path not in self._candidates:
+            is_package = path.name == "__init__.py"
+            named = self._by_imported_word.get(path.parent.name if is_package else path.stem, [])
+            relative = self._by_imported_word.get("", []) if is_package else []
+            folder = os.path.join(path.parent, "")
+            below = (file for file in relative if str(file).startswith(folder))
+            self._candidates[path] = [*named, *below, *self._workspace.observed.imports]
+        return self._candidates[path]
 
     @cached_property
-    def _importers(self) -> dict[Path, set[Path]]:
-        importers = defaultdict(set)
-        for path in self._workspace.paths():
-            for imported in self.imported_by(path):
-                importers[imported].add(path)
-        return importers
+    def _imported_words(self) -> dict[Path, set[str]]:
+        """The last parts of what each file imports. `from .. import x` adds an empty one."""
+        return {
+            path: {
+                word.rpartition(".")[2]
+                for _, module, names in self._statements(path)
+                for word in (names if module is None else (module, *names))
+            }
+            for path in self._workspace.paths()
+        }
+
+    @cached_property
+    def _by_imported_word(self) -> dict[str, list[Path]]:
+        index = defaultdict(list)
+        for path, words in self._imported_words.items():
+            for word in words:
+                index[word].append(path)
+        return index
 
     @cached_property
     def _modules(self) -> dict[str, Path]:
@@ -140,26 +265,26 @@ class Imports:
     def _by_last_part(self) -> dict[str, list[str]]:
         index = defaultdict(list)
         for key in self._modules:
-            index[Path(key).name].append(key)
+            index[os.path.basename(key)].append(key)
         return index
 
-    def _search(self, folder: Path, name: str, level: int) -> Path | None:
+    def _search(self, folder: str, name: str, level: int) -> Path | None:
         parts = name.split(".") if name else []
         if level:
             for _ in range(level - 1):
-                folder = folder.parent
-            return self._modules.get(str(folder.joinpath(*parts)))
+                folder = os.path.dirname(folder)
+            return self._modules.get(os.sep.join([folder, *parts]))
         candidates = self._by_last_part.get(parts[-1]) if parts else None
         if not candidates:
             return None
-        in_package = str(folder / "__init__") in self._modules
+        in_package = os.path.join(folder, "__init__") in self._modules
         if in_package and parts[0] in sys.stdlib_module_names:
             return None
-        for base in (folder, *folder.parents, self._workspace.root / "src"):
-            if found := self._modules.get(str(base.joinpath(*parts))):
+        for base in (folder, *Path(folder).parents, self._workspace.root / "src"):
+            if found := self._modules.get(os.path.join(base, *parts)):
                 return found
         if parts[0] in sys.stdlib_module_names or parts[0] in TENSOR_LIBRARIES:
             return None
         # Scripts often extend sys.path. Follow that only when one file can be meant.
-        matches = [key for key in candidates if Path(key).parts[-len(parts) :] == tuple(parts)]
+        matches = [key for key in candidates if key.endswith(os.sep.join(["", *parts]))]
         return self._modules[matches[0]] if len(matches) == 1 else None

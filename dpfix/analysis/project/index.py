@@ -77,6 +77,9 @@ class Index:
         """False spares parsing the file."""
         return word in self.text(path)
 
+    def may_bind(self, path: Path, name: str) -> bool:
+        return path in self._replaced or self.imports.may_bind(path, name)
+
     def text(self, path: Path) -> str:
         """With the fixes that have been made so far."""
         file = self._files.get(path)
@@ -122,7 +125,7 @@ class Index:
         if word in file.source.text:
             yield file
         for path in self._nearby(file) if nearby else self.imports.dependents(file.path):
-            has_word = path in self._replaced or word in self.imports.words(path)
+            has_word = path in self._replaced or self.imports.has_word(path, word)
             if has_word and (other := self.file(path)):
                 yield other
 

@@ -37,6 +37,8 @@ class File:
         self.path = source.path
         self.bindings: dict[str, list[Binding]] = {}
         self.star_imports: list[ast.ImportFrom] = []
+        self.declared_stars: list[ast.ImportFrom] = []
+        """Those under `if TYPE_CHECKING`, which stand for what a package exports lazily."""
         self.values: dict[str, Value] = {}
         self._functions: dict[ast.AST, Function] = {}
         self._classes: dict[ast.ClassDef, Class] = {}
@@ -177,6 +179,9 @@ class File:
                 for name in assigned_names(statement):
                     self._bind(name, Binding(statement, conditional))
             elif isinstance(statement, ast.If | ast.For | ast.While | ast.With | ast.Try):
+                if syntax.last_name(getattr(statement, "test", None)) == "TYPE_CHECKING":
+                    imports = (s for s in statement.body if isinstance(s, ast.ImportFrom))
+                    self.declared_stars += (s for s in imports if s.names[0].name == "*")
                 for part in ("body", "orelse", "finalbody"):
                     self._collect(getattr(statement, part, []), conditional=True)
 

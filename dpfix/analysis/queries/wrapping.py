@@ -104,6 +104,7 @@ def _script_runs(program: Program, path: Path) -> list[Facts]:
     def find() -> list[Facts]:
         near = (path, *sorted(program.imports.imported_by(path)))
         helpers = [f for p in near if _mentions_wrapper(program, p) and (f := program.file(p))]
+        helpers = [file for file in helpers if file.path == path or _builds_wrapper(program, file)]
         script = program.file(path) if helpers else None
         return _runs_of(program, script, helpers, _WRAPPERS) if script else []
 
@@ -154,6 +155,20 @@ def _mentions_wrapper(program: Program, path: Path) -> bool:
     return is_seen or program.remember(("wraps", path), search)
 
 
+def _builds_wrapper(program: Program, file: File) -> bool:
+    """A helper that only tests for a wrapper gives its importers none."""
+
+    def is_tested(use: syntax.Mention) -> bool:
+        calls = (parent for parent in use.parents[-2:] if isinstance(parent, ast.Call))
+        return any(syntax.last_name(call.func) == "isinstance" for call in calls)
+
+    def search() -> bool:
+        uses = [use for name in _WRAPPERS for use in file.references(name)]
+        return not uses or not all(map(is_tested, uses))
+
+    return program.remember(("builds wrapper", file), search)
+
+
 def _runs_of(
     program: Program, script: File, helpers: list[File], sought: Iterable[str]
 ) -> list[Facts]:
@@ -167,6 +182,8 @@ def _runs_of(
                 names.add(statement.name)
             elif isinstance(statement, ast.ImportFrom):
                 names.update(a.asname for a in statement.names if a.asname and a.name in names)
+    if script.path.name == "__init__.py" and not any(map(script.mentions, names)):
+        return []  # It only passes them on, and running it would read the whole package.
     runs = [program.setup(script, is_script=True)]
     starts: list[Function] = []
     for statement in reversed(script.source.tree.body):

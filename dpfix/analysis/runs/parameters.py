@@ -126,7 +126,8 @@ def _supplied(program: Program, function: Function, parameter: ast.arg) -> Value
         for start in callers[:MAX_CALLERS]
         for value in _passed(program, start, function, name)
     ]
-    if values and len(callers) > MAX_CALLERS:
+    is_crowded = program.imports.is_crowded(function.file.path)
+    if values and (len(callers) > MAX_CALLERS or is_crowded):
         values.append(UNKNOWN)
     if not values:
         default = function.defaults.get(name)
@@ -179,7 +180,7 @@ def _callers(program: Program, function: Function) -> list[Function | File]:
     if function.owner and function.name == "__init__":
         found = _constructing(program, function.owner, 4)
     else:
-        uses = program.references(function.file, function.name)
+        uses = _uses(program, function.file, function.name)
         found = (file.enclosing(use.parents) or file for file, use in uses if use.call)
     callers: dict[Function | File, None] = {}
     for caller in found:
@@ -189,8 +190,15 @@ def _callers(program: Program, function: Function) -> list[Function | File]:
     return list(callers)
 
 
+def _uses(program: Program, file: File, name: str) -> Iterator[tuple[File, syntax.Mention]]:
+    """In a crowd, each caller's own callers would lead through the whole package."""
+    if program.imports.is_crowded(file.path):
+        return ((file, mention) for mention in file.references(name))
+    return program.references(file, name)
+
+
 def _constructing(program: Program, cls: Class, depth: int) -> Iterator[Function | File]:
-    for file, mention in program.references(cls.file, cls.name):
+    for file, mention in _uses(program, cls.file, cls.name):
         parent = mention.parent
         if isinstance(parent, ast.ClassDef) and mention.node in parent.bases and depth:
             subclass = file.class_at(parent, file.enclosing(mention.parents[:-1]))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ast
+from itertools import islice
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dpfix.analysis import hints
@@ -15,6 +17,7 @@ from dpfix.analysis.runs.starts import Summary
 if TYPE_CHECKING:
     from dpfix.analysis.program import Program
 
+MAX_IN_A_CROWD = 4
 _MAKERS = torch_api.FACTORIES | torch_api.RANDOM_FACTORIES | torch_api.LEGACY_TYPES
 _PLACERS = frozenset(
     ["cuda", "numpy", "from_numpy", "parameters", "pack_padded_sequence", "pad_packed_sequence"]
@@ -27,6 +30,8 @@ def outside_classes(program: Program, file: File) -> list[Class]:
         return []
     found: dict[Class, None] = {}
     called, extended = _callable_from_outside(program, file), {cls.name for cls in file.classes}
+    if program.imports.is_crowded(file.path):
+        return _some_callers(program, dependents, called)
     seen = set(called)
     while called or extended:
         functions: set[str] = set()
@@ -42,6 +47,16 @@ def outside_classes(program: Program, file: File) -> list[Class]:
         seen |= functions
         called, extended = functions, {cls.name for cls in list(found)[known:]}
     return list(found)
+
+
+def _some_callers(program: Program, dependents: list[Path], called: set[str]) -> list[Class]:
+    """A sample of a crowd. A fault in what they call mostly shows from any of them."""
+    paths = (path for path in dependents if program.imports.imports_any(path, called))
+    users = filter(None, map(program.file, paths))
+    found = (
+        cls for user in islice(users, MAX_IN_A_CROWD) for cls in _users_in(user, called, set())[1]
+    )
+    return list(islice(found, MAX_IN_A_CROWD))
 
 
 def visiting_children(program: Program, file: File, paths: list[Summary]) -> list[Summary]:

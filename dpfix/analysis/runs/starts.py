@@ -82,7 +82,10 @@ def fill_blueprint(run: Run, cls: Class) -> None:
         run.root.layer = lineage.torch_layer or ""
     # Methods such as `build` or `set_mask` that only other code calls finish the construction.
     run.late = run.initialised = True
-    for ancestor in lineage.classes:
+    is_crowded = run.program.imports.is_crowded
+    for ancestor in (
+        c for c in lineage.classes if c.file is cls.file or not is_crowded(c.file.path)
+    ):
         for name, method in ancestor.methods.items():
             if (
                 name in _NOT_SETUP
