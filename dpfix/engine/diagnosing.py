@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from dpfix import transforms
 from dpfix.analysis import Program
 from dpfix.engine.editable import Editable
 from dpfix.engine.fix_loop import by_hand
@@ -21,7 +22,7 @@ from dpfix.transforms.target import Target
 
 def diagnose(job: Job, program: Program, source: SourceFile) -> Diagnostics:
     """A fix's `elsewhere` then names only other files that it changes, once each and in order."""
-    target = Target(program, source, job.settings.options)
+    target = Target(program, source, job.settings.options, transforms.all_rules())
     found = [diagnostic for rule in job.settings.rules for diagnostic in rule.check(target)]
     found = unsuppressed(found, source)
     if not found:

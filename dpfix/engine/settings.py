@@ -52,7 +52,9 @@ class Settings:
 
     @property
     def options(self) -> Options:
-        return Options(self.assume_wrapped, self.torch_version, self.to and Destination(self.to))
+        to = self.to and Destination(self.to)
+        off = frozenset(transforms.all_rules()).difference(rule.code for rule in self.rules)
+        return Options(self.assume_wrapped, self.torch_version, to, off)
 
     @property
     def rules(self) -> list[Rule]:

@@ -28,6 +28,8 @@ class Options:
     torch_version: tuple[int, int] | None = None
     """The oldest torch that patched code must run on. None means a current one."""
     to: Destination | None = None
+    turned_off: frozenset[str] = frozenset()
+    """The codes of the rules that are not selected, and whose fixes will not be made."""
 
     def supports(self, major: int, minor: int) -> bool:
         return self.torch_version is None or self.torch_version >= (major, minor)

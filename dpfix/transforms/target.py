@@ -2,8 +2,9 @@
 
 import ast
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from dpfix.analysis import (
     Facts,
@@ -26,15 +27,22 @@ from dpfix.source.edits import Edit
 from dpfix.source.files import SourceFile
 from dpfix.transforms.diagnostic import Diagnostic, FileEdits, Fix, Note, Options, Safety
 
+if TYPE_CHECKING:
+    from dpfix.transforms.rule import Rule
+
 Related = tuple[Site | None, str]
 _MAX_NOTES = 12
 
 
 class Target:
-    def __init__(self, program: Program, source: SourceFile, options: Options) -> None:
+    def __init__(
+        self, program: Program, source: SourceFile, options: Options, rules: Mapping[str, "Rule"]
+    ) -> None:
         self.program = program
         self.source = source
         self.options = options
+        self.rules = rules
+        """Every rule by its code, for a fix that has to know what the others make of it."""
         self.file = program.file_of(source)
 
     @cached_property

@@ -7,7 +7,6 @@ from pathlib import Path
 from dpfix.analysis import Class, Module, Program, Trainee, contents
 from dpfix.source.edits import Edit
 from dpfix.source.files import SourceFile
-from dpfix.transforms import all_rules
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.target import Target
 
@@ -41,8 +40,8 @@ def rehearse(target: Target, trainee: Trainee, wrap: Fix) -> Rehearsal:
         edited.update(path for s, d in found if d.fix for path in _edits_of(s, d.fix))
         if not (edits := _safe_edits(found)):
             break
-    rules = all_rules()
-    return Rehearsal([f for f in found if rules[f[1].code].severity != "portability"], edited)
+    left = [fault for fault in found if target.rules[fault[1].code].severity != "portability"]
+    return Rehearsal(left, edited)
 
 
 def _identity(source: SourceFile, diagnostic: Diagnostic) -> tuple[object, ...]:
@@ -75,9 +74,15 @@ def _paths(program: Program, trainee: Trainee) -> list[Path]:
 
 def _findings(target: Target, program: Program, paths: list[Path]) -> _Found:
     options = replace(target.options, to=None, assume_wrapped=False)
-    rules = [rule for rule in all_rules().values() if rule.severity != "note"]
-    targets = (Target(program, file.source, options) for file in map(program.file, paths) if file)
-    return [(one.source, found) for one in targets for rule in rules for found in rule.check(one)]
+    rules = [rule for rule in target.rules.values() if rule.severity != "note"]
+    files = filter(None, map(program.file, paths))
+    targets = (Target(program, file.source, options, target.rules) for file in files)
+    return [
+        (one.source, replace(found, fix=None) if rule.code in options.turned_off else found)
+        for one in targets
+        for rule in rules
+        for found in rule.check(one)
+    ]
 
 
 def _edits_of(source: SourceFile, fix: Fix) -> _Edits:
