@@ -44,6 +44,7 @@ from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.libraries.caches import OWN_STORE, SHARED_STORE
 from dpfix.analysis.libraries.checkpoints import sources_of
 from dpfix.analysis.libraries.devices import defaults_to_gpu, legacy_type
+from dpfix.analysis.libraries.module_methods import METHOD_CALL
 from dpfix.analysis.libraries.parallel import DISTRIBUTED_READ, wraps_in
 from dpfix.analysis.libraries.rank_run import PROCESSES, SPAWN, TorchSampler
 from dpfix.analysis.libraries.rnn import PACK, UNPACK_SEQUENCE
@@ -139,22 +140,37 @@ from dpfix.analysis.queries.ranks.definitions import definitions_of
 from dpfix.analysis.queries.ranks.dependence import may_differ, may_skip_ranks
 from dpfix.analysis.queries.ranks.gpus import (
     SharedGpu,
+    hides_gpus,
+    is_one_gpu,
     own_gpu,
     shared_by_batches,
     shared_by_models,
+    uses_gpus,
     without_own_gpu,
 )
-from dpfix.analysis.queries.ranks.gradients import unshared_training, unused_weights
-from dpfix.analysis.queries.ranks.guards import local_parents
+from dpfix.analysis.queries.ranks.gradients import unshared_training
+from dpfix.analysis.queries.ranks.guards import guards_at, guards_on_the_way, local_parents
 from dpfix.analysis.queries.ranks.jobs import Job, jobs_using
+from dpfix.analysis.queries.ranks.local_rank import (
+    fixed_gpus_in,
+    is_bound_at,
+    is_for_torchrun,
+    local_rank_at,
+)
 from dpfix.analysis.queries.ranks.loops import (
     Feed,
-    distributed_training,
+    distributed_samplers,
     feeds_of,
+    loader_in,
+    loops_around,
     reads_all_data,
     unchanging_samplers,
 )
-from dpfix.analysis.queries.ranks.waiting import lone_collectives, lone_stops
+from dpfix.analysis.queries.ranks.per_rank import RANKS, per_rank
+from dpfix.analysis.queries.ranks.sources import all_ranks_agree, makers_of
+from dpfix.analysis.queries.ranks.stops import LoneStop, lone_stops
+from dpfix.analysis.queries.ranks.unused import unused_weights
+from dpfix.analysis.queries.ranks.waiting import COLLECTIVES, lone_collectives
 from dpfix.analysis.queries.reductions import reduction_of
 from dpfix.analysis.queries.size_sources import defaulted_parameter, size_sources, stored_value
 from dpfix.analysis.queries.split_obstacles import split_obstacles
@@ -201,15 +217,18 @@ from dpfix.analysis.training.doubts import Doubt
 from dpfix.analysis.training.survey import TrainingProgram, training_program
 
 __all__ = [
+    "COLLECTIVES",
     "DISTRIBUTED_READ",
     "ITERATORS",
     "LOAD",
     "MAX_DEPTH",
     "MAX_REPEATS",
+    "METHOD_CALL",
     "OWN_LAYER",
     "OWN_STORE",
     "PACK",
     "PROCESSES",
+    "RANKS",
     "SHARED_STORE",
     "SPAWN",
     "UNKNOWN",
@@ -240,6 +259,7 @@ __all__ = [
     "Lazy",
     "Loader",
     "Located",
+    "LoneStop",
     "Meeting",
     "Mismatch",
     "Module",
@@ -280,6 +300,7 @@ __all__ = [
     "Wrapping",
     "Write",
     "all_forward_calls",
+    "all_ranks_agree",
     "anchor_for",
     "any_wrappers_in",
     "are_related",
@@ -310,20 +331,24 @@ __all__ = [
     "dependent_loads",
     "device_ids",
     "device_in_scope",
-    "distributed_training",
+    "distributed_samplers",
     "dropped",
     "exclude_each_other",
     "feeds_of",
     "fields_computed_with",
     "find_holders",
+    "fixed_gpus_in",
     "followed",
     "force",
     "forced_leaves",
     "forward_calls",
+    "guards_at",
+    "guards_on_the_way",
     "has_prefix",
     "has_time_major_input",
     "has_unseen_callers",
     "held_layers",
+    "hides_gpus",
     "hints",
     "holds_parameters",
     "implies",
@@ -332,11 +357,14 @@ __all__ = [
     "inputs_of",
     "inspections",
     "is_bare_squeeze",
+    "is_bound_at",
     "is_changed_after",
     "is_container",
+    "is_for_torchrun",
     "is_longest",
     "is_none",
     "is_on_the_replica",
+    "is_one_gpu",
     "is_python_data",
     "is_reflected",
     "is_replaced",
@@ -352,9 +380,13 @@ __all__ = [
     "known_outcome",
     "leaves",
     "legacy_type",
+    "loader_in",
     "local_parents",
+    "local_rank_at",
     "lone_collectives",
     "lone_stops",
+    "loops_around",
+    "makers_of",
     "may_be_a_named_tuple",
     "may_be_presumed",
     "may_be_reassigned",
@@ -375,6 +407,7 @@ __all__ = [
     "passed_for",
     "passes_through",
     "per_gpu",
+    "per_rank",
     "per_sample_parts",
     "pickles_a_model",
     "presumed_argument",
@@ -416,6 +449,7 @@ __all__ = [
     "unpickled_on_the_cpu",
     "unshared_training",
     "unused_weights",
+    "uses_gpus",
     "uses_one_gpu",
     "values_passed",
     "variable_mentions",

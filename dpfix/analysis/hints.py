@@ -46,6 +46,7 @@ looks_like_per_rank = _hint(
     r"rank|master|primary|chief|leader|(?:^|_)(?:main|root|zero|gpu|pid|proc|process)(?:_|$)"
     r"|should_(?:save|log)"
 )
+looks_like_sampler = _hint(r"sampl")
 looks_like_model = _hint(r"model|net|module")
 looks_like_wrapper_class = _hint(r"parallel|^D?DP$")
 looks_like_weight = _hint(r"^(?-i:weight|bias|running_|in_proj_)")

@@ -46,7 +46,7 @@ RULE = Rule(
     ),
     fix_safety=(
         "Unsafe, as other tensors may be left on the first GPU. It takes the rank's GPU from "
-        "`device_ids`, and there is no fix without that."
+        "`device_ids`, from a variable that holds the local rank, or from `LOCAL_RANK`."
     ),
     before=example(WRAP),
     after=example(SELECT, WRAP),

@@ -10,14 +10,16 @@ from dpfix.analysis import (
     Site,
     TorchSampler,
     feeds_of,
-    implies,
     jobs_using,
+    loader_in,
+    loops_around,
+    makers_of,
     syntax,
     unchanging_samplers,
 )
 from dpfix.transforms.ddp_examples import SELECT, WRAP, example
 from dpfix.transforms.diagnostic import Diagnostic, Fix
-from dpfix.transforms.fixes import rewrite, spelling
+from dpfix.transforms.fixes import ranks, rewrite, spelling
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target, once_per_node
 
@@ -33,7 +35,7 @@ def _reports(target: Target, job: Job) -> Iterator[Diagnostic]:
     for feed in feeds_of(job):
         for loader, sampler in unchanging_samplers(job, feed):
             if target.holds(sampler.built.site):
-                fix = _fix(target, feed, loader)
+                fix = _fix(target, job, feed, loader)
                 yield target.report(
                     CODE,
                     sampler.built.site,
@@ -44,50 +46,42 @@ def _reports(target: Target, job: Job) -> Iterator[Diagnostic]:
                 )
 
 
-def _fix(target: Target, feed: Feed, loader: Loader) -> Fix | None:
-    epochs, made = feed.outer[0], loader.built.site
-    loop, source = epochs.node, epochs.file.source
-    statement = syntax.parents_of(made.file.source, made.node)[-1]
-    if not (isinstance(loop, ast.For) and isinstance(loop.target, ast.Name)):
+def _fix(target: Target, job: Job, feed: Feed, loader: Loader) -> Fix | None:
+    """Tells the sampler the epoch just before the loader is iterated over."""
+    held = loader_in(job, feed)
+    source, statement = held.file.source, ranks.statement_at(held)
+    if not (isinstance(held.node, ast.expr) and syntax.is_pure(held.node)):
         return None
-    if syntax.last_name(getattr(loop.iter, "func", None)) not in ("range", "trange"):
+    is_repeated = any(loop.node is feed.outer[0].node for loop in loops_around(held))
+    if not is_repeated or not rewrite.stands_alone(source, statement):
         return None
-    if not isinstance(statement, ast.Assign) or not _is_in_scope(
-        statement.targets[0], made, epochs
-    ):
-        return None
-    first = loop.body[0]
-    if first.lineno == loop.lineno or getattr(first, "decorator_list", None):
-        return None
-    sampler = f"{source.segment(statement.targets[0])}.sampler"
-    lines = [f"{sampler}.set_epoch({loop.target.id})"]
+    sampler = f"{source.segment(held.node)}.sampler"
+    lines = [f"{sampler}.set_epoch({_epoch_at(job, feed, held) or f'{sampler}.epoch + 1'})"]
     is_certain = type(loader.built["sampler"]) is TorchSampler and len(feed.loaders) == 1
-    if not (is_certain and implies(epochs.branch, made.branch)):
-        test = f"if hasattr({sampler}, {spelling.string(epochs, 'set_epoch')}):"
-        lines = [test, rewrite.indentation_step(source, first) + lines[0]]
-    note = "Shuffle anew in each epoch. Seeded results change from the second epoch on."
-    return target.fix("unsafe", note, [(epochs.file, rewrite.insert_before(source, first, *lines))])
-
-
-def _is_in_scope(variable: ast.expr, made: Site, epochs: Site) -> bool:
-    """Whether the variable that was given the loader still holds a loader in the epochs' loop."""
-    if made.file is not epochs.file:
-        return False
-    owners = [site.function and site.function.owner for site in (made, epochs)]
-    if isinstance(variable, ast.Attribute) and syntax.is_self(variable.value):
-        scope = owners[0].node if owners[0] and owners[0] is owners[1] else None
-        if scope is None:
-            return False
-    elif isinstance(variable, ast.Name) and made.function is epochs.function:
-        scope = None
-    else:
-        return False
-    within = scope or (made.function.node if made.function else None)
-    stores = (m for m in made.file.mentions(syntax.last_name(variable), within) if m.is_store)
-    values = (getattr(getattr(store.parent, "value", None), "func", None) for store in stores)
-    return all(
-        value and syntax.same_code(value, getattr(made.node, "func", made.node)) for value in values
+    if not (is_certain and job.has_started(held)):
+        test = f"if hasattr({sampler}, {spelling.string(held, 'set_epoch')}):"
+        lines = [test, rewrite.indentation_step(source, statement) + lines[0]]
+    note = "Shuffle anew in each epoch. Seeded results change."
+    return target.fix(
+        "unsafe", note, [(held.file, rewrite.insert_before(source, statement, *lines))]
     )
+
+
+def _epoch_at(job: Job, feed: Feed, place: Site) -> str:
+    """The variable of the nearest loop over a range, or the parameter that is given it."""
+    for outer in feed.outer:
+        loop = outer.node
+        if isinstance(loop, ast.For) and isinstance(loop.target, ast.Name):
+            if not syntax.calls_in(loop.iter, "range", "trange"):
+                continue
+            if outer.function is place.function:
+                return loop.target.id
+            for name in place.function.parameter_names if place.function else ():
+                variable = ast.copy_location(ast.Name(name, ast.Load()), place.node)
+                if [maker.node for maker in makers_of(job, place.at(variable))] == [loop.iter]:
+                    return name
+        break
+    return ""
 
 
 _LOADER = """\
@@ -106,7 +100,7 @@ RULE = Rule(
         "It seeds its order with the epoch, which stays 0. Each rank gets the same batches in "
         "the same order in every epoch, and nothing raises."
     ),
-    fix_safety="Unsafe: seeded results change from the second epoch on.",
+    fix_safety="Unsafe: seeded results change.",
     before=example(SELECT, WRAP, _LOADER, _LOOP),
     after=example(SELECT, WRAP, _LOADER, "    loader.sampler.set_epoch(epoch)\n", _LOOP),
     check=check,

@@ -6,13 +6,15 @@ from dpfix.analysis import (
     LOAD,
     Event,
     Job,
+    hides_gpus,
+    is_one_gpu,
     jobs_using,
     may_differ,
     may_skip_ranks,
-    own_gpu,
     shared_by_batches,
     shared_by_models,
     sources_of,
+    uses_gpus,
     without_own_gpu,
 )
 from dpfix.transforms.ddp_examples import SELECT, WRAP, example
@@ -31,10 +33,11 @@ def check(target: Target) -> Iterable[Diagnostic]:
 
 
 def _reports(target: Target, job: Job) -> Iterator[Diagnostic]:
-    yield from _loads(target, job)
+    # DPF601 has the cause, and its fix may be the same.
+    has_a_cause = bool(shared_by_models(job))
+    yield from _loads(target, job, named_too=not has_a_cause)
     batches = list(shared_by_batches(job))
-    # DPF601 has the cause, and its fix would be the same.
-    if shared_by_models(job) or any(meets and not shared.device for shared, meets in batches):
+    if has_a_cause or any(meets and not shared.device for shared, meets in batches):
         return
     for shared, meets in batches:
         if shared.device and not meets and target.holds(shared.site):
@@ -55,26 +58,33 @@ def _reports(target: Target, job: Job) -> Iterator[Diagnostic]:
             )
 
 
-def _loads(target: Target, job: Job) -> Iterator[Diagnostic]:
+def _loads(target: Target, job: Job, *, named_too: bool) -> Iterator[Diagnostic]:
     """Only a job that saves shows that its files hold GPU tensors."""
-    is_on_gpus = any(map(own_gpu, job.wraps)) or job.facts.has(".cuda")
+    is_on_gpus = uses_gpus(job) and not hides_gpus(job)
     for load in job.facts.of("torch.load") if is_on_gpus and job.facts.has("torch.save") else ():
         site, path = load.site, load.operand("f")
-        if not (path and target.holds(site)) or load.constant("map_location") is not None:
+        given = load.operand("map_location")
+        if not (path and target.holds(site)):
+            continue
+        if load.constant("map_location") is not None and not (
+            named_too and given and is_one_gpu(job, site.at(given[0]))
+        ):
             continue
         users = [use for use in job.facts.of(LOAD) if load.result in sources_of(use["state_dict"])]
         if not users or not job.is_in_ranks(site) or may_skip_ranks(job, site):
             continue
         if not may_differ(job, site.at(path[0]), through_calls=True):
-            message = "every rank loads this file onto the GPU that it was saved from"
-            fix = None if load.operand("map_location") else _onto_the_cpu(target, load, users)
-            advice = "" if fix else 'Pass `map_location="cpu"`.'
-            yield target.report(CODE, site, message, fix=fix, advice=advice)
+            gpu = "the same GPU" if given else "the GPU that it was saved from"
+            message = f"every rank loads this file onto {gpu}"
+            yield target.report(CODE, site, message, fix=_onto_the_cpu(target, load, users))
 
 
 def _onto_the_cpu(target: Target, load: Event, users: list[Event]) -> Fix:
-    argument = f"map_location={spelling.string(load.site, 'cpu')}"
-    edits = tuple(rewrite.add_argument(target.source, load.node, argument))
+    cpu = spelling.string(load.site, "cpu")
+    if given := load.operand("map_location"):
+        edits = tuple(rewrite.replace(target.source, given[0], cpu))
+    else:
+        edits = tuple(rewrite.add_argument(target.source, load.node, f"map_location={cpu}"))
     # With no other argument, `load_state_dict` copies the values to wherever the weights are.
     if all(use.node.args == [load.node] and not use.operand("assign") for use in users):
         return Fix("safe", "Load onto the CPU. The model copies the weights to its GPU.", edits)

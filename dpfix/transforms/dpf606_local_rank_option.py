@@ -77,22 +77,20 @@ def _comes_from_the_option(job: Job, device: Site, hops: int = 4) -> bool:
 
 
 def _fix(target: Target, site: Site, option: ast.Call) -> Fix | None:
-    source, file = target.source, target.file
-    if (
-        syntax.keyword(option, "required")
-        or syntax.last_name(syntax.keyword(option, "type")) != "int"
-    ):
+    source, edits = target.source, spelling.standard_import(site, "os")
+    required, variable = syntax.keyword(option, "required"), spelling.string(site, "LOCAL_RANK")
+    if edits is None or syntax.literal(required, False) is ...:
         return None
-    bindings = file.bindings.get("os", [])
-    if (site.function and "os" in site.function.local_names) or not all(
-        binding.alias and binding.statement.lineno < option.lineno for binding in bindings
-    ):
-        return None
-    edits = [] if bindings else spelling.add_import(file, "import os")
+    if required and syntax.literal(required):
+        edits += rewrite.replace(source, required, f"{variable} not in os.environ")
     # argparse puts a default that is a string through `type`.
-    read = f"os.environ.get({spelling.string(site, 'LOCAL_RANK')}"
+    read = f"os.environ.get({variable}"
     if default := syntax.keyword(option, "default"):
-        edits += rewrite.surround(source, default, f"{read}, ", ")")
+        # With no `type`, the script may count on the default being a number.
+        cast = not syntax.keyword(option, "type") and not isinstance(
+            syntax.literal(default), str | None
+        )
+        edits += rewrite.surround(source, default, f"{'int(' * cast}{read}, ", ")" * (1 + cast))
     else:
         edits += rewrite.add_argument(source, option, f"default={read})")
     return Fix("safe", "Take the default from `LOCAL_RANK`, which torchrun sets.", tuple(edits))

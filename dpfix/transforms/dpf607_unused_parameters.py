@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from dpfix.analysis import (
     Event,
     Job,
-    distributed_training,
     jobs_using,
     unused_weights,
 )
@@ -30,13 +29,12 @@ def _reports(target: Target, job: Job) -> Iterator[Diagnostic]:
         switches = (built.constant(name, False) for name in (_OPTION, "static_graph"))
         if any(switch is not False for switch in switches) or len(built.node.args) > 6:
             continue
-        is_trained = any(call.receiver is wrap for call in distributed_training(job))
-        if is_trained and (unused := unused_weights(job, wrap)):
+        if unused := unused_weights(job, wrap):
             names = ", ".join(f"`{name}`" for name in dict.fromkeys(name for name, _ in unused))
             yield target.report(
                 CODE,
                 wrap.site,
-                f"the wrapper waits for a gradient for {names}, which forward never uses",
+                f"the wrapper waits for a gradient for {names}, which a step does not give",
                 related=[(site, f"`{name}` is made here") for name, site in unused],
                 fix=_fix(target, built),
             )
@@ -81,8 +79,9 @@ RULE = Rule(
     summary="A model in DistributedDataParallel has parameters that never reach the loss.",
     why=(
         'The wrapper waits for a gradient for every parameter. The second step raises "Expected '
-        'to have finished reduction in the prior iteration". Only layers that no code reads are '
-        "found, and not those that a branch skips."
+        'to have finished reduction in the prior iteration". It finds layers that forward never '
+        "uses, results that the loop drops, and heads of which each step uses one. A layer that "
+        "only a setting turns off is not found."
     ),
     fix_safety="Safe: `find_unused_parameters=True` changes no result and no key.",
     before=example(SELECT, _TRAIN.format(""), ahead=_MODEL),

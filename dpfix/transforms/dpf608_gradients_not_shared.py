@@ -3,14 +3,26 @@
 import ast
 from collections.abc import Iterable, Iterator
 
-from dpfix.analysis import Job, jobs_using, syntax, unshared_training
+from dpfix.analysis import (
+    METHOD_CALL,
+    Distributed,
+    Job,
+    Site,
+    definitions_of,
+    implies,
+    jobs_using,
+    syntax,
+    unshared_training,
+)
 from dpfix.transforms.ddp_examples import SELECT, WRAP, example
 from dpfix.transforms.diagnostic import Diagnostic, Fix
-from dpfix.transforms.fixes import rewrite
+from dpfix.transforms.fixes import ranks, rewrite
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target, once_per_node, quoted
 
 CODE = "DPF608"
+_MOST_CALLERS = 3
+_NOTE = "Call the wrapper. Every rank must then take as many steps, and use every parameter."
 
 
 def check(target: Target) -> Iterable[Diagnostic]:
@@ -19,10 +31,10 @@ def check(target: Target) -> Iterable[Diagnostic]:
 
 
 def _reports(target: Target, job: Job) -> Iterator[Diagnostic]:
-    for site, wrap in unshared_training(job):
+    for site, wrap, is_whole in unshared_training(job):
         if target.holds(site) and isinstance(site.node, ast.Call):
             callee = site.at(site.node.func)
-            fix = _fix(target, site.node.func)
+            fix = _fix(target, job, callee, wrap) if is_whole else None
             yield target.report(
                 CODE,
                 callee,
@@ -30,19 +42,52 @@ def _reports(target: Target, job: Job) -> Iterator[Diagnostic]:
                 related=[(wrap.site, "wrapped here")],
                 fix=fix,
                 advice="" if fix else "Have `forward` do this work, and call the wrapper.",
+                cause=None if fix else wrap.site,
             )
 
 
-def _fix(target: Target, callee: ast.expr) -> Fix | None:
-    """`model.module(x)` and `model.module.forward(x)` become `model(x)`."""
-    model = (
-        callee.value if isinstance(callee, ast.Attribute) and callee.attr == "forward" else callee
+def _fix(target: Target, job: Job, callee: Site, wrap: Distributed) -> Fix | None:
+    """`model.module(x)` becomes `model(x)`, and a bare model gives way to the wrapper's name."""
+    node = callee.node
+    if any(getattr(call.site.node, "func", None) is node for call in job.facts.of(METHOD_CALL)):
+        if syntax.last_name(node) != "forward":
+            return None
+    if isinstance(node, ast.Attribute) and node.attr == "forward":
+        node = node.value
+    place = callee
+    for _ in range(_MOST_CALLERS):
+        if name := _wrapper_for(place.at(node), wrap):
+            edits = rewrite.replace(place.file.source, place.node, name)
+            return target.fix("unsafe", _NOTE, [(place.file, edits)])
+        given = definitions_of(job, place.at(node)).values if isinstance(node, ast.Name) else []
+        if len(given) != 1 or given[0].function is place.function:
+            break
+        place, node = given[0], given[0].node
+    return None
+
+
+def _wrapper_for(model: Site, wrap: Distributed) -> str:
+    """An expression for the wrapper where its model is named. Empty if there may be none."""
+    node, source = model.node, model.file.source
+    if isinstance(node, ast.Attribute) and node.attr == "module" and syntax.is_pure(node):
+        return source.segment(node.value)
+    statement, given = ranks.statement_at(wrap.site), wrap.built.operand("module")
+    if not (given and isinstance(statement, ast.Assign) and statement.value is wrap.site.node):
+        return ""
+    variable, homes = statement.targets[0], (model.function, wrap.site.function)
+    owners = [home and home.owner for home in homes]
+    is_shared = syntax.is_self(getattr(variable, "value", variable)) and owners[0] is owners[1]
+    if model.file is not wrap.site.file or not (is_shared or homes[0] is homes[1]):
+        return ""
+    # `model = DDP(model)` leaves the bare model in the variable where it is skipped.
+    is_set = syntax.same_code(variable, given[0]) or implies(model.branch, wrap.site.branch)
+    stores = model.file.mentions(syntax.last_name(variable), homes[1].node if homes[1] else None)
+    is_kept = all(use.node.lineno <= statement.lineno for use in stores if use.is_store)
+    return (
+        source.segment(variable)
+        if is_set and is_kept and not syntax.same_code(variable, node)
+        else ""
     )
-    if not (isinstance(model, ast.Attribute) and model.attr == "module"):
-        return None
-    edits = rewrite.replace(target.source, callee, target.source.segment(model.value))
-    note = "Call the wrapper. Every rank must then take as many steps, and use every parameter."
-    return Fix("unsafe", note, tuple(edits)) if syntax.is_pure(model.value) else None
 
 
 _STEP = "model{}(torch.rand(8, 4).cuda()).sum().backward()\n"
@@ -57,7 +102,7 @@ RULE = Rule(
     ),
     fix_safety=(
         "Unsafe, as the ranks then wait for each other in every step. There is no fix for a "
-        "method other than `forward`."
+        "method other than `forward`, or for a call to one layer."
     ),
     before=example(SELECT, WRAP, _STEP.format(".module")),
     after=example(SELECT, WRAP, _STEP.format("")),

@@ -5,10 +5,12 @@ from collections.abc import Iterable, Iterator
 from dpfix.analysis import Job, jobs_using, lone_collectives, lone_stops
 from dpfix.transforms.ddp_examples import SELECT, WRAP, example
 from dpfix.transforms.diagnostic import Diagnostic
+from dpfix.transforms.fixes import lone_ranks
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target, once_per_node
 
 CODE = "DPF609"
+_STOP_ADVICE = "Send the decision to all ranks with `broadcast`, and have each act on it."
 
 
 def check(target: Target) -> Iterable[Diagnostic]:
@@ -21,21 +23,28 @@ def _reports(target: Target, job: Job) -> Iterator[Diagnostic]:
         # The fault is beside the test. The collective may be in a helper that others call rightly.
         site = next(s for s in (call.site, *call.site.callers()) if s.function is test.function)
         if target.holds(site):
+            fix = lone_ranks.out_of_the_test(target, job, site, test)
             yield target.report(
                 CODE,
                 site,
                 f"only some ranks reach `{call.function}`, which waits for all of them",
                 related=[(test, "this keeps the others out"), (call.site, "it waits here")],
-                advice="Have every rank make this call, outside the test of the rank.",
+                fix=fix,
+                advice=""
+                if fix
+                else "Have every rank make this call, outside the test of the rank.",
             )
-    for stop, test in lone_stops(job):
-        if target.holds(stop):
+    for stop in lone_stops(job):
+        if target.holds(stop.site):
+            fix = lone_ranks.shared_decision(target, job, stop)
+            why = "this keeps the others out" if stop.deciding else "each rank has its own result"
             yield target.report(
                 CODE,
-                stop,
+                stop.site,
                 "only some ranks stop training here, and the others wait for them in the next step",
-                related=[(test, "this keeps the others out")],
-                advice="Send the decision to all ranks with `broadcast`, and have each act on it.",
+                related=[(stop.cause, why)],
+                fix=fix,
+                advice="" if fix else _STOP_ADVICE,
             )
 
 
@@ -49,7 +58,11 @@ RULE = Rule(
         "A collective returns once every rank has called it, and each training step ends in one. "
         "The job hangs until its timeout, or pairs the call with another and gets wrong data."
     ),
-    fix_safety="None: the other ranks may not have the values that the call or the decision needs.",
+    fix_safety=(
+        "Unsafe: the other ranks then run code that they did not. A collective moves out of the "
+        "test of the rank, and rank 0 broadcasts its decision to stop. There is no fix for a "
+        "collective in a helper, or one that needs what only one rank has computed."
+    ),
     before=example(SELECT, WRAP, _SAVE, "    torch.distributed.barrier()\n"),
     after=example(SELECT, WRAP, _SAVE, "torch.distributed.barrier()\n"),
     check=check,

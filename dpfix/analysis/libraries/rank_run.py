@@ -6,9 +6,19 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from dpfix.analysis.domain.events import Arguments, Event, Operand
-from dpfix.analysis.domain.values import UNKNOWN, Distributed, Items, Plain, Routine, Value, leaves
+from dpfix.analysis.domain.values import (
+    UNKNOWN,
+    Distributed,
+    Items,
+    Object,
+    Optimizer,
+    Plain,
+    Routine,
+    Value,
+    leaves,
+)
 from dpfix.analysis.interpreter.behaviours import call_value
-from dpfix.analysis.interpreter.frame import Frame
+from dpfix.analysis.interpreter.frame import Frame, Side
 from dpfix.analysis.libraries.registry import models, within
 from dpfix.analysis.libraries.setup_run import SetupRun
 from dpfix.analysis.project import syntax
@@ -23,7 +33,7 @@ SPAWN = within("torch.multiprocessing", "spawn start_processes")
 PROCESSES = ["torch.multiprocessing.Process", "multiprocessing.Process"]
 SPAWNED_RANK = Plain("number")
 """The first argument of a spawned worker."""
-_DISTRIBUTED_SAMPLERS = within(
+DISTRIBUTED_SAMPLERS = within(
     "torch.utils.data", "DistributedSampler distributed.DistributedSampler"
 )
 _PLAIN_SAMPLERS = [
@@ -43,6 +53,13 @@ class RankRun(SetupRun):
                 frame.note(HANDED_ON, arguments.node, wrapper)
         return SetupRun.call_unknown(self, frame, arguments)
 
+    def side_taken(self, frame: Frame, test: ast.expr, sides: tuple[Side, Side]) -> bool | None:
+        match test:
+            case ast.Compare(ast.Name(name), [ast.Is() | ast.IsNot() as op], [ast.Constant(None)]):
+                if isinstance(frame.names.get(name), Object | Optimizer):
+                    return isinstance(op, ast.IsNot)
+        return SetupRun.side_taken(self, frame, test, sides)
+
     def enter(
         self, frame: Frame, callee: Frame, arguments: Arguments, run: Callable[[], Value]
     ) -> Value:
@@ -57,12 +74,10 @@ class TorchSampler(Value):
 
     @property
     def is_distributed(self) -> bool:
-        return self.built.name in _DISTRIBUTED_SAMPLERS
+        return self.built.name in DISTRIBUTED_SAMPLERS
 
 
-@models(
-    *_DISTRIBUTED_SAMPLERS, *_PLAIN_SAMPLERS, signature="dataset num_replicas rank shuffle seed"
-)
+@models(*DISTRIBUTED_SAMPLERS, *_PLAIN_SAMPLERS, signature="dataset num_replicas rank shuffle seed")
 def _sampler(frame: Frame, call: Event) -> Value | None:
     return TorchSampler(call) if type(frame.run) is RankRun else None
 

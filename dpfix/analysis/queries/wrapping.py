@@ -21,6 +21,7 @@ from dpfix.analysis.libraries.parallel import wraps_in
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Class, File, Function
+from dpfix.analysis.queries.ranks.jobs import may_distribute
 from dpfix.analysis.runs.starts import Summary
 
 _WRAPPERS = frozenset(["DataParallel", "data_parallel", "parallel_apply"])
@@ -131,13 +132,15 @@ def may_wrap(program: Program) -> bool:
 
 
 def is_wrapped(program: Program, file: File) -> bool | None:
-    """Whether a file or its users have a wrapper. None if it neither has nor trains a model."""
+    """Whether a file or its users have a wrapper. None if it has no model that needs one."""
     if any(map(file.mentions, _WRAPPERS)):
         return True
     has_a_model = any(program.lineage(cls).is_module for cls in file.classes) or any(
         use.call for use in file.mentions("backward")
     )
-    return bool(wrapping(program, file).scripts) if has_a_model else None
+    if not has_a_model:
+        return None
+    return bool(wrapping(program, file).scripts) or (None if may_distribute(program) else False)
 
 
 def _mentions_wrapper(program: Program, path: Path) -> bool:

@@ -1,19 +1,27 @@
 """Sends to the rank's own GPU what every rank sends to the same one."""
 
 import ast
+from collections.abc import Iterator
 
 from dpfix.analysis import (
+    RANKS,
     Distributed,
     Job,
     SharedGpu,
     Site,
+    fixed_gpus_in,
+    is_bound_at,
+    is_for_torchrun,
     local_parents,
+    local_rank_at,
     may_differ,
     own_gpu,
+    per_rank,
     syntax,
 )
+from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Fix
-from dpfix.transforms.fixes import rewrite, spelling
+from dpfix.transforms.fixes import ranks, rewrite, spelling
 from dpfix.transforms.target import Target
 
 GPU_ADVICE = (
@@ -25,53 +33,86 @@ GPU_ADVICE = (
 def to_own_gpu(target: Target, job: Job, shared: SharedGpu) -> Fix | None:
     if shared.device is None:
         return select_own_gpu(target, job, shared.wrap, shared.site)
-    own = own_gpu(shared.wrap)
-    if not (own and may_differ(job, own) and _is_bound_at(own, shared.site)):
+    device, steps = shared.site.at(shared.device), []
+    # A `0` in a variable may be used for more than a device.
+    written = [gpu for gpu in fixed_gpus_in(job, device) if _only_names_a_gpu(gpu, device)]
+    for gpu in written if len(written) == 1 else [device]:
+        if not (own := _own_gpu_at(job, shared.wrap, gpu, is_a_number=gpu is not device)):
+            return None
+        text, imports = own
+        if gpu is not device and isinstance(getattr(gpu.node, "value", None), str):
+            quoted = spelling.string(gpu, "cuda:{}")
+            text = (
+                f"f{quoted.format(f'{{{text}}}')}"
+                if "(" not in text
+                else f"{quoted}.format({text})"
+            )
+        steps.append((gpu.file, [*imports, *rewrite.replace(gpu.file.source, gpu.node, text)]))
+    note = "Use the rank's GPU. Other tensors that stay on the fixed GPU may not meet this one."
+    return target.fix("unsafe", note, steps)
+
+
+def _only_names_a_gpu(gpu: Site, device: Site) -> bool:
+    is_a_default = gpu.function is None and any(
+        isinstance(p, ast.arguments) for p in local_parents(gpu)
+    )
+    is_text = isinstance(getattr(gpu.node, "value", None), str)
+    return (
+        gpu.node is not device.node
+        and not is_a_default
+        and (is_text or isinstance(local_parents(gpu)[-2], ast.Call))
+    )
+
+
+def _own_gpu_at(
+    job: Job, wrap: Distributed, place: Site, *, is_a_number: bool = False
+) -> tuple[str, list[Edit]] | None:
+    """An expression for the rank's GPU, and any import it needs. `device_ids` may hold a device."""
+    own, source = own_gpu(wrap), place.file.source
+    if own and may_differ(job, own) and is_bound_at(own, place):
+        if not is_a_number or per_rank(job, own) == RANKS:
+            return source.segment(own.node), []
+    if variable := local_rank_at(job, place):
+        return source.segment(variable), []
+    imports = spelling.standard_import(place, "os")
+    if imports is None or not is_for_torchrun(job):
         return None
-    source = shared.site.file.source
-    edits = rewrite.replace(source, shared.device, source.segment(own.node))
-    note = "Use the wrapper's GPU. Other tensors that stay on the fixed GPU may not meet this one."
-    return target.fix("unsafe", note, [(shared.site.file, edits)])
+    return f"int(os.environ.get({spelling.string(place, 'LOCAL_RANK')}, 0))", imports
 
 
 def select_own_gpu(target: Target, job: Job, wrap: Distributed, ahead_of: Site) -> Fix | None:
-    """Adds `set_device` to the block that wraps, where the device is certainly a GPU."""
-    own, source = own_gpu(wrap), wrap.site.file.source
-    if not (own and may_differ(job, own)) or any(job.mentions("set_device")):
+    """Adds `set_device` where the device is certainly a GPU, before anything is put on one."""
+    if any(job.mentions("set_device")):
         return None
-    statement = syntax.statement_among(syntax.parents_of(source, wrap.site.node))
-    parent = syntax.parents_of(source, statement)[-1]
-    block = next(b for _, b in ast.iter_fields(parent) if isinstance(b, list) and statement in b)
-    steps = [wrap.site.at(earlier) for earlier in block[: block.index(statement) + 1]]
-    first = next((s for s in steps if _moves(job, s) and _is_bound_at(own, s)), steps[-1])
-    start = first.node
-    assert isinstance(start, ast.stmt)
     moves = [move.site for move in job.facts.of(".cuda") if not move.node.args]
-    if not rewrite.stands_alone(source, start) or not _is_bound_at(own, first):
-        return None
-    # What went to the current GPU earlier would stay on the first one.
-    position = [*first.order[:-1], (start.lineno, start.col_offset)]
-    if any(site.order < position for site in (ahead_of, *moves)):
-        return None
-    function, imports = spelling.spell(first, "torch.cuda.set_device")
-    line = rewrite.insert_before(source, start, f"{function}({source.segment(own.node)})")
-    note = 'Make the rank\'s GPU the current one. What is sent to "cuda" then goes there.'
-    return target.fix("unsafe", note, [(first.file, [*imports, *line])])
+    for place in _places(job, wrap):
+        start, source = place.node, place.file.source
+        assert isinstance(start, ast.stmt)
+        # What went to the current GPU earlier would stay on the first one.
+        position = [*place.order[:-1], (start.lineno, start.col_offset)]
+        if any(site.order < position for site in (ahead_of, *moves)):
+            continue
+        if rewrite.stands_alone(source, start) and (own := _own_gpu_at(job, wrap, place)):
+            function, imports = spelling.spell(place, "torch.cuda.set_device")
+            line = rewrite.insert_before(source, start, f"{function}({own[0]})")
+            note = 'Make the rank\'s GPU the current one. What is sent to "cuda" then goes there.'
+            return target.fix("unsafe", note, [(place.file, [*own[1], *imports, *line])])
+    return None
+
+
+def _places(job: Job, wrap: Distributed) -> Iterator[Site]:
+    """The first move in the block that wraps, and then the start of a group that needs GPUs."""
+    statement = ranks.statement_at(wrap.site)
+    block = ranks.block_of(wrap.site.file.source, statement)
+    steps = [wrap.site.at(earlier) for earlier in block[: block.index(statement) + 1]]
+    yield from (step for step in steps if _moves(job, step))
+    yield steps[-1]
+    if len(job.inits) == 1:
+        backend = syntax.argument(job.inits[0].node, 0, "backend")
+        if syntax.literal(backend) == "nccl" or own_gpu(wrap):
+            yield job.inits[0].site.at(ranks.statement_at(job.inits[0].site))
 
 
 def _moves(job: Job, statement: Site) -> bool:
     moves = (move.site for move in job.facts.of(".to", ".cuda"))
     return any(m.file is statement.file and statement.node in local_parents(m) for m in moves)
-
-
-def _is_bound_at(value: Site, place: Site) -> bool:
-    """Whether an expression means at another place in its function what it does at its own."""
-    node = value.node
-    if value.function is not place.function or value.file is not place.file:
-        return False
-    if not (isinstance(node, ast.expr) and syntax.is_pure(node)):
-        return False
-    scope = value.function.node if value.function else None
-    uses = (use for name in syntax.identifiers(node) for use in value.file.mentions(name, scope))
-    line = min(node.lineno, place.node.lineno)
-    return all(use.node.lineno < line for use in uses if use.is_store)

@@ -46,6 +46,16 @@ def _imported(file: File, site: Site) -> dict[str, str]:
     return found
 
 
+def standard_import(site: Site, name: str) -> list[Edit] | None:
+    """What it takes to use a module such as `os` at a site. None if its name is taken."""
+    bindings = site.file.bindings.get(name, [])
+    if site.function and name in site.function.local_names:
+        return None
+    if not all(b.alias and b.statement.lineno < site.node.lineno for b in bindings):
+        return None
+    return [] if bindings else add_import(site.file, f"import {name}")
+
+
 def add_import(file: File, line: str) -> list[Edit]:
     """After the first run of imports, which `from __future__` and a docstring have to precede."""
     body, source = file.source.tree.body, file.source

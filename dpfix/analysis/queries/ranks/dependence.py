@@ -49,8 +49,14 @@ def may_skip_ranks(job: Job, site: Site) -> bool:
 
 def _may_part_ranks(job: Job, test: Site) -> bool:
     """`local_rank != -1` asks about the rank, and is the same on all of them."""
-    first, second = per_rank(job, test)
-    return (first is ... or first != second) and may_differ(job, test)
+    if not _may_decide(job, test):
+        return False
+    match test.node:
+        case ast.BoolOp(values=parts):
+            return any(_may_part_ranks(job, test.at(part)) for part in parts)
+        case ast.UnaryOp(ast.Not(), operand):
+            return _may_part_ranks(job, test.at(operand))
+    return may_differ(job, test)
 
 
 def _is_per_rank(job: Job, site: Site) -> bool:

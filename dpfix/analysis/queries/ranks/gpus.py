@@ -11,10 +11,11 @@ from dpfix.analysis.domain.values import Distributed, Module, Site, constant_of,
 from dpfix.analysis.libraries.rank_run import SPAWN
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.ranks.dependence import may_differ, may_skip_ranks
-from dpfix.analysis.queries.ranks.guards import local_parents
 from dpfix.analysis.queries.ranks.jobs import Job
+from dpfix.analysis.queries.ranks.local_rank import is_for_torchrun
 from dpfix.analysis.queries.ranks.loops import distributed_training, loops_around
 from dpfix.analysis.queries.ranks.per_rank import per_rank
+from dpfix.analysis.queries.ranks.sources import makers_of
 
 _SELECT_GPU = ("torch.cuda.set_device", "torch.accelerator.set_device_index")
 _SELECTING = ("set_device", "set_device_index", "set_device_idx", "set_default_device")
@@ -38,10 +39,32 @@ def shared_by_models(job: Job) -> list[SharedGpu]:
     for wrap in job.wraps:
         moves = [_on_shared_gpu(job, move, wrap) for move in _moves_of(job, wrap)]
         named = [shared for shared in moves if shared] if all(moves) else []
-        if named and (own := own_gpu(wrap)) and _is_one_gpu(job, own):
+        if (
+            moves
+            and not named
+            and not any(_names_a_device(job, move) for move in _moves_of(job, wrap))
+        ):
+            named = _fixed_choices(job, wrap)
+        if named and (own := own_gpu(wrap)) and is_one_gpu(job, own):
             named.append(SharedGpu(own, own.node if isinstance(own.node, ast.expr) else None, wrap))
         found += named
     return found
+
+
+def _names_a_device(job: Job, move: Event) -> bool:
+    device = syntax.argument(move.node, 0, "device")
+    return device is not None and per_rank(job, move.site.at(device)) != ("cuda", "cuda")
+
+
+def _fixed_choices(job: Job, wrap: Distributed) -> list[SharedGpu]:
+    """`set_device(0)`, if there is no other."""
+    choices = job.facts.of(*_SELECT_GPU)
+    seen = {choice.node for choice in choices}
+    if any(use.call not in seen for _, use in job.mentions(*_SELECTING)):
+        return []
+    if all(c.node.args and is_one_gpu(job, c.site.at(c.node.args[0])) for c in choices):
+        return [SharedGpu(choice.site, choice.node.args[0], wrap) for choice in choices]
+    return []
 
 
 def shared_by_batches(job: Job) -> Iterator[tuple[SharedGpu, bool]]:
@@ -55,17 +78,17 @@ def shared_by_batches(job: Job) -> Iterator[tuple[SharedGpu, bool]]:
         if not (loops and own and may_differ(job, own)):
             continue
         for move in job.facts.of(".to", ".cuda"):
-            if move.site.caller is call.site.caller and loops[0].node in local_parents(move.site):
+            if any(loop.node is loops[0].node for loop in loops_around(move.site)[:2]):
                 if exclude_each_other(move.site.branch, wrap.site.branch):
                     continue
                 shared = _on_shared_gpu(job, move, wrap)
                 if shared and not may_skip_ranks(job, move.site):
-                    yield shared, _meet(job, loops[0], move.site, call.site)
+                    yield shared, _meet(job, move.site, call.site)
 
 
 def without_own_gpu(job: Job) -> list[Distributed]:
     """The first wrap, if it names the rank's GPU and nothing ever makes that the current one."""
-    if not (job.inits and _may_use_nccl(job)) or _hides_gpus(job) or not _stays_current(job, None):
+    if not (job.inits and _may_use_nccl(job)) or hides_gpus(job) or not _stays_current(job, None):
         return []
     if any(init.operand("device_id") for init in job.inits):
         return []
@@ -78,6 +101,10 @@ def own_gpu(wrap: Distributed) -> Site | None:
     members: list[ast.expr] = getattr(given[0], "elts", []) if given else []
     is_one = len(members) == 1 and not isinstance(members[0], ast.Starred)
     return wrap.site.at(members[0]) if is_one else None
+
+
+def uses_gpus(job: Job) -> bool:
+    return any(map(own_gpu, job.wraps)) or job.facts.has(".cuda", *_SELECT_GPU)
 
 
 def _may_use_nccl(job: Job) -> bool:
@@ -93,10 +120,10 @@ def _shares_a_machine(job: Job) -> bool:
     has_local_ranks = (
         job.facts.has(*SPAWN) or any(job.strings("LOCAL_RANK")) or any(job.mentions("local_rank"))
     )
-    return bool(job.inits) and has_local_ranks and not _hides_gpus(job)
+    return bool(job.inits) and (has_local_ranks or is_for_torchrun(job)) and not hides_gpus(job)
 
 
-def _hides_gpus(job: Job) -> bool:
+def hides_gpus(job: Job) -> bool:
     for site, use in job.strings("CUDA_VISIBLE_DEVICES"):
         value = getattr(use.statement, "value", None)
         if value and may_differ(job, site.at(value), through_calls=True):
@@ -118,7 +145,7 @@ def _moves_of(job: Job, wrap: Distributed) -> Iterator[Event]:
 
 def _on_shared_gpu(job: Job, move: Event, wrap: Distributed) -> SharedGpu | None:
     device = syntax.argument(move.node, 0, "device")
-    if device and _is_one_gpu(job, move.site.at(device)):
+    if device and is_one_gpu(job, move.site.at(device)):
         return SharedGpu(move.site, device, wrap)
     is_bare = move.name == ".cuda" and not device and not move.arguments.open_ended
     if is_bare or (device and per_rank(job, move.site.at(device)) == ("cuda", "cuda")):
@@ -126,7 +153,7 @@ def _on_shared_gpu(job: Job, move: Event, wrap: Distributed) -> SharedGpu | None
     return None
 
 
-def _is_one_gpu(job: Job, device: Site) -> bool:
+def is_one_gpu(job: Job, device: Site) -> bool:
     first, second = per_rank(job, device)
     is_a_gpu = type(first) is int or re.fullmatch(r"cuda:\d+", str(first)) is not None
     return is_a_gpu and first == second and not may_differ(job, device)
@@ -146,32 +173,14 @@ def _stays_current(job: Job, until: Site | None) -> bool:
     return not any(syntax.last_name(use.receiver) == "cuda" for use in blocks)
 
 
-def _meet(job: Job, loop: Site, move: Site, call: Site) -> bool:
+def _meet(job: Job, move: Site, call: Site) -> bool:
     """Whether a function or a loss of torch's gets a moved tensor and the wrapper's output."""
-    moved, output = _spellings(loop, move), _spellings(loop, call)
-    losses = [
-        event.node
-        for name, events in job.facts.events.items()
-        for event in events
-        if name.startswith("torch.") or getattr(event.receiver, "layer", "").endswith("Loss")
-    ]
-    for other in set(losses).intersection(syntax.calls_in(loop.node)):
-        given = {getattr(argument, "id", argument) for argument in other.args}
-        if given & output and given & moved - output:
-            return True
+    for name, events in job.facts.events.items():
+        for event in events:
+            if name.startswith("torch.") or getattr(event.receiver, "layer", "").endswith("Loss"):
+                if len(event.node.args) > 1 and call.order < event.site.order:
+                    given = [makers_of(job, event.site.at(node)) for node in event.node.args]
+                    nodes = [{maker.node for maker in makers} for makers in given]
+                    if {move.node} in nodes and {call.node} in nodes:
+                        return True
     return False
-
-
-def _spellings(loop: Site, value: Site) -> set[object]:
-    """A node, and the variable that it is the last to be assigned to in a loop."""
-    use = syntax.parents_of(value.file.source, value.node)
-    statement = syntax.statement_among(use)
-    found: set[object] = {value.node}
-    if isinstance(statement, ast.Assign):
-        values = getattr(statement.value, "elts", [statement.value])
-        for target, given in zip(syntax.stores(statement), values, strict=False):
-            if given is value.node and isinstance(target, ast.Name):
-                stores = (m for m in value.file.mentions(target.id, loop.node) if m.is_store)
-                if all(m.node.lineno <= statement.lineno for m in stores):
-                    found.add(target.id)
-    return found

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
-from dpfix.analysis.domain.conditions import exclude_each_other
+from dpfix.analysis.domain.conditions import exclude_each_other, implies
+from dpfix.analysis.domain.evidence import Branch
 from dpfix.analysis.domain.facts import Facts
 from dpfix.analysis.domain.values import Distributed, Site
 from dpfix.analysis.libraries.parallel import DISTRIBUTE
@@ -13,6 +14,7 @@ from dpfix.analysis.libraries.rank_run import PROCESSES, SPAWN
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import File
+from dpfix.analysis.queries.ranks.guards import guards_on_the_way
 
 _WRAPPER = "DistributedDataParallel"
 _INIT = "torch.distributed.init_process_group"
@@ -68,9 +70,26 @@ class Job:
             for start in starts
         )
 
+    def has_started(self, site: Site) -> bool:
+        """Whether there is a process group on every way to a site. Other scripts may import it."""
+        if site.file is not self.script or self.program.imports.dependents(site.file.path):
+            return False
+        # A run need not follow every call to a function.
+        functions = (step.function for step in (site, *site.callers()) if step.function)
+        if any(len(f.file.mentions(f.name)) > 1 for f in functions if f.name != "__init__"):
+            return False
+        return any(
+            init.site.order < site.order and implies(_way_to(site), _way_to(init.site))
+            for init in self.inits
+        )
+
     @cached_property
     def has_one_rank(self) -> bool:
         return bool(self.inits) and all(init.constant("world_size") == 1 for init in self.inits)
+
+
+def _way_to(site: Site) -> Branch:
+    return tuple((test.node, outcome) for test, outcome in guards_on_the_way(site))
 
 
 def may_distribute(program: Program) -> bool:

@@ -4,6 +4,7 @@ import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from dpfix.analysis import hints
 from dpfix.analysis.domain.conditions import exclude_each_other
 from dpfix.analysis.domain.events import Event
 from dpfix.analysis.domain.values import (
@@ -17,11 +18,15 @@ from dpfix.analysis.domain.values import (
     options,
 )
 from dpfix.analysis.libraries.parallel import DISTRIBUTED_USE
-from dpfix.analysis.libraries.rank_run import BATCH_DRAWN, TorchSampler
+from dpfix.analysis.libraries.rank_run import BATCH_DRAWN, DISTRIBUTED_SAMPLERS, TorchSampler
+from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.ranks.dependence import may_differ, may_skip_ranks
 from dpfix.analysis.queries.ranks.guards import local_parents
 from dpfix.analysis.queries.ranks.jobs import Job
+from dpfix.analysis.queries.ranks.sources import reaching
 from dpfix.analysis.queries.training import reaches_backward
+
+_PASSING_ON = ("enumerate", "tqdm", "iter")
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,16 +64,46 @@ def feeds_of(job: Job) -> Iterator[Feed]:
     for call in distributed_training(job):
         loops = loops_around(call.site)
         for depth, loop in enumerate(loops):
-            head = set(ast.walk(loop.node.iter)) if isinstance(loop.node, ast.For) else set()
             drawn = [
                 loader
-                for site, loader in job.facts.receivers(Loader, BATCH_DRAWN)
-                if site.caller is loop.caller and site.node in head
+                for loader in loaders_of(job, loop)
                 if not exclude_each_other(loader.built.site.branch, wrap_site(call).branch)
             ]
             if drawn:
-                yield Feed(list(dict.fromkeys(drawn)), loop, loops[depth + 1 :], call)
+                yield Feed(drawn, loop, loops[depth + 1 :], call)
                 break
+
+
+def loaders_of(job: Job, loop: Site) -> list[Loader]:
+    """Those that a loop may take its batches from."""
+    if not isinstance(loop.node, ast.For):
+        return []
+    heads = [loop.at(loop.node.iter), *_peeled(job, loop.at(loop.node.iter))]
+    nodes = {node for head in heads for node in ast.walk(head.node)}
+    drawn = job.facts.receivers(Loader, BATCH_DRAWN)
+    found = (loader for site, loader in drawn if site.caller is loop.caller and site.node in nodes)
+    return list(dict.fromkeys(found))
+
+
+def loader_in(job: Job, feed: Feed) -> Site:
+    """`loader` in `enumerate(tqdm(loader))`, also where a variable holds the progress bar."""
+    assert isinstance(feed.loop.node, ast.For)
+    head = feed.loop.at(feed.loop.node.iter)
+    return [head, *_peeled(job, head)][-1]
+
+
+def _peeled(job: Job, site: Site) -> Iterator[Site]:
+    held = reaching(job, site) if isinstance(site.node, ast.Name) else [site]
+    call = held[0].node if len(held) == 1 and held[0].function is site.function else None
+    if isinstance(call, ast.Call) and call.args and syntax.last_name(call.func) in _PASSING_ON:
+        yield site.at(call)
+        yield site.at(call.args[0])
+        yield from _peeled(job, site.at(call.args[0]))
+
+
+def is_shared_out(loader: Loader) -> bool:
+    samplers = options(loader.built["sampler"])
+    return any(type(sampler) is TorchSampler and sampler.is_distributed for sampler in samplers)
 
 
 def wrap_site(call: Event) -> Site:
@@ -78,12 +113,18 @@ def wrap_site(call: Event) -> Site:
 
 def reads_all_data(job: Job, feed: Feed) -> bool:
     """Whether nothing gives each rank its own share of the samples."""
+    seen = {sampler.built.node for sampler in distributed_samplers(job)}
     return (
         all(_is_whole(job, loader.built) for loader in feed.loaders)
-        and not any(job.mentions("DistributedSampler"))
+        and all(use.call in seen for _, use in job.mentions("DistributedSampler"))
         and not may_skip_ranks(job, feed.call.site)
         and not _may_share_by_hand(job)
     )
+
+
+def distributed_samplers(job: Job) -> list[TorchSampler]:
+    results = (event.result for event in job.facts.of(*DISTRIBUTED_SAMPLERS))
+    return [result for result in results if type(result) is TorchSampler]
 
 
 def _is_whole(job: Job, built: Event) -> bool:
@@ -95,6 +136,11 @@ def _is_whole(job: Job, built: Event) -> bool:
         return False
     # An iterable dataset shares itself out, and can be neither shuffled nor sampled.
     is_indexed = built.constant("shuffle") is True or any(type(s) is TorchSampler for s in samplers)
+    is_indexed |= any(
+        syntax.same_code(dataset[0], s.built.node.args[0])
+        for s in distributed_samplers(job)
+        if s.built.node.args
+    )
     if not (is_indexed or all(_has_items(job, option) for option in options(dataset[1]))):
         return False
     return not may_differ(job, built.site.at(dataset[0]), through_calls=True)
@@ -130,7 +176,7 @@ def _may_share_by_hand(job: Job) -> bool:
 
 def unchanging_samplers(job: Job, feed: Feed) -> list[tuple[Loader, TorchSampler]]:
     """The DistributedSamplers that shuffle, and that are never told the epoch."""
-    if not feed.outer or any(job.mentions("set_epoch")) or any(job.strings("set_epoch")):
+    if not feed.outer or _may_set_the_epoch(job):
         return []
     return [
         (loader, sampler)
@@ -139,6 +185,17 @@ def unchanging_samplers(job: Job, feed: Feed) -> list[tuple[Loader, TorchSampler
         if type(sampler) is TorchSampler and sampler.is_distributed
         if sampler.built.constant("shuffle", True) is True and not _is_rebuilt(sampler, feed)
     ]
+
+
+def _may_set_the_epoch(job: Job) -> bool:
+    """`set_epoch(0)` does not count."""
+    given = (use.call.args if use.call else [] for _, use in job.mentions("set_epoch"))
+    stores = (use for _, use in job.mentions("epoch") if use.is_store and not use.is_own)
+    return (
+        any(not args or not isinstance(args[0], ast.Constant) for args in given)
+        or any(job.strings("set_epoch"))
+        or any(hints.looks_like_sampler(syntax.last_name(use.receiver)) for use in stores)
+    )
 
 
 def _is_rebuilt(sampler: TorchSampler, feed: Feed) -> bool:

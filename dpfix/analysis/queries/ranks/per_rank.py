@@ -114,8 +114,22 @@ def _evaluate(job: Job, site: Site) -> RankValues:
         case ast.Name() | ast.Attribute():
             found = _defined(job, site)
             is_hinted = found == _UNKNOWN and hints.looks_like_rank(syntax.last_name(site.node))
-            return RANKS if is_hinted else found
+            return RANKS if is_hinted else _gpu_option(job, site) or found
     return _UNKNOWN
+
+
+def _gpu_option(job: Job, site: Site) -> RankValues | None:
+    """`args.device` for `--device`, whose default is a GPU. All ranks get the same options."""
+    node, found = site.node, definitions_of(job, site)
+    if not isinstance(node, ast.Attribute) or found.values or found.inputs:
+        return None
+    for at, flag in job.strings(f"--{node.attr}") if "device" in node.attr else ():
+        if isinstance(flag.parent, ast.Call) and (
+            default := syntax.keyword(flag.parent, "default")
+        ):
+            value = per_rank(job, at.at(default))
+            return value if str(value[0]).startswith("cuda") else None
+    return None
 
 
 def _defined(job: Job, site: Site) -> RankValues:

@@ -1,0 +1,90 @@
+"""How a place in a job can name its rank's own GPU, and where a job names a fixed one."""
+
+import ast
+
+from dpfix.analysis.domain.values import Site
+from dpfix.analysis.libraries.rank_run import PROCESSES, SPAWN
+from dpfix.analysis.project import syntax
+from dpfix.analysis.queries.ranks.definitions import definitions_of, library_name
+from dpfix.analysis.queries.ranks.jobs import Job
+from dpfix.analysis.queries.ranks.per_rank import RANKS, per_rank
+from dpfix.analysis.queries.ranks.sources import computed_from, reaching
+
+
+def is_for_torchrun(job: Job) -> bool:
+    """Whether the ranks learn who they are from an environment that a launcher has set."""
+    if job.facts.has(*SPAWN, *PROCESSES) or any(job.strings("SLURM_PROCID")):
+        return False
+    if any(job.strings("OMPI_COMM_WORLD_RANK")):
+        return False
+    return bool(job.inits) and all(
+        syntax.literal(syntax.argument(init.node, 1, "init_method"), "env://") == "env://"
+        and not init.arguments.open_ended
+        and not syntax.keyword(init.node, "store")
+        and (not init.operand("rank") or any(job.strings("RANK")))
+        for init in job.inits
+    )
+
+
+def local_rank_at(job: Job, place: Site) -> ast.expr | None:
+    """A variable in a place's function that holds the number of the rank's GPU by then."""
+    scope = place.function.node if place.function else place.file.source.tree
+    statements = syntax.statements(scope) if place.function else place.file.source.tree.body
+    nodes = (
+        node
+        for statement in statements
+        if not hasattr(statement, "body")
+        for node in ast.walk(statement)
+        if isinstance(node, ast.Name | ast.Attribute) and syntax.is_pure(node)
+    )
+    for node in nodes:
+        site = place.at(node)
+        if is_bound_at(site, place) and per_rank(job, site) == RANKS and _is_local(job, site):
+            return node
+    return None
+
+
+def _is_local(job: Job, site: Site) -> bool:
+    """Unlike the rank in the whole job, which exceeds the GPUs of a second machine."""
+    sources = computed_from(job, site)
+    if any(isinstance(source.node, ast.BinOp) for source in sources):
+        return False
+    return syntax.last_name(site.node) == "local_rank" or any(
+        syntax.literal(getattr(source.node, "slice", None)) == "LOCAL_RANK"
+        or [syntax.literal(a) for a in getattr(source.node, "args", ())][:1] == ["LOCAL_RANK"]
+        or definitions_of(job, source).is_the_rank
+        for source in sources
+    )
+
+
+def is_bound_at(value: Site, place: Site) -> bool:
+    """Whether an expression means at another place in its function what it does at its own."""
+    node = value.node
+    if value.function is not place.function or value.file is not place.file:
+        return False
+    if not (isinstance(node, ast.expr) and syntax.is_pure(node)):
+        return False
+    scope = value.function.node if value.function else None
+    uses = (use for name in syntax.identifiers(node) for use in value.file.mentions(name, scope))
+    stores = [
+        use for use in uses if use.is_store and value.file.enclosing(use.parents) is value.function
+    ]
+    if isinstance(node, ast.Name):
+        stores = [use for use in stores if not use.receiver]
+    return all(use.node.lineno < place.node.lineno for use in stores) and all(
+        use.node.lineno < node.lineno or use.node is node for use in stores
+    )
+
+
+def fixed_gpus_in(job: Job, device: Site, hops: int = 5) -> list[Site]:
+    """The `"cuda:0"` or the `0` that a device comes from, where that is written."""
+    node = device.node
+    if isinstance(node, ast.Constant):
+        return [device] * (type(node.value) is int or str(node.value).startswith("cuda:"))
+    if isinstance(node, ast.IfExp):
+        parts = [device.at(node.body), device.at(node.orelse)]
+    elif isinstance(node, ast.Call) and library_name(job, device, node.func) == "torch.device":
+        parts = [device.at(part) for part in node.args]
+    else:
+        parts = reaching(job, device)
+    return [gpu for part in parts if hops for gpu in fixed_gpus_in(job, part, hops - 1)]
