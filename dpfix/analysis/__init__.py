@@ -164,6 +164,7 @@ from dpfix.analysis.queries.ranks.loops import (
     loader_in,
     loops_around,
     reads_all_data,
+    samplers_of,
     unchanging_samplers,
 )
 from dpfix.analysis.queries.ranks.per_rank import RANKS, per_rank
@@ -421,6 +422,7 @@ __all__ = [
     "result_layout",
     "runs_that_load",
     "sample_mixings",
+    "samplers_of",
     "samples",
     "scripts_as_if_wrapped",
     "setting",

@@ -4,14 +4,18 @@ import ast
 from collections.abc import Iterable, Iterator
 
 from dpfix.analysis import (
+    Event,
     Feed,
     Job,
     Site,
+    TorchSampler,
+    Value,
     distributed_samplers,
     feeds_of,
     jobs_using,
     local_parents,
     reads_all_data,
+    samplers_of,
     syntax,
 )
 from dpfix.source.edits import Edit
@@ -22,6 +26,7 @@ from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target, once_per_node
 
 CODE = "DPF602"
+_STARTED = "torch.distributed.is_initialized"
 
 
 def check(target: Target) -> Iterable[Diagnostic]:
@@ -45,46 +50,72 @@ def _reports(target: Target, job: Job) -> Iterator[Diagnostic]:
 
 
 def _fix(target: Target, job: Job, feed: Feed) -> Fix | None:
-    built, source = feed.loaders[0].built, target.source
-    dataset, is_shuffled = built.operand("dataset"), built.constant("shuffle", False)
-    if (
-        dataset is None
-        or built.operand("sampler")
-        or is_shuffled is ...
-        or len(built.node.args) > 2
-    ):
-        return None
+    built = feed.loaders[0].built
     # The sampler needs a started group, and an evaluation would get only a share too.
     if not job.is_in_ranks(built.site) or _builds_other_loaders(job, built.site):
         return None
+    samplers = samplers_of(built)
+    edits = _in_its_place(target, job, samplers) if samplers else _added(target, job, built)
+    note = "Give each rank its share. An epoch then has fewer steps, which a schedule may count."
+    return Fix("unsafe", note, tuple(dict.fromkeys(edits))) if edits else None
+
+
+def _in_its_place(target: Target, job: Job, samplers: tuple[Value, ...]) -> list[Edit]:
+    """For `RandomSampler(dataset)` and `SequentialSampler(dataset)`."""
+    if len(samplers) > 1 or type(samplers[0]) is not TorchSampler:
+        return []
+    old, source = samplers[0].built, target.source
+    if not (target.holds(old.site) and job.is_in_ranks(old.site)) or old.node.keywords:
+        return []
+    if len(old.node.args) != 1 or not syntax.is_pure(old.node.args[0]):
+        return []
+    is_shuffled = old.function == "RandomSampler"
+    new, edits = _sampler(
+        job, old.site, source.segment(old.node.args[0]), is_shuffled, source.segment(old.node)
+    )
+    return [*edits, *rewrite.replace(source, old.node, new)]
+
+
+def _added(target: Target, job: Job, built: Event) -> list[Edit]:
+    source, dataset = target.source, built.operand("dataset")
+    is_shuffled = built.constant("shuffle", False)
+    if dataset is None or is_shuffled is ... or len(built.node.args) > 2:
+        return []
     edits: list[Edit] = []
+    shuffle = next((k for k in built.node.keywords if k.arg == "shuffle"), None)
     if not (sampler := _forgotten_sampler(job, built.site, dataset[0])):
         name = source.segment(dataset[0])
         if not syntax.is_pure(dataset[0]):
-            statement, name = syntax.parents_of(source, built.node)[-1], "dataset"
+            statement = syntax.parents_of(source, built.node)[-1]
             if not isinstance(statement, ast.Assign) or not rewrite.stands_alone(source, statement):
-                return None
-            if target.file.mentions(name) or dataset[0].lineno != dataset[0].end_lineno:
-                return None
-            edits += rewrite.insert_before(
-                source, statement, f"{name} = {source.segment(dataset[0])}"
-            )
-            edits += rewrite.replace(source, dataset[0], name)
-        function, imports = spelling.spell(built.site, "torch.utils.data.DistributedSampler")
-        sampler = f"{function}({name}{'' if is_shuffled else ', shuffle=False'})"
+                return []
+            if target.file.mentions("dataset") or dataset[0].lineno != dataset[0].end_lineno:
+                return []
+            edits += rewrite.insert_before(source, statement, f"dataset = {name}")
+            edits += rewrite.replace(source, dataset[0], name := "dataset")
+        sampler, imports = _sampler(job, built.site, name, bool(is_shuffled), "None")
         edits += imports
-        if not job.has_started(built.site):
-            started, imports = spelling.spell(built.site, "torch.distributed.is_initialized")
-            sampler += f" if {started}() else None" + f", shuffle=not {started}()" * bool(
-                is_shuffled
-            )
-            edits += imports
-    if old := next((k for k in built.node.keywords if k.arg == "shuffle"), None):
-        edits.append(Edit(*source.span(old), f"sampler={sampler}"))
-    else:
-        edits += rewrite.add_argument(source, built.node, f"sampler={sampler}")
-    note = "Give each rank its share. An epoch then has fewer steps, which a schedule may count."
-    return Fix("unsafe", note, tuple(dict.fromkeys(edits)))
+        if shuffle and is_shuffled and not job.has_started(built.site):
+            started, _ = spelling.spell(built.site, _STARTED)
+            edits += rewrite.replace(source, shuffle.value, f"not {started}()")
+            shuffle = None
+    if shuffle:
+        return [*edits, Edit(*source.span(shuffle), f"sampler={sampler}")]
+    return [*edits, *rewrite.add_argument(source, built.node, f"sampler={sampler}")]
+
+
+def _sampler(
+    job: Job, site: Site, dataset: str, is_shuffled: bool, alone: str
+) -> tuple[str, list[Edit]]:
+    """A new sampler, and its imports. A run that may have no ranks keeps `alone`."""
+    is_imported = site.file.dotted(ast.Name("DistributedSampler")).startswith("torch.")
+    package = "torch.utils.data.distributed" if is_imported else "torch.utils.data"
+    function, imports = spelling.spell(site, f"{package}.DistributedSampler")
+    sampler = f"{function}({dataset}{'' if is_shuffled else ', shuffle=False'})"
+    if job.has_started(site):
+        return sampler, imports
+    started, more = spelling.spell(site, _STARTED)
+    return f"{sampler} if {started}() else {alone}", [*imports, *more]
 
 
 def _builds_other_loaders(job: Job, site: Site) -> bool:

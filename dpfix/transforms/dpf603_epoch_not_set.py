@@ -8,12 +8,12 @@ from dpfix.analysis import (
     Job,
     Loader,
     Site,
-    TorchSampler,
     feeds_of,
     jobs_using,
     loader_in,
     loops_around,
     makers_of,
+    samplers_of,
     syntax,
     unchanging_samplers,
 )
@@ -55,9 +55,10 @@ def _fix(target: Target, job: Job, feed: Feed, loader: Loader) -> Fix | None:
     is_repeated = any(loop.node is feed.outer[0].node for loop in loops_around(held))
     if not is_repeated or not rewrite.stands_alone(source, statement):
         return None
-    sampler = f"{source.segment(held.node)}.sampler"
+    inside = "batch_sampler.sampler" if loader.built.operand("batch_sampler") else "sampler"
+    sampler = f"{source.segment(held.node)}.{inside}"
     lines = [f"{sampler}.set_epoch({_epoch_at(job, feed, held) or f'{sampler}.epoch + 1'})"]
-    is_certain = type(loader.built["sampler"]) is TorchSampler and len(feed.loaders) == 1
+    is_certain = len(samplers_of(loader.built)) == len(feed.loaders) == 1
     if not (is_certain and job.has_started(held)):
         test = f"if hasattr({sampler}, {spelling.string(held, 'set_epoch')}):"
         lines = [test, rewrite.indentation_step(source, statement) + lines[0]]
@@ -71,16 +72,16 @@ def _epoch_at(job: Job, feed: Feed, place: Site) -> str:
     """The variable of the nearest loop over a range, or the parameter that is given it."""
     for outer in feed.outer:
         loop = outer.node
-        if isinstance(loop, ast.For) and isinstance(loop.target, ast.Name):
-            if not syntax.calls_in(loop.iter, "range", "trange"):
-                continue
+        if not isinstance(loop, ast.For):
+            break
+        if isinstance(loop.target, ast.Name) and syntax.calls_in(loop.iter, "range", "trange"):
             if outer.function is place.function:
-                return loop.target.id
+                return loop.target.id if loop.target.id != "_" else ""
             for name in place.function.parameter_names if place.function else ():
                 variable = ast.copy_location(ast.Name(name, ast.Load()), place.node)
                 if [maker.node for maker in makers_of(job, place.at(variable))] == [loop.iter]:
                     return name
-        break
+            break
     return ""
 
 

@@ -63,6 +63,10 @@ def _fix(target: Target, job: Job, save: Event, path: ast.expr) -> Fix | None:
     source, statements = target.source, _writing(job, save, path)
     if not statements or not all(_can_be_guarded(job, save.site.at(s)) for s in statements):
         return None
+    # A helper may also write the files that each rank has to itself.
+    alike = (other for other in job.facts.of("torch.save") if other.node is save.node)
+    if any(may_differ(job, other.site.at(path), through_calls=True) for other in alike):
+        return None
     first, last = statements[0], statements[-1]
     waits = _waits(job, save.site.at(last), path)
     if waits is None:

@@ -36,7 +36,7 @@ def _reports(target: Target, job: Job) -> Iterator[Diagnostic]:
     # DPF601 has the cause, and its fix may be the same.
     has_a_cause = bool(shared_by_models(job))
     yield from _loads(target, job, named_too=not has_a_cause)
-    batches = list(shared_by_batches(job))
+    batches = shared_by_batches(job)
     if has_a_cause or any(meets and not shared.device for shared, meets in batches):
         return
     for shared, meets in batches:
@@ -60,18 +60,21 @@ def _reports(target: Target, job: Job) -> Iterator[Diagnostic]:
 
 def _loads(target: Target, job: Job, *, named_too: bool) -> Iterator[Diagnostic]:
     """Only a job that saves shows that its files hold GPU tensors."""
-    is_on_gpus = uses_gpus(job) and not hides_gpus(job)
-    for load in job.facts.of("torch.load") if is_on_gpus and job.facts.has("torch.save") else ():
+    loads = [load for load in job.facts.of("torch.load") if target.holds(load.site)]
+    if not (loads and job.facts.has("torch.save") and uses_gpus(job)) or hides_gpus(job):
+        return
+    for load in loads:
         site, path = load.site, load.operand("f")
         given = load.operand("map_location")
-        if not (path and target.holds(site)):
+        if not path:
             continue
         if load.constant("map_location") is not None and not (
             named_too and given and is_one_gpu(job, site.at(given[0]))
         ):
             continue
         users = [use for use in job.facts.of(LOAD) if load.result in sources_of(use["state_dict"])]
-        if not users or not job.is_in_ranks(site) or may_skip_ranks(job, site):
+        is_a_checkpoint = users or (site.function and site.function.calls("load_state_dict"))
+        if not is_a_checkpoint or not job.is_in_ranks(site) or may_skip_ranks(job, site):
             continue
         if not may_differ(job, site.at(path[0]), through_calls=True):
             gpu = "the same GPU" if given else "the GPU that it was saved from"
@@ -86,7 +89,7 @@ def _onto_the_cpu(target: Target, load: Event, users: list[Event]) -> Fix:
     else:
         edits = tuple(rewrite.add_argument(target.source, load.node, f"map_location={cpu}"))
     # With no other argument, `load_state_dict` copies the values to wherever the weights are.
-    if all(use.node.args == [load.node] and not use.operand("assign") for use in users):
+    if users and all(use.node.args == [load.node] and not use.operand("assign") for use in users):
         return Fix("safe", "Load onto the CPU. The model copies the weights to its GPU.", edits)
     return Fix("unsafe", "Load onto the CPU. Tensors that no model copies then stay there.", edits)
 

@@ -49,9 +49,11 @@ def _reports(target: Target, job: Job) -> Iterator[Diagnostic]:
 def _fix(target: Target, job: Job, callee: Site, wrap: Distributed) -> Fix | None:
     """`model.module(x)` becomes `model(x)`, and a bare model gives way to the wrapper's name."""
     node = callee.node
-    if any(getattr(call.site.node, "func", None) is node for call in job.facts.of(METHOD_CALL)):
-        if syntax.last_name(node) != "forward":
-            return None
+    is_a_method = syntax.last_name(getattr(node, "value", None)) == "module" or any(
+        getattr(call.site.node, "func", None) is node for call in job.facts.of(METHOD_CALL)
+    )
+    if is_a_method and syntax.last_name(node) != "forward":
+        return None
     if isinstance(node, ast.Attribute) and node.attr == "forward":
         node = node.value
     place = callee

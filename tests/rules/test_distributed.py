@@ -30,6 +30,45 @@ AS_OPTION = (
     'parser.add_argument("--local_rank", type=int)\n'
     "args = parser.parse_args()\nlocal_rank = args.local_rank",
 )
+LOGGED = (
+    "enumerate(loader)",
+    "enumerate(utils.log_every(loader, 10))",
+    "def average(",
+    "def log_every(batches, period):\n    for batch in batches:\n        yield batch\n\n"
+    "\ndef average(",
+)
+BATCH_SAMPLER = (
+    "batch_size=8, sampler=sampler",
+    "batch_sampler=torch.utils.data.BatchSampler(sampler, 8, True)",
+)
+HEADS = (
+    *(HEAD, "        self.heads = nn.ModuleList([nn.Linear(8, classes) for _ in range(2)])\n"),
+    *("self.head(self.body(x)), y", "self(x, 0), y"),
+    *("forward(self, x)", "forward(self, x, task)"),
+    *(FORWARD, "return self.heads[task](self.body(x))"),
+)
+VALIDATED = changed(
+    SCRIPT,
+    *(
+        "    total = loss.detach()\n    dist.all_reduce(total)\n",
+        """\
+    total = 0
+    with torch.no_grad():
+        for inputs, labels in validation:
+            loss = criterion(model(inputs.to(device)), labels.to(device))
+            total += loss.item()
+    if total < best:
+        best, waited = total, 0
+    else:
+        waited += 1
+    if waited > 1:
+        break
+""",
+    ),
+    *("total.item()", "total"),
+    *("for epoch in", "validation = DataLoader(dataset, 8)\nbest, waited = 99, 0\nfor epoch in"),
+)
+SHARED_VALIDATION = ("DataLoader(dataset, 8)", "DataLoader(dataset, 8, sampler=sampler)")
 
 FIXED = {
     "601 plain cuda": changed(SCRIPT, OWN_DEVICE, 'device = torch.device("cuda")'),
@@ -213,7 +252,8 @@ FIXED = {
         TRAINER,
         *("        for epoch in", "        stop = False\n        for epoch in"),
         "self.save(epoch)\n            dist.barrier()",
-        "self.save(epoch)\n                stop = loss < 9\n            if stop:\n                break",
+        "self.save(epoch)\n                stop = loss < 9\n            if stop:\n"
+        "                break",
     ),
     "609 exit": changed(SCRIPT, SAVE, SAVE + "        if total < 9:\n            sys.exit()\n"),
     "609 stop on the rank's own loss": changed(
@@ -222,14 +262,63 @@ FIXED = {
     "609 counter": changed(
         PROJECT,
         "        waited = 0 if val_loss < best else waited + 1\n",
-        "        if utils.is_main_process():\n            if val_loss < best:\n                waited = 0\n            else:\n                waited += 1\n",
+        "        if utils.is_main_process():\n            if val_loss < best:\n"
+        "                waited = 0\n            else:\n                waited += 1\n",
         *("default=0", "default=1"),
     ),
     "609 object that counts": changed(
         SCRIPT,
         *(SAVE, SAVE + "        stopper(total)\n    if stopper.done:\n        break\n"),
         "for epoch in",
-        "class Stopper:\n    def __init__(self):\n        self.done = False\n\n    def __call__(self, loss):\n        if loss < 9:\n            self.done = True\n\n\nstopper = Stopper()\nfor epoch in",
+        "class Stopper:\n    def __init__(self):\n        self.done = False\n\n"
+        "    def __call__(self, loss):\n        if loss < 9:\n            self.done = True\n"
+        "\n\nstopper = Stopper()\nfor epoch in",
+    ),
+    "609 validation on each rank's share": changed(VALIDATED, *SHARED_VALIDATION),
+    "609 barrier between a save and a message": changed(
+        SCRIPT, SAVE, SAVE + '        dist.barrier()\n        print("saved")\n'
+    ),
+    "602 sampler of one process": changed(
+        UNSAMPLED, "shuffle=True", "sampler=torch.utils.data.RandomSampler(dataset)"
+    ),
+    "603 batch sampler": changed(SCRIPT, *BATCH_SAMPLER, "    sampler.set_epoch(epoch)\n", ""),
+    "603 behind a logger": changed(PROJECT, *NO_EPOCH, *LOGGED),
+    "603 held by a progress bar": changed(
+        SCRIPT,
+        "sampler.set_epoch(epoch)",
+        "steps = enumerate(loader)",
+        "inputs, labels in loader",
+        "step, (inputs, labels) in steps",
+    ),
+    "604 with a copy of the best": changed(
+        PROJECT,
+        *("utils.is_main_process() and ", ""),
+        '    torch.save(state, os.path.join(folder, "best.pt"))',
+        '    torch.save(state, "last.pt")\n    if folder:\n'
+        '        shutil.copy("last.pt", "best.pt")',
+        *("\n\ndef init_distributed", "import shutil\n\n\ndef init_distributed"),
+    ),
+    "604 best score, read back": changed(
+        SCRIPT,
+        *("if dist.get_rank() == 0:", "if loss < 9:"),
+        *(
+            "dist.destroy",
+            'model.module.load_state_dict(torch.load("last.pt", "cpu"))\ndist.destroy',
+        ),
+    ),
+    "607 head by its number": changed(SCRIPT, *HEADS, "model(inputs)", "model(inputs, epoch % 2)"),
+    "608 model of a library": changed(
+        SCRIPT, "= Net()", '= torch.jit.load("net.pt")', "model(inputs)", "model.module(inputs)"
+    ),
+    "608 backward in a scaler": changed(
+        TRAINER,
+        *("self.model(source)", "self.model.module(source)"),
+        *("loss.backward()", "scaler = Scaler()\n        scaler(loss)"),
+        *(
+            "class Trainer",
+            "class Scaler:\n    def __call__(self, loss):\n        loss.backward()\n\n\n"
+            "class Trainer",
+        ),
     ),
     "403 attribute": changed(SCRIPT, "print(epoch,", "print(model.classes,"),
     "403 in a method": changed(
@@ -266,6 +355,87 @@ WORKING = {
     "project": PROJECT,
     "legacy": LEGACY,
     "solver": SOLVER,
+    "stop on a validation that every rank runs whole": VALIDATED,
+    "stop on a validation that is added up": changed(
+        VALIDATED,
+        *SHARED_VALIDATION,
+        "    if total < best",
+        "    total = torch.tensor(total, device=device)\n    dist.all_reduce(total)\n"
+        "    if total < best",
+    ),
+    "stop after a number of steps": changed(
+        TRAINER, "dist.barrier()", "if epoch * len(self.loader) >= 4:\n                break"
+    ),
+    "stop in a list that is broadcast": changed(
+        SCRIPT,
+        *("for epoch in", "done = [False]\nfor epoch in"),
+        *(
+            SAVE,
+            SAVE
+            + "        done = [loss < 9]\n    dist.broadcast_object_list(done)\n    if done[0]:\n"
+            "        break\n",
+        ),
+    ),
+    "counter that is broadcast": changed(
+        SCRIPT,
+        *("for epoch in", "waited = 0\nfor epoch in"),
+        SAVE,
+        SAVE + "        waited += 1\n    count = torch.tensor(waited, device=device)\n"
+        "    dist.broadcast(count, 0)\n    waited = count.item()\n    if waited > 1:\n"
+        "        break\n",
+    ),
+    "break of a loop that one rank runs": changed(
+        SCRIPT,
+        SAVE,
+        SAVE + "        for x, y in loader:\n            print(x)\n            break\n",
+    ),
+    "both heads in each step": changed(
+        SCRIPT, *HEADS, "model(inputs)", "model(inputs, 0) + model(inputs, 1)"
+    ),
+    "heads in a comprehension": changed(
+        SCRIPT, *HEADS, "model(inputs)", "sum(model(inputs, task) for task in (0, 1))"
+    ),
+    "layer that the loop applies": changed(
+        SCRIPT,
+        *SPARE,
+        STEP,
+        STEP + " + model.module.aux.weight.sum() + model.module.aux.bias.sum()",
+    ),
+    "layer tied to another": changed(
+        SCRIPT,
+        HEAD,
+        HEAD + "        self.twin = nn.Linear(8, classes, bias=False)\n"
+        "        self.twin.weight = self.head.weight\n",
+    ),
+    "result that is kept for the loss": changed(
+        SCRIPT,
+        *SPARE,
+        *(
+            FORWARD,
+            "h = self.body(x)\n        self.extra = self.aux(h)\n        return self.head(h)",
+        ),
+        *(STEP, STEP + " + model.module.extra.mean()"),
+    ),
+    "result that is added in place": changed(
+        SCRIPT,
+        *SPARE,
+        *(
+            FORWARD,
+            "h = self.body(x)\n        out = self.aux(h).sum()\n        h += out\n"
+            "        return self.head(h)",
+        ),
+    ),
+    "teacher that is never wrapped": changed(
+        SCRIPT,
+        *("criterion = ", "teacher = Net().to(device).eval()\ncriterion = "),
+        *(STEP, STEP + " + F.mse_loss(model(inputs), teacher(inputs))"),
+    ),
+    "labels moved to the output": changed(
+        SCRIPT,
+        *("labels.to(device)", "labels.cuda()"),
+        *("(inputs), labels)", "(inputs), labels.to(device))"),
+    ),
+    "batches behind a logger": changed(PROJECT, *LOGGED),
     "current GPU": changed(SCRIPT, '"cuda", local_rank', '"cuda"'),
     "one visible GPU": changed(
         SCRIPT,
@@ -293,11 +463,7 @@ WORKING = {
         "inputs[local_rank::2].to(device), labels[local_rank::2].to",
     ),
     "seed of the rank": changed(UNSAMPLED, "manual_seed(0)", "manual_seed(local_rank)"),
-    "batch sampler": changed(
-        SCRIPT,
-        "batch_size=8, sampler=sampler",
-        "batch_sampler=torch.utils.data.BatchSampler(sampler, 8, True)",
-    ),
+    "batch sampler": changed(SCRIPT, *BATCH_SAMPLER),
     "sampler that keeps its order": changed(
         SCRIPT,
         "    sampler.set_epoch(epoch)\n",
@@ -346,7 +512,8 @@ WORKING = {
         SCRIPT,
         *SPARE,
         "model = DDP",
-        'for name, p in model.named_parameters():\n    p.requires_grad = "aux" not in name\nmodel = DDP',
+        'for name, p in model.named_parameters():\n    p.requires_grad = "aux" not in name\n'
+        "model = DDP",
     ),
     "unused layer that is deleted": changed(
         SCRIPT, *SPARE, "model = DDP", "del model.aux\nmodel = DDP"
@@ -372,7 +539,8 @@ WORKING = {
         SCRIPT,
         *(HEAD, HEAD + "        if classes > 5:\n            self.aux = nn.Linear(8, 8)\n"),
         FORWARD,
-        "h = self.body(x)\n        if self.classes > 5:\n            h = self.aux(h)\n        return self.head(h)",
+        "h = self.body(x)\n        if self.classes > 5:\n            h = self.aux(h)\n"
+        "        return self.head(h)",
     ),
     "layer for training only": changed(
         SCRIPT,
@@ -398,7 +566,8 @@ WORKING = {
         SCRIPT,
         *("model(inputs)", "model.module(inputs)"),
         "        optimizer.step()",
-        "        for p in model.parameters():\n            dist.all_reduce(p.grad)\n        optimizer.step()",
+        "        for p in model.parameters():\n            dist.all_reduce(p.grad)\n"
+        "        optimizer.step()",
     ),
     "barrier on both sides": changed(
         SCRIPT, SAVE, SAVE + "        dist.barrier()\n    else:\n        dist.barrier()\n"
@@ -407,8 +576,8 @@ WORKING = {
         SCRIPT,
         *("    if dist.get", "    stop = torch.zeros(1, device=device)\n    if dist.get"),
         SAVE,
-        SAVE
-        + "        stop = (loss < 9).float().view(1)\n    dist.broadcast(stop, 0)\n    if stop:\n        break\n",
+        SAVE + "        stop = (loss < 9).float().view(1)\n    dist.broadcast(stop, 0)\n"
+        "    if stop:\n        break\n",
     ),
     "stop on the reduced loss": changed(
         SCRIPT, SAVE, SAVE + "    if total.item() < 9:\n        break\n"
@@ -431,7 +600,8 @@ WORKING = {
     "attribute for another library's engine": changed(
         PROJECT,
         "        if waited >=",
-        "        if optimizer is None:\n            model.save_checkpoint(args.output)\n        if waited >=",
+        "        if optimizer is None:\n            model.save_checkpoint(args.output)\n"
+        "        if waited >=",
     ),
     "wrapper saved and loaded": changed(
         SOLVER, "self.net.load", "self.ddp.load", "self.net.state", "self.ddp.state"
@@ -461,3 +631,27 @@ def test_a_fault_without_a_fix_is_reported(workbench, name):
 @pytest.mark.parametrize("name", WORKING)
 def test_a_working_program_gets_no_finding(workbench, name):
     assert findings(workbench, WORKING[name]) == []
+
+
+def test_a_file_that_is_read_back_gets_a_barrier_that_every_rank_reaches(workbench):
+    fixed = workbench.fixed_together(FIXED["604 best score, read back"], "--unsafe-fixes", *SELECT)
+    assert fixed["main.py"].count(b"barrier") == 1
+    assert b"\ndist.barrier()\nmodel.module.load_state_dict(" in fixed["main.py"]
+
+
+@pytest.mark.parametrize(
+    ("name", "line"),
+    [
+        ("604 open file, read back", 'with open("net.pt", "wb") as file:'),
+        ("604 with a copy of the best", "if folder:"),
+    ],
+)
+def test_all_that_writes_a_checkpoint_is_left_to_one_rank(workbench, name, line):
+    fixed = workbench.fixed_together(FIXED[name], "--unsafe-fixes", *SELECT)
+    (before,) = (old for old in "".join(FIXED[name].values()).splitlines() if line in old)
+    assert f"\n    {before}\n".encode() in b"".join(fixed.values())
+
+
+def test_a_job_is_not_told_that_it_uses_one_gpu(workbench):
+    workbench.write("main.py", SCRIPT["main.py"])
+    assert "Nothing here is wrapped" not in workbench.dpfix().err

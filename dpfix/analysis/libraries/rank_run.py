@@ -16,6 +16,7 @@ from dpfix.analysis.domain.values import (
     Routine,
     Value,
     leaves,
+    options,
 )
 from dpfix.analysis.interpreter.behaviours import call_value
 from dpfix.analysis.interpreter.frame import Frame, Side
@@ -29,6 +30,8 @@ BATCH_DRAWN = "batch drawn"
 """The event for iterating over a loader."""
 HANDED_ON = "handed on"
 """The event for a wrapper that is given to code that cannot be read."""
+PASSED_BY = "passed by"
+"""The event for `wrapper.module(x)` or `wrapper.module.method(x)`, on a model of unknown kind."""
 SPAWN = within("torch.multiprocessing", "spawn start_processes")
 PROCESSES = ["torch.multiprocessing.Process", "multiprocessing.Process"]
 SPAWNED_RANK = Plain("number")
@@ -51,6 +54,17 @@ class RankRun(SetupRun):
         for _, value in arguments.all():
             for wrapper in (leaf for leaf in leaves(value) if type(leaf) is Distributed):
                 frame.note(HANDED_ON, arguments.node, wrapper)
+        callee = arguments.node.func
+        for model in (callee, getattr(callee, "value", None)):
+            if (
+                isinstance(model, ast.Attribute)
+                and model.attr == "module"
+                and syntax.is_pure(model)
+            ):
+                for wrapper in (
+                    o for o in options(frame.eval(model.value)) if type(o) is Distributed
+                ):
+                    frame.note(PASSED_BY, arguments.node, wrapper)
         return SetupRun.call_unknown(self, frame, arguments)
 
     def side_taken(self, frame: Frame, test: ast.expr, sides: tuple[Side, Side]) -> bool | None:
@@ -80,6 +94,12 @@ class TorchSampler(Value):
 @models(*DISTRIBUTED_SAMPLERS, *_PLAIN_SAMPLERS, signature="dataset num_replicas rank shuffle seed")
 def _sampler(frame: Frame, call: Event) -> Value | None:
     return TorchSampler(call) if type(frame.run) is RankRun else None
+
+
+@models(*within("torch.utils.data", "BatchSampler sampler.BatchSampler"), signature="sampler")
+def _batch_sampler(frame: Frame, call: Event) -> Value | None:
+    """It takes its order and its share from the sampler inside, which stands for it."""
+    return call["sampler"] if type(frame.run) is RankRun else None
 
 
 @models(*SPAWN, signature="fn args nprocs")

@@ -5,11 +5,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dpfix.analysis.domain.conditions import exclude_each_other
-from dpfix.analysis.domain.events import Happening
+from dpfix.analysis.domain.events import Event, Happening
 from dpfix.analysis.domain.facts import Facts
-from dpfix.analysis.domain.values import Module, Optimizer, Site, Wrapper, options, wrappers_in
+from dpfix.analysis.domain.values import (
+    Module,
+    Optimizer,
+    Routine,
+    Site,
+    Wrapper,
+    options,
+    wrappers_in,
+)
 from dpfix.analysis.libraries.module_methods import METHOD_CALL
 from dpfix.analysis.libraries.parallel import wraps_in
+from dpfix.analysis.libraries.rank_run import ENTERED
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import File, Function
@@ -187,6 +196,7 @@ def reaches_backward(facts: Facts, site: Site, *, if_kept: bool = False) -> bool
         "backward",
         *(["grad"] if if_kept else []),
         *(f.name for f in facts.entered if f.may_mention("backward")),
+        *(syntax.last_name(call.node.func) for call in facts.of(ENTERED) if _calls_backward(call)),
     }
     for at, use in zip(chain, uses, strict=True):
         is_returned = False
@@ -202,6 +212,12 @@ def reaches_backward(facts: Facts, site: Site, *, if_kept: bool = False) -> bool
         if not is_returned:
             return False
     return if_kept
+
+
+def _calls_backward(call: Event) -> bool:
+    """An object that is called, such as a loss scaler, goes by the name of its variable."""
+    function = call.receiver.function if type(call.receiver) is Routine else None
+    return function is not None and function.name == "__call__" and _steps_itself(function)
 
 
 def _flow(site: Site, use: syntax.Mention) -> Iterator[tuple[ast.AST, set[ast.AST]]]:

@@ -69,15 +69,27 @@ def _own_gpu_at(
 ) -> tuple[str, list[Edit]] | None:
     """An expression for the rank's GPU, and any import it needs. `device_ids` may hold a device."""
     own, source = own_gpu(wrap), place.file.source
-    if own and may_differ(job, own) and is_bound_at(own, place):
-        if not is_a_number or per_rank(job, own) == RANKS:
-            return source.segment(own.node), []
-    if variable := local_rank_at(job, place):
-        return source.segment(variable), []
+    # In a single process, a variable for the rank may be unset, or -1.
+    if job.is_only_for_ranks(place):
+        if own and may_differ(job, own) and (is_bound_at(own, place) or _is_set_before(own, place)):
+            if not is_a_number or per_rank(job, own) == RANKS:
+                return source.segment(own.node), []
+        if variable := local_rank_at(job, place):
+            return variable, []
     imports = spelling.standard_import(place, "os")
     if imports is None or not is_for_torchrun(job):
         return None
     return f"int(os.environ.get({spelling.string(place, 'LOCAL_RANK')}, 0))", imports
+
+
+def _is_set_before(own: Site, place: Site) -> bool:
+    """`args.gpu`, in the function that stores it and then starts the ranks."""
+    uses = place.function.mentions(syntax.last_name(own.node)) if place.function else []
+    stores = [use for use in uses if use.is_store and use.receiver]
+    return bool(stores) and all(
+        syntax.same_code(use.node, own.node) and use.node.lineno < place.node.lineno
+        for use in stores
+    )
 
 
 def select_own_gpu(target: Target, job: Job, wrap: Distributed, ahead_of: Site) -> Fix | None:

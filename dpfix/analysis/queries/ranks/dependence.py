@@ -86,6 +86,9 @@ def _inputs(job: Job, site: Site, is_wide: bool) -> Iterator[tuple[Site, bool]]:
     if isinstance(node, ast.Call):
         if is_wide or library_name(job, site, node.func).startswith(("builtins.", "torch.device")):
             given = [*node.args, *(keyword.value for keyword in node.keywords)]
+            # What is loaded onto the rank's own device is still the same on all of them.
+            if found.values or library_name(job, site, node.func) == "torch.load":
+                given = [part for part in given if "cuda" not in str(per_rank(job, site.at(part)))]
             given += [node.func.value] if isinstance(node.func, ast.Attribute) else []
             yield from ((site.at(part), is_wide) for part in given)
     elif not isinstance(node, ast.Attribute):

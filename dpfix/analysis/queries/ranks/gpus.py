@@ -11,7 +11,7 @@ from dpfix.analysis.domain.values import Distributed, Module, Site, constant_of,
 from dpfix.analysis.libraries.rank_run import SPAWN
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.ranks.dependence import may_differ, may_skip_ranks
-from dpfix.analysis.queries.ranks.jobs import Job
+from dpfix.analysis.queries.ranks.jobs import Job, once_per_job
 from dpfix.analysis.queries.ranks.local_rank import is_for_torchrun
 from dpfix.analysis.queries.ranks.loops import distributed_training, loops_around
 from dpfix.analysis.queries.ranks.per_rank import per_rank
@@ -31,6 +31,7 @@ class SharedGpu:
     wrap: Distributed
 
 
+@once_per_job
 def shared_by_models(job: Job) -> list[SharedGpu]:
     """Where the ranks put a wrapped model on one GPU, which NCCL refuses."""
     if not (_shares_a_machine(job) and _may_use_nccl(job)):
@@ -67,6 +68,7 @@ def _fixed_choices(job: Job, wrap: Distributed) -> list[SharedGpu]:
     return []
 
 
+@once_per_job
 def shared_by_batches(job: Job) -> Iterator[tuple[SharedGpu, bool]]:
     """Where training sends data to one GPU, and whether it then meets the model's output."""
     if not _shares_a_machine(job):
@@ -86,6 +88,7 @@ def shared_by_batches(job: Job) -> Iterator[tuple[SharedGpu, bool]]:
                     yield shared, _meet(job, move.site, call.site)
 
 
+@once_per_job
 def without_own_gpu(job: Job) -> list[Distributed]:
     """The first wrap, if it names the rank's GPU and nothing ever makes that the current one."""
     if not (job.inits and _may_use_nccl(job)) or hides_gpus(job) or not _stays_current(job, None):

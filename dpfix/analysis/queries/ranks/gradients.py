@@ -15,14 +15,15 @@ from dpfix.analysis.domain.values import (
 )
 from dpfix.analysis.libraries.module_methods import METHOD_CALL
 from dpfix.analysis.libraries.parallel import DISTRIBUTED_USE
-from dpfix.analysis.libraries.rank_run import HANDED_ON
+from dpfix.analysis.libraries.rank_run import HANDED_ON, PASSED_BY
 from dpfix.analysis.project import syntax
-from dpfix.analysis.queries.ranks.jobs import Job
+from dpfix.analysis.queries.ranks.jobs import Job, once_per_job
 from dpfix.analysis.queries.ranks.loops import loops_around
 from dpfix.analysis.queries.training import reaches_backward
 from dpfix.analysis.queries.wrapping import contents
 
 
+@once_per_job
 def unshared_training(job: Job) -> Iterator[tuple[Site, Distributed, bool]]:
     """The training calls that pass no wrapper, each with whether it is to the whole model."""
     facts = job.facts
@@ -34,8 +35,11 @@ def unshared_training(job: Job) -> Iterator[tuple[Site, Distributed, bool]]:
         if _may_be_trained(job, wrap):
             continue
         models = [model for model in options(wrap.inner) if type(model) is Module]
-        if not any(_is_optimized(facts, model) for model in models):
+        if models and not any(_is_optimized(facts, model) for model in models):
             continue
+        for site, passed in facts.receivers(Distributed, PASSED_BY):
+            if passed is wrap and reaches_backward(facts, site):
+                yield site, wrap, True
         parts = {
             p
             for p in contents(job.program, wrap.inner)

@@ -21,6 +21,14 @@ def local_parents(site: Site) -> list[ast.AST]:
     return [*parents[start:], site.node]
 
 
+def statements_before(site: Site) -> Iterator[ast.stmt]:
+    """Those of a site's function that run before it on every path, the nearest first."""
+    for parent, child in reversed(list(pairwise(local_parents(site)))):
+        for block in (getattr(parent, part, None) for part in ("body", "orelse", "finalbody")):
+            if isinstance(block, list) and child in block:
+                yield from reversed(block[: block.index(child)])
+
+
 def guards_at(site: Site) -> list[Precondition]:
     """Those in the site's own function, outermost first. `if rank: return` guards what follows."""
     found: list[tuple[ast.expr, bool]] = []

@@ -1,9 +1,10 @@
 """The programs that wrap a model in DistributedDataParallel."""
 
 import ast
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property, wraps
 from pathlib import Path
+from typing import TypeVar
 
 from dpfix.analysis.domain.conditions import exclude_each_other, implies
 from dpfix.analysis.domain.evidence import Branch
@@ -16,6 +17,7 @@ from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import File
 from dpfix.analysis.queries.ranks.guards import guards_on_the_way
 
+Found = TypeVar("Found")
 _WRAPPER = "DistributedDataParallel"
 _INIT = "torch.distributed.init_process_group"
 
@@ -70,6 +72,10 @@ class Job:
             for start in starts
         )
 
+    def is_only_for_ranks(self, site: Site) -> bool:
+        """Whether a run with a single process skips a site, if there can be such a run."""
+        return any(implies(_way_to(site), _way_to(start)) for start in self.starts)
+
     def has_started(self, site: Site) -> bool:
         """Whether there is a process group on every way to a site. Other scripts may import it."""
         if site.file is not self.script or self.program.imports.dependents(site.file.path):
@@ -86,6 +92,16 @@ class Job:
     @cached_property
     def has_one_rank(self) -> bool:
         return bool(self.inits) and all(init.constant("world_size") == 1 for init in self.inits)
+
+
+def once_per_job(query: Callable[[Job], Iterable[Found]]) -> Callable[[Job], list[Found]]:
+    """Each file that a job runs asks the same questions about it."""
+
+    @wraps(query)
+    def remembered(job: Job) -> list[Found]:
+        return job.program.remember((query, job), lambda: list(query(job)))
+
+    return remembered
 
 
 def _way_to(site: Site) -> Branch:

@@ -6,6 +6,8 @@ from dpfix.analysis.domain.values import Site
 from dpfix.analysis.libraries.rank_run import PROCESSES, SPAWN
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.ranks.definitions import definitions_of, library_name
+from dpfix.analysis.queries.ranks.dependence import may_differ
+from dpfix.analysis.queries.ranks.guards import statements_before
 from dpfix.analysis.queries.ranks.jobs import Job
 from dpfix.analysis.queries.ranks.per_rank import RANKS, per_rank
 from dpfix.analysis.queries.ranks.sources import computed_from, reaching
@@ -26,34 +28,32 @@ def is_for_torchrun(job: Job) -> bool:
     )
 
 
-def local_rank_at(job: Job, place: Site) -> ast.expr | None:
-    """A variable in a place's function that holds the number of the rank's GPU by then."""
-    scope = place.function.node if place.function else place.file.source.tree
-    statements = syntax.statements(scope) if place.function else place.file.source.tree.body
-    nodes = (
-        node
-        for statement in statements
-        if not hasattr(statement, "body")
-        for node in ast.walk(statement)
-        if isinstance(node, ast.Name | ast.Attribute) and syntax.is_pure(node)
-    )
-    for node in nodes:
-        site = place.at(node)
-        if is_bound_at(site, place) and per_rank(job, site) == RANKS and _is_local(job, site):
-            return node
-    return None
+def local_rank_at(job: Job, place: Site) -> str:
+    """A variable that holds the number of the rank's GPU at a place. Empty if there is none."""
+    candidates = [
+        (target, statement.value)
+        for statement in statements_before(place)
+        if isinstance(statement, ast.Assign)
+        for target in statement.targets
+        if is_bound_at(place.at(target), place)
+    ]
+    for name in place.function.parameter_names if place.function else ():
+        parameter = ast.copy_location(ast.Name(name, ast.Load()), place.node)
+        candidates.append((parameter, parameter))
+    for variable, value in candidates:
+        is_named = syntax.last_name(variable) == "local_rank" and may_differ(job, place.at(value))
+        if is_named or _is_local(job, place.at(value)):
+            return ast.unparse(variable)
+    return ""
 
 
 def _is_local(job: Job, site: Site) -> bool:
     """Unlike the rank in the whole job, which exceeds the GPUs of a second machine."""
-    sources = computed_from(job, site)
-    if any(isinstance(source.node, ast.BinOp) for source in sources):
-        return False
-    return syntax.last_name(site.node) == "local_rank" or any(
+    return per_rank(job, site) == RANKS and any(
         syntax.literal(getattr(source.node, "slice", None)) == "LOCAL_RANK"
         or [syntax.literal(a) for a in getattr(source.node, "args", ())][:1] == ["LOCAL_RANK"]
         or definitions_of(job, source).is_the_rank
-        for source in sources
+        for source in computed_from(job, site)
     )
 
 

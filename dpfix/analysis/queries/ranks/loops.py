@@ -18,11 +18,16 @@ from dpfix.analysis.domain.values import (
     options,
 )
 from dpfix.analysis.libraries.parallel import DISTRIBUTED_USE
-from dpfix.analysis.libraries.rank_run import BATCH_DRAWN, DISTRIBUTED_SAMPLERS, TorchSampler
+from dpfix.analysis.libraries.rank_run import (
+    BATCH_DRAWN,
+    DISTRIBUTED_SAMPLERS,
+    ENTERED,
+    TorchSampler,
+)
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.ranks.dependence import may_differ, may_skip_ranks
 from dpfix.analysis.queries.ranks.guards import local_parents
-from dpfix.analysis.queries.ranks.jobs import Job
+from dpfix.analysis.queries.ranks.jobs import Job, once_per_job
 from dpfix.analysis.queries.ranks.sources import reaching
 from dpfix.analysis.queries.training import reaches_backward
 
@@ -41,13 +46,11 @@ class Feed:
     call: Event
 
 
+@once_per_job
 def distributed_training(job: Job) -> list[Event]:
     """The calls to a wrapper whose result goes into `backward`."""
     calls = job.facts.of(DISTRIBUTED_USE)
-    return job.program.remember(
-        ("distributed training", job),
-        lambda: [call for call in calls if reaches_backward(job.facts, call.site)],
-    )
+    return [call for call in calls if reaches_backward(job.facts, call.site)]
 
 
 def loops_around(site: Site) -> list[Site]:
@@ -60,6 +63,7 @@ def loops_around(site: Site) -> list[Site]:
     ]
 
 
+@once_per_job
 def feeds_of(job: Job) -> Iterator[Feed]:
     for call in distributed_training(job):
         loops = loops_around(call.site)
@@ -81,7 +85,14 @@ def loaders_of(job: Job, loop: Site) -> list[Loader]:
     heads = [loop.at(loop.node.iter), *_peeled(job, loop.at(loop.node.iter))]
     nodes = {node for head in heads for node in ast.walk(head.node)}
     drawn = job.facts.receivers(Loader, BATCH_DRAWN)
-    found = (loader for site, loader in drawn if site.caller is loop.caller and site.node in nodes)
+    found = (
+        loader
+        for site, loader in drawn
+        # A generator, such as one that logs the progress, may pass the batches on.
+        if any(
+            step.caller is loop.caller and step.node in nodes for step in (site, *site.callers())
+        )
+    )
     return list(dict.fromkeys(found))
 
 
@@ -95,15 +106,23 @@ def loader_in(job: Job, feed: Feed) -> Site:
 def _peeled(job: Job, site: Site) -> Iterator[Site]:
     held = reaching(job, site) if isinstance(site.node, ast.Name) else [site]
     call = held[0].node if len(held) == 1 and held[0].function is site.function else None
-    if isinstance(call, ast.Call) and call.args and syntax.last_name(call.func) in _PASSING_ON:
+    if not (isinstance(call, ast.Call) and call.args):
+        return
+    given = (c.arguments.first for c in job.facts.of(ENTERED) if c.node is call)
+    if syntax.last_name(call.func) in _PASSING_ON or any(type(v) is Loader for v in given):
         yield site.at(call)
         yield site.at(call.args[0])
         yield from _peeled(job, site.at(call.args[0]))
 
 
 def is_shared_out(loader: Loader) -> bool:
-    samplers = options(loader.built["sampler"])
-    return any(type(sampler) is TorchSampler and sampler.is_distributed for sampler in samplers)
+    return any(type(s) is TorchSampler and s.is_distributed for s in samplers_of(loader.built))
+
+
+def samplers_of(built: Event) -> tuple[Value, ...]:
+    """What a loader may have been given as its sampler, or inside its batch sampler."""
+    given = built.operand("batch_sampler") or built.operand("sampler")
+    return options(given[1]) if given else ()
 
 
 def wrap_site(call: Event) -> Site:
@@ -129,9 +148,9 @@ def distributed_samplers(job: Job) -> list[TorchSampler]:
 
 def _is_whole(job: Job, built: Event) -> bool:
     dataset = built.operand("dataset")
-    if built.arguments.open_ended or built.operand("batch_sampler") or dataset is None:
+    if built.arguments.open_ended or dataset is None:
         return False
-    samplers = options(built["sampler"]) if built.operand("sampler") else ()
+    samplers = samplers_of(built)
     if not all(is_none(s) or (type(s) is TorchSampler and not s.is_distributed) for s in samplers):
         return False
     # An iterable dataset shares itself out, and can be neither shuffled nor sampled.
@@ -181,7 +200,7 @@ def unchanging_samplers(job: Job, feed: Feed) -> list[tuple[Loader, TorchSampler
     return [
         (loader, sampler)
         for loader in feed.loaders
-        for sampler in options(loader.built["sampler"])
+        for sampler in samplers_of(loader.built)
         if type(sampler) is TorchSampler and sampler.is_distributed
         if sampler.built.constant("shuffle", True) is True and not _is_rebuilt(sampler, feed)
     ]

@@ -110,6 +110,12 @@ def _evaluate(job: Job, site: Site) -> RankValues:
                 return _apply(_FUNCTIONS[name], *map(of, arguments))
             if name in _ANSWERS and not (arguments or keywords):
                 return _ANSWERS[name]
+            if (
+                syntax.last_name(function) == "format"
+                and isinstance(function, ast.Attribute)
+                and not keywords
+            ):
+                return _apply(str.format, of(function.value), *map(of, arguments))
             return _defined(job, site)
         case ast.Name() | ast.Attribute():
             found = _defined(job, site)
@@ -162,7 +168,7 @@ def _apply(function: Callable[..., object], *operands: RankValues) -> RankValues
         given = [operand[rank] for operand in operands]
         try:
             return ... if ... in given else function(*given)
-        except (TypeError, ValueError, OverflowError):
+        except (TypeError, ValueError, OverflowError, LookupError, AttributeError):
             return ...
 
     return tuple(map(on, RANKS))

@@ -2,13 +2,17 @@
 
 import ast
 from collections.abc import Iterator
-from itertools import pairwise
 
 from dpfix.analysis.domain.values import Site
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.ranks.definitions import definitions_of, library_name
 from dpfix.analysis.queries.ranks.dependence import may_differ
-from dpfix.analysis.queries.ranks.guards import Precondition, guards_at, local_parents
+from dpfix.analysis.queries.ranks.guards import (
+    Precondition,
+    guards_at,
+    local_parents,
+    statements_before,
+)
 from dpfix.analysis.queries.ranks.jobs import Job
 from dpfix.analysis.queries.ranks.per_rank import per_rank
 
@@ -30,14 +34,10 @@ def reaching(job: Job, site: Site) -> list[Site]:
 
 
 def _last_assignment(site: Site, name: str) -> ast.stmt | None:
-    """The nearest that runs before a site on every path."""
-    for parent, child in reversed(list(pairwise(local_parents(site)))):
-        for block in (getattr(parent, part, None) for part in ("body", "orelse")):
-            if isinstance(block, list) and child in block:
-                for earlier in reversed(block[: block.index(child)]):
-                    names = (getattr(target, "id", "") for target in syntax.stores(earlier))
-                    if isinstance(earlier, ast.Assign) and name in names:
-                        return earlier
+    for earlier in statements_before(site):
+        names = (getattr(target, "id", "") for target in syntax.stores(earlier))
+        if isinstance(earlier, ast.Assign) and name in names:
+            return earlier
     return None
 
 

@@ -19,7 +19,7 @@ from dpfix.analysis.queries.ranks.guards import (
     is_an_exit,
     local_parents,
 )
-from dpfix.analysis.queries.ranks.jobs import Job
+from dpfix.analysis.queries.ranks.jobs import Job, once_per_job
 from dpfix.analysis.queries.ranks.loops import (
     distributed_training,
     is_shared_out,
@@ -45,6 +45,7 @@ class LoneStop:
     """The ranks that stop. Empty if it may be any."""
 
 
+@once_per_job
 def lone_stops(job: Job) -> Iterator[LoneStop]:
     loops = {loop.node: loop for c in distributed_training(job) for loop in loops_around(c.site)}
     for loop in loops.values():

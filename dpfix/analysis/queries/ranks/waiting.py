@@ -12,7 +12,7 @@ from dpfix.analysis.queries.ranks.guards import (
     Precondition,
     guards_on_the_way,
 )
-from dpfix.analysis.queries.ranks.jobs import Job
+from dpfix.analysis.queries.ranks.jobs import Job, once_per_job
 from dpfix.analysis.queries.ranks.per_rank import per_rank, ranks_passing
 
 COLLECTIVES = within(
@@ -23,6 +23,7 @@ COLLECTIVES = within(
 )
 
 
+@once_per_job
 def lone_collectives(job: Job) -> Iterator[tuple[Event, Site]]:
     """The collectives that some ranks never join, each with the test that keeps them out."""
     if any(job.mentions("new_group", "new_subgroups")):
