@@ -22,7 +22,8 @@ from dpfix.transforms.target import Target
 
 def diagnose(job: Job, program: Program, source: SourceFile) -> Diagnostics:
     """A fix's `elsewhere` then names only other files that it changes, once each and in order."""
-    target = Target(program, source, job.settings.options, transforms.all_rules())
+    options = replace(job.settings.options, cwd=job.cwd)
+    target = Target(program, source, options, transforms.all_rules())
     found = [diagnostic for rule in job.settings.rules for diagnostic in rule.check(target)]
     found = unsuppressed(found, source)
     if not found:

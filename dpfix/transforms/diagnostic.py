@@ -30,6 +30,8 @@ class Options:
     to: Destination | None = None
     turned_off: frozenset[str] = frozenset()
     """The codes of the rules that are not selected, and whose fixes will not be made."""
+    cwd: Path | None = None
+    """Where the commands that a fix suggests would be typed."""
 
     def supports(self, major: int, minor: int) -> bool:
         return self.torch_version is None or self.torch_version >= (major, minor)
