@@ -7,11 +7,8 @@ from dpfix.analysis import (
     Feed,
     Job,
     Loader,
-    Site,
     feeds_of,
     jobs_using,
-    loader_in,
-    loops_around,
     makers_of,
     samplers_of,
     syntax,
@@ -48,16 +45,17 @@ def _reports(target: Target, job: Job) -> Iterator[Diagnostic]:
 
 def _fix(target: Target, job: Job, feed: Feed, loader: Loader) -> Fix | None:
     """Tells the sampler the epoch just before the loader is iterated over."""
-    held = loader_in(job, feed)
+    held = feed.held
     source, statement = held.file.source, ranks.statement_at(held)
     if not (isinstance(held.node, ast.expr) and syntax.is_pure(held.node)):
         return None
-    is_repeated = any(loop.node is feed.outer[0].node for loop in loops_around(held))
-    if not is_repeated or not rewrite.stands_alone(source, statement):
+    # A progress bar stands for its loader, but has no sampler.
+    is_a_bar = any(syntax.calls_in(maker.node, "tqdm") for maker in makers_of(job, held))
+    if is_a_bar or not rewrite.stands_alone(source, statement):
         return None
     inside = "batch_sampler.sampler" if loader.built.operand("batch_sampler") else "sampler"
     sampler = f"{source.segment(held.node)}.{inside}"
-    lines = [f"{sampler}.set_epoch({_epoch_at(job, feed, held) or f'{sampler}.epoch + 1'})"]
+    lines = [f"{sampler}.set_epoch({_epoch_at(job, feed) or f'{sampler}.epoch + 1'})"]
     is_certain = len(samplers_of(loader.built)) == len(feed.loaders) == 1
     if not (is_certain and job.has_started(held)):
         test = f"if hasattr({sampler}, {spelling.string(held, 'set_epoch')}):"
@@ -68,8 +66,9 @@ def _fix(target: Target, job: Job, feed: Feed, loader: Loader) -> Fix | None:
     )
 
 
-def _epoch_at(job: Job, feed: Feed, place: Site) -> str:
+def _epoch_at(job: Job, feed: Feed) -> str:
     """The variable of the nearest loop over a range, or the parameter that is given it."""
+    place = feed.held
     for outer in feed.outer:
         loop = outer.node
         if not isinstance(loop, ast.For):

@@ -47,6 +47,17 @@ HEADS = (
     *("forward(self, x)", "forward(self, x, task)"),
     *(FORWARD, "return self.heads[task](self.body(x))"),
 )
+BY_NEXT = (
+    "for inputs, labels in loader:",
+    "batches = iter(loader)\n    for _ in range(2):\n        inputs, labels = next(batches)",
+)
+AS_DICT = (*SPARE, FORWARD, 'return {"y": self.head(self.body(x)), "aux": self.aux(self.body(x))}')
+OPTIONAL = (
+    *SPARE,
+    *("forward(self, x)", "forward(self, x, scale=None)"),
+    FORWARD,
+    "if scale is not None:\n            x = x * self.aux(self.body(x)).sum()\n        " + FORWARD,
+)
 VALIDATED = changed(
     SCRIPT,
     *(
@@ -306,6 +317,10 @@ FIXED = {
             'model.module.load_state_dict(torch.load("last.pt", "cpu"))\ndist.destroy',
         ),
     ),
+    "602 batches taken with next": changed(UNSAMPLED, *BY_NEXT),
+    "603 batches taken with next": changed(SCRIPT, "    sampler.set_epoch(epoch)\n", "", *BY_NEXT),
+    "607 key that nothing reads": changed(SCRIPT, *AS_DICT, "model(inputs)", 'model(inputs)["y"]'),
+    "607 argument that is never given": changed(SCRIPT, *OPTIONAL),
     "607 head by its number": changed(SCRIPT, *HEADS, "model(inputs)", "model(inputs, epoch % 2)"),
     "608 model of a library": changed(
         SCRIPT, "= Net()", '= torch.jit.load("net.pt")', "model(inputs)", "model.module(inputs)"
@@ -436,6 +451,12 @@ WORKING = {
         *("(inputs), labels)", "(inputs), labels.to(device))"),
     ),
     "batches behind a logger": changed(PROJECT, *LOGGED),
+    "every key is read": changed(
+        SCRIPT, *AS_DICT, STEP, "sum(part.mean() for part in model(inputs).values())"
+    ),
+    "optional argument that is given": changed(
+        SCRIPT, *OPTIONAL, "model(inputs)", "model(inputs, 1)"
+    ),
     "current GPU": changed(SCRIPT, '"cuda", local_rank', '"cuda"'),
     "one visible GPU": changed(
         SCRIPT,
@@ -650,6 +671,20 @@ def test_all_that_writes_a_checkpoint_is_left_to_one_rank(workbench, name, line)
     fixed = workbench.fixed_together(FIXED[name], "--unsafe-fixes", *SELECT)
     (before,) = (old for old in "".join(FIXED[name].values()).splitlines() if line in old)
     assert f"\n    {before}\n".encode() in b"".join(fixed.values())
+
+
+def test_the_gpu_is_chosen_in_the_file_that_starts_the_ranks(workbench):
+    assert workbench.fixed_together(FIXED["601 device option"], "--unsafe-fixes", *SELECT) == {
+        name: text.encode() for name, text in PROJECT.items()
+    }
+
+
+def test_the_sampler_is_not_looked_for_on_a_progress_bar(workbench):
+    bar = "bar = loader if local_rank else tqdm(loader)"
+    files = changed(SCRIPT, "sampler.set_epoch(epoch)", bar, "in loader", "in bar")
+    source = "from tqdm import tqdm\n" + files["main.py"]
+    fixed = workbench.fixed("main.py", source, "--unsafe-fixes").decode()
+    assert f"loader.sampler.set_epoch(epoch)\n    {bar}" in fixed
 
 
 def test_a_job_is_not_told_that_it_uses_one_gpu(workbench):

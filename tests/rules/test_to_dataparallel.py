@@ -106,6 +106,9 @@ SAFE = {
     "new model in each round": script(
         step="model = Net().cuda()\nloss = F.mse_loss(model(x), y)\nlist(model.parameters())"
     ),
+    "hook on another model": script(
+        setup="judge = nn.Linear(4, 4).cuda()\njudge.register_forward_hook(print)"
+    ),
     "second GPU": script(
         build="Net().to('cuda:1')", head="for x, y in loader:\n    x, y = x.cuda(1), y.cuda(1)"
     ),
@@ -138,6 +141,10 @@ UNSAFE = {
     "transposed": script(step="loss = model(x.t()).mean()"),
     "cannot read": script(setup="import zoo", build="zoo.load('net').cuda()"),
     "drop_last": script(build="nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).cuda()"),
+    "hook": script(
+        setup="seen = {}\nmodel.fc.register_forward_hook(lambda m, x, y: seen.update(y=y))",
+        step="loss = F.mse_loss(model(x), y) + seen['y'].abs().mean()",
+    ),
     "compiled": script(build="torch.compile(Net().cuda())"),
     "no rows": script(
         net("return self.fc(x) * b", "x, a=1, b=1"), step="loss = model(x, b=2).mean()"

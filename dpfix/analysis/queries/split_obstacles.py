@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from dpfix.analysis.domain.values import Loader, Module, Plain, Site, options, tensors_in
+from dpfix.analysis.domain.values import UNKNOWN, Loader, Module, Plain, Site, options, tensors_in
 from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.libraries.devices import defaults_to_gpu
 from dpfix.analysis.program import Program
@@ -16,6 +16,9 @@ from dpfix.analysis.queries.wrapping import contents, named_arguments
 
 _SPLIT_CLEANLY = ("torchvision.models.", "timm.")
 _GRAPH_LIBRARIES = ("torch_geometric.", "dgl.", "torch_scatter.")
+_HOOKS = [
+    f"register_{kind}_hook" for kind in ("forward", "forward_pre", "backward", "full_backward")
+]
 _SEQUENCE_LAYERS = frozenset(
     [
         *torch_api.RECURRENT,
@@ -85,6 +88,8 @@ def _doubts(call: TrainingCall, parts: list[Module], has_forward: bool) -> Itera
         yield "a lazy layer cannot be copied to other GPUs before its first call"
     if any(model in options(event.arguments.first) for event in facts.of("torch.compile")):
         yield "a copy of a compiled model still runs the original"
+    if any(_may_be_on(call, hook, parts) for hook in call.run.calls_named(*_HOOKS)):
+        yield "a hook runs once on each GPU, and sees only that GPU's rows"
     kinds = {part.layer for part in parts}
     if "BatchNorm1d" in kinds and "Conv1d" not in kinds and not _drops_the_last_batch(call):
         yield (
@@ -98,6 +103,13 @@ def _doubts(call: TrainingCall, parts: list[Module], has_forward: bool) -> Itera
         yield "a sequence layer may not have its batch in dim 0"
     elif not model.cls and model.layer in torch_api.RECURRENT:
         yield "a recurrent layer returns its state with the batch in dim 1"
+
+
+def _may_be_on(call: TrainingCall, hook: Site, parts: list[Module]) -> bool:
+    """False for a hook on another model, such as the one that a perceptual loss asks."""
+    receiver = getattr(getattr(hook.node, "func", None), "value", None)
+    owners = options(call.run.value_at(hook, receiver) if receiver else UNKNOWN)
+    return any(type(o) is not Module or o in parts or o.within in parts for o in owners)
 
 
 def _drops_the_last_batch(call: TrainingCall) -> bool:

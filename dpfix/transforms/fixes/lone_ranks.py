@@ -80,7 +80,7 @@ def shared_decision(target: Target, job: Job, stop: LoneStop) -> Fix | None:
     place = stop.site.at(choice)
     if not all_ranks_agree(job, guards_on_the_way(place)):
         return None
-    name = "stopping"
+    name = "decision"
     while name in target.file.bindings or target.file.mentions(name):
         name += "_"
     lines, imports = ranks.with_all_ranks(job, place, f"broadcast_object_list({name})")
@@ -88,8 +88,8 @@ def shared_decision(target: Target, job: Job, stop: LoneStop) -> Fix | None:
         choice.body == [stop.site.node] and not choice.orelse
     )
     if is_whole and choice.test.lineno == choice.test.end_lineno:
-        decision = f"{name} = [bool({source.segment(choice.test)})]"
-        edits = rewrite.insert_before(source, choice, decision, *lines)
+        asking = f"{name} = [bool({source.segment(choice.test)})]"
+        edits = rewrite.insert_before(source, choice, asking, *lines)
         edits += rewrite.replace(source, choice.test, f"{name}[0]")
     elif not is_whole and _can_be_put_off(stop.site, choice):
         step = rewrite.indentation_step(source, choice)

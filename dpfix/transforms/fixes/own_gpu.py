@@ -68,12 +68,12 @@ def _own_gpu_at(
     job: Job, wrap: Distributed, place: Site, *, is_a_number: bool = False
 ) -> tuple[str, list[Edit]] | None:
     """An expression for the rank's GPU, and any import it needs. `device_ids` may hold a device."""
-    own, source = own_gpu(wrap), place.file.source
+    own = own_gpu(wrap)
     # In a single process, a variable for the rank may be unset, or -1.
     if job.is_only_for_ranks(place):
         if own and may_differ(job, own) and (is_bound_at(own, place) or _is_set_before(own, place)):
             if not is_a_number or per_rank(job, own) == RANKS:
-                return source.segment(own.node), []
+                return own.file.source.segment(own.node), []
         if variable := local_rank_at(job, place):
             return variable, []
     imports = spelling.standard_import(place, "os")

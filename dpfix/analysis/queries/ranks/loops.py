@@ -40,9 +40,10 @@ class Feed:
 
     loaders: list[Loader]
     """Those that it may be."""
-    loop: Site
+    held: Site
+    """The loader's expression, where a pass over it starts."""
     outer: list[Site]
-    """The loops around it, innermost first, also in its callers."""
+    """The loops that repeat that, innermost first, also in its callers."""
     call: Event
 
 
@@ -66,53 +67,67 @@ def loops_around(site: Site) -> list[Site]:
 @once_per_job
 def feeds_of(job: Job) -> Iterator[Feed]:
     for call in distributed_training(job):
-        loops = loops_around(call.site)
-        for depth, loop in enumerate(loops):
+        wrap = call.receiver
+        assert type(wrap) is Distributed
+        for loop, held, loaders in draws_around(job, call.site):
             drawn = [
                 loader
-                for loader in loaders_of(job, loop)
-                if not exclude_each_other(loader.built.site.branch, wrap_site(call).branch)
+                for loader in loaders
+                if not exclude_each_other(loader.built.site.branch, wrap.site.branch)
             ]
             if drawn:
-                yield Feed(drawn, loop, loops[depth + 1 :], call)
+                around = loops_around(held)
+                is_its_head = isinstance(loop.node, ast.For) and held.node in ast.walk(
+                    loop.node.iter
+                )
+                yield Feed(drawn, held, around[is_its_head:], call)
                 break
 
 
-def loaders_of(job: Job, loop: Site) -> list[Loader]:
-    """Those that a loop may take its batches from."""
-    if not isinstance(loop.node, ast.For):
-        return []
-    heads = [loop.at(loop.node.iter), *_peeled(job, loop.at(loop.node.iter))]
-    nodes = {node for head in heads for node in ast.walk(head.node)}
+def draws_around(job: Job, site: Site) -> Iterator[tuple[Site, Site, list[Loader]]]:
+    """Each loop around a site that takes batches, with the loader's expression and its values."""
     drawn = job.facts.receivers(Loader, BATCH_DRAWN)
-    found = (
-        loader
-        for site, loader in drawn
-        # A generator, such as one that logs the progress, may pass the batches on.
-        if any(
-            step.caller is loop.caller and step.node in nodes for step in (site, *site.callers())
+    for loop in loops_around(site):
+        sources = [loop.node.iter] if isinstance(loop.node, ast.For) else []
+        sources += (
+            c.args[0]
+            for c in syntax.calls_in(loop.node, "next")
+            if c.args and c.lineno <= _line_in(loop, site)
         )
-    )
-    return list(dict.fromkeys(found))
+        for source in sources:
+            layers = list(_peeled(job, loop.at(source)))
+            nodes = {node for layer in layers for node in ast.walk(layer.node)}
+            # A generator, such as one that logs the progress, may pass the batches on.
+            loaders = [
+                loader
+                for at, loader in drawn
+                if any(s.caller is loop.caller and s.node in nodes for s in (at, *at.callers()))
+            ]
+            if loaders:
+                yield loop, layers[-1], list(dict.fromkeys(loaders))
 
 
-def loader_in(job: Job, feed: Feed) -> Site:
-    """`loader` in `enumerate(tqdm(loader))`, also where a variable holds the progress bar."""
-    assert isinstance(feed.loop.node, ast.For)
-    head = feed.loop.at(feed.loop.node.iter)
-    return [head, *_peeled(job, head)][-1]
+def _line_in(loop: Site, site: Site) -> int:
+    """The last line of a loop's function that runs before a site within the loop."""
+    step = next(s for s in (site, *site.callers()) if s.caller is loop.caller)
+    return step.node.end_lineno or 0
 
 
-def _peeled(job: Job, site: Site) -> Iterator[Site]:
+def _peeled(job: Job, site: Site, hops: int = 6) -> Iterator[Site]:
+    """From `enumerate(tqdm(loader))`, or a variable that holds that, down to `loader`."""
+    yield site
     held = reaching(job, site) if isinstance(site.node, ast.Name) else [site]
-    call = held[0].node if len(held) == 1 and held[0].function is site.function else None
-    if not (isinstance(call, ast.Call) and call.args):
-        return
+    for value in (v for v in held if hops and v.function is site.function):
+        node = value.node
+        for call in (node.body, node.orelse) if isinstance(node, ast.IfExp) else (node,):
+            if isinstance(call, ast.Call) and call.args and _passes_batches_on(job, call):
+                yield site.at(call)
+                yield from _peeled(job, site.at(call.args[0]), hops - 1)
+
+
+def _passes_batches_on(job: Job, call: ast.Call) -> bool:
     given = (c.arguments.first for c in job.facts.of(ENTERED) if c.node is call)
-    if syntax.last_name(call.func) in _PASSING_ON or any(type(v) is Loader for v in given):
-        yield site.at(call)
-        yield site.at(call.args[0])
-        yield from _peeled(job, site.at(call.args[0]))
+    return syntax.last_name(call.func) in _PASSING_ON or any(type(v) is Loader for v in given)
 
 
 def is_shared_out(loader: Loader) -> bool:
@@ -123,11 +138,6 @@ def samplers_of(built: Event) -> tuple[Value, ...]:
     """What a loader may have been given as its sampler, or inside its batch sampler."""
     given = built.operand("batch_sampler") or built.operand("sampler")
     return options(given[1]) if given else ()
-
-
-def wrap_site(call: Event) -> Site:
-    assert type(call.receiver) is Distributed
-    return call.receiver.site
 
 
 def reads_all_data(job: Job, feed: Feed) -> bool:
@@ -148,7 +158,8 @@ def distributed_samplers(job: Job) -> list[TorchSampler]:
 
 def _is_whole(job: Job, built: Event) -> bool:
     dataset = built.operand("dataset")
-    if built.arguments.open_ended or dataset is None:
+    # `shuffle=True` rules out a sampler among the `**` arguments.
+    if dataset is None or (built.arguments.open_ended and built.constant("shuffle") is not True):
         return False
     samplers = samplers_of(built)
     if not all(is_none(s) or (type(s) is TorchSampler and not s.is_distributed) for s in samplers):

@@ -22,8 +22,8 @@ from dpfix.analysis.queries.ranks.guards import (
 from dpfix.analysis.queries.ranks.jobs import Job, once_per_job
 from dpfix.analysis.queries.ranks.loops import (
     distributed_training,
+    draws_around,
     is_shared_out,
-    loaders_of,
     loops_around,
 )
 from dpfix.analysis.queries.ranks.per_rank import ranks_passing
@@ -143,7 +143,7 @@ def _is_a_model(job: Job, call: Event) -> bool:
 
 
 def _is_on_a_share(job: Job, call: Site) -> bool:
-    loaders = next(filter(None, (loaders_of(job, loop) for loop in loops_around(call))), [])
+    loaders = next((loaders for _, _, loaders in draws_around(job, call)), [])
     is_repeated = any(hasattr(node, "generators") for node in local_parents(call))
     return bool(loaders) and all(map(is_shared_out, loaders)) and not is_repeated
 

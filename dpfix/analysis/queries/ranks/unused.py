@@ -1,7 +1,6 @@
 """The parameters of a DistributedDataParallel that a training step gives no gradient."""
 
 import ast
-from collections.abc import Iterator
 
 from dpfix.analysis.domain.events import Event
 from dpfix.analysis.domain.values import (
@@ -15,6 +14,7 @@ from dpfix.analysis.domain.values import (
 )
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Class, Function
+from dpfix.analysis.queries.ranks.dead_ends import is_a_dead_end
 from dpfix.analysis.queries.ranks.guards import guards_at, local_parents
 from dpfix.analysis.queries.ranks.jobs import Job
 from dpfix.analysis.queries.ranks.loops import distributed_training, loops_around
@@ -54,7 +54,7 @@ def unused_weights(job: Job, wrap: Distributed) -> list[tuple[str, Site]]:
                 queue.append(value.cls)
             if _has_weights(job, value, made) and (reads := _reads(job, cls, name)) is not None:
                 forward = job.program.entry(cls) if cls in outermost else None
-                if all(_is_dropped(job, read, forward, calls) for read in reads) or (
+                if all(is_a_dead_end(read, forward, calls) for read in reads) or (
                     forward and _is_one_of_several(job, reads, forward, calls)
                 ):
                     found.append((name, made))
@@ -163,7 +163,8 @@ def _is_replaced(job: Job, name: str) -> bool:
 
 def _reads(job: Job, cls: Class, name: str) -> list[Site] | None:
     """Where training may read an attribute. None if it may also be reached by its name."""
-    if any(syntax.literal(use.node) == name for _, use in job.strings(name)):
+    words = (use for _, use in job.strings(name) if use.node not in getattr(use.parent, "keys", ()))
+    if any(syntax.literal(use.node) == name for use in words):
         return None
     classes, found = job.program.lineage(cls).classes, []
     for site, use in job.mentions(name):
@@ -191,49 +192,6 @@ def _is_idle(job: Job, method: Function | None) -> bool:
         return False
     uses = (use for _, use in job.mentions(method.name) if use.receiver)
     return not any(job.strings(method.name)) and all(map(is_without_gradients, uses))
-
-
-def _is_dropped(
-    job: Job, read: Site, forward: Function | None, calls: list[Event], hops: int = 4
-) -> bool:
-    """Whether what comes of a read ends in a variable that is never used, here or in the loop."""
-    chain = local_parents(read)
-    statement = syntax.statement_among(tuple(chain))
-    if read.function is None or read.function.name != "forward" or not hops:
-        return False
-    if isinstance(statement, ast.Return) and isinstance(statement.value, ast.Tuple):
-        parts = statement.value.elts
-        if read.function is not forward or any(isinstance(p, ast.Starred) for p in parts):
-            return False
-        position = next(i for i, part in enumerate(parts) if part in chain)
-        return all(_drops_result(call.site, position, len(parts)) for call in calls)
-    targets = statement.targets if isinstance(statement, ast.Assign) else []
-    if len(targets) != 1 or not isinstance(targets[0], ast.Name):
-        return False
-    return all(
-        _is_dropped(job, use, forward, calls, hops - 1) for use in _uses_of(read, targets[0].id)
-    )
-
-
-def _uses_of(site: Site, name: str) -> Iterator[Site]:
-    uses = site.file.mentions(name, site.function.node if site.function else None)
-    return (
-        site.at(u.node)
-        for u in uses
-        if not (u.receiver or u.is_store) or isinstance(u.parent, ast.AugAssign)
-    )
-
-
-def _drops_result(call: Site, position: int, count: int) -> bool:
-    """`out, _ = model(x)` and `model(x)[0]` drop the second."""
-    parent = local_parents(call)[-2]
-    if isinstance(parent, ast.Subscript):
-        index = syntax.literal(parent.slice)
-        return type(index) is int and index != position
-    names = getattr(parent.targets[0], "elts", []) if isinstance(parent, ast.Assign) else []
-    if len(names) != count or not all(isinstance(name, ast.Name) for name in names):
-        return False
-    return not any(_uses_of(call, names[position].id))
 
 
 def _is_one_of_several(job: Job, reads: list[Site], forward: Function, calls: list[Event]) -> bool:
