@@ -1,34 +1,21 @@
 """DPF604: every rank writes the same checkpoint."""
 
-import ast
 from collections.abc import Iterable, Iterator
-from itertools import takewhile
 
 from dpfix.analysis import (
-    COLLECTIVES,
-    Event,
     Job,
-    Site,
-    all_ranks_agree,
-    guards_at,
-    guards_on_the_way,
     jobs_using,
-    makers_of,
     may_differ,
     may_skip_ranks,
-    syntax,
 )
-from dpfix.source.edits import Edit
 from dpfix.transforms.ddp_examples import SELECT, WRAP, example
-from dpfix.transforms.diagnostic import Diagnostic, Fix
-from dpfix.transforms.fixes import ranks, rewrite, spelling
-from dpfix.transforms.fixes.attempts import Step
+from dpfix.transforms.diagnostic import Diagnostic
+from dpfix.transforms.fixes.one_writer import on_rank_zero
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target, call_chain, once_per_node
 
 CODE = "DPF604"
-_FILE_HANDLING = ("shutil.", "os.replace", "os.rename", "os.remove", "os.symlink", "os.link")
-_SHARDING = ("FullyShardedDataParallel", "fully_shard")
+_ADVICE = "Save on rank 0 alone, and have all ranks pass a `barrier()` before any reads the file."
 
 
 def check(target: Target) -> Iterable[Diagnostic]:
@@ -45,7 +32,7 @@ def _reports(target: Target, job: Job) -> Iterator[Diagnostic]:
             job, save.site.at(path[0]), through_calls=True
         ):
             continue
-        fix = _fix(target, job, save, path[0])
+        fix = on_rank_zero(target, job, save, path[0])
         yield target.report(
             CODE,
             save.site,
@@ -54,132 +41,6 @@ def _reports(target: Target, job: Job) -> Iterator[Diagnostic]:
             fix=fix,
             advice="" if fix else _ADVICE,
         )
-
-
-_ADVICE = "Save on rank 0 alone, and have all ranks pass a `barrier()` before any reads the file."
-
-
-def _fix(target: Target, job: Job, save: Event, path: ast.expr) -> Fix | None:
-    source, statements = target.source, _writing(job, save, path)
-    if not statements or not all(_can_be_guarded(job, save.site.at(s)) for s in statements):
-        return None
-    # A helper may also write the files that each rank has to itself.
-    alike = (other for other in job.facts.of("torch.save") if other.node is save.node)
-    if any(may_differ(job, other.site.at(path), through_calls=True) for other in alike):
-        return None
-    first, last = statements[0], statements[-1]
-    waits = _waits(job, save.site.at(last), path)
-    if waits is None:
-        return None
-    dist, imports = spelling.spell(save.site, "torch.distributed")
-    test = f"{dist}.get_rank() == 0"
-    test = test if job.has_started(save.site) else f"not {dist}.is_initialized() or {test}"
-    step = rewrite.indentation_step(source, first)
-    start, indent = source.span(first)[0], rewrite.indentation(source, first)
-    edits = [Edit(start, start, f"if {test}:\n{indent}{step}")]
-    for at in source.line_starts[first.lineno : last.end_lineno]:
-        # The step goes after the block's own indentation, which may be of another kind.
-        if source.text.startswith(indent, at) and source.text[at] != "\n":
-            edits.append(Edit(at + len(indent), at + len(indent), step))
-    note = "Save on rank 0 alone. Another machine then has no copy, and rank 0's tests decide."
-    return target.fix("unsafe", note, [(target.file, [*imports, *edits]), *waits])
-
-
-def _writing(job: Job, save: Event, path: ast.expr) -> list[ast.stmt]:
-    """The save or the `with` that opens its file, and the copies and renamings that follow."""
-    source, first = save.site.file.source, ranks.statement_at(save.site)
-    if not isinstance(first, ast.Expr):
-        return []
-    opened = [m.node for m in makers_of(job, save.site.at(path)) if syntax.calls_in(m.node, "open")]
-    if opened:
-        block = syntax.parents_of(source, first)[-1]
-        if not (isinstance(block, ast.With) and block.body == [first]):
-            return []
-        if [item.context_expr for item in block.items] != opened:
-            return []
-        first = block
-    rest = ranks.block_of(source, first)
-    following = takewhile(
-        lambda s: _only_handles_files(save.site, s), rest[rest.index(first) + 1 :]
-    )
-    return [first, *following]
-
-
-def _only_handles_files(site: Site, statement: ast.stmt) -> bool:
-    inner = [statement, *syntax.statements(statement)]
-    calls = (
-        site.file.dotted(s.value.func)
-        if isinstance(s, ast.Expr) and isinstance(s.value, ast.Call)
-        else ""
-        for s in inner
-        if not isinstance(s, ast.If)
-    )
-    return all(name.startswith(_FILE_HANDLING) for name in calls)
-
-
-def _can_be_guarded(job: Job, statement: Site) -> bool:
-    assert isinstance(statement.node, ast.stmt)
-    nodes = set(ast.walk(statement.node))
-    # Indenting a string that spans lines would change it.
-    texts = (node for node in nodes if isinstance(node, ast.Constant | ast.JoinedStr))
-    if any(text.lineno != text.end_lineno for text in texts):
-        return False
-    # A sharded model's `state_dict` is a collective too.
-    steps = (s for call in job.facts.of(*COLLECTIVES) for s in (call.site, *call.site.callers()))
-    if any(step.node in nodes for step in steps) or any(job.mentions(*_SHARDING)):
-        return False
-    return rewrite.stands_alone(statement.file.source, statement.node)
-
-
-def _waits(job: Job, written: Site, path: ast.expr) -> list[Step] | None:
-    """The barriers that keep other ranks from a file that is not there yet, if any are safe."""
-    barriers = [
-        call.site
-        for call in job.facts.of("torch.distributed.barrier")
-        if written.order < call.site.order and not may_skip_ranks(job, call.site)
-    ]
-    readers = [
-        reader
-        for reader in _readers(job, written, path)
-        if not any(barrier.order < reader.order for barrier in barriers)
-    ]
-    if not readers:
-        return []
-    assert isinstance(written.node, ast.stmt)
-    if all_ranks_agree(job, guards_on_the_way(written)):
-        lines, imports = ranks.with_all_ranks(job, written, "barrier()")
-        return [
-            (written.file, [*imports, *ranks.lines_after(written.file.source, written.node, lines)])
-        ]
-    # Each rank may decide for itself whether to save, as for a best score.
-    reader = min(readers, key=lambda site: site.order)
-    statement, source = ranks.statement_at(reader), reader.file.source
-    if not rewrite.stands_alone(source, statement):
-        return None
-    if not all_ranks_agree(job, guards_on_the_way(reader)) or ranks.is_an_elif(source, statement):
-        return None
-    if len(readers) > 1 and guards_at(reader):
-        return None
-    lines, imports = ranks.with_all_ranks(job, reader.at(statement), "barrier()")
-    return [(reader.file, [*imports, *rewrite.insert_before(source, statement, *lines)])]
-
-
-def _readers(job: Job, written: Site, path: ast.expr) -> Iterator[Site]:
-    """Later loads, and later calls that are given the same path."""
-    yield from (load.site for load in job.facts.of("torch.load") if written.order < load.site.order)
-    scope = written.function.node if written.function else written.file.source.tree
-    for call in syntax.calls_in(scope):
-        is_later = call.lineno > (written.node.end_lineno or 0)
-        if is_later and syntax.last_name(call.func) not in (
-            "print",
-            "format",
-            "info",
-            "save",
-            "load",
-        ):
-            given = (*call.args, getattr(call.func, "value", call.func))
-            if any(syntax.same_code(node, path) for node in given):
-                yield written.at(call)
 
 
 _SAVE = 'torch.save(model.module.state_dict(), "net.pt")\n'

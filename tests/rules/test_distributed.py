@@ -352,6 +352,7 @@ REPORTED = {
     "608 layer by layer": changed(
         TRAINER, "self.model(source)", "self.model.module.head(self.model.module.body(source))"
     ),
+    "609 gather": changed(SCRIPT, SAVE, SAVE + "        dist.gather(total, [total, total])\n"),
     "609 evaluation that reduces": changed(
         PROJECT,
         "val_loss = evaluate(model, val_loader, device)",

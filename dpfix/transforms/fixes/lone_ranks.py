@@ -8,7 +8,6 @@ from dpfix.analysis import (
     LoneStop,
     Site,
     all_ranks_agree,
-    guards_on_the_way,
     local_parents,
     syntax,
     uses_gpus,
@@ -18,55 +17,51 @@ from dpfix.transforms.diagnostic import Fix
 from dpfix.transforms.fixes import ranks, rewrite
 from dpfix.transforms.target import Target
 
+_UNEVEN = ("gather", "gather_object", "scatter", "scatter_object_list")
+"""One rank passes these a list that the others must leave out."""
+
 
 def out_of_the_test(target: Target, job: Job, site: Site, test: Site) -> Fix | None:
     """Moves a collective from the start or the end of `if rank == 0:`, or splits that around it."""
     source, statement, choice = target.source, ranks.statement_at(site), ranks.statement_at(test)
-    if not (isinstance(choice, ast.If) and statement in choice.body) or choice.orelse:
+    call = site.node
+    if not (isinstance(call, ast.Call) and isinstance(choice, ast.If)):
         return None
-    call = getattr(statement, "value", None)
-    if (
-        call is not site.node
-        or not isinstance(statement, ast.Expr)
-        or not isinstance(call, ast.Call)
-    ):
+    package, _, name = target.file.dotted(call.func).rpartition(".")
+    if package != "torch.distributed" or name in _UNEVEN or not _can_leave(site, choice):
         return None
-    if not target.file.dotted(call.func).startswith("torch.distributed.") or ranks.is_an_elif(
-        source, choice
-    ):
+    if not all_ranks_agree(job, site.at(choice)):
         return None
-    at = choice.body.index(statement)
-    before, after = choice.body[:at], choice.body[at + 1 :]
-    # The other ranks lack what the block has computed.
-    made = {
-        syntax.last_name(n)
-        for s in before
-        for n in ast.walk(s)
-        if isinstance(getattr(n, "ctx", None), ast.Store)
-    }
-    if made & syntax.identifiers(call) or (after and made & syntax.identifiers(choice.test)):
-        return None
-    if statement.lineno != statement.end_lineno or not rewrite.stands_alone(source, statement):
-        return None
-    if not ((before or after) and all_ranks_agree(job, guards_on_the_way(site.at(choice)))):
-        return None
-    name = syntax.last_name(call.func)
     arguments = source.segment(call).removeprefix(source.segment(call.func))
-    lines, imports = ranks.with_all_ranks(job, site.at(choice), f"{name}{arguments}")
-    if not before:
-        edits = [
-            *rewrite.insert_before(source, choice, *lines),
-            *rewrite.remove_statement(source, statement),
-        ]
+    lines, edits = ranks.with_all_ranks(job, site.at(choice), f"{name}{arguments}")
+    if statement is choice.body[0]:
+        edits += rewrite.insert_before(source, choice, *lines)
+        edits += rewrite.remove_statement(source, statement)
     else:
-        if after and choice.test.lineno != choice.test.end_lineno:
-            return None
-        lines += [f"if {source.segment(choice.test)}:"] * bool(after)
+        if statement is not choice.body[-1]:
+            lines.append(f"if {source.segment(choice.test)}:")
         indent = rewrite.indentation(source, choice)
         span = rewrite.line_span(source, statement)[0], source.span(statement)[1]
-        edits = [Edit(*span, "\n".join(indent + line for line in lines))]
+        edits.append(Edit(*span, "\n".join(indent + line for line in lines)))
     note = "Have every rank make the call. The others must hold what it sends."
-    return Fix("unsafe", note, (*imports, *edits))
+    return Fix("unsafe", note, tuple(edits))
+
+
+def _can_leave(call: Site, choice: ast.If) -> bool:
+    """Whether a call is one line of a plain `if`, and needs nothing that the block has computed."""
+    source, statement = call.file.source, ranks.statement_at(call)
+    if not (isinstance(statement, ast.Expr) and statement.value is call.node):
+        return False
+    if statement not in choice.body or len(choice.body) == 1:
+        return False
+    if choice.orelse or ranks.is_an_elif(source, choice):
+        return False
+    earlier = (node for s in choice.body[: choice.body.index(statement)] for node in ast.walk(s))
+    made = {syntax.last_name(n) for n in earlier if isinstance(getattr(n, "ctx", None), ast.Store)}
+    return rewrite.stands_alone(source, statement) and all(
+        node.lineno == node.end_lineno and made.isdisjoint(syntax.identifiers(node))
+        for node in (statement, choice.test)
+    )
 
 
 def shared_decision(target: Target, job: Job, stop: LoneStop) -> Fix | None:
@@ -78,7 +73,7 @@ def shared_decision(target: Target, job: Job, stop: LoneStop) -> Fix | None:
     if uses_gpus(job) and not job.facts.has("torch.cuda.set_device"):
         return None
     place = stop.site.at(choice)
-    if not all_ranks_agree(job, guards_on_the_way(place)):
+    if not all_ranks_agree(job, place):
         return None
     name = "decision"
     while name in target.file.bindings or target.file.mentions(name):

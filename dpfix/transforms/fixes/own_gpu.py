@@ -33,35 +33,29 @@ GPU_ADVICE = (
 def to_own_gpu(target: Target, job: Job, shared: SharedGpu) -> Fix | None:
     if shared.device is None:
         return select_own_gpu(target, job, shared.wrap, shared.site)
-    device, steps = shared.site.at(shared.device), []
-    # A `0` in a variable may be used for more than a device.
-    written = [gpu for gpu in fixed_gpus_in(job, device) if _only_names_a_gpu(gpu, device)]
-    for gpu in written if len(written) == 1 else [device]:
-        if not (own := _own_gpu_at(job, shared.wrap, gpu, is_a_number=gpu is not device)):
-            return None
-        text, imports = own
-        if gpu is not device and isinstance(getattr(gpu.node, "value", None), str):
-            quoted = spelling.string(gpu, "cuda:{}")
-            text = (
-                f"f{quoted.format(f'{{{text}}}')}"
-                if "(" not in text
-                else f"{quoted}.format({text})"
-            )
-        steps.append((gpu.file, [*imports, *rewrite.replace(gpu.file.source, gpu.node, text)]))
+    device = shared.site.at(shared.device)
+    written = [gpu for gpu in fixed_gpus_in(job, device) if _only_names_a_gpu(gpu)]
+    gpu = written[0] if len(written) == 1 else device
+    is_inside = gpu.node is not device.node
+    if not (own := _own_gpu_at(job, shared.wrap, gpu, is_a_number=is_inside)):
+        return None
+    text, imports = own
+    if is_inside and isinstance(getattr(gpu.node, "value", None), str):
+        # Before Python 3.12, an f-string cannot hold its own kind of quotes.
+        is_plain = text.replace(".", "_").isidentifier()
+        template = spelling.string(gpu, f"cuda:{{{text * is_plain}}}")
+        text = f"f{template}" if is_plain else f"{template}.format({text})"
+    edits = [*imports, *rewrite.replace(gpu.file.source, gpu.node, text)]
     note = "Use the rank's GPU. Other tensors that stay on the fixed GPU may not meet this one."
-    return target.fix("unsafe", note, steps)
+    return target.fix("unsafe", note, [(gpu.file, edits)])
 
 
-def _only_names_a_gpu(gpu: Site, device: Site) -> bool:
-    is_a_default = gpu.function is None and any(
-        isinstance(p, ast.arguments) for p in local_parents(gpu)
-    )
-    is_text = isinstance(getattr(gpu.node, "value", None), str)
-    return (
-        gpu.node is not device.node
-        and not is_a_default
-        and (is_text or isinstance(local_parents(gpu)[-2], ast.Call))
-    )
+def _only_names_a_gpu(gpu: Site) -> bool:
+    """A `0` in a variable may mean more than a device, and a default has no rank in scope."""
+    parents = local_parents(gpu)
+    if any(isinstance(parent, ast.arguments) for parent in parents):
+        return False
+    return isinstance(getattr(gpu.node, "value", None), str) or isinstance(parents[-2], ast.Call)
 
 
 def _own_gpu_at(

@@ -8,8 +8,8 @@ from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.ranks.definitions import definitions_of, library_name
 from dpfix.analysis.queries.ranks.dependence import may_differ
 from dpfix.analysis.queries.ranks.guards import (
-    Precondition,
     guards_at,
+    guards_on_the_way,
     local_parents,
     statements_before,
 )
@@ -77,9 +77,12 @@ def _operands(job: Job, site: Site) -> Iterator[Site]:
         yield from (site.at(p) for p in ast.iter_child_nodes(node) if isinstance(p, ast.expr))
 
 
-def all_ranks_agree(job: Job, guards: list[Precondition]) -> bool:
-    """Whether these tests hang on nothing but options and counters, unlike one of a loss."""
-    for test, _ in guards:
+def all_ranks_agree(job: Job, site: Site) -> bool:
+    """Whether only options and counters decide if a site is reached, and no loss or exception."""
+    parents = (node for step in (site, *site.callers()) for node in local_parents(step))
+    if any(isinstance(node, ast.ExceptHandler) for node in parents):
+        return False
+    for test, _ in guards_on_the_way(site):
         first, second = per_rank(job, test)
         if first is ... or first != second:
             sources = computed_from(job, test)
