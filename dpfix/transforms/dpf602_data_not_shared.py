@@ -3,15 +3,30 @@
 import ast
 from collections.abc import Iterable, Iterator
 
-from dpfix.analysis import Feed, Job, feeds_of, implies, jobs_using, reads_all_data, syntax
+from dpfix.analysis import (
+    Event,
+    Feed,
+    Job,
+    Site,
+    TorchSampler,
+    Value,
+    distributed_samplers,
+    feeds_of,
+    jobs_using,
+    local_parents,
+    reads_all_data,
+    samplers_of,
+    syntax,
+)
 from dpfix.source.edits import Edit
 from dpfix.transforms.ddp_examples import SELECT, WRAP, example
 from dpfix.transforms.diagnostic import Diagnostic, Fix
-from dpfix.transforms.fixes import rewrite, spelling
+from dpfix.transforms.fixes import ranks, rewrite, spelling
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target, once_per_node
 
 CODE = "DPF602"
+_STARTED = "torch.distributed.is_initialized"
 
 
 def check(target: Target) -> Iterable[Diagnostic]:
@@ -35,40 +50,94 @@ def _reports(target: Target, job: Job) -> Iterator[Diagnostic]:
 
 
 def _fix(target: Target, job: Job, feed: Feed) -> Fix | None:
-    """The sampler needs a started group, so the loader has to be built in one on every path."""
     built = feed.loaders[0].built
-    dataset, source = built.operand("dataset"), target.source
-    starts = (init.site for init in job.inits)
-    if not any(s.order < built.site.order and implies(built.site.branch, s.branch) for s in starts):
+    # The sampler needs a started group, and an evaluation would get only a share too.
+    if not job.is_in_ranks(built.site) or _builds_other_loaders(job, built.site):
         return None
-    is_shuffled = built.constant("shuffle", False)
-    if (
-        dataset is None
-        or built.operand("sampler")
-        or is_shuffled is ...
-        or len(built.node.args) > 2
-    ):
-        return None
-    edits: list[Edit] = []
-    name = source.segment(dataset[0])
-    if not syntax.is_pure(dataset[0]):
-        statement, name = syntax.parents_of(source, built.node)[-1], "dataset"
-        if not isinstance(statement, ast.Assign) or not rewrite.stands_alone(source, statement):
-            return None
-        if target.file.mentions(name) or dataset[0].lineno != dataset[0].end_lineno:
-            return None
-        edits += rewrite.insert_before(source, statement, f"{name} = {source.segment(dataset[0])}")
-        edits += rewrite.replace(source, dataset[0], name)
-    sampler, imports = spelling.spell(built.site, "torch.utils.data.DistributedSampler")
-    argument = f"sampler={sampler}({name}{'' if is_shuffled else ', shuffle=False'})"
-    if old := next((k for k in built.node.keywords if k.arg == "shuffle"), None):
-        edits.append(Edit(*source.span(old), argument))
-    elif built.operand("shuffle"):
-        return None
-    else:
-        edits += rewrite.add_argument(source, built.node, argument)
+    samplers = samplers_of(built)
+    edits = _in_its_place(target, job, samplers) if samplers else _added(target, job, built)
     note = "Give each rank its share. An epoch then has fewer steps, which a schedule may count."
-    return Fix("unsafe", note, (*imports, *edits))
+    return Fix("unsafe", note, tuple(dict.fromkeys(edits))) if edits else None
+
+
+def _in_its_place(target: Target, job: Job, samplers: tuple[Value, ...]) -> list[Edit]:
+    """For `RandomSampler(dataset)` and `SequentialSampler(dataset)`."""
+    if len(samplers) > 1 or type(samplers[0]) is not TorchSampler:
+        return []
+    old, source = samplers[0].built, target.source
+    if not (target.holds(old.site) and job.is_in_ranks(old.site)) or old.node.keywords:
+        return []
+    if len(old.node.args) != 1 or not syntax.is_pure(old.node.args[0]):
+        return []
+    is_shuffled = old.function == "RandomSampler"
+    new, edits = _sampler(
+        job, old.site, source.segment(old.node.args[0]), is_shuffled, source.segment(old.node)
+    )
+    return [*edits, *rewrite.replace(source, old.node, new)]
+
+
+def _added(target: Target, job: Job, built: Event) -> list[Edit]:
+    source, dataset = target.source, built.operand("dataset")
+    is_shuffled = built.constant("shuffle", False)
+    if dataset is None or is_shuffled is ... or len(built.node.args) > 2:
+        return []
+    edits: list[Edit] = []
+    shuffle = next((k for k in built.node.keywords if k.arg == "shuffle"), None)
+    if not (sampler := _forgotten_sampler(job, built.site, dataset[0])):
+        name = source.segment(dataset[0])
+        if not syntax.is_pure(dataset[0]):
+            statement = syntax.parents_of(source, built.node)[-1]
+            if not isinstance(statement, ast.Assign) or not rewrite.stands_alone(source, statement):
+                return []
+            if target.file.mentions("dataset") or dataset[0].lineno != dataset[0].end_lineno:
+                return []
+            edits += rewrite.insert_before(source, statement, f"dataset = {name}")
+            edits += rewrite.replace(source, dataset[0], name := "dataset")
+        sampler, imports = _sampler(job, built.site, name, bool(is_shuffled), "None")
+        edits += imports
+        if shuffle and is_shuffled and not job.has_started(built.site):
+            started, _ = spelling.spell(built.site, _STARTED)
+            edits += rewrite.replace(source, shuffle.value, f"not {started}()")
+            shuffle = None
+    if shuffle:
+        return [*edits, Edit(*source.span(shuffle), f"sampler={sampler}")]
+    return [*edits, *rewrite.add_argument(source, built.node, f"sampler={sampler}")]
+
+
+def _sampler(
+    job: Job, site: Site, dataset: str, is_shuffled: bool, alone: str
+) -> tuple[str, list[Edit]]:
+    """A new sampler, and its imports. A run that may have no ranks keeps `alone`."""
+    is_imported = site.file.dotted(ast.Name("DistributedSampler")).startswith("torch.")
+    package = "torch.utils.data.distributed" if is_imported else "torch.utils.data"
+    function, imports = spelling.spell(site, f"{package}.DistributedSampler")
+    sampler = f"{function}({dataset}{'' if is_shuffled else ', shuffle=False'})"
+    if job.has_started(site):
+        return sampler, imports
+    started, more = spelling.spell(site, _STARTED)
+    return f"{sampler} if {started}() else {alone}", [*imports, *more]
+
+
+def _builds_other_loaders(job: Job, site: Site) -> bool:
+    if any(hasattr(node, "generators") for node in local_parents(site)):
+        return True
+    return (
+        site.function is not None
+        and len(list(job.mentions(site.function.name))) > 1
+        and site.function.name != "__init__"
+    )
+
+
+def _forgotten_sampler(job: Job, loader: Site, dataset: ast.expr) -> str:
+    """The variable of one that was made for this dataset just before."""
+    for sampler in distributed_samplers(job):
+        made, given = sampler.built.site, sampler.built.operand("dataset")
+        statement = local_parents(made)[-2]
+        if given and syntax.same_code(given[0], dataset) and isinstance(statement, ast.Assign):
+            if statement in ranks.block_of(loader.file.source, ranks.statement_at(loader)):
+                if made.order < loader.order:
+                    return loader.file.source.segment(statement.targets[0])
+    return ""
 
 
 _LOADER = "loader = torch.utils.data.DataLoader(data, 8, {})\n"

@@ -4,6 +4,7 @@ import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from dpfix.analysis import hints
 from dpfix.analysis.domain.conditions import exclude_each_other
 from dpfix.analysis.domain.events import Event
 from dpfix.analysis.domain.values import (
@@ -17,11 +18,20 @@ from dpfix.analysis.domain.values import (
     options,
 )
 from dpfix.analysis.libraries.parallel import DISTRIBUTED_USE
-from dpfix.analysis.libraries.rank_run import BATCH_DRAWN, TorchSampler
+from dpfix.analysis.libraries.rank_run import (
+    BATCH_DRAWN,
+    DISTRIBUTED_SAMPLERS,
+    ENTERED,
+    TorchSampler,
+)
+from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.ranks.dependence import may_differ, may_skip_ranks
 from dpfix.analysis.queries.ranks.guards import local_parents
-from dpfix.analysis.queries.ranks.jobs import Job
+from dpfix.analysis.queries.ranks.jobs import Job, once_per_job
+from dpfix.analysis.queries.ranks.sources import reaching
 from dpfix.analysis.queries.training import reaches_backward
+
+_PASSING_ON = ("enumerate", "tqdm", "iter")
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,19 +40,18 @@ class Feed:
 
     loaders: list[Loader]
     """Those that it may be."""
-    loop: Site
+    held: Site
+    """The loader's expression, where a pass over it starts."""
     outer: list[Site]
-    """The loops around it, innermost first, also in its callers."""
+    """The loops that repeat that, innermost first, also in its callers."""
     call: Event
 
 
+@once_per_job
 def distributed_training(job: Job) -> list[Event]:
     """The calls to a wrapper whose result goes into `backward`."""
     calls = job.facts.of(DISTRIBUTED_USE)
-    return job.program.remember(
-        ("distributed training", job),
-        lambda: [call for call in calls if reaches_backward(job.facts, call.site)],
-    )
+    return [call for call in calls if reaches_backward(job.facts, call.site)]
 
 
 def loops_around(site: Site) -> list[Site]:
@@ -55,46 +64,113 @@ def loops_around(site: Site) -> list[Site]:
     ]
 
 
+@once_per_job
 def feeds_of(job: Job) -> Iterator[Feed]:
     for call in distributed_training(job):
-        loops = loops_around(call.site)
-        for depth, loop in enumerate(loops):
-            head = set(ast.walk(loop.node.iter)) if isinstance(loop.node, ast.For) else set()
+        wrap = call.receiver
+        assert type(wrap) is Distributed
+        for loop, held, loaders in draws_around(job, call.site):
             drawn = [
                 loader
-                for site, loader in job.facts.receivers(Loader, BATCH_DRAWN)
-                if site.caller is loop.caller and site.node in head
-                if not exclude_each_other(loader.built.site.branch, wrap_site(call).branch)
+                for loader in loaders
+                if not exclude_each_other(loader.built.site.branch, wrap.site.branch)
             ]
             if drawn:
-                yield Feed(list(dict.fromkeys(drawn)), loop, loops[depth + 1 :], call)
+                around = loops_around(held)
+                is_its_head = isinstance(loop.node, ast.For) and held.node in ast.walk(
+                    loop.node.iter
+                )
+                yield Feed(drawn, held, around[is_its_head:], call)
                 break
 
 
-def wrap_site(call: Event) -> Site:
-    assert type(call.receiver) is Distributed
-    return call.receiver.site
+def draws_around(job: Job, site: Site) -> Iterator[tuple[Site, Site, list[Loader]]]:
+    """Each loop around a site that takes batches, with the loader's expression and its values."""
+    drawn = job.facts.receivers(Loader, BATCH_DRAWN)
+    for loop in loops_around(site):
+        sources = [loop.node.iter] if isinstance(loop.node, ast.For) else []
+        sources += (
+            c.args[0]
+            for c in syntax.calls_in(loop.node, "next")
+            if c.args and c.lineno <= _line_in(loop, site)
+        )
+        for source in sources:
+            layers = list(_peeled(job, loop.at(source)))
+            nodes = {node for layer in layers for node in ast.walk(layer.node)}
+            # A generator, such as one that logs the progress, may pass the batches on.
+            loaders = [
+                loader
+                for at, loader in drawn
+                if any(s.caller is loop.caller and s.node in nodes for s in (at, *at.callers()))
+            ]
+            if loaders:
+                yield loop, layers[-1], list(dict.fromkeys(loaders))
+
+
+def _line_in(loop: Site, site: Site) -> int:
+    """The last line of a loop's function that runs before a site within the loop."""
+    step = next(s for s in (site, *site.callers()) if s.caller is loop.caller)
+    return step.node.end_lineno or 0
+
+
+def _peeled(job: Job, site: Site, hops: int = 6) -> Iterator[Site]:
+    """From `enumerate(tqdm(loader))`, or a variable that holds that, down to `loader`."""
+    yield site
+    held = reaching(job, site) if isinstance(site.node, ast.Name) else [site]
+    for value in (v for v in held if hops and v.function is site.function):
+        node = value.node
+        for call in (node.body, node.orelse) if isinstance(node, ast.IfExp) else (node,):
+            if isinstance(call, ast.Call) and call.args and _passes_batches_on(job, call):
+                yield site.at(call)
+                yield from _peeled(job, site.at(call.args[0]), hops - 1)
+
+
+def _passes_batches_on(job: Job, call: ast.Call) -> bool:
+    given = (c.arguments.first for c in job.facts.of(ENTERED) if c.node is call)
+    return syntax.last_name(call.func) in _PASSING_ON or any(type(v) is Loader for v in given)
+
+
+def is_shared_out(loader: Loader) -> bool:
+    return any(type(s) is TorchSampler and s.is_distributed for s in samplers_of(loader.built))
+
+
+def samplers_of(built: Event) -> tuple[Value, ...]:
+    """What a loader may have been given as its sampler, or inside its batch sampler."""
+    given = built.operand("batch_sampler") or built.operand("sampler")
+    return options(given[1]) if given else ()
 
 
 def reads_all_data(job: Job, feed: Feed) -> bool:
     """Whether nothing gives each rank its own share of the samples."""
+    seen = {sampler.built.node for sampler in distributed_samplers(job)}
     return (
         all(_is_whole(job, loader.built) for loader in feed.loaders)
-        and not any(job.mentions("DistributedSampler"))
+        and all(use.call in seen for _, use in job.mentions("DistributedSampler"))
         and not may_skip_ranks(job, feed.call.site)
         and not _may_share_by_hand(job)
     )
 
 
+def distributed_samplers(job: Job) -> list[TorchSampler]:
+    results = (event.result for event in job.facts.of(*DISTRIBUTED_SAMPLERS))
+    return [result for result in results if type(result) is TorchSampler]
+
+
 def _is_whole(job: Job, built: Event) -> bool:
     dataset = built.operand("dataset")
-    if built.arguments.open_ended or built.operand("batch_sampler") or dataset is None:
+    # `shuffle=True` rules out a sampler among the `**` arguments.
+    if dataset is None or (built.arguments.open_ended and built.constant("shuffle") is not True):
         return False
-    samplers = options(built["sampler"]) if built.operand("sampler") else ()
+    samplers = samplers_of(built)
     if not all(is_none(s) or (type(s) is TorchSampler and not s.is_distributed) for s in samplers):
         return False
     # An iterable dataset shares itself out, and can be neither shuffled nor sampled.
     is_indexed = built.constant("shuffle") is True or any(type(s) is TorchSampler for s in samplers)
+    is_indexed |= any(
+        syntax.same_code(dataset[0], s.built.node.args[0])
+        for s in distributed_samplers(job)
+        if s.built.node.args
+    )
     if not (is_indexed or all(_has_items(job, option) for option in options(dataset[1]))):
         return False
     return not may_differ(job, built.site.at(dataset[0]), through_calls=True)
@@ -130,15 +206,26 @@ def _may_share_by_hand(job: Job) -> bool:
 
 def unchanging_samplers(job: Job, feed: Feed) -> list[tuple[Loader, TorchSampler]]:
     """The DistributedSamplers that shuffle, and that are never told the epoch."""
-    if not feed.outer or any(job.mentions("set_epoch")) or any(job.strings("set_epoch")):
+    if not feed.outer or _may_set_the_epoch(job):
         return []
     return [
         (loader, sampler)
         for loader in feed.loaders
-        for sampler in options(loader.built["sampler"])
+        for sampler in samplers_of(loader.built)
         if type(sampler) is TorchSampler and sampler.is_distributed
         if sampler.built.constant("shuffle", True) is True and not _is_rebuilt(sampler, feed)
     ]
+
+
+def _may_set_the_epoch(job: Job) -> bool:
+    """`set_epoch(0)` does not count."""
+    given = (use.call.args if use.call else [] for _, use in job.mentions("set_epoch"))
+    stores = (use for _, use in job.mentions("epoch") if use.is_store and not use.is_own)
+    return (
+        any(not args or not isinstance(args[0], ast.Constant) for args in given)
+        or any(job.strings("set_epoch"))
+        or any(hints.looks_like_sampler(syntax.last_name(use.receiver)) for use in stores)
+    )
 
 
 def _is_rebuilt(sampler: TorchSampler, feed: Feed) -> bool:
