@@ -35,7 +35,8 @@ _RULE_BY_ERROR = {
 }
 _CAUSES_AMONG_RANKS = {
     r"KeyError: '(LOCAL_RANK|RANK|WORLD_SIZE)'|variable (RANK|WORLD_SIZE) expected": (
-        "the script needs torchrun, so start it with dpfix run --torchrun"
+        "the script needs torchrun, so start it with dpfix run --torchrun, "
+        "or check it with dpfix verify --to ddp"
     ),
     r"Connection (closed|reset) by peer": "this rank waits for one that has ended",
 }

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import replace
+from typing import NoReturn
 
 from dpfix.verify import rank_logs
 from dpfix.verify.patching import Patcher
@@ -87,6 +88,7 @@ class RankTrip(Trip):
         if not any(log.has_group for log in after.logs) and not self.revision:
             cause = "dpfix finds no training in it to migrate, and it joins no process group"
             raise StopError("untested", f"it is not migrated: {cause}")
+        # Only the recording can tell whether equal inputs are a fault.
         if faults := rank_logs.faults(after.logs, rank_logs.fed_alike(after.logs)):
             self._fail_with(faults)
         return after
@@ -96,6 +98,7 @@ class RankTrip(Trip):
         losses = {tuple(step.loss for step in rank.steps) for rank in pair.ranks}
         inputs = {tuple(fed.digest for fed in log.fed) for log in pair.split.logs}
         if len(losses) == len(inputs) == 1:
+            after.usage.split_calls = 0
             if set(after.usage.shares) == {(1,) * len(pair.ranks)}:
                 raise StopError(
                     "untested", "a batch of one sample cannot be shared; use a larger one"
@@ -104,7 +107,7 @@ class RankTrip(Trip):
         if faults := rank_logs.faults(after.logs, rank_logs.fed_alike(pair.split.logs)):
             self._fail_with(faults)
 
-    def _fail_with(self, faults: list[str]) -> None:
+    def _fail_with(self, faults: list[str]) -> NoReturn:
         self.verdict.warnings += faults[1:]
         raise StopError("failed", f"{self.subject} runs, but {faults[0]}")
 
