@@ -78,7 +78,9 @@ BY_HAND = {
         "data = "
     ),
     "batch_size=8, shuffle=True": "4, sampler=torch.utils.data.DistributedSampler(data)",
-    "Net().cuda()": "nn.parallel.DistributedDataParallel(Net().cuda())",
+    "Net().cuda()": (
+        "nn.parallel.DistributedDataParallel(nn.SyncBatchNorm.convert_sync_batchnorm(Net().cuda()))"
+    ),
     "    for x, y in": "    loader.sampler.set_epoch(epoch)\n    for x, y in",
     "torch.save": "if torch.distributed.get_rank() == 0: torch.save",
 }
@@ -206,7 +208,9 @@ def test_a_draw_that_cannot_be_shared_decides_nothing(spoil):
 
 
 def test_a_migration_by_hand_is_held_to_a_revision(write_script, verify_to):
-    write_script(SCRIPT.replace("15", "16").replace("return h", "return h + torch.randn_like(h)"))
+    write_script(SCRIPT)
+    layers = "nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))"
+    edit({"15": "16", "nn.Linear(4, 4)": layers, "return h": "return h + torch.randn_like(h)"})
     git = ["git", "-c", "user.name=a", "-c", "user.email=a@example.com"]
     for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "One GPU"]):
         subprocess.run([*git, *command], check=True)
@@ -215,6 +219,7 @@ def test_a_migration_by_hand_is_held_to_a_revision(write_script, verify_to):
     assert status == 2 and verdict["reason"].endswith("before its migration with --against")
     status, verdict = verify_to("ddp", "--against", "HEAD")
     assert (status, len(verdict["comparison"]["steps"])) == (0, 4), verdict["reason"]
+    assert verdict["comparison"]["batch_norm"] is None  # SyncBatchNorm leaves no difference.
 
 
 def test_a_refusal_gives_its_reason_and_an_unsafe_fix_is_put_to_the_test(write_script, verify_to):

@@ -7,7 +7,7 @@ from tempfile import mkdtemp
 
 from dpfix.verify.protocol import Job, Recipe, Reference, Report, Steadying
 from dpfix.verify.rank_logs import Fed, RankLog
-from dpfix.verify.records import CallRecord, DrawSite, Operation, Recording
+from dpfix.verify.records import CallRecord, Operation, Recording
 from dpfix.verify.verdict.compare import Comparison, Difference, compare
 from dpfix.verify.verdict.gaps import TOLERANCE
 from dpfix.verify.verdict.pairs import BatchNormGap, Launch, may_need_autocast
@@ -24,8 +24,8 @@ class RankPair:
         self._reference_job = replace(reference, role="record-whole", gpu_kind="virtual-cpu")
         self._subject_job = replace(subject, role="record-split", gpu_kind="virtual-cpu")
         self._record(Steadying())
-        if self.comparison.differences and (sites := self._drawn_per_sample()):
-            self._record(replace(self._recipe.steadying, sites_per_sample=sites))
+        if self.comparison.differences and (learnt := self._learnt()) != self._recipe.steadying:
+            self._record(learnt)
         if self.comparison.differences and any(rank.draws.were_cut for rank in self.ranks):
             self._try_interleaved_rows()
 
@@ -62,7 +62,8 @@ class RankPair:
         if not (layers := batch_norms(frozen)):
             return None
         step = min(step or 1, len(losses))
-        steadying = replace(self._recipe.steadying, free_batch_norms=frozenset(layers))
+        unfrozen = self._recipe.steadying.free_batch_norms | layers
+        steadying = replace(self._recipe.steadying, free_batch_norms=unfrozen)
         free = self._follow(
             replace(self._recipe, steadying=steadying), "measuring batch norm", step
         )
@@ -89,12 +90,15 @@ class RankPair:
         ranks = [report.recording for report in split.ranks]
         return split, compare_ranks(self.whole.recording, ranks) if ranks else Comparison()
 
-    def _drawn_per_sample(self) -> frozenset[DrawSite]:
-        return frozenset(
+    def _learnt(self) -> Steadying:
+        per_sample = frozenset(
             site
             for site, shapes in self.whole.recording.draws.shapes.items()
             if all(0 < len(rank.draws.shapes.get(site, ())) < len(shapes) for rank in self.ranks)
         )
+        # SyncBatchNorm calls torch's batch norm only when it is on a single GPU.
+        synced = frozenset(batch_norms(self.whole.recording) - batch_norms(self.ranks[0]))
+        return replace(self._recipe.steadying, sites_per_sample=per_sample, free_batch_norms=synced)
 
     def _try_interleaved_rows(self) -> None:
         recipe = replace(self._recipe, steadying=replace(self._recipe.steadying, interleaved=True))

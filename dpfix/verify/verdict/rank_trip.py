@@ -74,7 +74,7 @@ class RankTrip(Trip):
         """With no hand on their random numbers or their weights."""
         self._extend_patch(before.imported)
         after = self.verdict.after = self._run_patched()
-        after.usage = _usage(after)
+        after.usage = _usage(after) if after.ranks else Usage()
         self.verdict.warnings = after.warnings + rank_logs.warnings(after.logs)
         if after.traceback and before.status == "passed":
             after.status = "failed"  # Even for a missing file: another rank may not have made it.
@@ -83,7 +83,9 @@ class RankTrip(Trip):
             if before.error and after.error.startswith(before.error):
                 raise StopError("untested", f"the original fails on one GPU too: {before.error}")
             raise StopError("failed", f"{self.subject} fails")
-        if not any(log.steps for log in after.logs) and not before.logs[0].steps:
+        if not any(log.steps for log in after.logs):
+            if before.logs[0].steps:
+                self._fail_with(["takes no step"])
             raise StopError("untested", "the script runs no backward pass")
         if not any(log.has_group for log in after.logs) and not self.revision:
             cause = "dpfix finds no training in it to migrate, and it joins no process group"
@@ -138,6 +140,11 @@ class RankTrip(Trip):
             taken = f"{'at least ' * odd[0].stopped}{count(len(odd[0].recording.steps), 'step')}"
             original = f"{'at least ' * whole.stopped}{expected}"
             self._fail_with([f"takes {taken} where the original takes {original}"])
+        called = set.intersection(*({call.key for call in rank.calls} for rank in pair.ranks))
+        for call in whole.recording.calls:
+            if call.trained and call.changed and call.step < expected and call.key not in called:
+                lost = f"{call.model} keeps state, and the ranks do not call it in step {call.step}"
+                raise StopError("untested", f"{lost}, so that could not be compared")
         if not math.isfinite(last := losses[-1].whole):
             raise StopError("untested", f"the loss is {last} on one GPU too")
 

@@ -16,6 +16,7 @@ from dpfix.verify.virtual import (
     legacy_types,
     process_groups,
     self_check,
+    sync_batch_norm,
     threads,
     torchscript,
 )
@@ -41,6 +42,7 @@ def install(count: int, *, on_gpu: bool = False, allow_mixing: bool = False) -> 
     copies.install()
     checkpoints.install()
     process_groups.install()
+    sync_batch_norm.install()
     backward.install(mode)
     threads.install(mode)
     torchscript.install(mode)
