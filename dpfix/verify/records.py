@@ -129,7 +129,8 @@ class Recording:
     """Parameters that the reference does not train, and so neither did this run."""
     half_precision: bool = False
     asked_for_autocast: bool = False
+    trains_past_wrapper: bool = False
 
     @property
     def is_empty(self) -> bool:
-        return not (self.calls or any(step.gradients for step in self.steps))
+        return not (self.calls or self.trains_past_wrapper)

@@ -108,6 +108,7 @@ def _loss_lines(losses: list[Loss], gpus: int) -> Iterator[str]:
 def _comparison_rows(comparison: Comparison) -> Iterator[Row]:
     found = comparison.differences
     match = f"match the original's on one device ({count(comparison.calls, 'call')})"
+    match = match if comparison.calls else "not compared: the original makes no such call"
     yield "outputs", f"differ in {found['output'].text}" if "output" in found else match
     yield "state", f"differs {found['state'].text}" if "state" in found else "matches"
     if not comparison.losses:

@@ -145,6 +145,7 @@ class Recorder(Observer):
         """An original may train through a method of the model, and never call its wrapper."""
         for unused in [] if self._recipe.reference or self._recording.calls else self._uncalled:
             if any(weight.grad is not None for weight in unused.module.parameters()):
+                self._recording.trains_past_wrapper = True
                 name = self._trial.name_of(unused)
                 self._weights.name_all(Members(unused.module, name).leaves())
 
