@@ -24,7 +24,7 @@ from dpfix.analysis import (
     wraps_in,
 )
 from dpfix.transforms.diagnostic import Diagnostic, Fix, Safety
-from dpfix.transforms.fixes import methods
+from dpfix.transforms.fixes import methods, subclassing
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Related, Target, once_per_node
 
@@ -162,12 +162,16 @@ def _patches(target: Target) -> Iterator[Diagnostic]:
             if target.holds(site) and (
                 module in wrapped if type(module) is Module else wraps_in(facts)
             ):
+                fix = subclassing.override_forward(target.program, site)
                 yield target.report(
                     CODE,
                     site,
                     "this `forward` stays bound to the original module, "
                     "so replicas use its weights",
-                    advice="Override `forward` in a subclass, and put an instance of that in the "
+                    fix=fix,
+                    advice=""
+                    if fix
+                    else "Override `forward` in a subclass, and put an instance of that in the "
                     "layer's place or assign it to the layer's `__class__`.",
                 )
 
@@ -184,8 +188,8 @@ RULE = Rule(
     fix_safety=(
         "Safe. What the constructor stores becomes a method, or a property if it is a proxy or "
         "a container of functions. Unsafe if the model is deep-copied or pickled whole, if other "
-        "code replaces what it uses, or if a variable that it needs may be a module. There is no "
-        "fix for a hook, or for a `forward` that is patched from outside."
+        "code replaces what it uses, or if a variable that it needs may be a module. A `forward` "
+        "that is bound from outside goes into a subclass, which is unsafe. A hook has no fix."
     ),
     before="""\
 class Net(nn.Module):

@@ -130,6 +130,8 @@ def set_on_module(
         _assign(frame, node, attribute, value, registers)
     elif module.made_by is frame.run:
         _change_from_outside(frame, node, module, name, value)
+    elif name == "forward" and type(value) is Partial:  # A layer that a constructor has made.
+        frame.note(Happening.REPLACE_FORWARD, node, module, value)
 
 
 def _assign(
