@@ -77,7 +77,13 @@ from dpfix.analysis.queries.argument_sources import (
     unconverted,
     variable_mentions,
 )
-from dpfix.analysis.queries.argument_uses import Use, argument_uses, parameter_uses, passed_for
+from dpfix.analysis.queries.argument_uses import (
+    Use,
+    argument_uses,
+    library_takes_none,
+    parameter_uses,
+    passed_for,
+)
 from dpfix.analysis.queries.assumed_wraps import scripts_as_if_wrapped
 from dpfix.analysis.queries.batch_objects import fields_computed_with, may_be_a_named_tuple
 from dpfix.analysis.queries.batch_trace import Entry, Squeezed, Trace, is_bare_squeeze
@@ -352,6 +358,7 @@ __all__ = [
     "known_outcome",
     "leaves",
     "legacy_type",
+    "library_takes_none",
     "local_parents",
     "lone_collectives",
     "lone_stops",

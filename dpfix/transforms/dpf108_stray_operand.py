@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Iterable
 
-from dpfix.analysis import Site, syntax
+from dpfix.analysis import Site, library_takes_none, syntax
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.fixes import rewrite
 from dpfix.transforms.rule import Rule
@@ -31,11 +31,14 @@ def check(target: Target) -> Iterable[Diagnostic]:
 
 def _may_be_none(site: Site, node: ast.expr) -> bool:
     """An optional operand, such as a bias, though this run always had one."""
-    call = syntax.parents_of(site.file.source, node)[-1]
-    is_first = isinstance(call, ast.Call) and node in call.args[:1]
-    is_passed = isinstance(call, ast.keyword) or node in getattr(call, "args", ())
-    if is_first or not is_passed or not syntax.is_pure(node):
+    parents = syntax.parents_of(site.file.source, node)
+    call = parents[-2] if isinstance(parents[-1], ast.keyword) else parents[-1]
+    if not isinstance(call, ast.Call) or node in (call.func, *call.args[:1]):
         return False
+    if not syntax.is_pure(node):
+        return False
+    if library_takes_none(site.file, call, node):
+        return True
     for use in site.file.mentions(syntax.last_name(node)):
         assigned = getattr(use.statement, "value", None) if use.is_store else None
         others = [assigned, *getattr(use.parent, "comparators", ())]

@@ -12,6 +12,7 @@ from textwrap import dedent, indent
 import pytest
 
 from tests.verify import forks
+from tests.verify.test_against import git
 
 pytestmark = [forks.needs_torch, pytest.mark.usefixtures("forked")]
 
@@ -169,6 +170,78 @@ def join(h, low, high):
     assert codes(report["fixes"]) == ["DPF108", "DPF108"]
 
 
+def test_an_operand_that_torch_lets_be_none_is_guarded(repair, library):
+    before = f"""{WITH_LIBRARY}
+STORE = library.apply(eval, "[torch.ones(4)]", globals())
+def affine(x, weight, shift):
+    return F.linear(x, weight, shift)
+"""
+    report = repair(
+        program("return library.apply(affine, x, self.fc.weight, *STORE)", before=before)
+    )
+    assert report["status"] == "passed"
+    assert report["added"] == [
+        "return F.linear(x, weight, None if shift is None else shift.to(x.device))"
+    ]
+
+
+def test_a_method_that_is_bound_by_a_computed_name(repair):
+    init = 'setattr(self, f"fc{1}", nn.Linear(4, 4))\nself.run = getattr(self, "nur"[::-1] + "_1")'
+    methods = "def run_1(self, x):\n    return self.fc(x)"
+    report = repair(program("return self.run(x)", init, methods=methods))
+    assert (report["status"], codes(report["fixes"])) == ("passed", ["DPF203"])
+
+
+PATCHED_LAYER = """
+import types
+def adapted(self, x):
+    return F.linear(x, self.weight, self.bias) + self.adapter(x)
+def build():
+    net = Net()
+    net.fc.adapter = nn.Linear(4, 4)
+    net.fc.forward = types.MethodType(adapted, net.fc)
+    return net
+"""
+
+
+def test_a_forward_that_is_bound_from_outside(repair):
+    report = repair(program("return self.fc(x)", before=PATCHED_LAYER, build="build"))
+    assert (report["status"], codes(report["fixes"])) == ("passed", ["DPF203"])
+
+
+def test_advice_names_the_cause_and_not_a_move_that_did_not_help(repair):
+    before = PATCHED_LAYER.replace("net = Net()", "net = Net()\n    net.fc.old = net.fc.forward")
+    report = repair(program("return self.fc(x)", before=before, build="build"))
+    assert (report["status"], report["patch"]) == ("failed", "")
+    assert "Override `forward` in a subclass" in report["advice"][0]
+
+
+@pytest.mark.parametrize("ending", ["", 'torch.save(model.state_dict(), "last.pt")'])
+def test_the_keys_of_a_checkpoint_from_elsewhere(repair, ending):
+    torch = pytest.importorskip("torch")
+    torch.save({"fc.weight": torch.eye(4), "fc.bias": torch.ones(4)}, "first.pt")
+    script = f'model.load_state_dict(torch.load("first.pt"))\n{TRAIN}\n{ending}'
+    report = repair(program("return self.fc(x)", script=script))
+    assert (report["status"], codes(report["fixes"])) == ("passed", ["DPF404"])
+
+
+def test_a_caller_that_gets_the_model_from_a_factory_still_works(write_script, repair):
+    net = program("return self.fc(mixing @ x)", args="x, mixing").partition("model =")[0]
+    write_script(f'{net}def build(name):\n    return {{"net": Net}}[name]()\n', "zoo.py")
+    start = "import sys\nfrom zoo import build\n"
+    call = "net = build(sys.argv[1])\nprint(net(torch.randn(2, 6, 4), torch.eye(6)).shape)\n"
+    other = write_script(start + call, "predict.py")
+    script = """
+    model = nn.DataParallel(build("net")).cuda()
+    model(torch.randn(8, 6, 4).cuda(), torch.rand(6, 6).cuda()).pow(2).mean().backward()
+    """
+    repair(start + dedent(script), "--fix")
+    done = subprocess.run(
+        [sys.executable, other, "net"], capture_output=True, text=True, check=True
+    )
+    assert done.stdout == "torch.Size([2, 6, 4])\n"
+
+
 def test_the_real_batch_dim(repair):
     script = "model(torch.randn(6, 8, 4).cuda()).pow(2).mean().backward()"
     report = repair(program("return self.fc(x).cumsum(0)", script=script))
@@ -256,6 +329,76 @@ def test_training_is_never_sent_past_the_wrapper(repair):
     report = repair(program("return self.fc(x)", script=script))
     assert (report["status"], report["patch"]) == ("failed", "")
     assert [fix["reason"] for fix in report["left_out"]] == ["bypasses the wrapper"]
+    assert "Do it within forward, and call the wrapper" in report["advice"][0]
+
+
+def test_nor_is_a_weight_that_no_layer_applies(repair):
+    code = program(
+        "return self.fc(x)",
+        "self.table = nn.Parameter(torch.randn(5, 4))",
+        methods="def embed(self, words):\n    return words @ self.table",
+        script="F.mse_loss(model(torch.randn(8, 4).cuda()), "
+        "model.embed(torch.randn(8, 5).cuda())).backward()",
+    )
+    report = repair(code)
+    assert (report["status"], report["patch"]) == ("failed", "")
+    assert [fix["reason"] for fix in report["left_out"]] == ["bypasses the wrapper"]
+
+
+def trained_by_a_method(loss, forward="return self.fc(x)"):
+    script = """
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(2):
+        optimizer.zero_grad()
+        loss = model.cost(torch.randn(8, 4).cuda(), torch.tensor([0, 0, 0, 1, 2, 3, 1, 2]).cuda())
+        loss.backward()
+        optimizer.step()
+    """
+    return program(forward, methods=f"def cost(self, x, y):\n    return {loss}", script=script)
+
+
+def test_training_through_a_method_is_held_to_the_originals_losses(repair):
+    report = repair(trained_by_a_method("F.cross_entropy(self(x), y)"))
+    assert (report["status"], codes(report["fixes"])) == ("passed", ["DPF403"])
+    assert len(report["comparison"]["steps"]) == 2
+
+
+def test_a_method_whose_loss_changes_when_it_is_split_is_not_verified(repair):
+    report = repair(trained_by_a_method("F.cross_entropy(self(x), y, ignore_index=0)"))
+    assert report["status"] == "failed"
+
+
+def test_nor_is_one_whose_random_numbers_cannot_be_held_still(repair):
+    report = repair(trained_by_a_method("F.cross_entropy(F.dropout(self(x)), y)"))
+    assert report["status"] == "untested"
+    assert "trains past its wrapper" in report["reason"]
+
+
+@pytest.mark.parametrize(
+    ("output", "status"),
+    [("self.fc(x)", 0), ("self.fc(x) * 2", 1), ("2 * self.fc(x) - self.fc(x).detach()", 1)],
+)
+def test_an_original_that_trains_past_its_wrapper_vouches_for_no_other_numbers(
+    write_script, dpfix, output, status
+):
+    bypass = TRAIN.replace("model", "model.module.fc")
+    commit(write_script(program("return self.fc(x)", script=bypass)))
+    edited = write_script(program(f"return {output}"))
+    assert dpfix("verify", "--against=HEAD", edited).returncode == status
+
+
+def test_an_original_that_trains_only_another_model_vouches_for_nothing(write_script, dpfix):
+    script = "other = nn.Linear(4, 4)\noptimizer = torch.optim.SGD(other.parameters())\n"
+    script += "other(torch.ones(4)).sum().backward()\noptimizer.step()\n"
+    commit(write_script(program("return self.fc(x)", script=f"{script}raise ValueError")))
+    edited = write_script(program("return self.fc(x) * 2", script=script + TRAIN))
+    assert dpfix("verify", "--against=HEAD", edited).returncode == 2
+
+
+def commit(path):
+    git("init")
+    git("add", path)
+    git("commit", "-m", "First")
 
 
 def test_the_wrap_its_gpus_and_the_hyperparameters_stay_though_the_numbers_differ(repair):

@@ -62,6 +62,11 @@ def apply_model(
     return result
 
 
+def signature_of(name: str) -> Signature:
+    entry = _find(name)[1]
+    return entry.signature if entry else Signature()
+
+
 @cache
 def _find(name: str) -> tuple[str, _Entry | None]:
     package, _, last = name.rpartition(".")

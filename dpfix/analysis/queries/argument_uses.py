@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from dpfix.analysis.domain.events import Event, Happening
 from dpfix.analysis.domain.values import Module, Site
+from dpfix.analysis.libraries.registry import signature_of
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import File, Function
@@ -119,6 +120,14 @@ def _parameter_for(forward: Function, use: Use) -> str | None:
         if passed_for(use.call, forward, parameter.arg) is use.mention.node:
             return parameter.arg
     return None
+
+
+def library_takes_none(file: File, call: ast.Call, argument: ast.expr) -> bool:
+    """True for `bias` in `F.linear(x, weight, bias)`."""
+    signature = signature_of(file.dotted(call.func))
+    given = dict(zip(signature.positional, call.args, strict=False))
+    given.update((keyword.arg, keyword.value) for keyword in call.keywords if keyword.arg)
+    return any(signature.marks.get(name) == "?" for name in given if given[name] is argument)
 
 
 def passed_for(call: ast.AST, function: Function, name: str) -> ast.expr | None:

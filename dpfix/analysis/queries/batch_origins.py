@@ -122,7 +122,11 @@ class _Tracer:
             callee = self.run.value_at(site, source.func)
             if name in _COUNTERS:
                 return
-            if type(callee) is not Routine and source.args and not hints.looks_like_batch_source(name):
+            if (
+                type(callee) is not Routine
+                and source.args
+                and not hints.looks_like_batch_source(name)
+            ):
                 # `enumerate`, `zip`, `iter` and progress bars hand on what they are given.
                 for inner in source.args:
                     self._drawn(site, inner)

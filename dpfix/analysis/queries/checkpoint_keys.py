@@ -103,18 +103,19 @@ def mismatches(program: Program, file: File) -> list[Mismatch]:
     for load in (load for facts in runs for load in facts.of(LOAD)):
         saved = checkpoints_for(program, load, runs) if model_kinds(load.receiver) else []
         owners = [checkpoint.owner or UNKNOWN for checkpoint in saved]
-        if any(has_prefix(owner) == has_prefix(load.receiver) for owner in owners):
-            fitting.append(load)
-        elif owners and any(map(has_prefix, (load.receiver, *owners))):
+        may_fit = any(has_prefix(owner) == has_prefix(load.receiver) for owner in owners)
+        if owners and not may_fit and any(map(has_prefix, (load.receiver, *owners))):
             if not may_change_keys(program, load):
                 failing.append(Mismatch(load, saved))
         elif _was_given_other_keys(load):
             failing.append(Mismatch(load, [Checkpoint(load.site)]))
+        elif may_fit:
+            fitting.append(load)
     return [m for m in failing if not any(_is_an_alternative(m.load, fit) for fit in fitting)]
 
 
 def _was_given_other_keys(load: Event) -> bool:
-    """A run has shown the keys of a file that the project does not write."""
+    """A run has shown the keys, where reading cannot tell which file a load gets."""
     given = load.operand("state_dict")
     seen = load.site.file.seen.get((given[0], False), []) if given else []
     if not seen or not model_kinds(load.receiver):

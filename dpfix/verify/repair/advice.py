@@ -12,9 +12,19 @@ from dpfix.verify.verdict.compare import Difference
 from dpfix.verify.verdict.result import Verdict
 
 _FINDINGS_SHOWN = 3
+_LAST_RESORT = "DPF108"
+_CALL_THE_WRAPPER = (
+    "Through `.module` this would train on one GPU. Do it within forward, and call the wrapper"
+)
 
 
-def what_to_change(verdict: Verdict, own: OwnFiles) -> list[str]:
+def what_to_change(verdict: Verdict, own: OwnFiles, bypassing: list[Finding]) -> list[str]:
+    """`bypassing` are the findings whose fix would train past the wrapper."""
+
+    def advise(finding: Finding) -> str:
+        advice = _CALL_THE_WRAPPER if finding in bypassing else _for_finding(finding)
+        return f"{finding.path}:{finding.line}: {advice.rstrip('.')}"
+
     failure = verdict.after if verdict.after and verdict.after.status == "failed" else None
     wrong = failure or verdict.difference
     location = wrong.location if wrong else ""
@@ -25,8 +35,10 @@ def what_to_change(verdict: Verdict, own: OwnFiles) -> list[str]:
             "package, or override that code in a class of your own"
         ]
     errors = [finding for finding in verdict.findings if finding.severity == "error"]
+    # A move that did not help points at a symptom. Another finding may have the cause.
+    errors = [finding for finding in errors if finding.code != _LAST_RESORT] or errors
     if near := [finding for finding in errors if location in _places(finding)]:
-        return [_advice(finding) for finding in near[:_FINDINGS_SHOWN]]
+        return [advise(finding) for finding in near[:_FINDINGS_SHOWN]]
     if failure:
         own_advice = _for_failure(failure)
     elif verdict.difference:
@@ -34,7 +46,7 @@ def what_to_change(verdict: Verdict, own: OwnFiles) -> list[str]:
     else:
         own_advice = "Make the number of steps independent of the split"
     at = f"{location}: " if location else ""
-    return [*map(_advice, errors[: _FINDINGS_SHOWN - 1]), *[at + own_advice] * bool(own_advice)]
+    return [*map(advise, errors[: _FINDINGS_SHOWN - 1]), *[at + own_advice] * bool(own_advice)]
 
 
 def _for_failure(failure: Report) -> str:
@@ -79,7 +91,6 @@ def _places(finding: Finding) -> list[str]:
     return [f"{finding.path}:{finding.line}", *(f"{r.path}:{r.line}" for r in finding.related)]
 
 
-def _advice(finding: Finding) -> str:
+def _for_finding(finding: Finding) -> str:
     fix = finding.fix and f"The run did not prove this fix: {finding.fix.note}"
-    advice = finding.advice or fix or f"See `dpfix explain {finding.code}`."
-    return f"{finding.path}:{finding.line}: {advice.rstrip('.')}"
+    return finding.advice or fix or f"See `dpfix explain {finding.code}`."

@@ -46,7 +46,9 @@ def outcome_of(attempt: Attempt, verdict: Verdict, reasons: dict[str, Reason]) -
     verdict.findings = [f for f in remaining if (f, "not needed") not in left_out]
     distinct = {(fix.finding.code, fix.ranges): fix for fix in attempt.fixes}.values()
     kept = sorted((_kept(attempt, fix) for fix in distinct), key=lambda k: (k.path, k.line))
-    advice = what_to_change(verdict, attempt.bench.own) if verdict.status == "failed" else []
+    bypassing = [finding for finding, reason in left_out if reason == "bypasses the wrapper"]
+    has_failed = verdict.status == "failed"
+    advice = what_to_change(verdict, attempt.bench.own, bypassing) if has_failed else []
     return Outcome(verdict, attempt.result, kept, left_out, advice, attempt.bench.launch.runs)
 
 
