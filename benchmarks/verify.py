@@ -40,8 +40,11 @@ def main() -> None:
     run, verify = map(statistics.median, zip(*rounds, strict=True))
     print(f"{card.name}: run {run:.2f} s, verify {verify:.2f} s, ratio {verify / run:.2f}")
 
-    scripts = [script for folder in folders for script in sorted(folder.glob("*.py"))]
-    ratios = [cpu_seconds(s, "verify", "--repair") / cpu_seconds(s, "run") for s in scripts]
+    ratios = []
+    for script in (script for folder in folders for script in sorted(folder.glob("*.py"))):
+        run, repair = cpu_seconds(script, "run"), cpu_seconds(script, "verify", "--repair")
+        ratios.append(repair / run)
+        print(f"{script.name}: run {run:.2f} s, --repair {repair:.2f} s", flush=True)
     print(
         f"--repair over run, in {len(ratios)} scripts: "
         f"median {statistics.median(ratios):.2f}, highest {max(ratios):.2f}"
