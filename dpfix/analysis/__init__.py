@@ -155,7 +155,7 @@ from dpfix.analysis.queries.ranks.gpus import (
     without_own_gpu,
 )
 from dpfix.analysis.queries.ranks.gradients import unshared_training
-from dpfix.analysis.queries.ranks.guards import guards_at, guards_on_the_way, local_parents
+from dpfix.analysis.queries.ranks.guards import guards_at, local_parents
 from dpfix.analysis.queries.ranks.jobs import Job, jobs_using
 from dpfix.analysis.queries.ranks.local_rank import (
     fixed_gpus_in,
@@ -348,7 +348,6 @@ __all__ = [
     "forced_leaves",
     "forward_calls",
     "guards_at",
-    "guards_on_the_way",
     "has_prefix",
     "has_time_major_input",
     "has_unseen_callers",
