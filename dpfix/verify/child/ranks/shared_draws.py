@@ -7,28 +7,21 @@ optimizer or model call is left alone, so ranks that build different data or wei
 
 from __future__ import annotations
 
-import linecache
-import os
-import sys
 import threading
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from difflib import SequenceMatcher
 from functools import wraps
-from types import FrameType
 from typing import Any
 
 import torch
 
 from dpfix.verify.child.failures import current_location
+from dpfix.verify.child.ranks.draw_sites import DrawSites, in_a_loader
 from dpfix.verify.child.recording.draws import MOST_DRAWS, Draw, Draws
 from dpfix.verify.protocol import Recipe
 from dpfix.verify.records import DrawSite, Recording
-from dpfix.verify.virtual.placement import is_user_file
-
-_LOADERS = os.path.dirname(torch.utils.data.__file__) + os.sep
 
 
 class SharedDraws(Draws):
@@ -39,7 +32,7 @@ class SharedDraws(Draws):
         self._rank, self._ranks = rank, ranks
         self._has_begun = False
         self._exempt = threading.local()
-        self._twins: dict[DrawSite, DrawSite] = {}
+        self._sites = DrawSites(self._whole)
         self._in_step: Counter[tuple[int, DrawSite]] = Counter()
         real_init = torch.optim.Optimizer.__init__
 
@@ -67,8 +60,8 @@ class SharedDraws(Draws):
 
     def next(self, function: str, shape: Sequence[int] = (), *, rigid: bool = False) -> Draw:
         shape = tuple(shape)
-        site = self._twin_of(_site(f"{function}/{len(shape)}"))
-        orders_samples = site.file.startswith(_LOADERS)
+        site = self._sites.current(f"{function}/{len(shape)}")
+        orders_samples = in_a_loader(site)
         if orders_samples and function == "randperm":
             return Draw(0, shape, kept={})  # One order for RandomSampler and DistributedSampler.
         earlier = self._log.shapes.setdefault(site, [])
@@ -98,16 +91,6 @@ class SharedDraws(Draws):
         self._in_step[key] += 1
         return number if self._in_step[key] > MOST_DRAWS else 0
 
-    def _twin_of(self, site: DrawSite) -> DrawSite:
-        """The original's line, which a migration may have edited."""
-        if site not in self._twins:
-            self._twins[site] = max(
-                (other for other in self._whole if other[:-1] == site[:-1]),
-                key=lambda other: SequenceMatcher(None, other.text, site.text).ratio(),
-                default=site,
-            )
-        return self._twins[site]
-
     def _kept(self, whole: tuple[int, ...], own: tuple[int, ...]) -> dict[int, list[int]] | None:
         """The first dim that fits is the batch's. Any other is shorter by its padding."""
         kept: dict[int, list[int]] = {}
@@ -132,16 +115,3 @@ class SharedDraws(Draws):
             if len(samples) * width == size:
                 return [sample * width + row for sample in samples for row in range(width)]
         return None
-
-
-def _site(kind: str) -> DrawSite:
-    frame: FrameType = sys._getframe()
-    while frame.f_back and not _is_a_site(frame.f_code.co_filename):
-        frame = frame.f_back
-    file, function = frame.f_code.co_filename, frame.f_code.co_name
-    text = linecache.getline(file, frame.f_lineno).strip()
-    return DrawSite(file, function, kind, torch.is_grad_enabled(), text)
-
-
-def _is_a_site(file: str) -> bool:
-    return is_user_file(file) or file.startswith(_LOADERS)
