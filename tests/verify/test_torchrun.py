@@ -68,6 +68,19 @@ def test_a_silent_fault_is_named(torchrun, fault, warning):
     assert (status, said.count("dpfix: warning")) == (0, 1)
 
 
+def test_a_librarys_own_cache_is_no_fault_of_the_program(torchrun):
+    for folder in ("site-packages", "cache"):
+        Path(folder).mkdir()
+    Path("site-packages/plots.py").write_text("def write(path): open(path, 'w').close()")
+    ending = (
+        "os.environ['XDG_CACHE_HOME'] = 'cache'\n"
+        "import sys; sys.path.append('site-packages'); import plots\n"
+        "plots.write('cache/fonts'); plots.write('loss.png'); open('cache/mine', 'w').close()"
+    )
+    _, said = torchrun(ending=ending)
+    assert "ranks 0 and 1 write the same files: cache/mine, loss.png\n" in said
+
+
 def test_a_wait_for_a_rank_that_has_ended_is_a_hang(torchrun):
     status, said = torchrun(ending="if rank == 0: dist.barrier()")
     assert "the ranks hang: rank 0 waits at script.py:17, in barrier; rank 1 has ended" in said

@@ -23,11 +23,13 @@ from dpfix.verify.protocol import SCRATCH_FOLDER
 from dpfix.verify.rank_logs import Digest, Fed, RankLog
 from dpfix.verify.scratch.opening import CHANGING
 from dpfix.verify.virtual import process_groups
-from dpfix.verify.virtual.placement import unobserved
+from dpfix.verify.virtual.placement import unobserved, user_frames
 
 _FIRST_STEPS, _THEN_EVERY = 20, 100
 _MOST_ROWS = 4096
 _NOT_RESULTS = ("/dev/", "/proc/", "/sys/")
+_CACHES = ("~/.cache", "~/Library/Caches", "~/.matplotlib")
+_CACHE_VARIABLES = ("XDG_CACHE_HOME", "MPLCONFIGDIR")
 
 
 class Watcher(Observer):
@@ -112,7 +114,7 @@ class Watcher(Observer):
         def note(path: Any, *into: set[str]) -> None:
             if isinstance(path, (str, bytes, os.PathLike)):
                 name = os.path.abspath(os.fsdecode(path)).removeprefix(set_aside)
-                if not name.startswith((own_folder, *_NOT_RESULTS)) and "__pycache__" not in name:
+                if not name.startswith((own_folder, *_NOT_RESULTS)) and not _is_a_cache(name):
                     for files in into:
                         files.add(shortened(name))
 
@@ -129,6 +131,17 @@ class Watcher(Observer):
 
         sys.addaudithook(audit)
         vars(torch).update(save=save)
+
+
+def _is_a_cache(file: str) -> bool:
+    """Python's, or one that an installed library keeps for itself, as matplotlib does of fonts."""
+    if "__pycache__" in file:
+        return True
+    folders = [*map(os.path.expanduser, _CACHES), *map(os.environ.get, _CACHE_VARIABLES)]
+    if not any(file.startswith(os.path.realpath(f) + os.sep) for f in folders if f):
+        return False
+    writer = next(user_frames(), None)
+    return writer is not None and "-packages" in writer.f_code.co_filename
 
 
 def _gpu_name(gpu: int) -> str:
