@@ -76,6 +76,7 @@ def _comparison(verdict: Verdict, comparison: Comparison) -> Fields:
             for step, loss in enumerate(comparison.losses, 1)
         ],
         "batch_norm": verdict.batch_norm and _batch_norm(verdict.batch_norm),
+        "instance_norms": verdict.instance_norms,
         "random_numbers": verdict.draws_random_numbers,
         "note": "; ".join(verdict.notes) or None,
     }

@@ -117,6 +117,8 @@ class CallRecord:
     draws: dict[int, dict[str, DrawSummary]] = field(default_factory=dict)
     """By replica, and then by kind."""
     batch_norms: set[str] = field(default_factory=set)
+    instance_norms: set[str] = field(default_factory=set)
+    """Those that keep running statistics."""
     readings: list[float] = field(default_factory=list)
     """The first numbers that the script then read from tensors, as with `item()`."""
     trace: dict[int, list[Operation]] = field(default_factory=dict)

@@ -80,6 +80,9 @@ def _after_rows(verdict: Verdict, after: Report, gpus: int) -> Iterator[Row]:
         yield from _difference_rows(verdict.difference)
     if verdict.batch_norm:
         yield "batch norm", _batch_norm_text(verdict.batch_norm)
+    if verdict.instance_norms:
+        layers = some(verdict.instance_norms, 2)
+        yield "note", f"{layers}: given the whole batch's running statistics for the comparison"
     if after.without_gradient is not None:
         yield "no gradient", some(after.without_gradient) or "none"
     if verdict.keys and after.state_keys:

@@ -149,6 +149,17 @@ def test_batch_norm_fails_on_a_last_batch_that_leaves_one_sample(verify):
     assert "more than 1 value per channel" in verdict.after.error
 
 
+@pytest.mark.parametrize(("rest", "status"), [("", "passed"), (" - h.mean(0)", "failed")])
+def test_the_running_statistics_of_instance_norm_excuse_nothing_else(verify, rest, status):
+    verdict = verify(
+        setup="self.n = nn.InstanceNorm1d(1, track_running_stats=True)",
+        result=f"h * self.n(h[:, None])[:, 0]{rest}",
+        ending="model.eval()(torch.randn(6, 4))",
+    )
+    assert verdict.status == status, verdict.difference or verdict.reason
+    assert verdict.reason.endswith("keeps running statistics on each GPU") == (status == "passed")
+
+
 def test_instance_norm_written_as_batch_norm_is_exact(verify):
     result = "F.batch_norm(h.view(1, -1, 4), None, None, training=True).view(-1, 4) * h"
     assert verify(result=result).reason == "the patched code runs and matches"

@@ -207,6 +207,23 @@ def test_a_draw_that_cannot_be_shared_decides_nothing(spoil):
     assert (status, verdict["comparison"]) == (2, None)
 
 
+def test_mixup_and_instance_norm_leave_the_rest_compared(write_script, verify_to):
+    write_script(SCRIPT)
+    norm = "self.norm = nn.InstanceNorm1d(1, track_running_stats=True)"
+    mixup = "index = torch.randperm(x.size(0))\n        x, y = x + x[index], y + y[index]"
+    edit(
+        {
+            "self.register_buffer": f"{norm}\n        self.register_buffer",
+            "return h": "return h + self.norm(h.view(-1, 1, 4)).view(-1, 4)",
+            "optimizer.zero_grad()": f"{mixup}\n        optimizer.zero_grad()",
+        }
+    )
+    status, verdict = verify_to("ddp")
+    assert "except that instance norm keeps running statistics on each GPU" in verdict["reason"]
+    assert verdict["comparison"]["instance_norms"] == ["Net.norm"]
+    assert (status, len(verdict["comparison"]["steps"])) == (0, 4)
+
+
 def test_a_migration_by_hand_is_held_to_a_revision(write_script, verify_to):
     write_script(SCRIPT)
     layers = "nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))"

@@ -11,6 +11,7 @@ from dpfix.verify.protocol import Job, Report
 from dpfix.verify.usage import Usage, count
 from dpfix.verify.verdict.pairs import Launch
 from dpfix.verify.verdict.rank_pair import RankPair
+from dpfix.verify.verdict.steadying import instance_norms
 from dpfix.verify.verdict.trip import Files, StopError, Trip, require_tested
 
 _STEPS_AFTER_HARDWARE = 10
@@ -50,6 +51,7 @@ class RankTrip(Trip):
         self._judge(pair)
         self._require_complete(pair, min(steps, most))
         self.verdict.batch_norm = pair.batch_norm_gap()
+        self.verdict.instance_norms = instance_norms(pair.ranks[0])
         draws = [rank.draws for rank in pair.ranks]
         self.verdict.draws_random_numbers = any(d.in_training or d.were_cut for d in draws)
         if after.stopped or most < steps:

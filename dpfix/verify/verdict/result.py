@@ -23,6 +23,8 @@ class Verdict:
     difference: Difference | None = None
     """The first, with the place where the runs part."""
     batch_norm: BatchNormGap | None = None
+    instance_norms: list[str] = field(default_factory=list)
+    """Those that keep running statistics, which each GPU does for its own samples."""
     draws_random_numbers: bool = False
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)

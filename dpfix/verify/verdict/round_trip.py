@@ -9,7 +9,7 @@ from dpfix.verify.verdict.compare import Comparison, compare
 from dpfix.verify.verdict.keys import changed_keys
 from dpfix.verify.verdict.pairs import Launch, Pair
 from dpfix.verify.verdict.result import Verdict
-from dpfix.verify.verdict.steadying import rigid_draw
+from dpfix.verify.verdict.steadying import instance_norms, rigid_draw
 from dpfix.verify.verdict.trip import Files, Patch, StopError, Trip, require_tested
 
 _CALLS_AFTER_HARDWARE = 10
@@ -177,6 +177,7 @@ class _RoundTrip(Trip):
         verdict, split = self.verdict, pair.split.recording
         assert verdict.comparison is not None
         verdict.batch_norm = pair.batch_norm_gap()
+        verdict.instance_norms = instance_norms(split)
         verdict.draws_random_numbers = any(any(call.draws.values()) for call in split.calls)
         if split.held_back:
             held = some(split.held_back, 2)

@@ -54,6 +54,10 @@ def batch_norms(recording: Recording) -> set[str]:
     return {layer for call in recording.calls for layer in call.batch_norms}
 
 
+def instance_norms(recording: Recording) -> list[str]:
+    return sorted({layer for call in recording.calls for layer in call.instance_norms})
+
+
 def _differing_dims(old: DrawSummary, new: DrawSummary) -> frozenset[int]:
     return frozenset(dim for dim, sizes in old.sizes.items() if sizes != new.sizes[dim])
 

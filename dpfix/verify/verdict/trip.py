@@ -83,6 +83,8 @@ def _passing_reason(subject: str, verdict: Verdict) -> str:
     if gap := verdict.batch_norm:
         size = f" (which moves the {gap.of} by {percent(gap.share)})" if gap.share >= 0 else ""
         exceptions.append(f"batch norm takes its statistics on each GPU{size}")
+    if verdict.instance_norms:
+        exceptions.append("instance norm keeps running statistics on each GPU")
     if verdict.draws_random_numbers:
         exceptions.append("each GPU draws its own random numbers")
     reason = f"{subject} runs and matches"

@@ -2,6 +2,8 @@
 
 The running statistics would do for the comparison, but at the start of training they normalise
 nothing, and a deep network's numbers then vanish or overflow.
+
+Instance norm's result does not depend on the split. Only its running statistics do.
 """
 
 from __future__ import annotations
@@ -20,7 +22,8 @@ from dpfix.verify.virtual.machine import Perform
 from dpfix.verify.virtual.placement import placed, placement_of
 
 BATCH_NORM = F.batch_norm
-_SIGNATURE = inspect.signature(BATCH_NORM)
+INSTANCE_NORM = F.instance_norm
+_SIGNATURES = {norm: inspect.signature(norm) for norm in (BATCH_NORM, INSTANCE_NORM)}
 
 
 class FrozenStatistics:
@@ -32,9 +35,11 @@ class FrozenStatistics:
         """Kept after the call, because checkpointed blocks run again in the backward pass."""
         self._of_this_call: dict[str, Tensor] = {}
         self.used: set[str] = set()
+        self.tracked: set[str] = set()
+        """The instance norms that were given the reference's running statistics in this call."""
 
     def begin_call(self, call: str) -> None:
-        self.used = set()
+        self.used, self.tracked = set(), set()
         self._of_this_call = {} if self._leads else self._store.get(f"norms-{call}") or {}
         self._latest.update(self._of_this_call)
 
@@ -43,13 +48,11 @@ class FrozenStatistics:
             self._store.put(f"norms-{call}", self._of_this_call)
 
     def normalise(self, visit: Visit, in_call: bool, args: Any, kwargs: Any, run: Perform) -> Any:
-        bound = _SIGNATURE.bind(*args, **kwargs)
-        bound.apply_defaults()
+        bound = _bound(BATCH_NORM, args, kwargs)
         arguments = bound.arguments
         if not arguments["training"]:
             return run(BATCH_NORM, args, kwargs)
-        visit.batch_norms += 1
-        key = visit.name + (f"#{visit.batch_norms}" if visit.batch_norms > 1 else "")
+        key = _next_key(visit)
         if key in self._free:
             return run(BATCH_NORM, args, kwargs)
         batch = arguments["input"]
@@ -71,6 +74,37 @@ class FrozenStatistics:
                 if buffer is not None:
                     buffer.data.copy_(value)
         return run(BATCH_NORM, bound.args, bound.kwargs)
+
+    def track(self, visit: Visit, in_call: bool, args: Any, kwargs: Any, run: Perform) -> Any:
+        """Runs an instance norm, and leaves it with the reference's running statistics."""
+        bound = _bound(INSTANCE_NORM, args, kwargs)
+        arguments = bound.arguments
+        running = [arguments["running_mean"], arguments["running_var"]]
+        if not arguments["use_input_stats"] or any(buffer is None for buffer in running):
+            return run(INSTANCE_NORM, args, kwargs)
+        if not in_call:  # A checkpointed block runs again, and must not move them apart.
+            arguments.update(running_mean=None, running_var=None)
+            return run(INSTANCE_NORM, bound.args, bound.kwargs)
+        key, result = _next_key(visit), run(INSTANCE_NORM, args, kwargs)
+        if self._leads:
+            self._of_this_call[key] = torch.stack(running)
+        elif (whole := self._of_this_call.get(key)) is not None:
+            if whole.shape[1:] == running[0].shape:
+                self.tracked.add(key)
+                for buffer, value in zip(running, whole):
+                    buffer.data.copy_(value)
+        return result
+
+
+def _bound(norm: Any, args: Any, kwargs: Any) -> inspect.BoundArguments:
+    bound = _SIGNATURES[norm].bind(*args, **kwargs)
+    bound.apply_defaults()
+    return bound
+
+
+def _next_key(visit: Visit) -> str:
+    visit.norms += 1
+    return visit.name + (f"#{visit.norms}" if visit.norms > 1 else "")
 
 
 def _statistics(batch: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ class Visit:
     """One call of a layer."""
 
     name: str
-    batch_norms: int = 0
+    norms: int = 0
 
 
 class Layers:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from dpfix.verify.child.failures import current_location
 from dpfix.verify.child.recording import state
-from dpfix.verify.child.recording.batch_norm import BATCH_NORM, FrozenStatistics
+from dpfix.verify.child.recording.batch_norm import BATCH_NORM, INSTANCE_NORM, FrozenStatistics
 from dpfix.verify.child.recording.draws import Draws, Scope
 from dpfix.verify.child.recording.layers import Layers
 from dpfix.verify.child.recording.members import Members
@@ -192,6 +192,7 @@ class Recorder(Observer):
             self._readers.note(members, record.changed)
         self._statistics.end_call(opened.scope.call)
         record.batch_norms = set(self._statistics.used)
+        record.instance_norms = set(self._statistics.tracked)
         self._recording.calls.append(record)
 
     def _measure_terms(self, output: Tensor) -> None:
@@ -232,6 +233,8 @@ class Recorder(Observer):
         name = getattr(func, "__name__", "").strip("_")
         if scope and func is BATCH_NORM and visit:
             result = self._statistics.normalise(visit, not scope.in_backward, args, kwargs, run)
+        elif scope and func is INSTANCE_NORM and visit:
+            result = self._statistics.track(visit, not scope.in_backward, args, kwargs, run)
         elif name in RANDOM_FUNCTIONS and self._draws.are_steady:
             with SteadyKernels(self._draws, name):
                 result = run(func, args, kwargs)
