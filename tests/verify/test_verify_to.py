@@ -166,6 +166,12 @@ def test_ranks_that_do_not_work_together_fail(spoil, replacements, reason):
     assert status == 1
 
 
+def test_an_old_optimizer_that_one_rank_still_holds_does_no_harm(spoil):
+    old = "old = torch.optim.SGD([model.fc.bias], lr=1)\nif multi_gpu.RANK: del old\n"
+    status, verdict = spoil({"optimizer = ": old + "optimizer = "})
+    assert status == 0, verdict["reason"]
+
+
 @pytest.mark.parametrize(
     ("ending", "error"),
     [
