@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from dpfix.source.storage import drafted
+from dpfix.source.drafts import Draft, drafted
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,9 @@ def rewrite_together(files: Sequence[Rewrite]) -> dict[Path, str]:
     Every new and old content is on disk before the first file is replaced, so that a full disk
     cannot stop the work halfway, or its undoing.
     """
-    drafts: dict[Path, Path] = {}
-    backups: dict[Path, Path] = {}
+    files = [file for file in files if not _is_done_through_a_link(file)]
+    drafts: dict[Path, Draft] = {}
+    backups: dict[Path, Draft] = {}
     begun: list[Rewrite] = []
     with ExitStack() as temporary:
         try:
@@ -36,9 +37,10 @@ def rewrite_together(files: Sequence[Rewrite]) -> dict[Path, str]:
                 if len(files) > 1 and file.old is not None:
                     backups[file.path] = temporary.enter_context(drafted(file.path, file.old))
             for file in files:
-                _require_unchanged(file)
-                begun.append(file)
-                drafts[file.path].replace(file.path)
+                if not _is_done_through_a_link(file):
+                    _require_unchanged(file)
+                    begun.append(file)
+                    drafts[file.path].install()
         except OSError as error:
             replaced = [other for other in begun if other is not file]
             return {file.path: f"not written: {error.strerror}"} | _undo(replaced, backups)
@@ -46,6 +48,14 @@ def rewrite_together(files: Sequence[Rewrite]) -> dict[Path, str]:
             _undo(begun, backups)
             raise
     return {}
+
+
+def _is_done_through_a_link(file: Rewrite) -> bool:
+    """Two targets may be hard links to one file."""
+    try:
+        return file.path.stat().st_nlink > 1 and file.path.read_bytes() == file.new
+    except OSError:
+        return False
 
 
 def _require_unchanged(file: Rewrite) -> None:
@@ -56,7 +66,7 @@ def _require_unchanged(file: Rewrite) -> None:
         raise OSError(errno.ESTALE, "it changed while dpfix ran")
 
 
-def _undo(files: Sequence[Rewrite], backups: dict[Path, Path]) -> dict[Path, str]:
+def _undo(files: Sequence[Rewrite], backups: dict[Path, Draft]) -> dict[Path, str]:
     for file in files:
         with suppress(OSError):
             if file.old is None and file.path.read_bytes() == file.new:
@@ -68,11 +78,11 @@ def _undo(files: Sequence[Rewrite], backups: dict[Path, Path]) -> dict[Path, str
     }
 
 
-def _put_back(file: Rewrite, backup: Path) -> str | None:
+def _put_back(file: Rewrite, backup: Draft) -> str | None:
     try:
         content = file.path.read_bytes()
         if content == file.new:
-            backup.replace(file.path)
+            backup.install()
         if content in (file.old, file.new):
             return None
         why = "it has changed since"
@@ -80,6 +90,6 @@ def _put_back(file: Rewrite, backup: Path) -> str | None:
         why = str(error.strerror)
     problem = f"holds part of a fix, and was not put back: {why}"
     with suppress(OSError):
-        kept = backup.rename(backup.with_suffix(".orig"))
+        kept = backup.path.rename(backup.path.with_suffix(".orig"))
         return f"{problem}; its old content is beside it, in {kept.name}"
     return problem

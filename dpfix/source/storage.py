@@ -1,13 +1,11 @@
 """Reading and writing files."""
 
-import contextlib
-import errno
 import os
 import stat
-from collections.abc import Iterator
 from pathlib import Path
 
 from dpfix.source.documents import Document
+from dpfix.source.drafts import drafted
 from dpfix.source.encodings import decode
 from dpfix.source.errors import SourceError
 from dpfix.source.limits import MAX_CODE_SIZE, MAX_NOTEBOOK_SIZE, too_large
@@ -39,40 +37,13 @@ def document_from(path: Path, data: bytes) -> Document:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """Writes all or nothing, keeping the file's mode and, where allowed, its owner."""
+    """Writes all or nothing, and changes only the file's content."""
     path = Path(os.path.realpath(path))
     try:
         with drafted(path, data) as draft:
-            draft.replace(path)
+            draft.install()
     except OSError as error:
         raise SourceError(f"not written: {error.strerror}") from None
-
-
-@contextlib.contextmanager
-def drafted(path: Path, data: bytes) -> Iterator[Path]:
-    """A temporary file beside `path` that holds `data`, and is ready to take its place."""
-    draft = path.with_name(f".dpfix-{os.urandom(8).hex()}.tmp")
-    status = path.stat() if path.exists() else None
-    if status and not os.access(path, os.W_OK):
-        raise PermissionError(errno.EACCES, "it is read-only")
-    try:
-        with draft.open("xb") as file:
-            if status:
-                _copy_access(status, draft)
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        yield draft
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
-
-
-def _copy_access(status: os.stat_result, path: Path) -> None:
-    if hasattr(os, "chown"):
-        with contextlib.suppress(OSError):
-            os.chown(path, status.st_uid, status.st_gid)
-    path.chmod(stat.S_IMODE(status.st_mode))
 
 
 def _check_size(path: Path, size: int) -> None:
