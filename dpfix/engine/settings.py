@@ -82,7 +82,7 @@ def load_settings(folder: Path, *, config: Path | None = None) -> Settings:
     folder = Path(os.path.realpath(folder))
     for candidate in (folder, *folder.parents):
         path = candidate / "pyproject.toml"
-        if _mentions_dpfix(path) and (table := _dpfix_table(_read_toml(path))) is not None:
+        if _may_hold_settings(path) and (table := _dpfix_table(_read_toml(path))) is not None:
             return _from_table(table, path)
         if os.path.exists(candidate / ".git"):
             break
@@ -115,12 +115,18 @@ def _selects(selector: str, code: str) -> bool:
     return selector == "ALL" or (selector.startswith("DPF") and code.startswith(selector))
 
 
-def _mentions_dpfix(path: Path) -> bool:
-    """Another project's broken or templated pyproject.toml must not stop a run."""
+def _may_hold_settings(path: Path) -> bool:
+    """Another project's broken or templated pyproject.toml must not stop a run.
+
+    One that cannot be searched, as it is unreadable or no plain text, may hold an `exclude`.
+    """
+    if not os.path.isfile(path):
+        return os.path.islink(path)
     try:
-        return path.is_file() and b"dpfix" in path.read_bytes()
+        content = path.read_bytes()
     except OSError:
-        return False
+        return True
+    return b"dpfix" in content or b"\0" in content
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
@@ -130,7 +136,9 @@ def _read_toml(path: Path) -> dict[str, Any]:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise SettingsError(f"{path}: cannot be read: {error.strerror}") from None
-    except ValueError as error:
+    except UnicodeDecodeError:
+        raise SettingsError(f"{path}: not UTF-8 text, which TOML must be; save it so") from None
+    except (RecursionError, ValueError) as error:
         raise SettingsError(f"{path}: not valid TOML: {error}") from None
 
 

@@ -1,6 +1,9 @@
+import os
+
 import pytest
 
 import dpfix
+from dpfix.engine.pins import pinned_torch
 from dpfix.transforms.diagnostic import Options
 from tests.toy_rules import make_rule
 
@@ -60,7 +63,7 @@ def test_options_reach_the_rules(toy, use_rules):
     toy.dpfix("--assume-wrapped", "--torch-version", "1.10.2")
     toy.write("pyproject.toml", "[tool.dpfix]\ntorch-version = '0.4'")
     toy.dpfix()
-    assert seen == [Options(True, (1, 10)), Options(False, (0, 4))]
+    assert seen == [Options(True, (1, 10), cwd=toy.root), Options(False, (0, 4), cwd=toy.root)]
 
 
 @pytest.mark.parametrize(
@@ -113,3 +116,34 @@ def test_the_api_takes_a_lone_path(toy):
     toy.write("a.py", "manual()")
     toy.write("b.py", "manual()")
     assert [finding.path for finding in dpfix.check("a.py", cwd=toy.root).findings] == ["a.py"]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "reason"),
+    [("utf-16", "not UTF-8"), ("utf-16-le", "not valid TOML"), ("utf-32", "not UTF-8")],
+)
+def test_settings_that_cannot_be_read_stop_the_run(toy, encoding, reason):
+    toy.write("pyproject.toml", "[tool.dpfix]\nexclude = ['a.py']".encode(encoding))
+    toy.write("a.py", "drop()\n")
+    run = toy.dpfix("--fix")
+    assert (run.status, toy.read("a.py")) == (2, b"drop()\n")
+    assert f"pyproject.toml: {reason}" in run.err
+
+
+def test_a_dead_link_to_settings_stops_the_run(toy):
+    (toy.root / "pyproject.toml").symlink_to("gone.toml")
+    toy.write("a.py")
+    assert "pyproject.toml: cannot be read: No such file" in toy.dpfix().err
+
+
+@pytest.mark.skipif(os.geteuid() == 0, reason="root may read any file")
+def test_settings_that_may_not_be_read_stop_the_run(toy):
+    toy.write("pyproject.toml", "[tool.dpfix]").chmod(0)
+    toy.write("a.py")
+    assert "pyproject.toml: cannot be read: Permission denied" in toy.dpfix().err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_pin_is_found_as_pip_freeze_saves_it(toy, encoding):
+    toy.write("requirements.txt", "torch==1.4.0\r\n# é\r\n".encode(encoding))
+    assert pinned_torch(toy.root) == (1, 4)
