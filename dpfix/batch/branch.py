@@ -6,9 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from dpfix import transforms
-from dpfix.batch.repositories import BatchError
+from dpfix.batch.errors import BatchError
 from dpfix.engine.api import Result
-from dpfix.engine.git import Git
+from dpfix.engine.git import Git, GitError
 from dpfix.engine.snapshot import copy_commit, empty_snapshot
 
 _FALLBACK_IDENTITY = {
@@ -32,6 +32,10 @@ def commit_fixes(folder: Path, branch: str, analyse: Callable[[Path], Result]) -
     if not (folder / ".git").exists():
         raise BatchError("no branch was made: this is not the top folder of a git repository")
     git = Git(folder)
+    try:
+        git.run("rev-parse", "--git-dir")
+    except GitError as error:
+        raise BatchError(f"no branch was made: {error}") from None
     head = git.query("rev-parse", "--verify", "HEAD^{commit}")
     if head is None:
         raise BatchError("no branch was made: git finds no commit here")

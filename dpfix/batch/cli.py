@@ -7,15 +7,18 @@ from typing import Annotated, NoReturn
 import typer
 
 from dpfix.batch.branch import check_branch_name
+from dpfix.batch.errors import BatchError
 from dpfix.batch.migration import Migration
 from dpfix.batch.outcome import Outcome
+from dpfix.batch.output import PAGE, SUMMARY, check_reports_are_own
 from dpfix.batch.page import render_page
 from dpfix.batch.progress import Progress
-from dpfix.batch.repositories import BatchError, list_repositories
+from dpfix.batch.repositories import list_repositories
 from dpfix.batch.summary import render_summary
 from dpfix.engine.api import SettingsError
 from dpfix.engine.overrides import Overrides
 from dpfix.engine.paths import real_path
+from dpfix.report.style import log_line
 from dpfix.source.errors import SourceError
 from dpfix.source.storage import write_atomically
 from dpfix.transforms.diagnostic import Destination
@@ -79,6 +82,7 @@ def batch(
         repositories = list_repositories(repos, out)
         if branch is not None:
             check_branch_name(branch)
+        check_reports_are_own(out)
         out.mkdir(parents=True, exist_ok=True)
         progress = Progress(len(repositories), quiet=quiet)
         migration = Migration(real_path(out), settings_for, jobs, branch, progress.note)
@@ -87,16 +91,17 @@ def batch(
             progress.start(repository.name)
             outcomes.append(migration.run(repository))
             progress.finish(outcomes[-1])
-        _write(out / "summary.json", render_summary(outcomes))
-        _write(out / "report.html", render_page(outcomes))
+        _write(out / SUMMARY, render_summary(outcomes))
+        _write(out / PAGE, render_page(outcomes))
     except KeyboardInterrupt:
-        _stop("\ndpfix: interrupted; the same command carries on from here", 130)
+        typer.echo(err=True)
+        _stop("dpfix: interrupted; the same command carries on from here", 130)
     except OSError as error:
         _stop(f"dpfix: {error.filename}: {error.strerror}", 2)
     except (BatchError, SettingsError) as error:
         _stop(f"dpfix: {error}", 2)
     if not quiet:
-        typer.echo(f"The report is {out / 'report.html'}", err=True)
+        typer.echo(f"The report is {out / PAGE}", err=True)
     raise typer.Exit(_exit_status(outcomes, exit_zero))
 
 
@@ -115,5 +120,5 @@ def _exit_status(outcomes: Sequence[Outcome], exit_zero: bool) -> int:
 
 
 def _stop(message: str, status: int) -> NoReturn:
-    typer.echo(message, err=True)
+    typer.echo(log_line(message), err=True)
     raise typer.Exit(status)

@@ -1,19 +1,23 @@
 """Takes one repository from its location to its patch."""
 
+import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
 from dpfix.batch.branch import commit_fixes
 from dpfix.batch.clones import check_out
+from dpfix.batch.errors import BatchError
 from dpfix.batch.outcome import Diff, Outcome, patch_name
-from dpfix.batch.repositories import BatchError, Repository, without_credentials
+from dpfix.batch.output import CLONES
+from dpfix.batch.repositories import Repository, without_credentials
 from dpfix.batch.resume import Journal, digest_inputs
 from dpfix.engine.api import FileResult, Result, Settings, SettingsError, check
 from dpfix.engine.git import GitError
 from dpfix.source.errors import SourceError
-from dpfix.source.storage import document_from, write_atomically
+from dpfix.source.storage import document_from
 
 _EXPECTED_ERRORS = (BatchError, GitError, OSError, SettingsError, SourceError)
 
@@ -29,12 +33,15 @@ class Migration:
 
     def run(self, repository: Repository) -> Outcome:
         """A failure is part of the outcome, so that the batch goes on."""
+        journal = Journal(self.out)
         try:
             folder = self._folder(repository)
-            outcome = self._patch(repository, folder)
+            outcome = self._patch(repository, folder, journal)
+            if not outcome.patch and journal.has_foreign_patch(repository.name):
+                self.note(f"{patch_name(repository.name)} is not from this run, and was left alone")
         except Exception as error:
-            # An earlier run's patch must not pass for this one's.
-            (self.out / patch_name(repository.name)).unlink(missing_ok=True)
+            with suppress(OSError):  # an earlier run's patch must not pass for this one's
+                journal.remove_patch(repository.name)
             return Outcome(repository.name, repository.source, error=_describe(error))
         if self.branch and outcome.diffs:
             try:
@@ -46,17 +53,18 @@ class Migration:
         return outcome
 
     def _folder(self, repository: Repository) -> Path:
+        if repository.problem:
+            raise BatchError(repository.problem)
         location = repository.location
         if isinstance(location, str):
-            folder = self.out / "clones" / repository.name
+            folder = self.out / CLONES / repository.name
             check_out(location, folder, self.note)
             return folder
-        if not location.is_dir():
-            raise BatchError("not a folder" if location.exists() else "no such folder")
+        if not os.path.isdir(location):
+            raise BatchError("not a folder" if os.path.exists(location) else "no such folder")
         return location
 
-    def _patch(self, repository: Repository, folder: Path) -> Outcome:
-        journal = Journal(self.out)
+    def _patch(self, repository: Repository, folder: Path, journal: Journal) -> Outcome:
         inputs = digest_inputs(repository.source, folder, cache(self.settings_for))
         if outcome := journal.recall(repository.name, inputs):
             self.note("unchanged since the last run")
@@ -65,18 +73,13 @@ class Migration:
         outcome = Outcome(
             repository.name,
             repository.source,
-            files=len(result.files) + len(result.skipped),
+            files=len({file.path for file in result.files} | {s.path for s in result.skipped}),
             fixed=tuple(result.fixed),
             remaining=tuple(result.remaining_and_notes),
             skipped=result.skipped,
             diffs=tuple(_readable(file) for file in result.files if file.patch),
         )
-        path = self.out / patch_name(repository.name)
-        if result.patch:
-            write_atomically(path, result.patch)
-        else:
-            path.unlink(missing_ok=True)
-        journal.record(outcome, inputs)
+        journal.record(outcome, inputs, result.patch)
         return outcome
 
     def _analyse(self, folder: Path) -> Result:

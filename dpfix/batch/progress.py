@@ -3,7 +3,7 @@
 import typer
 
 from dpfix.batch.outcome import Outcome, Status
-from dpfix.report.style import printable
+from dpfix.report.style import log_line
 
 _COLOURS: dict[Status, str] = {
     "clean": "green",
@@ -28,19 +28,19 @@ class Progress:
             self._begin(name)
 
     def note(self, text: str) -> None:
-        self._notes.append(f" ({printable(text)})")
+        self._notes.append(f" ({log_line(text)})")
 
     def finish(self, outcome: Outcome) -> None:
         if self._quiet:
             if outcome.status not in ("failed", "incomplete"):
                 return
             self._begin(outcome.name)
-        result = typer.style(printable(_describe(outcome)), fg=_COLOURS[outcome.status])
+        result = typer.style(log_line(_describe(outcome)), fg=_COLOURS[outcome.status])
         typer.echo(result + "".join(self._notes), err=True)
 
     def _begin(self, name: str) -> None:
         counter = f"{self._started:>{len(str(self._total))}}/{self._total}"
-        typer.echo(f"[{counter}] {printable(name)}: ", nl=False, err=True)
+        typer.echo(f"[{counter}] {log_line(name)}: ", nl=False, err=True)
 
 
 def _describe(outcome: Outcome) -> str:

@@ -12,6 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 
 import dpfix
 from dpfix.batch.outcome import Outcome, patch_name
+from dpfix.batch.output import STATE, in_the_way, is_foreign, require_own
 from dpfix.engine.project import Project
 from dpfix.engine.roots import RootFinder
 from dpfix.engine.settings import Settings
@@ -27,32 +28,59 @@ class _Record:
 
 
 class Journal:
-    """One record for each repository, in a hidden folder of the output."""
+    """Each repository's patch, and a record of it in a hidden folder of the output."""
 
     def __init__(self, out: Path) -> None:
         self._out = out
-        self._folder = out / ".state"
+        self._folder = out / STATE
 
     def recall(self, name: str, inputs: str) -> Outcome | None:
         """None unless the record is readable, current, and its patch is still there."""
+        record, path = self._read(name), self._out / patch_name(name)
+        if record is None or record.inputs != inputs:
+            return None
+        is_intact = not record.patch or (
+            path.is_file() and _digest(path.read_bytes()) == record.patch
+        )
+        return record.outcome if is_intact else None
+
+    def record(self, outcome: Outcome, inputs: str, patch: bytes) -> None:
+        """Stores the patch too, or removes an earlier run's if this one is empty."""
+        name = outcome.name
+        require_own(self._path(name), b'{"version": ')
+        if not patch:
+            self.remove_patch(name)
+        elif self.has_foreign_patch(name, patch):
+            raise in_the_way(self._out / patch_name(name))
+        else:
+            write_atomically(self._out / patch_name(name), patch)
+        record = _Record(1, inputs, _digest(patch) if patch else "", outcome)
+        self._folder.mkdir(exist_ok=True)
+        write_atomically(self._path(name), json.dumps(asdict(record)).encode())
+
+    def remove_patch(self, name: str) -> None:
+        if not self.has_foreign_patch(name):
+            (self._out / patch_name(name)).unlink(missing_ok=True)
+
+    def has_foreign_patch(self, name: str, new: bytes | None = None) -> bool:
+        """Whether the patch file holds something else than the recorded patch, or the `new` one."""
+        record = self._read(name)
+        recorded = record.patch if record else None
+        path = self._out / patch_name(name)
+        return is_foreign(path, lambda content: content == new or _digest(content) == recorded)
+
+    def _read(self, name: str) -> _Record | None:
         try:
-            record = TypeAdapter(_Record).validate_json(self._path(name).read_bytes())
-            is_current = (record.inputs, record.patch) == (inputs, self._patch_digest(name))
+            return TypeAdapter(_Record).validate_json(self._path(name).read_bytes())
         except (OSError, ValidationError):
             return None
-        return record.outcome if is_current else None
-
-    def record(self, outcome: Outcome, inputs: str) -> None:
-        record = _Record(1, inputs, self._patch_digest(outcome.name), outcome)
-        self._folder.mkdir(exist_ok=True)
-        write_atomically(self._path(outcome.name), json.dumps(asdict(record)).encode())
 
     def _path(self, name: str) -> Path:
         return self._folder / f"{name}.json"
 
-    def _patch_digest(self, name: str) -> str:
-        path = self._out / patch_name(name)
-        return hashlib.sha256(path.read_bytes()).hexdigest() if path.exists() else ""
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
 def digest_inputs(source: str, folder: Path, settings_for: Callable[[Path], Settings]) -> str:
@@ -63,7 +91,7 @@ def digest_inputs(source: str, folder: Path, settings_for: Callable[[Path], Sett
     settings = [settings_for(each) for each in folders]
     files = code | {each.baseline for each in settings if each.baseline and each.baseline.exists()}
     inputs = (source, _own_stamps(), settings, [_stamp(path) for path in sorted(files)])
-    return hashlib.sha256(ascii(inputs).encode()).hexdigest()
+    return _digest(ascii(inputs).encode())
 
 
 @cache

@@ -88,4 +88,6 @@ def is_inside_repository(path: str) -> bool:
 def _reason(stderr: bytes) -> str:
     lines = stderr.decode(errors="replace").strip().splitlines()
     errors = [line.partition(": ")[2] for line in lines if line.startswith(("fatal: ", "error: "))]
-    return next(iter(errors or lines), "")
+    reason = next(iter(errors or lines), "")
+    remedy = next((line.strip() for line in lines if "--add safe.directory" in line), None)
+    return f"{reason}; if you trust it, run: {remedy}" if remedy else reason

@@ -1,4 +1,4 @@
-"""Colour, and text that is safe to send to a terminal."""
+"""Colour, and text that is safe to send to a terminal or a CI log."""
 
 import os
 import re
@@ -8,6 +8,8 @@ from typing import TextIO
 BOLD, DIM, RED, GREEN, YELLOW, BLUE, CYAN = "1", "2", "31", "32", "33", "34", "36"
 
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f]")
+# A CI runner obeys `::name::` at the start of a line, and `##[name]` anywhere in one.
+_COMMAND = re.compile(r"^\s*:(?=:)|##(?=(?:vso)?\[)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -27,3 +29,12 @@ class Style:
 def printable(text: str) -> str:
     """One line of the same length, with no escape sequence of the user's in it."""
     return _CONTROL.sub(" ", text)
+
+
+def without_commands(text: str) -> str:
+    """Puts a space into whatever a CI runner would take for a command."""
+    return _COMMAND.sub(r"\g<0> ", text)
+
+
+def log_line(text: str) -> str:
+    return without_commands(printable(text))

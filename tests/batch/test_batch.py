@@ -79,7 +79,7 @@ def test_another_urls_clone_is_not_mistaken_for_this_ones(batch):
 
 
 def test_names_are_distinct_and_hold_no_credentials(tmp_path):
-    arguments = ["a/lab", "b/Lab", "./a/lab/", "file://me:secret@/lab.git/", "me@host:..", "out"]
+    arguments = ["a/lab", "b/Lab", "./a/lab/", "file://me:secret@/lab.git/", "me@host:.."]
     repositories = list_repositories(arguments, Path("out"))
     assert [each.name for each in repositories] == ["lab", "Lab-2", "lab-3", "repository"]
     assert repositories[2].source == "file:///lab.git/"
@@ -140,3 +140,34 @@ def test_a_note_leaves_a_repository_clean(batch):
         assert (entry["status"], entry["remaining"]) == ("clean", [])
         assert [note["code"] for note in entry["notes"]] == ["DPF405"]
         assert "<h3>Notes (1)</h3>" in (batch.out / "report.html").read_text()
+
+
+@pytest.mark.parametrize("line", ['"my lab"', "'my lab'", "my lab  # ours", '"my lab" # ours'])
+def test_a_line_of_a_list_may_have_quotes_and_a_comment(batch, line):
+    write_files(".", {"my lab/net.py": BROKEN, "try #2/net.py": FIXED, "list": f"{line}\ntry #2"})
+    batch("list")
+    assert batch.column("status") == {"my lab": "patched", "try #2": "clean"}
+
+
+@pytest.mark.parametrize("name", ["README.md", "notes.txt", "setup.py", "weights.bin"])
+def test_a_stray_file_among_the_folders_fails_alone(batch, name):
+    content = b"\x80\x02" if name == "weights.bin" else "Our módels are here. " * 300
+    write_files(".", {"lab/net.py": BROKEN, name: content})
+    assert batch(name, "lab").exit_code == 2
+    assert list(batch.column("status").values()) == ["failed", "patched"]
+
+
+@pytest.mark.parametrize(
+    ("is_committed", "reason"), [(False, "uncommitted changes"), (True, "commits of its own")]
+)
+def test_work_in_a_clone_is_kept_and_named_as_the_obstacle(batch, is_committed, reason):
+    origin = Repo("lab", {"net.py": BROKEN})
+    url = origin.path.resolve().as_uri()
+    batch(url)
+    write_files("out/clones/lab", {"net.py": FIXED})
+    if is_committed:
+        origin.git("-C", "../out/clones/lab", "commit", "--all", "--message=Fix")
+    origin.commit({"net.py": BROKEN + "# more\n"})
+    batch(url)
+    assert reason in batch.column("error")["lab"]
+    assert Path("out/clones/lab/net.py").read_text() == FIXED

@@ -83,3 +83,11 @@ def test_a_migration_brings_its_new_file_to_the_branch_and_the_patch(batch):
     assert not Path("lab/multi_gpu.py").exists()
     repo.git("apply", "--index", "../out/lab.patch")
     assert repo.git("diff", "fix") == ""
+
+
+def test_gits_refusal_of_another_users_repository_is_passed_on(batch, monkeypatch):
+    repo = Repo("lab", {"net.py": BROKEN})
+    monkeypatch.setenv("GIT_TEST_ASSUME_DIFFERENT_OWNER", "1")
+    batch(repo.path, "--branch", "fixes")
+    assert "git config --global --add safe.directory" in batch.column("error")["lab"]
+    assert batch.column("patch") == {"lab": "lab.patch"}

@@ -55,7 +55,6 @@ def test_an_interrupted_run_resumes_and_ends_as_an_unbroken_one(batch, spy):
         {"b/new.py": ""},
         {"b/pyproject.toml": "[tool.dpfix]\nassume-wrapped = true\n"},
         {"out/b.patch": None},
-        {"out/b.patch": "edited"},
         {"out/.state/b.json": '{"version": 1, "inp'},
         {"out/.state/b.json": '{"version": 2}'},
     ],
