@@ -19,7 +19,6 @@ runs:
       uses: actions/setup-python@v6
       with:
         python-version: "3.11"
-        update-environment: false
 
     # Outside the workspace and with -I, so that a pull request's own pip.py is never imported.
     - name: Install dpfix

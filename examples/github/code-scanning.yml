@@ -6,6 +6,7 @@ on:
     branches: [main]
 
 permissions:
+  actions: read # the upload needs this in a private repository
   contents: read
   security-events: write
 
