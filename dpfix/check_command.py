@@ -13,7 +13,7 @@ from dpfix.engine.baseline import write_baseline
 from dpfix.engine.findings import Finding
 from dpfix.engine.overrides import Overrides
 from dpfix.report import summary, text
-from dpfix.report.style import Style, printable
+from dpfix.report.style import Style, log_line, without_commands
 
 CLEAN, FINDINGS, ERROR = 0, 1, 2
 
@@ -120,7 +120,8 @@ def _report(request: Request, result: Result) -> None:
 
     if talkative and not request.statistics:
         added = {file.path for file in result.files if file.is_new}
-        sys.stderr.write(text.render_fixed(result.fixed, added, Style.of(sys.stderr)))
+        fixes = text.render_fixed(result.fixed, added, Style.of(sys.stderr))
+        sys.stderr.write(without_commands(fixes))
     findings = result.remaining_and_notes if request.fix else result.unfixed
     if request.diff and (request.statistics or not request.for_people):
         findings = result.findings_and_notes
@@ -136,11 +137,13 @@ def _render(request: Request, findings: list[Finding], result: Result, stream: T
     if request.statistics:
         return summary.render_statistics(findings)
     if request.output_format == "full":
-        return text.render_full(findings, Style.of(stream))
+        return without_commands(text.render_full(findings, Style.of(stream)))
     if request.output_format == "concise":
-        return text.render_concise(findings, Style.of(stream))
+        return without_commands(text.render_concise(findings, Style.of(stream)))
     module = import_module(f"dpfix.report.{request.output_format}")
-    return str(module.render(findings, result.skipped))
+    report = str(module.render(findings, result.skipped))
+    # The others are JSON, where an escape keeps the value and hides `##[name]` from a CI runner.
+    return report if request.output_format == "github" else report.replace("##", "#\\u0023")
 
 
 def _report_skipped(result: Result) -> None:
@@ -149,7 +152,7 @@ def _report_skipped(result: Result) -> None:
 
 
 def _say(problem: str) -> None:
-    print(f"dpfix: {printable(problem)}", file=sys.stderr)
+    print(f"dpfix: {log_line(problem)}", file=sys.stderr)
 
 
 def _write_bytes(data: bytes) -> None:

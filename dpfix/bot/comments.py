@@ -127,12 +127,11 @@ class Writer:
 
     def _link(self, place: Finding | Related) -> str:
         label = code(f"{place.path}:{place.line}")
-        if not self._repository_url:
-            return label
-        path = quote(place.path, errors="replace")
-        return (
-            f"[{label}]({self._repository_url}/blob/{self._review.head_sha}/{path}#L{place.line})"
-        )
+        if self._repository_url:
+            path = quote(place.path, errors="replace")
+            url = f"{self._repository_url}/blob/{self._review.head_sha}/{path}#L{place.line}"
+            label = f"[{label}]({url})"
+        return f"{label} ({place.in_cell})" if place.in_cell else label
 
 
 def _heading(finding: Finding) -> str:

@@ -8,16 +8,15 @@ import typer
 from dpfix.bot.errors import BotError
 from dpfix.bot.review import Review
 from dpfix.report import github
+from dpfix.report.style import without_commands
 
-# The runner obeys `::name::` at the start of a line, and the older `##[name]` anywhere in one.
-_COMMAND = re.compile(r"^\s*:(?=:)|##(?=\[)", re.MULTILINE)
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def show(text: str, *, err: bool = False) -> None:
     """Prints text that may come from the pull request, as no command to runner or terminal."""
     text = _CONTROL.sub("\ufffd", text.replace("\r\n", "\n"))
-    typer.echo(_COMMAND.sub(r"\g<0> ", text), err=err)
+    typer.echo(without_commands(text), err=err)
 
 
 def say(message: str) -> None:

@@ -10,6 +10,7 @@ from dpfix.bot.trees import Trees
 from dpfix.engine.api import Result, Settings, SettingsError, check, check_with_needed
 from dpfix.engine.baseline import read_fingerprints, write_baseline
 from dpfix.engine.findings import Finding
+from dpfix.engine.results import FileResult
 
 SettingsFor = Callable[[Path], Settings]
 
@@ -26,10 +27,10 @@ def survey(trees: Trees, changes: Sequence[ChangedFile], settings_for: SettingsF
 def _survey(
     trees: Trees, head: Path, changes: Mapping[str, ChangedFile], settings_for: SettingsFor
 ) -> Result:
-    def with_baseline(baseline: Path | None) -> SettingsFor:
-        return lambda folder: replace(settings_for(folder), baseline=baseline)
+    def with_baselines(baselines: Mapping[Path, Path]) -> SettingsFor:
+        return lambda folder: replace(settings_for(folder), baseline=baselines.get(folder))
 
-    everything = check([head], with_baseline(None), cwd=head, jobs=None, patch=False)
+    everything = check([head], with_baselines({}), cwd=head, jobs=None, patch=False)
     old = _baselined(everything, settings_for)
     untouched = [
         f for f in everything.findings_and_notes if not _is_touched(f, changes) and f not in old
@@ -37,23 +38,34 @@ def _survey(
     if untouched:
         with trees.base(head) as base:
             paths = {_old_place(finding, changes)[0] for finding in untouched}
-            before = check(paths, with_baseline(None), cwd=base, jobs=None, patch=False)
+            before = check(paths, with_baselines({}), cwd=base, jobs=None, patch=False)
         old |= _found_before(untouched, before, changes)
 
     # With the old findings as its baseline, the engine patches only the new ones.
-    baseline = head / ".git" / "baseline.json"
-    files = [replace(f, findings=tuple(old.intersection(f.findings))) for f in everything.files]
-    write_baseline(baseline, Result(tuple(files), ()))
+    baselines = _write_baselines(everything, old, head / ".git")
     targets = {
         head / finding.path for finding in everything.findings_and_notes if finding not in old
     }
     # A fix may need a file that the pull request leaves alone.
     checked = {file.absolute_path for file in everything.files}
     new = check_with_needed(
-        targets, with_baseline(baseline), checked.__contains__, cwd=head, jobs=None
+        targets, with_baselines(baselines), checked.__contains__, cwd=head, jobs=None
     )
     unread = [file for file in everything.skipped if file.path in changes]
     return replace(new, skipped=(*unread, *new.skipped))
+
+
+def _write_baselines(result: Result, old: set[Finding], store: Path) -> dict[Path, Path]:
+    """One for each folder, since equal files of two sub-projects have equal fingerprints."""
+    by_folder: dict[Path, list[FileResult]] = {}
+    for file in result.files:
+        if findings := tuple(old.intersection(file.findings)):
+            known = replace(file, findings=findings)
+            by_folder.setdefault(file.absolute_path.parent, []).append(known)
+    baselines = {folder: store / f"baseline-{n}.json" for n, folder in enumerate(by_folder)}
+    for folder, files in by_folder.items():
+        write_baseline(baselines[folder], Result(tuple(files), ()))
+    return baselines
 
 
 def _baselined(result: Result, settings_for: SettingsFor) -> set[Finding]:
@@ -83,11 +95,11 @@ def _found_before(
         for f in before.findings_and_notes
         if f.path not in untraceable
     }
-    fingerprints = {f.fingerprint for f in before.findings_and_notes}
+    fingerprints = {(f.path, f.fingerprint) for f in before.findings_and_notes}
     return {
         finding
         for finding in findings
-        if finding.fingerprint in fingerprints
+        if (_old_place(finding, changes)[0], finding.fingerprint) in fingerprints
         or (finding.code, *_old_place(finding, changes), finding.column) in places
     }
 

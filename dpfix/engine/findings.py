@@ -9,12 +9,25 @@ Ranges = tuple[tuple[Path, int, int], ...]
 """Parts of the Python text of files, each with its start and end."""
 
 
+class _Place:
+    cell: int | None
+    cell_line: int | None
+    """The line within the notebook's cell, from 1. Results of early releases lack it."""
+
+    @property
+    def in_cell(self) -> str:
+        """Such as "cell 3, line 7". Empty outside a notebook."""
+        parts = {"cell": self.cell, "line": self.cell_line}
+        return ", ".join(f"{word} {number}" for word, number in parts.items() if number)
+
+
 @dataclass(frozen=True)
-class Related:
+class Related(_Place):
     path: str
     line: int
     message: str
     cell: int | None = None
+    cell_line: int | None = None
 
 
 @dataclass(frozen=True)
@@ -70,7 +83,7 @@ class Excerpt:
 
 
 @dataclass(frozen=True)
-class Finding:
+class Finding(_Place):
     code: str
     severity: Severity
     message: str
@@ -90,6 +103,7 @@ class Finding:
     """The qualified name of the enclosing function or class."""
     cause: Related | None = None
     """One of `related` that other findings may have in common."""
+    cell_line: int | None = None
 
     @property
     def is_warning(self) -> bool:

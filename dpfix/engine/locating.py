@@ -36,7 +36,9 @@ def locate(
         other = note.source.document
         path = name if note.source.path == source.path else display_path(note.source.path, cwd)
         line, _ = other.position(other.stored_offset(note.offset))
-        return Related(path, line, note.message, other.cell(note.offset))
+        return Related(
+            path, line, note.message, other.cell(note.offset), other.cell_line(note.offset)
+        )
 
     return Finding(
         code=diagnostic.code,
@@ -52,6 +54,7 @@ def locate(
         advice=diagnostic.advice,
         fingerprint=fingerprint,
         cell=document.cell(diagnostic.start),
+        cell_line=document.cell_line(diagnostic.start),
         excerpt=_excerpt(source.text, diagnostic.start, diagnostic.end),
         scope=diagnostic.scope,
         cause=related(diagnostic.cause) if diagnostic.cause else None,

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 
 from dpfix.engine.findings import Finding, Skipped
+from dpfix.report.places import place_of
+from dpfix.report.style import printable
 
 _LEVELS = {"error": "error", "portability": "warning", "warning": "warning", "note": "notice"}
 _MESSAGE_ESCAPES = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})
@@ -20,8 +22,8 @@ def _annotate_finding(finding: Finding) -> str:
         place |= {"col": finding.column, "endColumn": finding.end_column}
     # The job log shows only the message, so it repeats the place.
     lines = [
-        f"{finding.path}:{finding.line}:{finding.column}: {finding.code} {finding.message}",
-        *(f"{note.path}:{note.line}: {note.message}" for note in finding.related),
+        f"{place_of(finding)} {finding.code} {finding.message}",
+        *(f"{place_of(note)} {note.message}" for note in finding.related),
     ]
     if finding.fix:
         lines.append(f"{finding.fix.safety.capitalize()} fix: {finding.fix.full_note}")
@@ -46,4 +48,5 @@ def _command(level: str, properties: dict[str, object], message: str) -> str:
     pairs = (
         f"{key}={str(value).translate(_PROPERTY_ESCAPES)}" for key, value in properties.items()
     )
-    return f"::{level} {','.join(pairs)}::{message.translate(_MESSAGE_ESCAPES)}\n"
+    # The format has no escape for other control characters.
+    return printable(f"::{level} {','.join(pairs)}::{message.translate(_MESSAGE_ESCAPES)}") + "\n"

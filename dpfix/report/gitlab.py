@@ -18,8 +18,11 @@ def render(findings: Sequence[Finding], skipped: Sequence[Skipped]) -> str:
 def _finding_issue(finding: Finding) -> dict[str, object]:
     return {
         "check_name": finding.code,
-        "description": f"{finding.code}: {finding.full_message}",
-        "fingerprint": finding.fingerprint,
+        "description": ": ".join(
+            filter(None, [finding.code, finding.in_cell, finding.full_message])
+        ),
+        # A finding's own is the same in equal files of two sub-projects, and GitLab shows only one.
+        "fingerprint": _digest(f"{finding.path}\0{finding.fingerprint}"),
         "severity": _SEVERITIES[finding.severity],
         "location": {
             "path": finding.path,
@@ -33,7 +36,11 @@ def _skipped_issue(skipped: Skipped) -> dict[str, object]:
     return {
         "check_name": "not-analysed",
         "description": f"dpfix did not analyse this file: {skipped.reason}",
-        "fingerprint": hashlib.sha256(os.fsencode(skipped.path)).hexdigest(),
+        "fingerprint": _digest(skipped.path),
         "severity": "major",
         "location": {"path": skipped.path, "lines": {"begin": 1}},
     }
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()

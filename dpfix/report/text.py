@@ -5,7 +5,8 @@ import textwrap
 import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 
-from dpfix.engine.findings import Excerpt, Finding
+from dpfix.engine.findings import Excerpt, Finding, Related
+from dpfix.report.places import place_of
 from dpfix.report.style import BLUE, BOLD, CYAN, DIM, GREEN, RED, YELLOW, Style, printable
 
 _WIDTH = 100
@@ -77,9 +78,8 @@ def colour_patch(patch: bytes, style: Style) -> bytes:
     return "\n".join(map(colour, patch.decode(errors="replace").split("\n"))).encode()
 
 
-def _place(finding: Finding) -> str:
-    cell = "" if finding.cell is None else f" cell {finding.cell}:"
-    return f"{printable(finding.path)}:{finding.line}:{finding.column}:{cell}"
+def _place(at: Finding | Related) -> str:
+    return printable(place_of(at))
 
 
 def _colour(finding: Finding) -> str:
@@ -98,13 +98,11 @@ def _heading(finding: Finding, style: Style) -> str:
 def _full(group: list[Finding], style: Style) -> Iterator[str]:
     finding, *others = group
     yield f"{_heading(finding, style)} {printable(finding.message)}"
-    margin = " " * (len(str(finding.line + _MAX_EXCERPT_LINES)) + 1)
+    margin = " " * (len(str((finding.cell_line or finding.line) + _MAX_EXCERPT_LINES)) + 1)
     if finding.excerpt:
         yield from _excerpt(finding, finding.excerpt, margin, style)
     for related in finding.related:
-        cell = "" if related.cell is None else f" cell {related.cell}:"
-        place = f"{printable(related.path)}:{related.line}:{cell}"
-        yield f"{margin} {style('=', BLUE)} {place} {printable(related.message)}"
+        yield f"{margin} {style('=', BLUE)} {_place(related)} {printable(related.message)}"
     for other in others:
         code = other.excerpt.text.partition("\n")[0].strip() if other.excerpt else ""
         shown = textwrap.shorten(printable(code), _WIDTH, placeholder="...")
@@ -135,8 +133,7 @@ def _excerpt(finding: Finding, excerpt: Excerpt, margin: str, style: Style) -> I
     for index, line in enumerate(lines[:_MAX_EXCERPT_LINES]):
         start = excerpt.start if index == 0 else len(line) - len(line.lstrip())
         before, marked, after = _cut(line, start, excerpt.end - offset)
-        # A notebook may store several lines of code on one line of its file.
-        number = str(min(finding.line + index, finding.end_line)).rjust(len(margin))
+        number = str((finding.cell_line or finding.line) + index).rjust(len(margin))
         yield f"{style(number, BLUE)} {bar} {before}{marked}{after}".rstrip()
         if marked.strip():
             carets = style("^" * _columns(marked), BOLD, _colour(finding))

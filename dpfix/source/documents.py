@@ -61,6 +61,10 @@ class Document:
         """The number of the notebook cell that holds an index into `text`."""
         return None
 
+    def cell_line(self, offset: int) -> int | None:
+        """The line of that index within its cell, from 1."""
+        return None
+
     @property
     def cell_ranges(self) -> list[tuple[int, int]]:
         """Where each notebook cell lies in `text`."""

@@ -26,8 +26,8 @@ class _Cell:
     start: int
     end: int
     """`start` and `end` are indices into the notebook's Python text."""
-    skipped: int
-    """The length of a first line such as `%%time`, which is left out of that text."""
+    header: str
+    """First lines such as `%%time`, which are left out of that text."""
     source: int
     strings: list[tuple[int, int]]
     """`source` and `strings` say where the cell's source, and each string of it, are stored."""
@@ -40,10 +40,14 @@ class Notebook(Document):
         cell = self._cell_at(offset)
         if cell.number not in self._offsets:
             self._offsets[cell.number] = [*self._character_offsets(cell), cell.strings[-1][1] - 1]
-        return self._offsets[cell.number][cell.skipped + min(offset, cell.end) - cell.start]
+        return self._offsets[cell.number][len(cell.header) + min(offset, cell.end) - cell.start]
 
     def cell(self, offset: int) -> int:
         return self._cell_at(offset).number
+
+    def cell_line(self, offset: int) -> int:
+        cell = self._cell_at(offset)
+        return cell.header.count("\n") + self.text.count("\n", cell.start, offset) + 1
 
     @property
     def cell_ranges(self) -> list[tuple[int, int]]:
@@ -61,9 +65,10 @@ class Notebook(Document):
         for number, source, strings in self._code_cells():
             code = "".join(LINE_END.sub("\n", json.loads(self.stored[a:b])) for a, b in strings)
             skipped = python_start(code)
-            if code := code[skipped:]:
+            header, code = code[:skipped], code[skipped:]
+            if code:
                 end = length + len(code)
-                self._cells.append(_Cell(number, length, end, skipped, source, strings))
+                self._cells.append(_Cell(number, length, end, header, source, strings))
                 pieces.append(code + _CELL_BREAK)
                 length = end + len(_CELL_BREAK)
         return "".join(pieces)

@@ -127,8 +127,8 @@ def _describe(error: SyntaxError, document: Document) -> str:
     offset = line_starts(document.text)[index]
     line, _ = document.position(document.stored_offset(offset))
     cell = document.cell(offset)
-    place = f"line {line}" if cell is None else f"line {line} (cell {cell})"
-    reason = f"syntax error at {place}: {error.msg}"
+    within = "" if cell is None else f" (cell {cell}, line {document.cell_line(offset)})"
+    reason = f"syntax error at line {line}{within}: {error.msg}"
     needed = [version for pattern, version in _NEWER_SYNTAX if re.search(pattern, lines[index])]
     if needed and max(needed) > sys.version_info[:2]:
         python = "Python {}.{}".format(*max(needed))

@@ -185,3 +185,10 @@ def test_an_unsafe_fix_is_one_click_away_only_on_request(github, workflow, flags
     (comment,) = github.inline
     assert "Unsafe fix" in comment["body"]
     assert "print(net.module.fc)" in fenced(comment["body"], language)[0]
+
+
+def test_an_old_fault_does_not_hide_its_copy_in_another_sub_project(github, workflow):
+    workflow.land({"a/pyproject.toml": "", "a/net.py": BROKEN})
+    workflow.push({"b/pyproject.toml": "", "b/net.py": BROKEN})
+    assert workflow.run().exit_code == 1
+    assert places(github) == [("b/net.py", FAULT_LINE)]

@@ -124,7 +124,7 @@ def test_a_notebook_without_python_is_clean(toy, content):
         (b"[]", "cells are missing or malformed"),
         (b'{"cells": {}}', "cells are missing or malformed"),
         (b'{"cells": [{"cell_type": "code", "source": [1]}]}', "cells are missing or malformed"),
-        (notebook("x = 1", "def f(:"), "(cell 2)"),
+        (notebook("x = 1", "def f(:"), "(cell 2, line 1)"),
     ],
 )
 def test_a_damaged_notebook_is_skipped(toy, content, reason):
