@@ -26,8 +26,16 @@ class Patterns:
             return None
         return self._spec.check_file(name[len(prefix) :] + ("/" if is_folder else "")).include
 
+    def own_verdict(self, path: Path, is_folder: bool) -> bool | None:
+        """As `verdict`, but as git judges a folder: pathspec does not let `!*/` take back `*`."""
+        return (self._for_folders if is_folder else self).verdict(path, is_folder=False)
+
     def malformed(self) -> list[str]:
         return [line for line in self.lines if _compile([line]) is None]
+
+    @cached_property
+    def _for_folders(self) -> "Patterns":
+        return Patterns(self.base, tuple(re.sub(r"/\s*$", "", line) for line in self.lines))
 
     @cached_property
     def _spec(self) -> "GitIgnoreSpec":

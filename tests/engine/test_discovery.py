@@ -67,3 +67,31 @@ def test_exclude(toy, pattern):
     assert toy.paths("--exclude", pattern) == ["a.py"]
     assert toy.paths("--exclude", pattern, "pkg/vendor/b.py") == ["pkg/vendor/b.py"]
     assert toy.paths("--exclude", pattern, "--force-exclude", "pkg/vendor/b.py") == []
+
+
+@pytest.mark.parametrize("is_a_repository", [True, False])
+@pytest.mark.parametrize("cwd", [".", "pkg"])
+def test_an_allow_list_hides_no_code_that_it_allows(toy, is_a_repository, cwd):
+    if is_a_repository:
+        toy.git("init")
+    toy.write(".gitignore", "*\n!*/\n!*.py\n")
+    plant(toy, "pkg/a.py", "pkg/deep/b.py", "c.ipynb")
+    found = [path.removeprefix("pkg/") for path in toy.paths(cwd=cwd)]
+    assert found == ["a.py", "deep/b.py"]
+
+
+def test_a_repository_within_another_has_its_own_rules(toy):
+    toy.git("init")
+    toy.git("init", "inner")
+    toy.write(".gitignore", "a.py")
+    toy.write("inner/.gitignore", "b.py")
+    plant(toy, "a.py", "b.py", "inner/a.py", "inner/b.py", "new/a.py", "new/b.py")
+    assert toy.paths() == ["b.py", "inner/a.py", "new/b.py"]
+
+
+def test_without_git_the_ignore_files_are_read(toy, monkeypatch):
+    toy.git("init")
+    toy.write(".gitignore", "*_old.py")
+    plant(toy, "pkg/a.py", "pkg/a_old.py")
+    monkeypatch.setenv("PATH", "")
+    assert toy.paths(cwd="pkg") == ["a.py"]
