@@ -1,7 +1,8 @@
 """What `dpfix`, `dpfix --diff` and `dpfix --fix` do with their arguments."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
@@ -13,6 +14,7 @@ from dpfix.engine.baseline import write_baseline
 from dpfix.engine.findings import Finding
 from dpfix.engine.overrides import Overrides
 from dpfix.report import summary, text
+from dpfix.report.progress import progress_line
 from dpfix.report.style import Style, log_line, without_commands
 
 CLEAN, FINDINGS, ERROR = 0, 1, 2
@@ -77,8 +79,15 @@ def _check_usage(request: Request) -> None:
 
 def _check_files(request: Request) -> Result:
     patch = request.diff or request.fix
-    result = api.check(request.targets, request.overrides.resolve(), jobs=request.jobs, patch=patch)
+    result = _check(request, request.overrides.resolve(), patch)
     return api.write_fixes(result) if request.fix else result
+
+
+def _check(request: Request, settings_for: Callable[[Path], Settings], patch: bool) -> Result:
+    with nullcontext() if request.quiet else progress_line(sys.stderr) as progress:
+        return api.check(
+            request.targets, settings_for, jobs=request.jobs, patch=patch, progress=progress
+        )
 
 
 def _check_stdin(request: Request) -> Result:
@@ -102,7 +111,7 @@ def _record_baseline(request: Request, path: Path) -> int:
     def without_baseline(folder: Path) -> Settings:
         return replace(settings_for(folder), baseline=None)
 
-    result = api.check(request.targets, without_baseline, jobs=request.jobs, patch=False)
+    result = _check(request, without_baseline, patch=False)
     write_baseline(path, result)
     _report_skipped(result)
     if not request.quiet:

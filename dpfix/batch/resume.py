@@ -17,6 +17,7 @@ from dpfix.engine.project import Project
 from dpfix.engine.roots import RootFinder
 from dpfix.engine.settings import Settings
 from dpfix.source.storage import write_atomically
+from dpfix.source.written_modules import stored_path
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ def _digest(content: bytes) -> str:
 def digest_inputs(source: str, folder: Path, settings_for: Callable[[Path], Settings]) -> str:
     """Changes when the outcome could: with the code, its context, the settings or dpfix itself."""
     root = RootFinder(folder, [folder]).root_of(folder)
-    code = {*Project(root).paths(), *Project(folder).paths()}
+    code = set(map(stored_path, [*Project(root).paths(), *Project(folder).paths()]))
     folders = sorted({path.parent for path in code if path.is_relative_to(folder)})
     settings = [settings_for(each) for each in folders]
     files = code | {each.baseline for each in settings if each.baseline and each.baseline.exists()}

@@ -1,6 +1,5 @@
 """Decides where each finding is said, and whether its fix is a suggestion or a diff."""
 
-from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -124,9 +123,7 @@ def _common_length(old: list[str], new: list[str]) -> int:
 
 
 def _edits(edits: Iterable[TextEdit], document: Document) -> list[Edit]:
-    def offset(line: int, column: int) -> int:
-        return bisect_left(range(len(document.stored)), (line, column), key=document.position)
-
+    offset = document.offset_at
     return [
         Edit(offset(edit.line, edit.column), offset(edit.end_line, edit.end_column), edit.content)
         for edit in edits

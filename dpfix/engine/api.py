@@ -16,11 +16,14 @@ from dpfix.engine.new_files import with_new_files
 from dpfix.engine.paths import display_path, real_path
 from dpfix.engine.pins import pinned_torch
 from dpfix.engine.project import Project
+from dpfix.engine.rejoining import rejoined
 from dpfix.engine.results import FileResult, Result
 from dpfix.engine.roots import RootFinder
 from dpfix.engine.settings import Settings, SettingsError, load_settings
-from dpfix.engine.tasks import Job
+from dpfix.engine.tasks import Job, OnProgress
 from dpfix.source.rewriting import rewrite_together
+from dpfix.source.storage import modules_in
+from dpfix.source.written_modules import stored_path
 from dpfix.transforms.diagnostic import Destination
 
 __all__ = [
@@ -46,14 +49,16 @@ def check(
     cwd: Path | None = None,
     jobs: int | None = 1,
     patch: bool = True,
+    progress: OnProgress | None = None,
 ) -> Result:
     """Checks files and folders, and works out their patch. Writes nothing.
 
     Paths, given and reported, are relative to `cwd`. `jobs=None` uses all cores where that pays.
     `patch=False` only lists findings, which is quicker. A file that cannot be analysed is listed
-    in `Result.skipped`; bad settings raise `SettingsError`.
+    in `Result.skipped`; bad settings raise `SettingsError`. `progress` is told how many files
+    are done, and of how many.
     """
-    return _check(paths, settings, cwd, jobs, patch)
+    return _check(paths, settings, cwd, jobs, patch, progress=progress)
 
 
 def _check(
@@ -63,6 +68,7 @@ def _check(
     jobs: int | None,
     patch: bool,
     guidance: Guidance | None = None,
+    progress: OnProgress | None = None,
 ) -> Result:
     cwd = real_path(cwd or Path())
     given = [cwd / path for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
@@ -74,8 +80,11 @@ def _check(
     targets = sorted({*targets, *_imported_by(set(targets) & set(named), settings_for, roots)})
     plan = _planner(settings_for, roots, patch)
     planned = (plan(path, display_path(path, cwd)) for path in targets)
-    outcomes = check_jobs([replace(job, guidance=guidance) for job in planned], jobs)
-    outcomes = with_new_files(outcomes, cwd)
+    if guidance:  # it comes from runs, which know only files on disk
+        modules = [replace(job, guidance=guidance) for job in planned]
+    else:
+        modules = [module for job in planned for module in _for_each_module(job)]
+    outcomes = with_new_files(rejoined(check_jobs(modules, jobs, progress), cwd), cwd)
     outcomes += [Skipped(display_path(path, cwd), reason) for path, reason in unreadable]
     return _collect(outcomes)
 
@@ -117,7 +126,7 @@ def check_source(
         raise SettingsError("--to ddp adds a file, so it cannot patch standard input")
     plan = _planner(settings_for, RootFinder(cwd, [path]), patch)
     job = plan(path, display_path(path, cwd) if filename else "-")
-    return _collect(check_jobs([replace(job, data=data)], 1))
+    return _collect(rejoined(check_jobs(_for_each_module(replace(job, data=data)), 1), cwd))
 
 
 def write_fixes(result: Result) -> Result:
@@ -148,8 +157,13 @@ def _imported_by(
     """A migration is of a whole program, so a script's project files are targets too."""
     imports_in = cache(lambda root: Imports(Project(root)))
     for script in (path for path in named if settings_for(path.parent).to):
-        needed = imports_in(roots.root_of(script.parent)).may_be_run_by(script)
+        imports = imports_in(roots.root_of(script.parent))
+        needed = {stored_path(p) for own in modules_in(script) for p in imports.may_be_run_by(own)}
         yield from (path for path in needed if not settings_for(path.parent).excludes(path))
+
+
+def _for_each_module(job: Job) -> list[Job]:
+    return [replace(job, path=path) for path in modules_in(job.path, job.data)]
 
 
 def _per_folder(settings: SettingsSource) -> Callable[[Path], Settings]:

@@ -8,13 +8,14 @@ from dpfix.engine.editable import Editable
 from dpfix.engine.fix_loop import by_hand
 from dpfix.engine.locating import fingerprints
 from dpfix.engine.passes import Diagnostics
-from dpfix.engine.paths import display_path
+from dpfix.engine.paths import display_path, stored_name
 from dpfix.engine.suppression import unsuppressed
 from dpfix.engine.tasks import Job
 from dpfix.source.comments import keeping_comments
 from dpfix.source.edits import Edit
 from dpfix.source.errors import SourceError
 from dpfix.source.files import SourceFile
+from dpfix.source.written_modules import identifying_path, written_name
 from dpfix.transforms.diagnostic import Diagnostic, FileEdits, Fix
 from dpfix.transforms.target import Target
 
@@ -27,7 +28,7 @@ def diagnose(job: Job, program: Program, source: SourceFile) -> Diagnostics:
     if not found:
         return {}
     found.sort(key=lambda d: (d.start, d.end, d.code, d.message))
-    keys = fingerprints(found, source.text, display_path(job.path, job.root))
+    keys = fingerprints(found, source.text, display_path(identifying_path(job.path), job.root))
     return {
         key: _with_storable_fix(diagnostic, source, job.cwd)
         for key, diagnostic in zip(keys, found, strict=True)
@@ -41,7 +42,7 @@ def with_allowed_fix(diagnostic: Diagnostic, job: Job, editable: Editable) -> Di
     if fix is None:
         return diagnostic
     objections = [
-        f"`{display_path(path, job.cwd)}`, {objection}"
+        f"`{stored_name(path, job.cwd)}`, {objection}"
         for path in other_files(diagnostic)
         if (objection := editable.objection(job.path, path, diagnostic.code, fix.safety))
     ]
@@ -60,13 +61,15 @@ def _with_storable_fix(diagnostic: Diagnostic, source: SourceFile, cwd: Path) ->
     fix = diagnostic.fix
     if fix is None:
         return diagnostic
+    if fix.created and any(written_name(file.path) for file, _ in _by_file(fix, source)):
+        return by_hand(diagnostic, fix, "it adds a file, which a `%%writefile` cell cannot hold")
     parts = []
     for file, edits in _by_file(fix, source):
         parts.append(FileEdits(file, keeping_comments(file, edits)))
         try:
             file.document.stored_edits(parts[-1].edits)
         except SourceError as error:
-            where = "" if file is source else f" of `{display_path(file.path, cwd)}`"
+            where = "" if file is source else f" of `{stored_name(file.path, cwd)}`"
             return by_hand(diagnostic, fix, f"{error}{where}")
     own, *others = parts
     elsewhere = sorted((part for part in others if part.edits), key=lambda part: part.source.path)

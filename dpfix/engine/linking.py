@@ -10,14 +10,25 @@ from dpfix.engine.editable import Editable
 from dpfix.engine.findings import Skipped
 from dpfix.engine.pool import run_tasks
 from dpfix.engine.results import FileResult
-from dpfix.engine.tasks import Job, Links, Outcome, Task
+from dpfix.engine.tasks import Job, Links, OnProgress, Outcome, Task
 
 
-def check_jobs(jobs: Sequence[Job], processes: int | None) -> list[FileResult | Skipped]:
+def check_jobs(
+    jobs: Sequence[Job], processes: int | None, on_progress: OnProgress | None = None
+) -> list[FileResult | Skipped]:
     """One result for each job. None depends on the jobs' order, or on the number of processes."""
     progress = _Progress(jobs)
+    done: set[Path] = set()
+
+    def on_done(task: Task) -> None:
+        done.update(task.paths)
+        if on_progress:
+            on_progress(len(done), len(jobs))
+
+    if on_progress:
+        on_progress(0, len(jobs))
     while tasks := progress.tasks():
-        progress.record(list(zip(tasks, run_tasks(tasks, processes), strict=True)))
+        progress.record(list(zip(tasks, run_tasks(tasks, processes, on_done), strict=True)))
     return list(progress.done.values())
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dpfix import transforms
 from dpfix.engine.findings import Excerpt, Finding, ProposedFix, Related, TextEdit
-from dpfix.engine.paths import display_path
+from dpfix.engine.paths import display_path, stored_name
 from dpfix.source.edits import Edit
 from dpfix.source.files import SourceFile
 from dpfix.transforms.diagnostic import Diagnostic, Fix, Note
@@ -34,7 +34,7 @@ def locate(
 
     def related(note: Note) -> Related:
         other = note.source.document
-        path = name if note.source.path == source.path else display_path(note.source.path, cwd)
+        path = name if note.source.path == source.path else stored_name(note.source.path, cwd)
         line, _ = other.position(other.stored_offset(note.offset))
         return Related(
             path, line, note.message, other.cell(note.offset), other.cell_line(note.offset)

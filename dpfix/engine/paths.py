@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from dpfix.source.written_modules import stored_path
+
 
 def real_path(path: Path) -> Path:
     """Absolute and free of links. Unlike `Path.resolve`, it does not raise on a loop."""
@@ -14,3 +16,8 @@ def display_path(path: Path, base: Path) -> str:
         return os.path.relpath(path, base).replace(os.sep, "/")
     except ValueError:  # on another Windows drive
         return path.as_posix()
+
+
+def stored_name(module: Path, base: Path) -> str:
+    """How people see the file that holds a module, which may be a part of a notebook."""
+    return display_path(stored_path(module), base)

@@ -3,7 +3,7 @@
 import os
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from dpfix.engine.checker import MEMORY_BUDGET, Checker
 from dpfix.engine.interpreter import tuned_for_analysis
@@ -13,7 +13,9 @@ _CHARACTERS_PER_PROCESS = 200_000
 """For less code than this, starting a process costs more than it saves."""
 
 
-def run_tasks(tasks: Sequence[Task], processes: int | None) -> list[Outcome]:
+def run_tasks(
+    tasks: Sequence[Task], processes: int | None, on_done: Callable[[Task], None]
+) -> list[Outcome]:
     """One outcome for each task, in order."""
     size = sum(task.size for task in tasks)
     count = min(processes or min(_cores(), size // _CHARACTERS_PER_PROCESS) or 1, len(tasks))
@@ -24,10 +26,14 @@ def run_tasks(tasks: Sequence[Task], processes: int | None) -> list[Outcome]:
     if count > 1 or (fork and size > MEMORY_BUDGET):
         from dpfix.engine.workers import run_in_workers
 
-        done = run_in_workers(tasks, count, fork)
+        done = run_in_workers(tasks, count, fork, on_done)
     checker = Checker()
     with tuned_for_analysis():
-        return [done.get(index) or checker.check(task) for index, task in enumerate(tasks)]
+        for index, task in enumerate(tasks):
+            if index not in done:
+                done[index] = checker.check(task)
+                on_done(task)
+    return [done[index] for index in range(len(tasks))]
 
 
 def _cores() -> int:

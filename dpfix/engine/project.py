@@ -10,7 +10,7 @@ from dpfix.engine.roots import shared_folders
 from dpfix.observations import Observations
 from dpfix.source.errors import SourceError
 from dpfix.source.files import SourceFile
-from dpfix.source.storage import read_document
+from dpfix.source.storage import modules_in, read_document
 
 
 class Project:
@@ -34,7 +34,7 @@ class Project:
                 at_top = is_shared and is_folder and path.parent == self.root
                 return at_top and not os.path.exists(path / "__init__.py")
 
-            self._paths = sorted(walk(self.root, unrelated))
+            self._paths = sorted(m for path in walk(self.root, unrelated) for m in modules_in(path))
         return self._paths
 
     def text(self, path: Path) -> str:

@@ -1,6 +1,7 @@
 """The work that a checker is given, and what it answers."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -64,3 +65,6 @@ class Links:
 
 Outcome = list[FileResult] | Links | Skipped
 """`Skipped` has the first file's name, and stands for the whole task."""
+
+OnProgress = Callable[[int, int], None]
+"""Is told how many files are done, and of how many."""

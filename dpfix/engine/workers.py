@@ -8,7 +8,7 @@ import multiprocessing
 import os
 import signal
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -23,7 +23,9 @@ _FULL = "full"
 """A forked worker's last message. A new fork is far cheaper than freeing millions of objects."""
 
 
-def run_in_workers(tasks: Sequence[Task], count: int, fork: bool) -> dict[int, Outcome]:
+def run_in_workers(
+    tasks: Sequence[Task], count: int, fork: bool, on_done: Callable[[Task], None]
+) -> dict[int, Outcome]:
     """Outcomes by index. Tasks for which no process could be started are left to the caller."""
     done: dict[int, Outcome] = {}
     pending = deque(range(len(tasks)))
@@ -44,9 +46,12 @@ def run_in_workers(tasks: Sequence[Task], count: int, fork: bool) -> dict[int, O
         except (EOFError, OSError):
             index = worker.share.popleft()
             done[index] = Skipped(tasks[index].first.name, worker.cause_of_death())
+            on_done(tasks[index])
         else:
             if outcome != _FULL:
-                done[worker.share.popleft()] = outcome
+                index = worker.share.popleft()
+                done[index] = outcome
+                on_done(tasks[index])
                 return
         pending.extendleft(reversed(worker.share))
         workers.remove(worker)

@@ -57,6 +57,10 @@ class Document:
         line = bisect_right(self._line_starts, offset)
         return line, offset - self._line_starts[line - 1] + 1
 
+    def offset_at(self, line: int, column: int) -> int:
+        """The reverse of `position`."""
+        return self._line_starts[min(line, len(self._line_starts)) - 1] + column - 1
+
     def cell(self, offset: int) -> int | None:
         """The number of the notebook cell that holds an index into `text`."""
         return None
@@ -68,6 +72,11 @@ class Document:
     @property
     def cell_ranges(self) -> list[tuple[int, int]]:
         """Where each notebook cell lies in `text`."""
+        return []
+
+    @property
+    def written_names(self) -> list[str]:
+        """The modules that a notebook's `%%writefile` cells hold."""
         return []
 
     def without_magics(self) -> str:

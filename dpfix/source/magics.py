@@ -1,10 +1,15 @@
 """IPython's additions to Python, masked at equal length so that every offset stays valid."""
 
 import re
+from dataclasses import dataclass
 
 from dpfix.source.lexing import logical_line_end
 
-_CELL_MAGIC = re.compile(r"\s*%%(\w+).*\n?")
+_CELL_MAGIC = re.compile(r"(?:[ \t]*(?:#.*)?\n)*+[ \t]*%%(\w+|!)(.*)\n?")
+"""Colab allows comments above it, such as `#@title`."""
+_WRITING_CELL_MAGICS = {"file", "writefile"}
+_ARGUMENT = re.compile(r"""(["'])(.*?)\1|(\S+)""")
+_IMPORT = re.compile(r"(?m)^(?:from [\w.]+ )?import \w")
 _PYTHON_CELL_MAGICS = {"capture", "debug", "prun", "python", "python3", "time", "timeit"}
 
 _REST = r"(?:\\\n|.)*"
@@ -18,19 +23,51 @@ _MAGIC = re.compile(
     )""",
     re.VERBOSE | re.MULTILINE,
 )
+_PLAIN_MAGIC = re.compile(r"(?m)^[ \t]*(?:![ \t]*[\w./]|%%?[a-z]|pip install )")
 _INDENT = re.compile(r"(?:[ \t]*\n)*([ \t]*)")
 
 
-def python_start(cell: str) -> int:
-    """Where a cell's Python begins: after `%%time`, and never in a `%%bash` cell."""
-    magic = _CELL_MAGIC.match(cell)
-    if magic is None:
-        return 0
-    return magic.end() if magic[1] in _PYTHON_CELL_MAGICS else len(cell)
+@dataclass(frozen=True)
+class Header:
+    """The first lines of a cell, such as `%%time`, after which its Python begins."""
+
+    length: int
+    """All of a cell that holds no Python, such as a `%%bash` cell."""
+    writes: str | None = None
+    """The module that `%%writefile` saves the rest as."""
+    appends: bool = False
+
+
+def header_of(cell: str) -> Header:
+    length = 0
+    while magic := _CELL_MAGIC.match(cell, length):
+        length = magic.end()
+        if magic[1] in _WRITING_CELL_MAGICS:
+            words = [quoted or bare for _, quoted, bare in _ARGUMENT.findall(magic[2])]
+            name = next((word for word in words if not word.startswith("-")), "")
+            if module := _module_name(name, cell[length:]):
+                return Header(length, module, appends=bool({"-a", "--append"} & set(words)))
+        if magic[1] not in _PYTHON_CELL_MAGICS:
+            return Header(len(cell))
+    return Header(length)
+
+
+def _module_name(file: str, content: str) -> str | None:
+    """A relative path that ends in `.py`. A name such as `$script` does not tell what it holds."""
+    parts = [part for part in re.split(r"[/\\]", file) if part not in ("", ".", "..")]
+    name = "/".join(parts)
+    if name.endswith(".py"):
+        return name
+    is_open = parts and ("." not in parts[-1] or name.endswith("}"))
+    return f"{name}.py" if is_open and _IMPORT.search(content) else None
+
+
+def has_magics(text: str) -> bool:
+    """Whether a Python file has a line that plainly comes from a notebook."""
+    return _PLAIN_MAGIC.search(text) is not None
 
 
 def mask_magics(cell: str) -> str:
-    cell = _mask_indent(cell)
     position = 0
     while position < len(cell):
         if timed := _TIMED.match(cell, position):
@@ -42,7 +79,7 @@ def mask_magics(cell: str) -> str:
     return cell
 
 
-def _mask_indent(cell: str) -> str:
+def mask_indent(cell: str) -> str:
     """IPython strips the first line's indent from a cell. Python ignores leading form feeds."""
     match = _INDENT.match(cell)
     if match is None or not match[1]:

@@ -3,15 +3,16 @@
 import json
 import re
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from itertools import count
+from typing import Any, Self
 
 from dpfix.source.documents import LINE_END, Document
-from dpfix.source.edits import Edit
+from dpfix.source.edits import Edit, apply_edits
 from dpfix.source.errors import SourceError
 from dpfix.source.json_spans import elements, members
-from dpfix.source.magics import mask_magics, python_start
+from dpfix.source.magics import header_of, mask_indent, mask_magics
 
 # The blank line tells "after a cell's last line" from "before the next cell's first".
 _CELL_BREAK = "\n\n"
@@ -21,20 +22,38 @@ _STORED_CHARACTER = re.compile(
 
 
 @dataclass(frozen=True)
-class _Cell:
+class _StoredCell:
     number: int
+    source: tuple[int, int]
+    strings: list[tuple[int, int]]
+    """`source` and `strings` say where the cell's source, and each string of it, are stored."""
+
+
+@dataclass(frozen=True)
+class _Cell(_StoredCell):
     start: int
     end: int
     """`start` and `end` are indices into the notebook's Python text."""
     header: str
     """First lines such as `%%time`, which are left out of that text."""
-    source: int
-    strings: list[tuple[int, int]]
-    """`source` and `strings` say where the cell's source, and each string of it, are stored."""
 
 
 class Notebook(Document):
-    """`text` is the code cells in order, with a blank line after each."""
+    """`text` is the code cells in order, with a blank line after each.
+
+    `%%writefile` cells are other modules. With `written`, `text` is the module of that name.
+    """
+
+    def __init__(self, stored: str, codec: str = "utf-8", written: str | None = None) -> None:
+        self._written = written
+        super().__init__(stored, codec)
+
+    @property
+    def written_names(self) -> list[str]:
+        return [name for name in self._modules if name]
+
+    def edited(self, stored_edits: Iterable[Edit]) -> Self:
+        return type(self)(apply_edits(self.stored, stored_edits), self.codec, self._written)
 
     def stored_offset(self, offset: int) -> int:
         cell = self._cell_at(offset)
@@ -54,40 +73,24 @@ class Notebook(Document):
         return [(cell.start, cell.end) for cell in self._cells]
 
     def without_magics(self) -> str:
+        if self._written:
+            return self.text
         cells = (self.text[start:end] for start, end in self.cell_ranges)
-        return "".join(mask_magics(cell) + _CELL_BREAK for cell in cells)
+        return "".join(mask_magics(mask_indent(cell)) + _CELL_BREAK for cell in cells)
 
     def _python_text(self) -> str:
         self._cells: list[_Cell] = []
         self._offsets: dict[int, list[int]] = {}
+        has_python = _holds_python(self.stored[self._bom_length :])
+        self._modules = _modules(self.stored) if has_python else {}
         pieces = []
         length = 0
-        for number, source, strings in self._code_cells():
-            code = "".join(LINE_END.sub("\n", json.loads(self.stored[a:b])) for a, b in strings)
-            skipped = python_start(code)
-            header, code = code[:skipped], code[skipped:]
-            if code:
-                end = length + len(code)
-                self._cells.append(_Cell(number, length, end, header, source, strings))
-                pieces.append(code + _CELL_BREAK)
-                length = end + len(_CELL_BREAK)
+        for cell, header, code in self._modules.get(self._written, ()):
+            end = length + len(code)
+            self._cells.append(_Cell(cell.number, cell.source, cell.strings, length, end, header))
+            pieces.append(code + _CELL_BREAK)
+            length = end + len(_CELL_BREAK)
         return "".join(pieces)
-
-    def _code_cells(self) -> Iterator[tuple[int, int, list[tuple[int, int]]]]:
-        stored = self.stored
-        if not _holds_python(stored[self._bom_length :]):
-            return
-        top = members(stored, stored.index("{"))
-        sheets = [top]
-        if "cells" not in top:
-            sheets = [members(stored, at) for at, _ in elements(stored, top["worksheets"][0])]
-        cells = (at for sheet in sheets for at, _ in elements(stored, sheet["cells"][0]))
-        for number, at in enumerate(cells, 1):
-            fields = members(stored, at)
-            source = fields.get("source") or fields.get("input")
-            if source and json.loads(stored[slice(*fields["cell_type"])]) == "code":
-                is_list = stored[source[0]] == "["
-                yield number, source[0], list(elements(stored, source[0])) if is_list else [source]
 
     def _cell_at(self, offset: int) -> _Cell:
         return self._cells[bisect_right(self._cells, offset, key=lambda cell: cell.start) - 1]
@@ -125,11 +128,48 @@ class Notebook(Document):
     def _line_break(self, cell: _Cell) -> str:
         """What this cell stores between two lines: in a list, each is a string of its own."""
         (first_start, first_end), *others = cell.strings
-        if first_start == cell.source:
+        if first_start == cell.source[0]:
             return "\\n"
         if others:
             return f'\\n"{self.stored[first_end : others[0][0]]}"'
-        return f'\\n",{self.stored[cell.source + 1 : first_start]}"'
+        return f'\\n",{self.stored[cell.source[0] + 1 : first_start]}"'
+
+
+def changed_sources(old: str, new: str) -> list[Edit]:
+    """The edits from one stored notebook to another that differs only in its cells' sources."""
+    pairs = zip(_code_cells(old), _code_cells(new), strict=True)
+    edits = (Edit(*before.source, new[slice(*after.source)]) for before, after in pairs)
+    return [edit for edit in edits if edit.text != old[edit.start : edit.end]]
+
+
+def _modules(stored: str) -> dict[str | None, list[tuple[_StoredCell, str, str]]]:
+    """The cells of each module, with their header and code. None stands for the notebook's own."""
+    modules: dict[str | None, list[tuple[_StoredCell, str, str]]] = {}
+    for cell in _code_cells(stored):
+        text = "".join(LINE_END.sub("\n", json.loads(stored[a:b])) for a, b in cell.strings)
+        header = header_of(text)
+        name = header.writes
+        if name and name in modules and not header.appends:
+            # Imports mean the last version, but each earlier one may be run before that.
+            earlier = (f"{name.removesuffix('.py')} ({number}).py" for number in count(1))
+            modules[next(each for each in earlier if each not in modules)] = modules.pop(name)
+        if code := text[header.length :]:
+            modules.setdefault(name, []).append((cell, text[: header.length], code))
+    return modules
+
+
+def _code_cells(stored: str) -> Iterator[_StoredCell]:
+    top = members(stored, stored.index("{"))
+    sheets = [top]
+    if "cells" not in top:
+        sheets = [members(stored, at) for at, _ in elements(stored, top["worksheets"][0])]
+    cells = (at for sheet in sheets for at, _ in elements(stored, sheet["cells"][0]))
+    for number, at in enumerate(cells, 1):
+        fields = members(stored, at)
+        source = fields.get("source") or fields.get("input")
+        if source and json.loads(stored[slice(*fields["cell_type"])]) == "code":
+            strings = list(elements(stored, source[0])) if stored[source[0]] == "[" else [source]
+            yield _StoredCell(number, source, strings)
 
 
 def _holds_python(stored: str) -> bool:

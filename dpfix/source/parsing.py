@@ -76,6 +76,10 @@ def _parse_document(document: Document) -> tuple[str, ast.Module]:
     try:
         return _parse_any_version(text)
     except SyntaxError:
+        from dpfix.source.magics import has_magics, mask_magics
+
+        if not document.cell_ranges and has_magics(text):  # as Colab exports a notebook
+            return _parse_any_version(mask_magics(text))
         scraps = [(start, end) for start, end in document.cell_ranges if _is_scrap(text[start:end])]
         if not scraps:
             raise

@@ -9,28 +9,35 @@ from dpfix.source.drafts import drafted
 from dpfix.source.encodings import decode
 from dpfix.source.errors import SourceError
 from dpfix.source.limits import MAX_CODE_SIZE, MAX_NOTEBOOK_SIZE, too_large
+from dpfix.source.written_modules import module_paths, stored_path, written_name
 
 
 def read_document(path: Path) -> Document:
+    return document_from(path, _read(stored_path(path)))
+
+
+def modules_in(path: Path, data: bytes | None = None) -> list[Path]:
+    """The paths under which a file is analysed. Only a notebook can have several."""
+    if path.suffix != ".ipynb":
+        return [path]
     try:
-        status = path.stat()
-        if not stat.S_ISREG(status.st_mode):
-            raise SourceError("not a regular file; `-` reads standard input")
-        _check_size(path, status.st_size)
-        return document_from(path, path.read_bytes())
-    except OSError as error:
-        raise SourceError(f"cannot be read: {error.strerror}") from None
+        data = _read(path) if data is None else data
+        is_writing = b"%%writefile" in data or b"%%file" in data
+        return module_paths(path, document_from(path, data).written_names if is_writing else ())
+    except SourceError:  # reading it as one module will tell why
+        return [path]
 
 
 def document_from(path: Path, data: bytes) -> Document:
     """Decodes `data` as the kind of file that `path` names."""
-    _check_size(path, len(data))
-    if path.suffix != ".ipynb":
+    stored = stored_path(path)
+    _check_size(stored, len(data))
+    if stored.suffix != ".ipynb":
         return Document(*decode(data))
 
     from dpfix.source.notebooks import Notebook
 
-    notebook = Notebook(*decode(data))
+    notebook = Notebook(*decode(data), written_name(path))
     if len(notebook.text) > MAX_CODE_SIZE:
         raise SourceError(f"its code is {too_large(MAX_CODE_SIZE)}")
     return notebook
@@ -44,6 +51,17 @@ def write_atomically(path: Path, data: bytes) -> None:
             draft.install()
     except OSError as error:
         raise SourceError(f"not written: {error.strerror}") from None
+
+
+def _read(path: Path) -> bytes:
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise SourceError("not a regular file; `-` reads standard input")
+        _check_size(path, status.st_size)
+        return path.read_bytes()
+    except OSError as error:
+        raise SourceError(f"cannot be read: {error.strerror}") from None
 
 
 def _check_size(path: Path, size: int) -> None:

@@ -268,9 +268,9 @@ def test_the_result_depends_on_neither_processes_nor_order(project, forks):
 
 
 def test_only_linked_files_are_checked_a_second_time(project, monkeypatch):
-    def spy(tasks, processes):
+    def spy(tasks, *others):
         rounds.append([[job.name for job in task.jobs] for task in tasks])
-        return pool.run_tasks(tasks, processes)
+        return pool.run_tasks(tasks, *others)
 
     monkeypatch.setattr(linking, "run_tasks", spy)
     project.write("b.py", "old")

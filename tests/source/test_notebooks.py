@@ -132,3 +132,22 @@ def test_a_damaged_notebook_is_skipped(toy, content, reason):
     run = toy.dpfix()
     assert run.status == 2
     assert reason in run.err
+
+
+@pytest.mark.parametrize("above", ["#@title Setup\n", "\n# @title A\n#@markdown b\n\n", "%%time\n"])
+def test_lines_above_a_cell_magic(toy, above):
+    def cells(code):
+        return notebook(f"{above}%%bash\npython -c 'import torch' <<<x", f"{above}%%time\n{code}")
+
+    assert toy.fixed("a.ipynb", cells("x\ndrop()")) == cells("x")
+
+
+@pytest.mark.parametrize("magic", ["!pip install torch", "%cd ..", "if x:\n    ! ls\ny = !ls"])
+def test_a_notebook_exported_as_python(toy, magic):
+    assert toy.fixed("a.py", f"{magic}\ndrop()\n") == f"{magic}\n".encode()
+
+
+@pytest.mark.parametrize("code", ["x = !y", "  x = 1", "!ls\ndef f(:"])
+def test_a_python_file_with_a_real_mistake_is_still_skipped(toy, code):
+    toy.write("a.py", code)
+    assert f"syntax error at line {len(code.splitlines())}" in toy.dpfix().err
