@@ -60,7 +60,7 @@ def test_options_reach_the_rules(toy, use_rules):
     toy.dpfix("--assume-wrapped", "--torch-version", "1.10.2")
     toy.write("pyproject.toml", "[tool.dpfix]\ntorch-version = '0.4'")
     toy.dpfix()
-    assert seen == [Options(True, (1, 10)), Options(False, (0, 4))]
+    assert seen == [Options(True, (1, 10), cwd=toy.root), Options(False, (0, 4), cwd=toy.root)]
 
 
 @pytest.mark.parametrize(

@@ -280,7 +280,7 @@ class Imports:
         in_package = os.path.join(folder, "__init__") in self._modules
         if in_package and parts[0] in sys.stdlib_module_names:
             return None
-        for base in (folder, *Path(folder).parents, self._workspace.root / "src"):
+        for base in (Path(folder), *Path(folder).parents, self._workspace.root / "src"):
             if found := self._modules.get(os.path.join(base, *parts)):
                 return found
         if parts[0] in sys.stdlib_module_names or parts[0] in TENSOR_LIBRARIES:

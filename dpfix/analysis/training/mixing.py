@@ -79,7 +79,7 @@ def _contracts_rows(shares: Shares, operands: list[Site]) -> bool:
     """An einsum that gives the batch two different letters."""
     equation, *tensors = operands
     tensors = [t.at(n) for t in tensors for n in getattr(t.node, "elts", [t.node])]
-    terms = str(syntax.literal(equation.node)).replace(" ", "").partition("->")[0].split(",")
+    terms = str(getattr(equation.node, "value", "")).replace(" ", "").partition("->")[0].split(",")
     pairs = zip(terms, tensors, strict=False)
     return len({term[:1] for term, tensor in pairs if shares.is_from_the_batch(tensor)}) > 1
 
