@@ -6,9 +6,20 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from dpfix.analysis.domain.events import Arguments, Event, Operand
-from dpfix.analysis.domain.values import UNKNOWN, Distributed, Items, Plain, Routine, Value, leaves
+from dpfix.analysis.domain.values import (
+    UNKNOWN,
+    Distributed,
+    Items,
+    Object,
+    Optimizer,
+    Plain,
+    Routine,
+    Value,
+    leaves,
+    options,
+)
 from dpfix.analysis.interpreter.behaviours import call_value
-from dpfix.analysis.interpreter.frame import Frame
+from dpfix.analysis.interpreter.frame import Frame, Side
 from dpfix.analysis.libraries.registry import models, within
 from dpfix.analysis.libraries.setup_run import SetupRun
 from dpfix.analysis.project import syntax
@@ -19,11 +30,13 @@ BATCH_DRAWN = "batch drawn"
 """The event for iterating over a loader."""
 HANDED_ON = "handed on"
 """The event for a wrapper that is given to code that cannot be read."""
+PASSED_BY = "passed by"
+"""The event for `wrapper.module(x)` or `wrapper.module.method(x)`, on a model of unknown kind."""
 SPAWN = within("torch.multiprocessing", "spawn start_processes")
 PROCESSES = ["torch.multiprocessing.Process", "multiprocessing.Process"]
 SPAWNED_RANK = Plain("number")
 """The first argument of a spawned worker."""
-_DISTRIBUTED_SAMPLERS = within(
+DISTRIBUTED_SAMPLERS = within(
     "torch.utils.data", "DistributedSampler distributed.DistributedSampler"
 )
 _PLAIN_SAMPLERS = [
@@ -41,7 +54,25 @@ class RankRun(SetupRun):
         for _, value in arguments.all():
             for wrapper in (leaf for leaf in leaves(value) if type(leaf) is Distributed):
                 frame.note(HANDED_ON, arguments.node, wrapper)
+        callee = arguments.node.func
+        for model in (callee, getattr(callee, "value", None)):
+            if (
+                isinstance(model, ast.Attribute)
+                and model.attr == "module"
+                and syntax.is_pure(model)
+            ):
+                for wrapper in (
+                    o for o in options(frame.eval(model.value)) if type(o) is Distributed
+                ):
+                    frame.note(PASSED_BY, arguments.node, wrapper)
         return SetupRun.call_unknown(self, frame, arguments)
+
+    def side_taken(self, frame: Frame, test: ast.expr, sides: tuple[Side, Side]) -> bool | None:
+        match test:
+            case ast.Compare(ast.Name(name), [ast.Is() | ast.IsNot() as op], [ast.Constant(None)]):
+                if isinstance(frame.names.get(name), Object | Optimizer):
+                    return isinstance(op, ast.IsNot)
+        return SetupRun.side_taken(self, frame, test, sides)
 
     def enter(
         self, frame: Frame, callee: Frame, arguments: Arguments, run: Callable[[], Value]
@@ -57,14 +88,18 @@ class TorchSampler(Value):
 
     @property
     def is_distributed(self) -> bool:
-        return self.built.name in _DISTRIBUTED_SAMPLERS
+        return self.built.name in DISTRIBUTED_SAMPLERS
 
 
-@models(
-    *_DISTRIBUTED_SAMPLERS, *_PLAIN_SAMPLERS, signature="dataset num_replicas rank shuffle seed"
-)
+@models(*DISTRIBUTED_SAMPLERS, *_PLAIN_SAMPLERS, signature="dataset num_replicas rank shuffle seed")
 def _sampler(frame: Frame, call: Event) -> Value | None:
     return TorchSampler(call) if type(frame.run) is RankRun else None
+
+
+@models(*within("torch.utils.data", "BatchSampler sampler.BatchSampler"), signature="sampler")
+def _batch_sampler(frame: Frame, call: Event) -> Value | None:
+    """It takes its order and its share from the sampler inside, which stands for it."""
+    return call["sampler"] if type(frame.run) is RankRun else None
 
 
 @models(*SPAWN, signature="fn args nprocs")

@@ -21,6 +21,7 @@ from dpfix.analysis.libraries.parallel import wraps_in
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Class, File, Function
+from dpfix.analysis.queries.ranks.jobs import may_distribute
 from dpfix.analysis.runs.starts import Summary
 
 _WRAPPERS = frozenset(["DataParallel", "data_parallel", "parallel_apply"])
@@ -104,6 +105,7 @@ def _script_runs(program: Program, path: Path) -> list[Facts]:
     def find() -> list[Facts]:
         near = (path, *sorted(program.imports.imported_by(path)))
         helpers = [f for p in near if _mentions_wrapper(program, p) and (f := program.file(p))]
+        helpers = [file for file in helpers if file.path == path or _builds_wrapper(program, file)]
         script = program.file(path) if helpers else None
         return _runs_of(program, script, helpers, _WRAPPERS) if script else []
 
@@ -131,13 +133,15 @@ def may_wrap(program: Program) -> bool:
 
 
 def is_wrapped(program: Program, file: File) -> bool | None:
-    """Whether a file or its users have a wrapper. None if it neither has nor trains a model."""
+    """Whether a file or its users have a wrapper. None if it has no model that needs one."""
     if any(map(file.mentions, _WRAPPERS)):
         return True
     has_a_model = any(program.lineage(cls).is_module for cls in file.classes) or any(
         use.call for use in file.mentions("backward")
     )
-    return bool(wrapping(program, file).scripts) if has_a_model else None
+    if not has_a_model:
+        return None
+    return bool(wrapping(program, file).scripts) or (None if may_distribute(program) else False)
 
 
 def _mentions_wrapper(program: Program, path: Path) -> bool:
@@ -154,6 +158,20 @@ def _mentions_wrapper(program: Program, path: Path) -> bool:
     return is_seen or program.remember(("wraps", path), search)
 
 
+def _builds_wrapper(program: Program, file: File) -> bool:
+    """A helper that only tests for a wrapper gives its importers none."""
+
+    def is_tested(use: syntax.Mention) -> bool:
+        calls = (parent for parent in use.parents[-2:] if isinstance(parent, ast.Call))
+        return any(syntax.last_name(call.func) == "isinstance" for call in calls)
+
+    def search() -> bool:
+        uses = [use for name in _WRAPPERS for use in file.references(name)]
+        return not uses or not all(map(is_tested, uses))
+
+    return program.remember(("builds wrapper", file), search)
+
+
 def _runs_of(
     program: Program, script: File, helpers: list[File], sought: Iterable[str]
 ) -> list[Facts]:
@@ -167,6 +185,8 @@ def _runs_of(
                 names.add(statement.name)
             elif isinstance(statement, ast.ImportFrom):
                 names.update(a.asname for a in statement.names if a.asname and a.name in names)
+    if script.path.name == "__init__.py" and not any(map(script.mentions, names)):
+        return []  # It only passes them on, and running it would read the whole package.
     runs = [program.setup(script, is_script=True)]
     starts: list[Function] = []
     for statement in reversed(script.source.tree.body):

@@ -49,8 +49,14 @@ def may_skip_ranks(job: Job, site: Site) -> bool:
 
 def _may_part_ranks(job: Job, test: Site) -> bool:
     """`local_rank != -1` asks about the rank, and is the same on all of them."""
-    first, second = per_rank(job, test)
-    return (first is ... or first != second) and may_differ(job, test)
+    if not _may_decide(job, test):
+        return False
+    match test.node:
+        case ast.BoolOp(values=parts):
+            return any(_may_part_ranks(job, test.at(part)) for part in parts)
+        case ast.UnaryOp(ast.Not(), operand):
+            return _may_part_ranks(job, test.at(operand))
+    return may_differ(job, test)
 
 
 def _is_per_rank(job: Job, site: Site) -> bool:
@@ -80,6 +86,9 @@ def _inputs(job: Job, site: Site, is_wide: bool) -> Iterator[tuple[Site, bool]]:
     if isinstance(node, ast.Call):
         if is_wide or library_name(job, site, node.func).startswith(("builtins.", "torch.device")):
             given = [*node.args, *(keyword.value for keyword in node.keywords)]
+            # What is loaded onto the rank's own device is still the same on all of them.
+            if found.values or library_name(job, site, node.func) == "torch.load":
+                given = [part for part in given if "cuda" not in str(per_rank(job, site.at(part)))]
             given += [node.func.value] if isinstance(node.func, ast.Attribute) else []
             yield from ((site.at(part), is_wide) for part in given)
     elif not isinstance(node, ast.Attribute):

@@ -1,11 +1,13 @@
 """The programs that wrap a model in DistributedDataParallel."""
 
 import ast
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property, wraps
 from pathlib import Path
+from typing import TypeVar
 
-from dpfix.analysis.domain.conditions import exclude_each_other
+from dpfix.analysis.domain.conditions import exclude_each_other, implies
+from dpfix.analysis.domain.evidence import Branch
 from dpfix.analysis.domain.facts import Facts
 from dpfix.analysis.domain.values import Distributed, Site
 from dpfix.analysis.libraries.parallel import DISTRIBUTE
@@ -13,7 +15,9 @@ from dpfix.analysis.libraries.rank_run import PROCESSES, SPAWN
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import File
+from dpfix.analysis.queries.ranks.guards import guards_on_the_way
 
+Found = TypeVar("Found")
 _WRAPPER = "DistributedDataParallel"
 _INIT = "torch.distributed.init_process_group"
 
@@ -68,9 +72,40 @@ class Job:
             for start in starts
         )
 
+    def is_only_for_ranks(self, site: Site) -> bool:
+        """Whether a run with a single process skips a site, if there can be such a run."""
+        return any(implies(_way_to(site), _way_to(start)) for start in self.starts)
+
+    def has_started(self, site: Site) -> bool:
+        """Whether there is a process group on every way to a site. Other scripts may import it."""
+        if site.file is not self.script or self.program.imports.dependents(site.file.path):
+            return False
+        # A run need not follow every call to a function.
+        functions = (step.function for step in (site, *site.callers()) if step.function)
+        if any(len(f.file.mentions(f.name)) > 1 for f in functions if f.name != "__init__"):
+            return False
+        return any(
+            init.site.order < site.order and implies(_way_to(site), _way_to(init.site))
+            for init in self.inits
+        )
+
     @cached_property
     def has_one_rank(self) -> bool:
         return bool(self.inits) and all(init.constant("world_size") == 1 for init in self.inits)
+
+
+def once_per_job(query: Callable[[Job], Iterable[Found]]) -> Callable[[Job], list[Found]]:
+    """Each file that a job runs asks the same questions about it."""
+
+    @wraps(query)
+    def remembered(job: Job) -> list[Found]:
+        return job.program.remember((query, job), lambda: list(query(job)))
+
+    return remembered
+
+
+def _way_to(site: Site) -> Branch:
+    return tuple((test.node, outcome) for test, outcome in guards_on_the_way(site))
 
 
 def may_distribute(program: Program) -> bool:
