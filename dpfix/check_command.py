@@ -1,7 +1,8 @@
 """What `dpfix`, `dpfix --diff` and `dpfix --fix` do with their arguments."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
@@ -13,7 +14,8 @@ from dpfix.engine.baseline import write_baseline
 from dpfix.engine.findings import Finding
 from dpfix.engine.overrides import Overrides
 from dpfix.report import summary, text
-from dpfix.report.style import Style, printable
+from dpfix.report.progress import progress_line
+from dpfix.report.style import Style, log_line, without_commands
 
 CLEAN, FINDINGS, ERROR = 0, 1, 2
 
@@ -77,8 +79,15 @@ def _check_usage(request: Request) -> None:
 
 def _check_files(request: Request) -> Result:
     patch = request.diff or request.fix
-    result = api.check(request.targets, request.overrides.resolve(), jobs=request.jobs, patch=patch)
+    result = _check(request, request.overrides.resolve(), patch)
     return api.write_fixes(result) if request.fix else result
+
+
+def _check(request: Request, settings_for: Callable[[Path], Settings], patch: bool) -> Result:
+    with nullcontext() if request.quiet else progress_line(sys.stderr) as progress:
+        return api.check(
+            request.targets, settings_for, jobs=request.jobs, patch=patch, progress=progress
+        )
 
 
 def _check_stdin(request: Request) -> Result:
@@ -102,7 +111,7 @@ def _record_baseline(request: Request, path: Path) -> int:
     def without_baseline(folder: Path) -> Settings:
         return replace(settings_for(folder), baseline=None)
 
-    result = api.check(request.targets, without_baseline, jobs=request.jobs, patch=False)
+    result = _check(request, without_baseline, patch=False)
     write_baseline(path, result)
     _report_skipped(result)
     if not request.quiet:
@@ -120,7 +129,8 @@ def _report(request: Request, result: Result) -> None:
 
     if talkative and not request.statistics:
         added = {file.path for file in result.files if file.is_new}
-        sys.stderr.write(text.render_fixed(result.fixed, added, Style.of(sys.stderr)))
+        fixes = text.render_fixed(result.fixed, added, Style.of(sys.stderr))
+        sys.stderr.write(without_commands(fixes))
     findings = result.remaining_and_notes if request.fix else result.unfixed
     if request.diff and (request.statistics or not request.for_people):
         findings = result.findings_and_notes
@@ -136,11 +146,13 @@ def _render(request: Request, findings: list[Finding], result: Result, stream: T
     if request.statistics:
         return summary.render_statistics(findings)
     if request.output_format == "full":
-        return text.render_full(findings, Style.of(stream))
+        return without_commands(text.render_full(findings, Style.of(stream)))
     if request.output_format == "concise":
-        return text.render_concise(findings, Style.of(stream))
+        return without_commands(text.render_concise(findings, Style.of(stream)))
     module = import_module(f"dpfix.report.{request.output_format}")
-    return str(module.render(findings, result.skipped))
+    report = str(module.render(findings, result.skipped))
+    # The others are JSON, where an escape keeps the value and hides `##[name]` from a CI runner.
+    return report if request.output_format == "github" else report.replace("##", "#\\u0023")
 
 
 def _report_skipped(result: Result) -> None:
@@ -149,7 +161,7 @@ def _report_skipped(result: Result) -> None:
 
 
 def _say(problem: str) -> None:
-    print(f"dpfix: {printable(problem)}", file=sys.stderr)
+    print(f"dpfix: {log_line(problem)}", file=sys.stderr)
 
 
 def _write_bytes(data: bytes) -> None:

@@ -57,13 +57,26 @@ class Document:
         line = bisect_right(self._line_starts, offset)
         return line, offset - self._line_starts[line - 1] + 1
 
+    def offset_at(self, line: int, column: int) -> int:
+        """The reverse of `position`."""
+        return self._line_starts[min(line, len(self._line_starts)) - 1] + column - 1
+
     def cell(self, offset: int) -> int | None:
         """The number of the notebook cell that holds an index into `text`."""
+        return None
+
+    def cell_line(self, offset: int) -> int | None:
+        """The line of that index within its cell, from 1."""
         return None
 
     @property
     def cell_ranges(self) -> list[tuple[int, int]]:
         """Where each notebook cell lies in `text`."""
+        return []
+
+    @property
+    def written_names(self) -> list[str]:
+        """The modules that a notebook's `%%writefile` cells hold."""
         return []
 
     def without_magics(self) -> str:
