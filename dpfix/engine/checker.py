@@ -24,7 +24,7 @@ from dpfix.source.limits import TOO_DEEP
 from dpfix.source.storage import document_from
 from dpfix.transforms.diagnostic import Diagnostic
 
-MEMORY_BUDGET = 8_000_000
+MEMORY_BUDGET = 14_000_000
 """Characters of parsed code that a run holds at once. Analysed, each takes about 80 bytes."""
 _MAX_BUDGET_SHARES = 4
 

@@ -175,7 +175,8 @@ def extend(frame: Frame, node: ast.expr, items: Items, source: Value) -> None:
 def combine_sequences(frame: Frame, operator: ast.operator, *operands: Operand) -> Value:
     kind = next(value.kind for _, value in operands if type(value) is Items)
     exact = [value for _, value in operands if type(value) is Items and value.exact]
-    if len(exact) == 2 and isinstance(operator, ast.Add):
+    is_short = sum(len(items.members) for items in exact) <= 2 * MAX_OPTIONS
+    if len(exact) == 2 and is_short and isinstance(operator, ast.Add):
         return Items(kind, exact[0].members + exact[1].members, exact=True)
     result = Items("list" if kind == "dict" else kind, [])
     # `[empty(0)] * steps` only reserves slots.

@@ -78,7 +78,13 @@ def global_value(run: Run, file: File, name: str, before: int | None = None) -> 
 def _evaluate(run: Run, file: File, name: str, bindings: list[Binding]) -> Value:
     if not bindings:
         return _unbound(run, file, name)
-    later_stars = [s for s in _real_stars(file) if s.lineno > bindings[-1].statement.lineno]
+    later_stars = [
+        star
+        for star in _real_stars(file)
+        if star.lineno > bindings[-1].statement.lineno
+        and (path := run.program.imports.resolve(file.path, star.module or "", star.level))
+        and run.program.may_bind(path, name, to_code=True)
+    ]
     if (
         later_stars
         and (starred := _from_stars(run, file, name, later_stars))

@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -13,14 +13,17 @@ from dpfix.analysis.project.packages import HOST_LIBRARIES, TENSOR_LIBRARIES
 from dpfix.analysis.project.workspace import Workspace
 
 MAX_DEPENDENTS = 300
+FEW_DEPENDENTS = 20
 _SEARCHES_BEFORE_SPLITTING = 50
 _Statement = tuple[int, str | None, list[str]]
 """An import's dots, the module after `from`, and its names."""
 _DEFINED = re.compile(r"\n(?:class|def) (\w+)")
-_BINDING = re.compile(r"[\n;:][ \t]*+((?:async +)?(?:class|def) +\w+|[\w, *]++(?=[=:])|[(\[].*=)")
 _NEVER_LOCAL = HOST_LIBRARIES | {"torch", "torchvision", "os", "sys", "math", "copy"}
 # Starts with a literal, which makes scanning a whole project cheap.
 _IMPORT = re.compile(r"import[ \t]*(\((?:[^)#]|#.*)*\)|(?:[^\n\\#;]|\\\n)*)")
+_DEFINITION = re.compile(r"(?:class|def)[ \t]+(\w+)")
+_FROM_LIST = re.compile(rf"from[ \t]+[\w.]+[ \t]+{_IMPORT.pattern}")
+_ASSIGNED = re.compile(r"[\n;:][ \t]*+([\w, *]++(?=[=:])|[(\[].*=)")
 _COMMENT = re.compile(r"#.*")
 _BASES = re.compile(r"class\s+\w+\s*\(((?:[^)#]|#.*)*)\)")
 _PACKAGE_PREFIX = re.compile(r"""["']([\w.]*\w)\.[{%"']""")
@@ -35,6 +38,15 @@ def _has_word(text: str, word: str) -> bool:
     )
 
 
+def _without(paths: Iterable[Path], known: set[Path]) -> Iterator[Path]:
+    """Each new one once."""
+    seen = set(known)
+    for path in paths:
+        if path not in seen:
+            seen.add(path)
+            yield path
+
+
 class Imports:
     """The project's import graph. It is read from text, so no file is parsed for it."""
 
@@ -45,8 +57,8 @@ class Imports:
         self._words: dict[Path, frozenset[str]] = {}
         self._bases: dict[Path, frozenset[str]] = {}
         self._statements_in: dict[Path, list[_Statement]] = {}
-        self._bound: dict[Path, set[str]] = {}
-        self._unbound: set[tuple[Path, str]] = set()
+        self._bound: dict[tuple[Path, bool], set[str]] = {}
+        self._without: dict[tuple[str, bool], set[Path]] = {}
         self._crowded: set[Path] = set()
         self._starred: dict[Path, set[Path]] = {}
         self._candidates: dict[Path, list[Path]] = {}
@@ -69,48 +81,74 @@ class Imports:
         return self._modules.get(f"{folder}{os.sep}{name}")
 
     def dependents(self, path: Path) -> list[Path]:
-        """The files that import `path`, directly or through others, nearest first up to a limit.
+        """The files that import `path`, directly or through others.
 
-        In a large package nearly every file leads to every other. Where the next ring of importers
-        would pass the limit, only those count that name something of the file's.
+        In a large package nearly every file leads to every other. In such a crowd only those count
+        that import it by name, and their users in turn while those are few.
         """
         if path not in self._dependents:
-            found, ring = {path}, {path}
-            while ring:
-                room = MAX_DEPENDENTS + 1 - len(found)
-                users = {user for file in ring for user in self._may_import(file)} - found
-                fresh = (user for user in users if not ring.isdisjoint(self.imported_by(user)))
-                next_ring = set(islice(fresh, room + 1))
-                if len(next_ring) > room:
-                    named = self._naming(path, sorted(users, key=str))
-                    near = (u for u in named if not ring.isdisjoint(self.imported_by(u)))
-                    found.update(islice(near, room))
-                    self._crowded.add(path)
-                    break
-                ring = next_ring
-                found |= ring
+            found = self._all_importers(path)
+            if found is None:
+                self._crowded.add(path)
+                found = self._nearest_importers(path)
             self._dependents[path] = sorted(found - {path})
         return self._dependents[path]
 
     def is_crowded(self, path: Path) -> bool:
         """Whether more files lead to it than `dependents` lists."""
-        is_large = len(self._workspace.paths()) > MAX_DEPENDENTS
-        return is_large and bool(self.dependents(path)) and path in self._crowded
+        if len(self._workspace.paths()) > MAX_DEPENDENTS:
+            self.dependents(path)
+        return path in self._crowded
+
+    def _all_importers(self, path: Path) -> set[Path] | None:
+        """None if they are too many."""
+        found, queue = {path}, [path]
+        for file in queue:
+            if file in self._crowded or self.is_framework(file):
+                return None
+            fresh = [user for user in self._importers(file) if user not in found]
+            found.update(fresh)
+            queue += fresh
+            if len(found) > MAX_DEPENDENTS + 1:
+                return None
+        return found
+
+    def _nearest_importers(self, path: Path) -> set[Path]:
+        ring = found = set(islice(self._importers_by_name(path), MAX_DEPENDENTS))
+        while ring and len(found) <= FEW_DEPENDENTS:
+            modules = (file for file in ring if file.name != "__init__.py")
+            users = (user for file in modules for user in self._importers_by_name(file))
+            ring = set(islice(_without(users, found), FEW_DEPENDENTS + 1))
+            if len(found) + len(ring) > FEW_DEPENDENTS:
+                break
+            found = found | ring
+        return found
+
+    def _importers_by_name(self, path: Path) -> Iterator[Path]:
+        """Directly, or by taking one of its definitions from a package above it."""
+        yield from self._importers(path)
+        packages = {folder / "__init__.py" for folder in path.parents}
+        for name in _DEFINED.findall(self._workspace.text(path)):
+            users = self._by_imported_word.get(name, ())
+            yield from (user for user in users if not packages.isdisjoint(self._gives(user, name)))
+
+    def _gives(self, path: Path, name: str) -> Iterator[Path | None]:
+        """The modules from which a file imports a name."""
+        named = ((level, m) for level, m, names in self._statements(path) if name in names)
+        return (self.resolve(path, module, level) for level, module in named if module is not None)
+
+    def _importers(self, path: Path) -> Iterator[Path]:
+        return (user for user in self._may_import(path) if path in self.imported_by(user))
 
     def is_framework(self, path: Path) -> bool:
         """Whether so many files import it that it is a library to them."""
         if path not in self._frameworks:
             is_large = len(self._workspace.paths()) > MAX_DEPENDENTS
-            named = self._may_import(path) if is_large else []
-            users = (user for user in named if path in self.imported_by(user))
-            self._frameworks[path] = len(named) > MAX_DEPENDENTS and any(
-                islice(users, MAX_DEPENDENTS, None)
+            is_named = is_large and len(self._may_import(path)) > MAX_DEPENDENTS
+            self._frameworks[path] = is_named and any(
+                islice(self._importers(path), MAX_DEPENDENTS, None)
             )
         return self._frameworks[path]
-
-    def _naming(self, path: Path, users: list[Path]) -> Iterator[Path]:
-        names = {path.stem, *_DEFINED.findall(self._workspace.text(path))}
-        return (user for user in users if self.imports_any(user, names))
 
     def imports_any(self, path: Path, names: set[str]) -> bool:
         return not names.isdisjoint(self._imported_words.get(path, ()))
@@ -153,25 +191,30 @@ class Imports:
                 return _has_word(self._workspace.text(path), word)
         return word in self.words(path)
 
-    def may_bind(self, path: Path, name: str) -> bool:
-        """False if neither a file nor any that it star-imports gives the name a value."""
+    def may_bind(self, path: Path, name: str, to_code: bool) -> bool:
+        """False if neither a file nor any that it star-imports gives the name a value.
+
+        With `to_code`, that has to be a class or a function.
+        """
+        without = self._without.setdefault((name, to_code), set())
         found, queue = {path}, [path]
-        for file in queue if (path, name) not in self._unbound else ():
-            if name in self._workspace.text(file) and name in self._bound_words(file):
+        for file in () if path in without else queue:
+            if name in self._workspace.text(file) and name in self._bound_words(file, to_code):
                 return True
-            fresh = {f for f in self._starred_by(file) - found if (f, name) not in self._unbound}
+            fresh = self._starred_by(file) - found - without
             found |= fresh
             queue += fresh
-        self._unbound.update((file, name) for file in found)
+        without |= found
         return False
 
-    def _bound_words(self, path: Path) -> set[str]:
-        if path not in self._bound:
-            text = self._workspace.text(path)
-            lists = (match[1] for match in _IMPORT.finditer(text))
-            places = (*_BINDING.findall(f"\n{text}"), *lists)
-            self._bound[path] = set(_WORD.findall(" ".join(places)))
-        return self._bound[path]
+    def _bound_words(self, path: Path, to_code: bool) -> set[str]:
+        if (path, to_code) not in self._bound:
+            text = f"\n{self._workspace.text(path)}"
+            places = _DEFINITION.findall(text) + _FROM_LIST.findall(text)
+            if not to_code:
+                places += _ASSIGNED.findall(text) + _IMPORT.findall(text)
+            self._bound[path, to_code] = set(_WORD.findall(" ".join(places)))
+        return self._bound[path, to_code]
 
     def bases(self, path: Path) -> frozenset[str]:
         """The words in a file's lists of base classes."""
@@ -225,7 +268,8 @@ class Imports:
             relative = self._by_imported_word.get("", []) if is_package else []
             folder = os.path.join(path.parent, "")
             below = (file for file in relative if str(file).startswith(folder))
-            self._candidates[path] = [*named, *below, *self._workspace.observed.imports]
+            seen = self._workspace.observed.imports
+            self._candidates[path] = list(dict.fromkeys([*named, *below, *seen]))
         return self._candidates[path]
 
     @cached_property

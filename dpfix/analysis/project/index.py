@@ -77,8 +77,9 @@ class Index:
         """False spares parsing the file."""
         return word in self.text(path)
 
-    def may_bind(self, path: Path, name: str) -> bool:
-        return path in self._replaced or self.imports.may_bind(path, name)
+    def may_bind(self, path: Path, name: str, *, to_code: bool = False) -> bool:
+        is_added = any(name in file.bindings for file in map(self.file, self._replaced) if file)
+        return (is_added and not to_code) or self.imports.may_bind(path, name, to_code)
 
     def text(self, path: Path) -> str:
         """With the fixes that have been made so far."""
@@ -113,7 +114,10 @@ class Index:
 
     def strings_equal_to(self, file: File, text: str) -> list[Reference]:
         def find() -> list[Reference]:
-            return [use for use in self.strings(file, text) if syntax.literal(use[1].node) == text]
+            quoted = (f"'{text}'", f'"{text}"')
+            users = (u for u in self.users(file, text) if any(q in u.source.text for q in quoted))
+            found = ((user, s) for user in users for s in syntax.strings(user.source, text))
+            return [use for use in found if syntax.literal(use[1].node) == text]
 
         return self.remember(("strings", file, text), find)
 

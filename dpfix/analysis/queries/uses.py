@@ -2,6 +2,8 @@
 
 import ast
 from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal
 
 from dpfix.analysis import hints
@@ -30,34 +32,62 @@ def attribute_uses(program: Program, cls: Class, name: str) -> list[Reference]:
     """`self.name` in the class's relatives, and `anything.name` that may mean the same."""
 
     def find() -> list[Reference]:
-        files = dict.fromkeys(ancestor.file for ancestor in program.lineage(cls).classes)
-        found = {
-            m.node: (f, m) for file in files for f, m in program.references(file, name, nearby=True)
-        }
-        return [(file, m) for file, m in found.values() if _may_mean(program, cls, file, m)]
+        ancestors = program.lineage(cls).classes
+        found: dict[ast.AST, Reference] = {}
+        for file in dict.fromkeys(ancestor.file for ancestor in ancestors):
+            uses = program.remember(("uses", file, name), partial(_sort_uses, program, file, name))
+            inherited = (
+                use for ancestor in ancestors[1:] for use in uses.in_class.get(ancestor, ())
+            )
+            places = sorted([*uses.of_anything, *uses.in_heirs.get(cls, ()), *inherited])
+            found.update((uses.all[place][1].node, uses.all[place]) for place in places)
+        return list(found.values())
 
     return program.remember(("uses", cls, name), find)
 
 
-def _may_mean(program: Program, cls: Class, file: File, mention: syntax.Mention) -> bool:
-    node = mention.node
-    if not isinstance(node, ast.Attribute):
-        return False
-    if not syntax.is_self(node.value):
-        base = syntax.last_name(node.value)
-        return not (
-            mention.call
-            or base in CONVENTIONAL_NAMES
-            or base == "numpy"
-            or hints.looks_like_settings(base)
-            or _is_an_autograd_context(program, file.enclosing(mention.parents), base)
-        )
-    function = file.enclosing(mention.parents)
-    while function and not function.owner:
-        function = function.outer
-    if function is None or function.owner is None:
-        return True
-    return are_related(program, cls, function.owner)
+@dataclass
+class _Uses:
+    """Positions in `all`, so that each of a file's classes need not go through them all."""
+
+    all: list[Reference]
+    of_anything: list[int] = field(default_factory=list)
+    in_class: dict[Class, list[int]] = field(default_factory=dict)
+    in_heirs: dict[Class, list[int]] = field(default_factory=dict)
+    """In a class, or in any that extends it."""
+
+
+def _sort_uses(program: Program, home: File, name: str) -> _Uses:
+    uses = _Uses(list(program.references(home, name, nearby=True)))
+    for place, (file, mention) in enumerate(uses.all):
+        if not isinstance(mention.node, ast.Attribute):
+            continue
+        function = file.enclosing(mention.parents)
+        if not syntax.is_self(mention.node.value):
+            if _may_be_a_module(program, function, mention):
+                uses.of_anything.append(place)
+            continue
+        while function and not function.owner:
+            function = function.outer
+        if function is None or function.owner is None:
+            uses.of_anything.append(place)
+            continue
+        uses.in_class.setdefault(function.owner, []).append(place)
+        for ancestor in program.lineage(function.owner).classes:
+            uses.in_heirs.setdefault(ancestor, []).append(place)
+    return uses
+
+
+def _may_be_a_module(program: Program, function: Function | None, use: syntax.Mention) -> bool:
+    """The owner of an attribute, where that is not `self`."""
+    base = syntax.last_name(use.receiver)
+    return not (
+        use.call
+        or base in CONVENTIONAL_NAMES
+        or base == "numpy"
+        or hints.looks_like_settings(base)
+        or _is_an_autograd_context(program, function, base)
+    )
 
 
 def _is_an_autograd_context(program: Program, function: Function | None, name: str) -> bool:

@@ -33,7 +33,7 @@ def resolve_bases(program: Program, cls: Class) -> Lineage:
                 parent = program.lineage(option.cls)
                 classes = [c for c in classes if c is cls or c not in parent.classes]
                 classes += [c for c in parent.classes if c is not cls]
-                libraries += parent.external
+                libraries += [name for name in parent.external if name not in libraries]
             elif type(option) is External:
                 libraries.append(option.name)
     is_module = any(

@@ -94,13 +94,17 @@ def _as_property(program: Program, site: Site, weight: str) -> Anchor | None:
 def _weights_needed(program: Program, cls: Class) -> Counter[str | None]:
     """The commonest anchor of the tensors that a class's methods place wrongly, with its count."""
 
-    def count() -> Counter[str | None]:
-        sites: dict[ast.AST, Site] = {}
+    def by_class() -> dict[Class | None, dict[ast.AST, Site]]:
+        sites: dict[Class | None, dict[ast.AST, Site]] = {}
         for facts in (path.facts for path in program.forward_paths(cls.file)):
             made = (o.site for o in facts.origins if o.meetings and o.kind != "held")
             for site in (*made, *(move.site for move in facts.moves)):
-                if site.function and site.function.owner is cls:
-                    sites.setdefault(site.node, site)
+                if site.function:
+                    sites.setdefault(site.function.owner, {}).setdefault(site.node, site)
+        return sites
+
+    def count() -> Counter[str | None]:
+        sites = program.remember(("misplaced", cls.file), by_class).get(cls, {})
         anchors = (anchor_for(program, [Context(site)]) for site in sites.values())
         weights = Counter(a for a in anchors if a and not a.isidentifier())
         return Counter(dict(weights.most_common(1)))
