@@ -268,3 +268,25 @@ def test_a_member_of_a_dict_anchors_what_it_is_joined_with(workbench):
 def test_the_start_of_a_method_chain_anchors_what_the_chain_meets(workbench):
     forward = "if x is None:\n    x = torch.ones(4)\nreturn torch.cat([x.float(), torch.zeros(4)])"
     assert "torch.zeros(4).to(x.device)" in added(workbench, model(forward, ""))[-1]
+
+
+def test_an_annotation_proves_nothing_that_the_code_goes_on_to_test(workbench):
+    generate = """
+        def generate(self, ids: torch.LongTensor):
+            if isinstance(ids, list):
+                ids = torch.LongTensor(ids)
+            return self.fc(ids)
+    """
+    source = model("return self.fc(x)", methods=generate)
+    assert not any("ids.device" in line for line in added(workbench, source))
+
+
+def test_a_buffer_that_setattr_registers_is_no_stray(workbench):
+    init = "for name in options:\n    setattr(self, f'{name}_scale', nn.Buffer(torch.ones(4)))"
+    source = model("return x.relu() * getattr(self, f'{kind}_scale')", init, args="x, kind")
+    assert codes(workbench, source) == []
+
+
+def test_the_number_of_samples_to_draw_may_be_on_any_device(workbench):
+    forward = "return self.fc(x)[torch.multinomial(torch.ones(4), (x > 0).sum())]"
+    assert codes(workbench, model(forward)) == []

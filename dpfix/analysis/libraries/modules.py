@@ -141,7 +141,8 @@ def _assign(
     if registers and is_named:
         attribute.registered_on.add(frame.branch)
     if type(value) is Tensor and value.tag != "parameter":
-        is_new_buffer = value.made is not None and value.made.node is getattr(node, "value", None)
+        given = getattr(node, "args", None) or [getattr(node, "value", None)]  # as for `setattr`
+        is_new_buffer = value.made is not None and value.made.node is given[-1]
         if registers or attribute.registered_on.covers(frame.branch):
             value = replace(value, tag="buffer")
         elif value.tag == "buffer" and not is_new_buffer:

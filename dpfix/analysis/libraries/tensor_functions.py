@@ -47,6 +47,7 @@ on_tensors(
     "linear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d",
     "input! weight! bias?",
 )
+on_tensors("multinomial", "input! num_samples replacement")
 on_tensors("bilinear", "input! input2! weight! bias?")
 on_tensors("batch_norm instance_norm", "input! running_mean? running_var? weight? bias?")
 on_tensors("layer_norm group_norm", "input! normalized_shape weight? bias?")

@@ -71,6 +71,18 @@ def _scalar(function: Function, parameter: ast.arg) -> Plain | None:
     return None
 
 
+def _is_type_tested(function: Function, name: str) -> bool:
+    """Code that asks what a parameter is expects more than its annotation says."""
+    for use in function.mentions(name):
+        asked = syntax.last_name(getattr(use.parent, "func", None))
+        is_compared = any(
+            isinstance(op, ast.Is | ast.IsNot) for op in getattr(use.parent, "ops", ())
+        )
+        if is_compared or asked in ("isinstance", "type", "is_tensor", "hasattr"):
+            return True
+    return False
+
+
 def forward_arguments(function: Function, facts: Facts) -> dict[str, Value]:
     """What a replica is called with: things of unknown kind whose tensors are on its device."""
     names: dict[str, Value] = {}
@@ -81,7 +93,8 @@ def forward_arguments(function: Function, facts: Facts) -> dict[str, Value]:
             continue
         subject = facts.arguments[name] = Subject(name, position)
         if syntax.last_name(parameter.annotation) in _TENSORS and name not in function.defaults:
-            subject.tensor_on.add(())
+            if not _is_type_tested(function, name):
+                subject.tensor_on.add(())
         names[name] = Tensor(Place.INPUT, subject, (subject,), axis=Axis(subject, 0))
     for extra in (function.node.args.vararg, function.node.args.kwarg):
         if extra:
