@@ -76,13 +76,17 @@ def line_count(files: Files) -> int:
 
 
 def run_once(command: Sequence[str], files: Files) -> Cost:
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as errors:
+    with tempfile.TemporaryDirectory() as folder:
         for name, data in files.items():
             Path(folder, name).write_bytes(data)
+        return cost_of([*command, *files], Path(folder))
+
+
+def cost_of(command: Sequence[str], folder: Path) -> Cost:
+    """With its child processes. The memory is that of the largest."""
+    with tempfile.TemporaryFile() as errors:
         start = time.perf_counter()
-        process = subprocess.Popen(
-            [*command, *files], cwd=folder, stdout=subprocess.DEVNULL, stderr=errors
-        )
+        process = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL, stderr=errors)
         _, status, usage = os.wait4(process.pid, 0)
         wall = time.perf_counter() - start
         process.returncode = os.waitstatus_to_exitcode(status)
@@ -90,7 +94,9 @@ def run_once(command: Sequence[str], files: Files) -> Cost:
         log = errors.read().decode(errors="replace")
     # A tool that gave up would look fast.
     if process.returncode not in (0, 1) or "Traceback" in log:
-        print(f"warning: exit {process.returncode} from {command}: {log[-300:]}", file=sys.stderr)
+        print(
+            f"warning: exit {process.returncode} from {command[:6]}: {log[-300:]}", file=sys.stderr
+        )
     bytes_per_unit = 1 if sys.platform == "darwin" else 1024
     return Cost(usage.ru_utime + usage.ru_stime, wall, usage.ru_maxrss * bytes_per_unit / 1e6)
 

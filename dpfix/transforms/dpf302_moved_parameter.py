@@ -39,6 +39,8 @@ def _report(target: Target, cls: Class, site: Site, parameter: Tensor) -> Diagno
     assert isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute)
     receiver, parents = call.func.value, syntax.parents_of(source, call)
     statement = syntax.statement_among(parents)
+    if any(syntax.last_name(getattr(parent, "func", None)) == "Parameter" for parent in parents):
+        return None  # The moved copy is made a Parameter again.
     attributes = target.program.attributes(cls).values()
     holding = [
         a.name

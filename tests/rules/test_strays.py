@@ -290,3 +290,16 @@ def test_a_buffer_that_setattr_registers_is_no_stray(workbench):
 def test_the_number_of_samples_to_draw_may_be_on_any_device(workbench):
     forward = "return self.fc(x)[torch.multinomial(torch.ones(4), (x > 0).sum())]"
     assert codes(workbench, model(forward)) == []
+
+
+def test_an_annotated_argument_that_is_only_looped_over_may_be_a_list(workbench):
+    forward = "return [self.fc(x) + torch.ones(4) for x in xs]"
+    lines = added(workbench, model(forward, args="xs: torch.Tensor"))
+    assert lines
+    assert not any("xs.device" in line for line in lines)
+
+
+def test_a_moved_parameter_that_is_made_a_parameter_again_is_fine(workbench):
+    move = "def place(self, device):\n    self.w = nn.Parameter(self.w.to(device).to(torch.half))"
+    source = model("return x * self.w", "self.w = nn.Parameter(torch.ones(4))", methods=move)
+    assert codes(workbench, source) == []

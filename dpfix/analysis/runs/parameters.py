@@ -45,6 +45,7 @@ if TYPE_CHECKING:
 MAX_CALLERS = 6
 """What further callers pass is unknown, which makes no fix safe."""
 _SEQUENCES = {"list", "List", "Sequence", "tuple", "Tuple"}
+_TAKE_ANY_KIND = ("isinstance", "type", "is_tensor", "hasattr", "zip", "enumerate")
 _TENSORS = {"Tensor", "FloatTensor", "LongTensor", "BoolTensor"}
 
 
@@ -71,14 +72,13 @@ def _scalar(function: Function, parameter: ast.arg) -> Plain | None:
     return None
 
 
-def _is_type_tested(function: Function, name: str) -> bool:
-    """Code that asks what a parameter is expects more than its annotation says."""
+def _may_belie_its_annotation(function: Function, name: str) -> bool:
+    """Code that asks what a parameter is, or loops over it, takes more than tensors."""
     for use in function.mentions(name):
-        asked = syntax.last_name(getattr(use.parent, "func", None))
-        is_compared = any(
-            isinstance(op, ast.Is | ast.IsNot) for op in getattr(use.parent, "ops", ())
-        )
-        if is_compared or asked in ("isinstance", "type", "is_tensor", "hasattr"):
+        callee = syntax.last_name(getattr(use.parent, "func", None))
+        operators = getattr(use.parent, "ops", ())
+        is_compared = any(isinstance(op, ast.Is | ast.IsNot) for op in operators)
+        if is_compared or callee in _TAKE_ANY_KIND or use.node is getattr(use.parent, "iter", None):
             return True
     return False
 
@@ -93,7 +93,7 @@ def forward_arguments(function: Function, facts: Facts) -> dict[str, Value]:
             continue
         subject = facts.arguments[name] = Subject(name, position)
         if syntax.last_name(parameter.annotation) in _TENSORS and name not in function.defaults:
-            if not _is_type_tested(function, name):
+            if not _may_belie_its_annotation(function, name):
                 subject.tensor_on.add(())
         names[name] = Tensor(Place.INPUT, subject, (subject,), axis=Axis(subject, 0))
     for extra in (function.node.args.vararg, function.node.args.kwarg):
