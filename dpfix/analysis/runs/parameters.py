@@ -45,6 +45,7 @@ if TYPE_CHECKING:
 MAX_CALLERS = 6
 """What further callers pass is unknown, which makes no fix safe."""
 _SEQUENCES = {"list", "List", "Sequence", "tuple", "Tuple"}
+_TAKE_ANY_KIND = ("isinstance", "type", "is_tensor", "hasattr", "zip", "enumerate")
 _TENSORS = {"Tensor", "FloatTensor", "LongTensor", "BoolTensor"}
 
 
@@ -71,6 +72,17 @@ def _scalar(function: Function, parameter: ast.arg) -> Plain | None:
     return None
 
 
+def _may_belie_its_annotation(function: Function, name: str) -> bool:
+    """Code that asks what a parameter is, or loops over it, takes more than tensors."""
+    for use in function.mentions(name):
+        callee = syntax.last_name(getattr(use.parent, "func", None))
+        operators = getattr(use.parent, "ops", ())
+        is_compared = any(isinstance(op, ast.Is | ast.IsNot) for op in operators)
+        if is_compared or callee in _TAKE_ANY_KIND or use.node is getattr(use.parent, "iter", None):
+            return True
+    return False
+
+
 def forward_arguments(function: Function, facts: Facts) -> dict[str, Value]:
     """What a replica is called with: things of unknown kind whose tensors are on its device."""
     names: dict[str, Value] = {}
@@ -81,7 +93,8 @@ def forward_arguments(function: Function, facts: Facts) -> dict[str, Value]:
             continue
         subject = facts.arguments[name] = Subject(name, position)
         if syntax.last_name(parameter.annotation) in _TENSORS and name not in function.defaults:
-            subject.tensor_on.add(())
+            if not _may_belie_its_annotation(function, name):
+                subject.tensor_on.add(())
         names[name] = Tensor(Place.INPUT, subject, (subject,), axis=Axis(subject, 0))
     for extra in (function.node.args.vararg, function.node.args.kwarg):
         if extra:
