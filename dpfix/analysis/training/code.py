@@ -26,6 +26,7 @@ class Code:
         paths = (p for p in program.imports.may_be_run_by(script.path) if p.stem != left_out)
         self.files = [script, *filter(None, map(program.file, paths))]
         self._parents: dict[ast.AST, ast.AST] = {}
+        self._callers: dict[Function, list[tuple[Site, ast.Call]]] = {}
         self._defined: dict[str, list[Function | Class]] = defaultdict(list)
         for file in self.files:
             self._index(file)
@@ -66,6 +67,11 @@ class Code:
         return [f for f in self.functions_named(site, call.func) if _can_take(f, call)]
 
     def callers(self, function: Function) -> list[tuple[Site, ast.Call]]:
+        if function not in self._callers:
+            self._callers[function] = self._find_callers(function)
+        return self._callers[function]
+
+    def _find_callers(self, function: Function) -> list[tuple[Site, ast.Call]]:
         if function.name == "__init__" and function.owner:
             heirs = [
                 found.name

@@ -25,6 +25,8 @@ class Flow:
     def __init__(self, code: Code) -> None:
         self.code = code
         self._stores: dict[ast.AST, dict[str, list[ast.Name]]] = {}
+        self._reached: dict[ast.Name, tuple[list[ast.Name], bool]] = {}
+        self._inputs: dict[tuple[ast.AST, ...], list[Site]] = {}
         self._identities: dict[tuple[ast.AST, ast.AST | None], list[Site]] = {}
 
     def definitions(self, site: Site) -> list[Site]:
@@ -61,7 +63,16 @@ class Flow:
         """The expression, and all that goes into it up to where `stop` holds."""
         return list(_closure(site, lambda step: [] if stop(step) else self.inputs(step)))
 
+    def is_fed_by(self, site: Site, nodes: set[ast.AST]) -> bool:
+        return any(step.node in nodes for step in _closure(site, self.inputs))
+
     def inputs(self, site: Site) -> list[Site]:
+        key = (site.node, *(step.node for step in site.callers()))
+        if key not in self._inputs:
+            self._inputs[key] = self._find_inputs(site)
+        return self._inputs[key]
+
+    def _find_inputs(self, site: Site) -> list[Site]:
         node, parent = site.node, self.code.parent(site.node)
         if isinstance(getattr(node, "ctx", None), ast.Store):
             if isinstance(parent, ast.AugAssign):
@@ -153,7 +164,9 @@ class Flow:
                             yield Site(function.file, statement.value, function, caller=site)
 
     def _of_name(self, site: Site, name: ast.Name) -> list[Site]:
-        stores, is_certain = self._reaching(name)
+        if name not in self._reached:
+            self._reached[name] = self._reaching(name)
+        stores, is_certain = self._reached[name]
         found = [value for store in stores for value in self._stored(site.at(store))]
         if is_certain or site.function is None:
             return found or self._imported(site, name.id)

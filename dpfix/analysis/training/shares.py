@@ -53,7 +53,8 @@ class Shares:
         return self.flow.feeding(site, lambda step: step.node in self.roots)
 
     def is_from_the_batch(self, site: Site) -> bool:
-        return any(step.node in self.roots for step in self.feeding(site))
+        """It stops at the first root, as the whole way back may take in most of the program."""
+        return self.flow.is_fed_by(site, self.roots)
 
     def is_rows(self, site: Site) -> bool:
         """`x.size(0)` of a tensor from the batch."""

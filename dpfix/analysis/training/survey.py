@@ -56,7 +56,7 @@ def training_program(program: Program, script: File, helper: str) -> TrainingPro
     batches = {b.loop.node: b for site, loss in passes for b in batches_of(flow, site, loss)}
     found.batches = list(batches.values())
     if not batches:
-        problem = "is not fed from a loop over batches, so there is no batch to share"
+        problem = "is fed by no loop over batches that dpfix can find, so it has no batch to share"
         found.doubts.append(Doubt(passes[0][0], problem, _STAY, is_final=True))
         return found
     shares = Shares(flow, {root for batch in found.batches for root in batch.roots})
