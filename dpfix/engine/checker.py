@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from dpfix.analysis import Program, is_wrapped
-from dpfix.engine.diagnosing import diagnose, other_files, with_allowed_fix
+from dpfix.engine.diagnosing import diagnose, may_skip_wrappers, other_files, with_allowed_fix
 from dpfix.engine.findings import Finding, MadeFix, Skipped
 from dpfix.engine.fix_loop import Repair, Wanted, repair
 from dpfix.engine.guidance import without_cheating
@@ -101,8 +101,12 @@ class Checker:
             patched = {p: source for p, source in sources.items() if source is not originals[p]}
             for source in patched.values():
                 self._discarded += len(source.text) // 2  # it shares most of its tree
-            seen = _with_sources(programs, patched, after_fixes=len(sources) == 1)
-            return _diagnose_all(task, seen, sources, needs)
+            job, is_alone = task.first, len(sources) == 1
+            seen = _with_sources(programs, patched, after_fixes=is_alone)
+            skips = is_alone and may_skip_wrappers(
+                job, programs[job.root], originals[job.path], found[job.path]
+            )
+            return _diagnose_all(task, seen, sources, needs, skips_wrappers=skips)
 
         found = _diagnose_all(task, programs, originals, needs)
         if task.first.patch and any(found.values()):
@@ -160,18 +164,23 @@ def _with_sources(
 
 
 def _diagnose_all(
-    task: Task, programs: dict[Path, Program], sources: Sources, needs: dict[Path, set[Path]]
+    task: Task,
+    programs: dict[Path, Program],
+    sources: Sources,
+    needs: dict[Path, set[Path]],
+    skips_wrappers: bool = False,
 ) -> Diagnoses:
     """Adds to `needs` the other files that each file's fixes would change, if they were allowed."""
     diagnoses: Diagnoses = {}
     linked: set[Path] = set()
     for job in task.jobs:
-        found = diagnoses[job.path] = diagnose(job, programs[job.root], sources[job.path])
+        program, source = programs[job.root], sources[job.path]
+        found = diagnoses[job.path] = diagnose(job, program, source, skips_wrappers=skips_wrappers)
         for key, diagnostic in found.items():
             needs[job.path].update(other_files(diagnostic))
             found[key] = with_allowed_fix(diagnostic, job, task.editable)
             if job.guidance:
-                found[key] = without_cheating(found[key], sources[job.path])
+                found[key] = without_cheating(found[key], source)
             linked.update(other_files(found[key]))
     # An unsafe fix that is only listed links too: its edits must fit the other file as patched.
     if task.first.patch and (missing := linked - sources.keys()):

@@ -20,11 +20,15 @@ from dpfix.source.written_modules import identifying_path, written_name
 from dpfix.transforms.diagnostic import Diagnostic, FileEdits, Fix
 from dpfix.transforms.target import Target
 
+_WITHIN_MODELS = ("DPF1", "DPF2", "DPF3")
 
-def diagnose(job: Job, program: Program, source: SourceFile) -> Diagnostics:
+
+def diagnose(
+    job: Job, program: Program, source: SourceFile, *, skips_wrappers: bool = False
+) -> Diagnostics:
     """A fix's `elsewhere` then names only other files that it changes, once each and in order."""
     options = replace(job.settings.options, cwd=job.cwd)
-    target = Target(program, source, options, transforms.all_rules())
+    target = Target(program, source, options, transforms.all_rules(), skips_wrappers=skips_wrappers)
     found = [diagnostic for rule in job.settings.rules for diagnostic in rule.check(target)]
     found = unsuppressed(found, source)
     if not found:
@@ -36,6 +40,13 @@ def diagnose(job: Job, program: Program, source: SourceFile) -> Diagnostics:
         for key, diagnostic in zip(keys, found, strict=True)
         if key not in job.accepted
     }
+
+
+def may_skip_wrappers(job: Job, program: Program, source: SourceFile, found: Diagnostics) -> bool:
+    """Fixes that stay within models which nothing wraps can uncover no fault in a script."""
+    target = Target(program, source, job.settings.options, transforms.all_rules())
+    is_within_models = all(d.code.startswith(_WITHIN_MODELS) for d in found.values())
+    return is_within_models and target.is_beyond_wrappers
 
 
 def with_allowed_fix(diagnostic: Diagnostic, job: Job, editable: Editable) -> Diagnostic:

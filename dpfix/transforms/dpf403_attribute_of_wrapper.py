@@ -22,7 +22,6 @@ from dpfix.analysis import (
     force,
     hints,
     inspections,
-    jobs_using,
     options,
     simple_tests,
     syntax,
@@ -47,7 +46,7 @@ def check(target: Target) -> Iterable[Diagnostic]:
         for site, value in [*_accesses(target, facts), *asked]:
             if not _is_for_training(target, facts, value):
                 groups[site.node].append((site, value))
-    for job in jobs_using(target.program, target.file):
+    for job in target.jobs:
         for site, value in _distributed_accesses(target, job.facts):
             if not _is_for_training(target, job.facts, value):
                 groups[site.node].append((site, value))

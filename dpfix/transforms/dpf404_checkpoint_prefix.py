@@ -20,7 +20,6 @@ from dpfix.analysis import (
     options,
     reads_own_files,
     receivers_at,
-    runs_that_load,
     syntax,
 )
 from dpfix.source.edits import Edit
@@ -37,8 +36,8 @@ def check(target: Target) -> Iterable[Diagnostic]:
     callers = (load.site.caller for facts in target.scripts for load in facts.of(LOAD))
     if "state_dict" not in target.source.text and not any(map(target.holds, callers)):
         return []
-    runs = runs_that_load(target.program, target.file)
-    found = mismatches(target.program, target.file)
+    runs = target.loading_scripts
+    found = mismatches(target.program, target.file) if runs else []
     here = [(m, m.load.site) for m in found if target.holds(m.load.site)]
     if not here:
         here = [(m, site) for m in found for site in _causes(m, runs) if target.holds(site)][:1]

@@ -9,7 +9,6 @@ from dpfix.analysis import (
     checkpoints_for,
     may_change_keys,
     mismatches,
-    runs_that_load,
     wrappers_in,
 )
 from dpfix.transforms.diagnostic import Diagnostic
@@ -22,7 +21,7 @@ CODE = "DPF405"
 def check(target: Target) -> Iterator[Diagnostic]:
     """One note says it for the whole file."""
     program, file = target.program, target.file
-    runs = runs_that_load(program, file) if "load_state_dict" in target.source.text else []
+    runs = target.loading_scripts if "load_state_dict" in target.source.text else []
     for load in (load for facts in runs for load in facts.of(LOAD)):
         if not (target.holds(load.site) and wrappers_in(load.receiver)):
             continue

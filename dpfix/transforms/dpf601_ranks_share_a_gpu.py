@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from dpfix.analysis import Job, jobs_using, shared_by_batches, shared_by_models
+from dpfix.analysis import Job, shared_by_batches, shared_by_models
 from dpfix.transforms.ddp_examples import SELECT, WRAP, example
 from dpfix.transforms.diagnostic import Diagnostic
 from dpfix.transforms.fixes.own_gpu import GPU_ADVICE, to_own_gpu
@@ -13,8 +13,7 @@ CODE = "DPF601"
 
 
 def check(target: Target) -> Iterable[Diagnostic]:
-    jobs = jobs_using(target.program, target.file)
-    return once_per_node(report for job in jobs for report in _reports(target, job))
+    return once_per_node(report for job in target.jobs for report in _reports(target, job))
 
 
 def _reports(target: Target, job: Job) -> Iterator[Diagnostic]:

@@ -12,7 +12,6 @@ from dpfix.analysis import (
     Value,
     distributed_samplers,
     feeds_of,
-    jobs_using,
     local_parents,
     reads_all_data,
     samplers_of,
@@ -30,8 +29,7 @@ _STARTED = "torch.distributed.is_initialized"
 
 
 def check(target: Target) -> Iterable[Diagnostic]:
-    jobs = jobs_using(target.program, target.file)
-    return once_per_node(report for job in jobs for report in _reports(target, job))
+    return once_per_node(report for job in target.jobs for report in _reports(target, job))
 
 
 def _reports(target: Target, job: Job) -> Iterator[Diagnostic]:

@@ -8,7 +8,6 @@ from dpfix.analysis import (
     Job,
     Loader,
     feeds_of,
-    jobs_using,
     makers_of,
     samplers_of,
     syntax,
@@ -24,8 +23,7 @@ CODE = "DPF603"
 
 
 def check(target: Target) -> Iterable[Diagnostic]:
-    jobs = jobs_using(target.program, target.file)
-    return once_per_node(report for job in jobs for report in _reports(target, job))
+    return once_per_node(report for job in target.jobs for report in _reports(target, job))
 
 
 def _reports(target: Target, job: Job) -> Iterator[Diagnostic]:

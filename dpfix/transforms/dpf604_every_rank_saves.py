@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 
 from dpfix.analysis import (
     Job,
-    jobs_using,
     may_differ,
     may_skip_ranks,
 )
@@ -19,8 +18,7 @@ _ADVICE = "Save on rank 0 alone, and have all ranks pass a `barrier()` before an
 
 
 def check(target: Target) -> Iterable[Diagnostic]:
-    jobs = jobs_using(target.program, target.file)
-    return once_per_node(report for job in jobs for report in _reports(target, job))
+    return once_per_node(report for job in target.jobs for report in _reports(target, job))
 
 
 def _reports(target: Target, job: Job) -> Iterator[Diagnostic]:

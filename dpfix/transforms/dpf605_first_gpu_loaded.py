@@ -8,7 +8,6 @@ from dpfix.analysis import (
     Job,
     hides_gpus,
     is_one_gpu,
-    jobs_using,
     may_differ,
     may_skip_ranks,
     shared_by_batches,
@@ -28,8 +27,7 @@ CODE = "DPF605"
 
 
 def check(target: Target) -> Iterable[Diagnostic]:
-    jobs = jobs_using(target.program, target.file)
-    return once_per_node(report for job in jobs for report in _reports(target, job))
+    return once_per_node(report for job in target.jobs for report in _reports(target, job))
 
 
 def _reports(target: Target, job: Job) -> Iterator[Diagnostic]:

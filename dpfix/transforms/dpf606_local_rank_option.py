@@ -9,7 +9,6 @@ from dpfix.analysis import (
     Job,
     Site,
     definitions_of,
-    jobs_using,
     own_gpu,
     syntax,
 )
@@ -23,8 +22,7 @@ CODE = "DPF606"
 
 
 def check(target: Target) -> Iterable[Diagnostic]:
-    jobs = jobs_using(target.program, target.file)
-    return once_per_node(report for job in jobs for report in _reports(target, job))
+    return once_per_node(report for job in target.jobs for report in _reports(target, job))
 
 
 def _reports(target: Target, job: Job) -> Iterator[Diagnostic]:

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from dpfix.analysis import (
     Event,
     Job,
-    jobs_using,
     unused_weights,
 )
 from dpfix.transforms.ddp_examples import SELECT, example
@@ -19,8 +18,7 @@ CODE = "DPF607"
 
 
 def check(target: Target) -> Iterable[Diagnostic]:
-    jobs = jobs_using(target.program, target.file)
-    return once_per_node(report for job in jobs for report in _reports(target, job))
+    return once_per_node(report for job in target.jobs for report in _reports(target, job))
 
 
 def _reports(target: Target, job: Job) -> Iterator[Diagnostic]:

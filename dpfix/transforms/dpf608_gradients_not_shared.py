@@ -10,7 +10,6 @@ from dpfix.analysis import (
     Site,
     definitions_of,
     implies,
-    jobs_using,
     syntax,
     unshared_training,
 )
@@ -26,8 +25,7 @@ _NOTE = "Call the wrapper. Every rank must then take as many steps, and use ever
 
 
 def check(target: Target) -> Iterable[Diagnostic]:
-    jobs = jobs_using(target.program, target.file)
-    return once_per_node(report for job in jobs for report in _reports(target, job))
+    return once_per_node(report for job in target.jobs for report in _reports(target, job))
 
 
 def _reports(target: Target, job: Job) -> Iterator[Diagnostic]:

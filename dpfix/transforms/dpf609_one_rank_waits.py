@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from dpfix.analysis import Job, jobs_using, lone_collectives, lone_stops
+from dpfix.analysis import Job, lone_collectives, lone_stops
 from dpfix.transforms.ddp_examples import SELECT, WRAP, example
 from dpfix.transforms.diagnostic import Diagnostic
 from dpfix.transforms.fixes import lone_ranks
@@ -14,8 +14,7 @@ _STOP_ADVICE = "Send the decision to all ranks with `broadcast`, and have each a
 
 
 def check(target: Target) -> Iterable[Diagnostic]:
-    jobs = jobs_using(target.program, target.file)
-    return once_per_node(report for job in jobs for report in _reports(target, job))
+    return once_per_node(report for job in target.jobs for report in _reports(target, job))
 
 
 def _reports(target: Target, job: Job) -> Iterator[Diagnostic]:

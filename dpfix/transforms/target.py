@@ -10,11 +10,16 @@ from dpfix.analysis import (
     Facts,
     File,
     Happening,
+    Job,
     Program,
     Site,
     Summary,
     Wrapper,
     Wrapping,
+    distributed_classes,
+    files_run_by,
+    jobs_using,
+    runs_that_load,
     scripts_as_if_wrapped,
     spans_devices,
     split_dim,
@@ -36,14 +41,22 @@ _MAX_NOTES = 12
 
 class Target:
     def __init__(
-        self, program: Program, source: SourceFile, options: Options, rules: Mapping[str, "Rule"]
+        self,
+        program: Program,
+        source: SourceFile,
+        options: Options,
+        rules: Mapping[str, "Rule"],
+        *,
+        skips_wrappers: bool = False,
     ) -> None:
+        """`skips_wrappers` spares the scripts' runs, once `is_beyond_wrappers` has been shown."""
         self.program = program
         self.source = source
         self.options = options
         self.rules = rules
         """Every rule by its code, for a fix that has to know what the others make of it."""
         self.file = program.file_of(source)
+        self._skips_wrappers = skips_wrappers
 
     @cached_property
     def forward_paths(self) -> list[Summary]:
@@ -63,7 +76,29 @@ class Target:
 
     @cached_property
     def wrapping(self) -> Wrapping:
-        return wrapping(self.program, self.file)
+        return Wrapping() if self._skips_wrappers else wrapping(self.program, self.file)
+
+    @property
+    def jobs(self) -> list[Job]:
+        """The DistributedDataParallel jobs that may run this file's code."""
+        return [] if self._skips_wrappers else jobs_using(self.program, self.file)
+
+    @property
+    def loading_scripts(self) -> list[Facts]:
+        """The runs that may save or load the checkpoints of the models that this file handles."""
+        return [] if self._skips_wrappers else runs_that_load(self.program, self.file)
+
+    @property
+    def is_beyond_wrappers(self) -> bool:
+        """Whether no script that wraps a model runs this file's code, or wraps what does."""
+        if self.options.assume_wrapped or self.options.to:
+            return False
+        runs = [*self.scripts, *(job.facts for job in self.jobs)]
+        if any(self.file in files_run_by(self.program, facts) for facts in runs):
+            return False
+        wrapped = {cls for job in self.jobs for cls in distributed_classes(job)}
+        wrapped.update(self.wrapping.replicated)
+        return wrapped.isdisjoint(path.cls for path in self.program.forward_paths(self.file))
 
     @property
     def scripts(self) -> list[Facts]:

@@ -54,7 +54,7 @@ def bind(
 @CALL.of(Routine)
 def call_routine(frame: Frame, routine: Routine, arguments: Arguments) -> Value:
     run, function = frame.run, routine.function
-    if function in run.stack or _is_a_librarys(frame, function):
+    if function in run.stack or run.program.is_library_to(frame.file, function):
         return run.unknown_result(frame, arguments.all())
     if not run.follows(frame, routine, arguments):
         return UNKNOWN
@@ -78,11 +78,6 @@ def call_routine(frame: Frame, routine: Routine, arguments: Arguments) -> Value:
     return result
 
 
-def _is_a_librarys(frame: Frame, function: Function) -> bool:
-    home = function.file
-    return home is not frame.file and frame.run.program.imports.is_framework(home.path)
-
-
 def _give_up(frame: Frame, routine: Routine, arguments: Arguments, reason: str) -> Value:
     frame.note(Happening.LIMIT, arguments.node, routine, Plain("text", reason))
     return frame.run.unknown_result(frame, arguments.all())
@@ -90,7 +85,11 @@ def _give_up(frame: Frame, routine: Routine, arguments: Arguments, reason: str) 
 
 def read_property(frame: Frame, node: ast.expr, function: Function, receiver: Value) -> Value:
     run = frame.run
-    if function in run.stack or not function.positional or _is_a_librarys(frame, function):
+    if (
+        function in run.stack
+        or not function.positional
+        or run.program.is_library_to(frame.file, function)
+    ):
         return UNKNOWN
     names = {function.positional[0].arg: receiver}
     return run_body(Frame(run, function.file, function, names, frame.branch, frame.site(node)))

@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import NoneType
 
 from dpfix.analysis.domain.events import Arguments, Happening
 from dpfix.analysis.domain.values import (
@@ -13,6 +14,7 @@ from dpfix.analysis.domain.values import (
     Plain,
     Routine,
     Tensor,
+    Type,
     Value,
     constant_of,
     leaves,
@@ -47,10 +49,15 @@ class SetupRun(Run):
 
     def follows(self, frame: Frame, routine: Routine, arguments: Arguments) -> bool:
         """Most of what a script calls again and again only handles plain data."""
-        if self.uneventful.get(routine.function) != self._wraps:
-            return True
-        given = [routine.receiver or UNKNOWN, *(value for _, value in arguments.all())]
-        return not all(map(_holds_only_data, given))
+        home, given = routine.function.file, [value for _, value in arguments.all()]
+        if self.uneventful.get(routine.function) == self._wraps:
+            return not all(map(_holds_only_data, [routine.receiver or UNKNOWN, *given]))
+        is_a_chore = (
+            home is not frame.file
+            and type(routine.receiver) in (NoneType, Type)
+            and self.program.imports.is_plumbing(home.path)
+        )
+        return not (is_a_chore and all(map(_holds_only_data, given)))
 
     def enter(
         self, frame: Frame, callee: Frame, arguments: Arguments, run: Callable[[], Value]

@@ -8,11 +8,13 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
+from dpfix.analysis.project.packages import TENSOR_LIBRARIES
 from dpfix.analysis.project.texts import Texts
 from dpfix.analysis.project.workspace import Workspace
 
 MAX_DEPENDENTS = 300
 FEW_DEPENDENTS = 20
+_MODEL_LIBRARIES = TENSOR_LIBRARIES | {"torch", "nn"}
 _DEFINED = re.compile(r"\n(?:class|def) (\w+)")
 _PACKAGE_PREFIX = re.compile(r"""["']([\w.]*\w)\.[{%"']""")
 
@@ -25,6 +27,8 @@ class Imports(Texts):
         self._imported: dict[Path, set[Path]] = {}
         self._candidates: dict[Path, list[Path]] = {}
         self._dependents: dict[Path, list[Path]] = {}
+        self._takers: dict[str, list[tuple[Path, set[Path | None]]]] = {}
+        self._plumbing: dict[Path, bool] = {}
         self._crowded: set[Path] = set()
         self._frameworks: dict[Path, bool] = {}
 
@@ -92,6 +96,18 @@ class Imports(Texts):
             )
         return self._frameworks[path]
 
+    def is_plumbing(self, path: Path) -> bool:
+        """Whether it serves a crowd and imports nothing of torch's: downloads, logs, settings."""
+        if path not in self._plumbing:
+            imported = (
+                name
+                for _, module, names in self._statements(path)
+                for name in (module or "", *names)
+            )
+            uses_torch = any(name.partition(".")[0] in _MODEL_LIBRARIES for name in imported)
+            self._plumbing[path] = not uses_torch and self.is_crowded(path)
+        return self._plumbing[path]
+
     def _all_importers(self, path: Path) -> set[Path] | None:
         """None if they are too many."""
         found, queue = {path}, [path]
@@ -121,13 +137,24 @@ class Imports(Texts):
         yield from self._importers(path)
         packages = {folder / "__init__.py" for folder in path.parents}
         for name in _DEFINED.findall(self._workspace.text(path)):
-            users = self._by_imported_word.get(name, ())
-            yield from (user for user in users if not packages.isdisjoint(self._gives(user, name)))
+            takers = self._taken_from(name)
+            yield from (user for user, modules in takers if not packages.isdisjoint(modules))
 
-    def _gives(self, path: Path, name: str) -> Iterator[Path | None]:
-        """The modules from which a file imports a name."""
-        named = ((level, m) for level, m, names in self._statements(path) if name in names)
-        return (self.resolve(path, module, level) for level, module in named if module is not None)
+    def _taken_from(self, name: str) -> list[tuple[Path, set[Path | None]]]:
+        """The files that import a name, each with the modules that it takes the name from."""
+        if name not in self._takers:
+            self._takers[name] = [
+                (
+                    user,
+                    {
+                        self.resolve(user, module, level)
+                        for level, module, names in self._statements(user)
+                        if module is not None and name in names
+                    },
+                )
+                for user in self._by_imported_word.get(name, ())
+            ]
+        return self._takers[name]
 
     def _importers(self, path: Path) -> Iterator[Path]:
         return (user for user in self._may_import(path) if path in self.imported_by(user))

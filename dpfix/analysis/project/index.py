@@ -73,9 +73,18 @@ class Index:
         """Whether a run is to try a model with its batch in dim 1."""
         return cls is not None and cls in map(self.definition, self.workspace.observed.time_major)
 
+    def is_library_to(self, file: File, function: Function) -> bool:
+        """Whether a function belongs to a framework within the project, which is not read."""
+        return function.file is not file and self.imports.is_framework(function.file.path)
+
     def may_mention(self, path: Path, word: str) -> bool:
         """False spares parsing the file."""
         return word in self.text(path)
+
+    def paths_with(self, word: str) -> list[Path]:
+        """The files of the whole project that may mention a word."""
+        replaced = (path for path, source in self._replaced.items() if word in source.text)
+        return sorted({*self.imports.paths_with(word), *replaced})
 
     def may_bind(self, path: Path, name: str, *, to_code: bool = False) -> bool:
         is_added = any(name in file.bindings for file in map(self.file, self._replaced) if file)

@@ -8,6 +8,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from dpfix.analysis.project import syntax
@@ -43,7 +44,7 @@ class File:
         self._functions: dict[ast.AST, Function] = {}
         self._classes: dict[ast.ClassDef, Class] = {}
         self._mentions: dict[tuple[str, ast.AST | None], list[syntax.Mention]] = {}
-        self._words: dict[ast.stmt, frozenset[str]] = {}
+        self._definitions_with: dict[str, set[int]] = {}
         self._collect(source.tree.body, conditional=False)
 
     def mentions(self, name: str, within: syntax.Located | None = None) -> list[syntax.Mention]:
@@ -104,11 +105,17 @@ class File:
         lines = re.findall(r"global\b((?:.*\\\n)*.*)", self.source.text)
         return frozenset(re.findall(r"\w+", " ".join(lines)))
 
-    def words_in(self, node: ast.stmt) -> frozenset[str]:
-        """With comments and strings, so only good for choosing what to look at."""
-        if node not in self._words:
-            self._words[node] = frozenset(re.findall(r"\w+", syntax.lines_text(self.source, node)))
-        return self._words[node]
+    def definitions_with(self, word: str) -> set[int]:
+        """Positions in `definitions`. Comments count too, so it only chooses what to look at."""
+        if word not in self._definitions_with:
+            nodes = self.definitions
+            self._definitions_with[word] = {
+                position
+                for line in syntax.lines_with(self.source, word)
+                for position in [bisect_right(nodes, line, key=attrgetter("lineno")) - 1]
+                if position >= 0 and line <= (nodes[position].end_lineno or 0)
+            }
+        return self._definitions_with[word]
 
     @cached_property
     def classes(self) -> list[Class]:

@@ -17,6 +17,7 @@ _SHOWING = {"print", "debug", "info", "warn", "warning", "error", "critical", "e
 _LEAVES = {ast.Name, ast.Constant}
 _SIMPLE_STATEMENTS = {ast.Assign, ast.AugAssign, ast.Expr, ast.Return}
 _last_line = attrgetter("end_lineno")
+_ONLY_WORDS = re.sub(rb"[^\w\x80-\xff]", b" ", bytes(range(256)))
 _BLOCKS = ("body", "orelse", "finalbody", "handlers", "cases")
 
 
@@ -118,6 +119,11 @@ def lines_with(source: SourceFile, word: str, within: Located | None = None) -> 
                 lines.append(bisect_right(source.line_starts, start))
         start = text.find(word, end, last)
     return lines
+
+
+def words_of(text: str) -> frozenset[str]:
+    """Every name in some code, and more. A regex takes several times as long."""
+    return frozenset(text.encode(errors="replace").translate(_ONLY_WORDS).decode().split())
 
 
 def nodes_on(root: ast.Module, lines: list[int]) -> Iterator[tuple[ast.AST, tuple[ast.AST, ...]]]:

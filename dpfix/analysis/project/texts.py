@@ -6,6 +6,7 @@ from collections import Counter
 from pathlib import Path
 
 from dpfix.analysis.project.modules import Modules
+from dpfix.analysis.project.syntax import words_of
 from dpfix.analysis.project.workspace import Workspace
 
 _SEARCHES_BEFORE_SPLITTING = 50
@@ -19,7 +20,6 @@ _DEFINITION = re.compile(r"(?:class|def)[ \t]+(\w+)")
 _ASSIGNED = re.compile(r"[\n;:][ \t]*+([\w, *]++(?=[=:])|[(\[].*=)")
 _COMMENT = re.compile(r"#.*")
 _BASES = re.compile(r"class\s+\w+\s*\(((?:[^)#]|#.*)*)\)")
-_WORD = re.compile(r"\w+")
 
 
 def _has_word(text: str, word: str) -> bool:
@@ -33,17 +33,17 @@ class Texts(Modules):
     def __init__(self, workspace: Workspace) -> None:
         super().__init__(workspace)
         self._words: dict[Path, frozenset[str]] = {}
+        self._holders: dict[str, list[Path]] = {}
         self._searches: Counter[Path] = Counter()
         self._bases: dict[Path, frozenset[str]] = {}
         self._statements_in: dict[Path, list[_Statement]] = {}
         self._starred: dict[Path, set[Path]] = {}
-        self._bound: dict[tuple[Path, bool], set[str]] = {}
+        self._bound: dict[tuple[Path, bool], frozenset[str]] = {}
         self._without: dict[tuple[str, bool], set[Path]] = {}
 
     def words(self, path: Path) -> frozenset[str]:
         if path not in self._words:
-            found = set(_WORD.findall(self._workspace.text(path)))
-            self._words[path] = frozenset(map(sys.intern, found))
+            self._words[path] = frozenset(map(sys.intern, words_of(self._workspace.text(path))))
         return self._words[path]
 
     def has_word(self, path: Path, word: str) -> bool:
@@ -54,11 +54,18 @@ class Texts(Modules):
                 return _has_word(self._workspace.text(path), word)
         return word in self.words(path)
 
+    def paths_with(self, text: str) -> list[Path]:
+        """The project's files that hold a piece of text."""
+        if text not in self._holders:
+            read = self._workspace.text
+            self._holders[text] = [path for path in self._workspace.paths() if text in read(path)]
+        return self._holders[text]
+
     def bases(self, path: Path) -> frozenset[str]:
         """The words in a file's lists of base classes."""
         if path not in self._bases:
             lists = _BASES.findall(self._workspace.text(path))
-            self._bases[path] = frozenset(_WORD.findall(" ".join(lists)))
+            self._bases[path] = words_of(" ".join(lists))
         return self._bases[path]
 
     def may_bind(self, path: Path, name: str, to_code: bool) -> bool:
@@ -77,13 +84,13 @@ class Texts(Modules):
         without |= found
         return False
 
-    def _bound_words(self, path: Path, to_code: bool) -> set[str]:
+    def _bound_words(self, path: Path, to_code: bool) -> frozenset[str]:
         if (path, to_code) not in self._bound:
             text = f"\n{self._workspace.text(path)}"
             places = _DEFINITION.findall(text) + _FROM_LIST.findall(text)
             if not to_code:
                 places += _ASSIGNED.findall(text) + _IMPORT.findall(text)
-            self._bound[path, to_code] = set(_WORD.findall(" ".join(places)))
+            self._bound[path, to_code] = words_of(" ".join(places))
         return self._bound[path, to_code]
 
     def _starred_by(self, path: Path) -> set[Path]:

@@ -21,7 +21,7 @@ from dpfix.analysis.libraries.parallel import wraps_in
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Class, File, Function
-from dpfix.analysis.queries.ranks.jobs import may_distribute
+from dpfix.analysis.queries.ranks.jobs import Job, may_distribute, once_per_job
 from dpfix.analysis.runs.starts import Summary
 
 _WRAPPERS = frozenset(["DataParallel", "data_parallel", "parallel_apply"])
@@ -87,6 +87,21 @@ def contents(program: Program, value: Value) -> Iterator[Module | Wrapper]:
                 ]
 
 
+@once_per_job
+def distributed_classes(job: Job) -> Iterator[Class]:
+    """The classes of the models that a job wraps, and of their children."""
+    parts = (part for wrap in job.wraps for part in contents(job.program, wrap.inner))
+    return (part.cls for part in parts if type(part) is Module and part.cls)
+
+
+def files_run_by(program: Program, facts: Facts) -> set[File]:
+    def find() -> set[File]:
+        files = {event.site.file for events in facts.events.values() for event in events}
+        return files.union(function.file for function in (*facts.entered, *facts.calls))
+
+    return program.remember(("files run", facts), find)
+
+
 def _is_called(program: Program, cls: Class, name: str, value: Value) -> bool:
     """Spares the search for callers where a constructor argument is plainly no module."""
     if isinstance(value, Module | Wrapper | Items):
@@ -128,8 +143,10 @@ def runs_calling(program: Program, path: Path, method: str) -> list[Facts]:
 
 def may_wrap(program: Program) -> bool:
     """False if the project has no wrapper anywhere. It takes no run to tell."""
-    paths = program.workspace.paths()
-    return program.remember("may wrap", lambda: any(_mentions_wrapper(program, p) for p in paths))
+    paths = (path for name in sorted(_WRAPPERS) for path in program.paths_with(name))
+    return bool(program.workspace.observed.files_with_wrappers) or program.remember(
+        "may wrap", lambda: any(_mentions_wrapper(program, path) for path in paths)
+    )
 
 
 def is_wrapped(program: Program, file: File) -> bool | None:

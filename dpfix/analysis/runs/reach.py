@@ -28,20 +28,21 @@ def outside_classes(program: Program, file: File) -> list[Class]:
     dependents = program.imports.dependents(file.path)
     if not dependents:
         return []
+    if program.imports.is_crowded(file.path):
+        return _some_callers(program, file, dependents)
     found: dict[Class, None] = {}
     called, extended = _callable_from_outside(program, file), {cls.name for cls in file.classes}
-    if program.imports.is_crowded(file.path):
-        return _some_callers(program, dependents, called)
     seen = set(called)
     while called or extended:
         functions: set[str] = set()
         known = len(found)
         for path in dependents:
-            uses = not called.isdisjoint(program.imports.words(path))
-            if (uses or not extended.isdisjoint(program.imports.bases(path))) and (
-                user := program.file(path)
-            ):
-                more_functions, classes = _users_in(user, called, extended)
+            used, bases = (
+                called & program.imports.words(path),
+                extended & program.imports.bases(path),
+            )
+            if (used or bases) and (user := program.file(path)):
+                more_functions, classes = _users_in(user, used, bases)
                 functions |= more_functions - seen
                 found.update(dict.fromkeys(classes))
         seen |= functions
@@ -49,9 +50,12 @@ def outside_classes(program: Program, file: File) -> list[Class]:
     return list(found)
 
 
-def _some_callers(program: Program, dependents: list[Path], called: set[str]) -> list[Class]:
+def _some_callers(program: Program, file: File, dependents: list[Path]) -> list[Class]:
     """A sample of a crowd. A fault in what they call mostly shows from any of them."""
-    paths = (path for path in dependents if program.imports.imports_any(path, called))
+    imports_any, defined = program.imports.imports_any, {node.name for node in file.definitions}
+    importers = [path for path in dependents if imports_any(path, defined)]
+    called = _callable_from_outside(program, file) if importers else set()
+    paths = (path for path in importers if imports_any(path, called))
     users = filter(None, map(program.file, paths))
     found = (
         cls for user in islice(users, MAX_IN_A_CROWD) for cls in _users_in(user, called, set())[1]
@@ -104,28 +108,25 @@ def _callable_from_outside(program: Program, file: File) -> set[str]:
 
 def _users_in(file: File, called: set[str], extended: set[str]) -> tuple[set[str], list[Class]]:
     """The functions and plain classes that use a name, and the classes that use or extend one."""
-    local = {alias for alias, name in file.aliases.items() if name in called}
+    aliases = (alias for alias, name in file.aliases.items() if name in called)
+    using = set[int]().union(*map(file.definitions_with, (*called, *aliases)))
     functions: set[str] = set()
     classes: list[Class] = []
-    names: set[str] = set()
-    for node in file.definitions:
-        words = file.words_in(node)
-        uses = not (called.isdisjoint(words) and local.isdisjoint(words))
+    bases = set(extended)
+    for position, node in enumerate(file.definitions):
         if isinstance(node, ast.FunctionDef):
-            if uses:
+            if position in using:
                 functions.add(node.name)
-                local.add(node.name)
-        elif uses or any(
-            base in extended or base in names for base in map(syntax.last_name, node.bases)
-        ):
+                using |= file.definitions_with(node.name)
+        elif position in using or not bases.isdisjoint(map(syntax.last_name, node.bases)):
             classes.append(file.class_at(node, None))
-            names.add(node.name)
+            bases.add(node.name)
     return functions, classes
 
 
 def _places_tensors(file: File, code: ast.stmt) -> bool:
     """Code that names no device and makes no tensor is harmless, whoever calls it."""
-    written = file.words_in(code)
+    written = syntax.words_of(syntax.lines_text(file.source, code))
     words = written | {name for alias, name in file.aliases.items() if alias in written}
     if (
         words.isdisjoint(_MAKERS)

@@ -76,7 +76,8 @@ def start_blueprint(program: Program, cls: Class) -> tuple[Blueprint, Run]:
 
 def fill_blueprint(run: Run, cls: Class) -> None:
     lineage = run.program.lineage(cls)
-    if initialiser := lineage.method("__init__"):
+    initialiser = lineage.method("__init__")
+    if initialiser and not run.program.is_library_to(cls.file, initialiser):
         _enter(run, initialiser, run.root)
     elif run.root:
         run.root.layer = lineage.torch_layer or ""

@@ -131,8 +131,7 @@ def jobs_using(program: Program, file: File) -> list[Job]:
 
 def _wrap_calls(program: Program) -> dict[File, list[syntax.Mention]]:
     def find() -> dict[File, list[syntax.Mention]]:
-        paths = (path for path in program.workspace.paths() if program.may_mention(path, _WRAPPER))
-        files = (file for path in paths if (file := program.file(path)))
+        files = filter(None, map(program.file, program.paths_with(_WRAPPER)))
         calls = {file: [use for use in file.references(_WRAPPER) if use.call] for file in files}
         return {file: found for file, found in calls.items() if found}
 
