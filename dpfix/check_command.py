@@ -18,6 +18,7 @@ from dpfix.report.progress import progress_line
 from dpfix.report.style import Style, log_line, without_commands
 
 CLEAN, FINDINGS, ERROR = 0, 1, 2
+_SMALL_NUMBERS = {str(number) for number in range(1, 100)}
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,20 @@ class Request:
     @property
     def for_people(self) -> bool:
         return self.output_format in ("full", "concise")
+
+
+def everyday_request(arguments: Sequence[str]) -> Request | None:
+    """None for any but the commonest options. Starting typer takes longer than checking a file."""
+    rest, jobs = list(arguments), None
+    if "-j" in rest[:-1] and rest[(at := rest.index("-j")) + 1] in _SMALL_NUMBERS:
+        jobs = int(rest[at + 1])
+        del rest[at : at + 2]
+    flags = {argument for argument in rest if argument.startswith("-")}
+    if not flags <= {"--diff", "--fix", "--force-exclude"}:
+        return None
+    paths = [argument for argument in rest if argument not in flags]
+    overrides = Overrides(force_exclude="--force-exclude" in flags)
+    return Request(paths, overrides, diff="--diff" in flags, fix="--fix" in flags, jobs=jobs)
 
 
 def run(request: Request) -> int:

@@ -29,20 +29,17 @@ _INTERRUPTED = 130
 
 def dispatch(arguments: Sequence[str]) -> None:
     """Runs a command line, and ends by raising `SystemExit`."""
-    options = {argument for argument in arguments if argument.startswith("-")}
     if arguments and arguments[0] in COMMANDS:
         module, app, _ = COMMANDS[arguments[0]]
         getattr(import_module(module), app)(arguments[1:], prog_name=f"dpfix {arguments[0]}")
-    elif options <= {"--diff", "--fix"}:
-        # Starting typer takes longer than checking a file, and here it would have nothing to do.
-        from dpfix.check_command import Request, run
+        return
+    from dpfix.check_command import everyday_request, run
 
-        paths = [argument for argument in arguments if argument not in options]
-        sys.exit(run(Request(paths, diff="--diff" in options, fix="--fix" in options)))
-    else:
-        from dpfix.check_options import build_app
+    if request := everyday_request(arguments):
+        sys.exit(run(request))
+    from dpfix.check_options import build_app
 
-        build_app(_EPILOG)(arguments, prog_name="dpfix")
+    build_app(_EPILOG)(arguments, prog_name="dpfix")
 
 
 def _discard_output() -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import pkgutil
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -44,8 +45,8 @@ class Program(Index):
     def __init__(self, workspace: Workspace, imports: Imports | None = None) -> None:
         super().__init__(workspace, imports)
         self._settled: set[tuple[Path, str]] = set()
-        self.eventful_functions: set[str] = set()
-        """By qualified name: those outside forward in whose runs a stray met something."""
+        self.eventful_functions: dict[Path, set[str]] = defaultdict(set)
+        """By file and qualified name: those outside forward in whose runs a stray met something."""
         self._eventful_before: set[str] | None = None
         self._lineages: dict[Class, Lineage] = {}
         self._blueprints: dict[Class, Blueprint] = {}
@@ -62,13 +63,15 @@ class Program(Index):
         program._replaced = {**self._replaced, source.path: source}
         if after_fixes and (file := self._files.get(source.path)):
             program._settled = _uneventful(self.forward_paths(file))
-            program._eventful_before = self.eventful_functions
+            program._eventful_before = self.eventful_functions.get(source.path, set())
         return program
 
-    def is_settled(self, function: Function) -> bool:
-        """Whether a function outside forward showed nothing before the fixes."""
+    def is_settled(self, function: Function | None = None) -> bool:
+        """Whether a function outside forward, or every one, showed nothing before the fixes."""
         earlier = self._eventful_before
-        return earlier is not None and function.qualified_name not in earlier
+        if earlier is None:
+            return False
+        return function.qualified_name not in earlier if function else not earlier
 
     def top_level(self, file: File) -> Frame:
         """A place to evaluate an expression that uses only a file's globals."""

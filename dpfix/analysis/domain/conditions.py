@@ -143,4 +143,4 @@ def _subject(node: ast.expr) -> str:
     if isinstance(node, ast.Call) and not node.keywords:
         owner = syntax.last_name(getattr(node.func, "value", None)) if node.args else ""
         return f"{owner}.{_subject(node.func)}({', '.join(map(_subject, node.args))})"
-    return syntax.last_name(node) or ast.unparse(node)
+    return syntax.last_name(node) or syntax.normal_form(node)

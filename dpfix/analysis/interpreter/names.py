@@ -114,7 +114,7 @@ def _bound_value(run: Run, file: File, name: str, binding: Binding) -> Value:
     if _is_this_module(statement.value):
         return Namespace(file.path)
     frame = run.program.top_level(file)
-    if any(isinstance(n, ast.Name) and n.id == name for n in ast.walk(statement.value)):
+    if any(isinstance(n, ast.Name) and n.id == name for n in syntax.walk(statement.value)):
         frame.names[name] = global_value(run, file, name, before=statement.lineno)
     frame.execute([statement])
     return frame.names.get(name, UNKNOWN)

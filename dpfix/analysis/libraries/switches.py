@@ -78,7 +78,7 @@ def _moves_something(file: File, side: Side) -> bool:
         (isinstance(node, ast.Attribute) and node.attr in ("cuda", "to"))
         or (isinstance(node, ast.keyword) and node.arg == "device")
         for part in parts
-        for node in ast.walk(part)
+        for node in syntax.walk(part)
     )
 
 

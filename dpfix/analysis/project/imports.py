@@ -1,6 +1,5 @@
 """Which files a file imports, and which import it."""
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -174,9 +173,7 @@ class Imports(Texts):
         if path not in self._candidates:
             is_package = path.name == "__init__.py"
             named = self._by_imported_word.get(path.parent.name if is_package else path.stem, [])
-            relative = self._by_imported_word.get("", []) if is_package else []
-            folder = os.path.join(path.parent, "")
-            below = (file for file in relative if str(file).startswith(folder))
+            below = self._importing_a_parent.get(path.parent, []) if is_package else []
             seen = self._workspace.observed.imports
             self._candidates[path] = list(dict.fromkeys([*named, *below, *seen]))
         return self._candidates[path]
@@ -192,6 +189,15 @@ class Imports(Texts):
             }
             for path in self._workspace.paths()
         }
+
+    @cached_property
+    def _importing_a_parent(self) -> dict[Path, list[Path]]:
+        """The files with `from .. import x`, under each folder that is above them."""
+        index = defaultdict(list)
+        for path in self._by_imported_word.get("", []):
+            for folder in path.parents:
+                index[folder].append(path)
+        return index
 
     @cached_property
     def _by_imported_word(self) -> dict[str, list[Path]]:

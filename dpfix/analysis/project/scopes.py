@@ -134,7 +134,7 @@ class File:
         """The only class or function with this name, which leaves out `<locals>`."""
         *outer, name = qualified_name.split(".")
         scopes = (ast.ClassDef, ast.FunctionDef)
-        defined = (node for node in ast.walk(self.source.tree) if isinstance(node, scopes))
+        defined = (node for node in syntax.walk(self.source.tree) if isinstance(node, scopes))
         lines = [node.lineno for node in defined if node.name == name]
         found = [
             (node, parents)
@@ -265,7 +265,7 @@ class Function(Scope):
 
     @cached_property
     def local_names(self) -> set[str]:
-        stored = (n for n in ast.walk(self.node) if isinstance(n, ast.Name))
+        stored = (n for n in syntax.walk(self.node) if isinstance(n, ast.Name))
         names = {node.id for node in stored if isinstance(node.ctx, ast.Store)}
         return names.union(self.parameter_names)
 

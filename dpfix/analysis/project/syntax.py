@@ -5,6 +5,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache, lru_cache
 from operator import attrgetter
 from typing import Any
 
@@ -15,6 +16,7 @@ Located = ast.expr | ast.stmt
 
 _SHOWING = {"print", "debug", "info", "warn", "warning", "error", "critical", "exception", "log"}
 _LEAVES = {ast.Name, ast.Constant}
+_NEVER_CODE = {"ctx", "op", "ops", "attr", "arg", "name", "type_comment"}
 _SIMPLE_STATEMENTS = {ast.Assign, ast.AugAssign, ast.Expr, ast.Return}
 _last_line = attrgetter("end_lineno")
 _ONLY_WORDS = re.sub(rb"[^\w\x80-\xff]", b" ", bytes(range(256)))
@@ -138,21 +140,48 @@ def nodes_on(root: ast.Module, lines: list[int]) -> Iterator[tuple[ast.AST, tupl
                 stack.append((child, inner))
 
 
-def _children_on(node: ast.AST, lines: list[int]) -> list[Any]:
+def _children_on(node: Any, lines: list[int]) -> list[Any]:
+    if isinstance(node, ast.expr) and node.lineno == node.end_lineno:
+        return _children(node)
     found = []
-    for name in node._fields:
-        value = getattr(node, name, None)
+    for name in _inner_fields(type(node)):
+        value = getattr(node, name)
         if name == "body" and type(value) is list:
             found += _statements_on(value, lines)
-        elif name != "ctx" and value and type(value) is not str:
-            for child in value if type(value) is list else (value,):
-                last = getattr(child, "end_lineno", None)
-                if last is None:
-                    if getattr(child, "_fields", None):  # Such as `arguments`, with no position.
-                        found.append(child)
-                elif last >= lines[0] and lines[bisect_right(lines, last) - 1] >= first_line(child):
+            continue
+        for child in value if type(value) is list else (value,):
+            last = getattr(child, "end_lineno", None)
+            if last is None:
+                if isinstance(child, ast.AST):  # Such as `arguments`, with no position.
                     found.append(child)
+            elif last >= lines[0] and lines[bisect_right(lines, last) - 1] >= first_line(child):
+                found.append(child)
     return found
+
+
+def walk(root: ast.AST) -> list[ast.AST]:
+    """As `ast.walk`, less operators and contexts, in a third of the time."""
+    nodes = [root]
+    for node in nodes:
+        if type(node) not in _LEAVES:
+            nodes += _children(node)
+    return nodes
+
+
+def _children(node: ast.AST) -> list[ast.AST]:
+    found = []
+    for name in _inner_fields(type(node)):
+        value = getattr(node, name, None)
+        if isinstance(value, ast.AST):
+            found.append(value)
+        elif value and type(value) is list:
+            found += [child for child in value if isinstance(child, ast.AST)]
+    return found
+
+
+@cache
+def _inner_fields(kind: type[ast.AST]) -> tuple[str, ...]:
+    return tuple(name for name in kind._fields if name not in _NEVER_CODE)
 
 
 def _statements_on(body: list[ast.stmt], lines: list[int]) -> list[ast.stmt]:
@@ -200,13 +229,13 @@ def statements(node: ast.AST) -> Iterator[ast.AST]:
 
 def calls_in(node: ast.AST, *names: str) -> list[ast.Call]:
     """The calls within a node, or those to functions and methods with these names."""
-    calls = (inner for inner in ast.walk(node) if isinstance(inner, ast.Call))
+    calls = (inner for inner in walk(node) if isinstance(inner, ast.Call))
     return [call for call in calls if not names or last_name(call.func) in names]
 
 
 def identifiers(node: ast.AST) -> set[str]:
     """The names and attributes within a node, and keys such as `options["name"]`."""
-    return {last_name(inner) for inner in ast.walk(node)} - {""}
+    return {last_name(inner) for inner in walk(node)} - {""}
 
 
 def stores(statement: ast.AST) -> Iterator[ast.expr]:
@@ -222,7 +251,13 @@ def stores(statement: ast.AST) -> Iterator[ast.expr]:
 
 
 def same_code(first: ast.AST, second: ast.AST) -> bool:
-    return ast.unparse(first) == ast.unparse(second)
+    return normal_form(first) == normal_form(second)
+
+
+@lru_cache(maxsize=4096)
+def normal_form(node: ast.AST) -> str:
+    """A node's code, whatever its layout and comments are."""
+    return ast.unparse(node)
 
 
 def size_query(node: ast.expr) -> tuple[ast.expr | None, object]:

@@ -18,6 +18,7 @@ _FROM = re.compile(r"\s*from[ \t]+(\.*)[ \t]*([\w.]*)[ \t]*$")
 _FROM_LIST = re.compile(rf"from[ \t]+[\w.]+[ \t]+{_IMPORT.pattern}")
 _DEFINITION = re.compile(r"(?:class|def)[ \t]+(\w+)")
 _ASSIGNED = re.compile(r"[\n;:][ \t]*+([\w, *]++(?=[=:])|[(\[].*=)")
+_DOCTEST = re.compile(r"\n[ \t]*>>> .*")
 _COMMENT = re.compile(r"#.*")
 _BASES = re.compile(r"class\s+\w+\s*\(((?:[^)#]|#.*)*)\)")
 
@@ -86,7 +87,7 @@ class Texts(Modules):
 
     def _bound_words(self, path: Path, to_code: bool) -> frozenset[str]:
         if (path, to_code) not in self._bound:
-            text = f"\n{self._workspace.text(path)}"
+            text = _DOCTEST.sub("", f"\n{self._workspace.text(path)}")
             places = _DEFINITION.findall(text) + _FROM_LIST.findall(text)
             if not to_code:
                 places += _ASSIGNED.findall(text) + _IMPORT.findall(text)

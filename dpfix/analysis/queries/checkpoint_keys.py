@@ -301,7 +301,7 @@ def _is_the_prefix(string: syntax.Mention) -> bool:
 
 def model_kinds(value: Value) -> set[object]:
     """Equal for models that can share a checkpoint: a class, or the code that builds a layer."""
-    kinds = (m.cls or (m.site and ast.unparse(m.site.node)) for m in _models_in(value))
+    kinds = (m.cls or (m.site and syntax.normal_form(m.site.node)) for m in _models_in(value))
     return {kind for kind in kinds if kind}
 
 

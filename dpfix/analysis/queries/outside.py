@@ -46,7 +46,7 @@ def _find(program: Program, file: File) -> Iterator[OutsideMixing]:
         facts = run_outside(program, function)
         for origin in facts.origins:
             if origin.meetings and _is_own_cpu_tensor(program, origin, file):
-                program.eventful_functions.add(function.qualified_name)
+                program.eventful_functions[file.path].add(function.qualified_name)
                 by_node[origin.site.node].append((function, facts, origin))
     paths = program.forward_paths(file, even_uneventful=True) if by_node else []
     on_a_path = {function for path in paths for function in path.facts.entered}

@@ -23,7 +23,7 @@ _DATA_METHODS = ("__getitem__", "__iter__", "__next__")
 
 
 def outside_starts(program: Program, file: File) -> Iterator[Function]:
-    makers = cpu_tensor_makers(program, file)
+    makers = {} if program.is_settled() else cpu_tensor_makers(program, file)
     if not makers:
         return
     entered = {function for path in program.forward_paths(file) for function in path.facts.entered}

@@ -134,7 +134,7 @@ def _places_tensors(file: File, code: ast.stmt) -> bool:
         and not any(map(_is_a_device_word, words))
     ):
         return False
-    for node in ast.walk(code):
+    for node in syntax.walk(code):
         if isinstance(node, ast.Call):
             name = syntax.last_name(node.func)
             name = file.aliases.get(name, name)

@@ -61,6 +61,10 @@ def add_argument(
     source: SourceFile, call: ast.Call, text: str, *, first: bool = False
 ) -> list[Edit]:
     """Adds an argument, or several, laid out as the call's other arguments are."""
+    closing = source.span(call)[1] - 1
+    given: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
+    if not first and any(source.span(argument)[1] == closing for argument in given):
+        return [Edit(closing, closing, f", {text}")]  # Loading libcst takes longer than a check.
 
     def change(node: libcst.Call) -> libcst.Call:
         import libcst
@@ -100,6 +104,9 @@ def add_argument(
 
 def cuda_to(source: SourceFile, call: ast.Call, device: str) -> list[Edit]:
     """`.cuda(...)` as `.to(device)`, keeping `non_blocking`."""
+    end = source.span(call)[1]
+    if source.text.endswith("cuda()", 0, end):
+        return [Edit(end - len("cuda()"), end - 1, f"to({device}")]
 
     def change(node: libcst.Call) -> libcst.Call:
         import libcst
