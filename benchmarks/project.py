@@ -7,9 +7,10 @@ Each target is a file or a folder within the project, and is checked on its own.
 
 import argparse
 import compileall
+from functools import partial
 from pathlib import Path
 
-from speed import BARE_PARSE, DPFIX, cost_of, table
+from speed import BARE_PARSE, DPFIX, best_of, cost_of, table
 
 import dpfix
 
@@ -20,12 +21,14 @@ def main() -> None:
     )
     parser.add_argument("project", type=Path)
     parser.add_argument("targets", nargs="*", default=["."])
+    parser.add_argument("--repeats", type=int, default=3, help="runs to take the best of")
     options = parser.parse_args()
     compileall.compile_dir(Path(dpfix.__file__).parent, quiet=1)
     folder = options.project
     files = [str(path.relative_to(folder)) for path in folder.rglob("*.py")]
-    costs = {"ast.parse": cost_of([*BARE_PARSE, *files], folder)}
-    costs |= {target: cost_of([*DPFIX, target], folder) for target in options.targets}
+    commands = {"ast.parse": [*BARE_PARSE, *files]}
+    commands |= {target: [*DPFIX, target] for target in options.targets}
+    costs = best_of(options.repeats, commands, partial(cost_of, folder=folder))
     print(*table(f"dpfix -j 1 --diff, in a project of {len(files):,} files", costs), sep="\n")
 
 

@@ -15,8 +15,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import count, cycle
 from pathlib import Path
 
@@ -101,12 +102,11 @@ def cost_of(command: Sequence[str], folder: Path) -> Cost:
     return Cost(usage.ru_utime + usage.ru_stime, wall, usage.ru_maxrss * bytes_per_unit / 1e6)
 
 
-def best_of(repeats: int, commands: dict[str, list[str]], files: Files) -> dict[str, Cost]:
+def best_of(
+    repeats: int, commands: dict[str, list[str]], run: Callable[[list[str]], Cost]
+) -> dict[str, Cost]:
     """Takes turns between the commands, so that a busy spell falls on all of them."""
-    rounds = [
-        {name: run_once(command, files) for name, command in commands.items()}
-        for _ in range(repeats)
-    ]
+    rounds = [{name: run(command) for name, command in commands.items()} for _ in range(repeats)]
     return {
         name: min((costs[name] for costs in rounds), key=lambda cost: cost.cpu_seconds)
         for name in commands
@@ -139,7 +139,7 @@ def side_by_side(options: argparse.Namespace) -> Iterator[str]:
         commands["pyupgrade"] = [pyupgrade, "--py311-plus"]
     if ruff := find_tool("ruff"):
         commands["ruff check"] = [ruff, "check", "--isolated", "--no-cache"]
-    costs = best_of(options.repeats, commands, files)
+    costs = best_of(options.repeats, commands, partial(run_once, files=files))
     if torchfix := find_tool(options.torchfix):
         costs["torchfix (one run)"] = run_once([torchfix, "-j", "1"], files)
     yield from table(f"Side by side: {line_count(files):,} lines in {len(files)} files", costs)
@@ -149,9 +149,10 @@ def start_up(options: argparse.Namespace) -> Iterator[str]:
     commands = {
         "import libcst, typer": [sys.executable, "-c", "import libcst, typer"],
         "dpfix --diff": [sys.executable, "-m", "dpfix", "--diff"],
-        "with other options, which start typer": DPFIX,
+        "with an option that starts typer": [*DPFIX, "--isolated"],
     }
-    costs = best_of(5 * options.repeats, commands, {"model.py": SMALL_MODEL.encode()})
+    run = partial(run_once, files={"model.py": SMALL_MODEL.encode()})
+    costs = best_of(5 * options.repeats, commands, run)
     yield from table("Start-up: one small file with three faults", costs)
 
 

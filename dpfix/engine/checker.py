@@ -14,6 +14,7 @@ from dpfix.engine.fix_loop import Repair, Wanted, repair
 from dpfix.engine.guidance import without_cheating
 from dpfix.engine.interpreter import with_room_for_frames
 from dpfix.engine.locating import locate
+from dpfix.engine.memory import Memory
 from dpfix.engine.passes import Diagnoses, Diagnostics, Sources
 from dpfix.engine.project import Project
 from dpfix.engine.results import FileResult
@@ -23,10 +24,6 @@ from dpfix.source.files import SourceFile
 from dpfix.source.limits import TOO_DEEP
 from dpfix.source.storage import document_from
 from dpfix.transforms.diagnostic import Diagnostic
-
-MEMORY_BUDGET = 14_000_000
-"""Characters of parsed code that a run holds at once. Analysed, each takes about 80 bytes."""
-_MAX_BUDGET_SHARES = 4
 
 
 class _LinksFound(Exception):
@@ -40,11 +37,7 @@ class Checker:
     def __init__(self, processes: int = 1) -> None:
         self._program: Program | None = None
         self._project: Project | None = None
-        self._budget = MEMORY_BUDGET // min(processes, _MAX_BUDGET_SHARES)
-        self._context_size = 0
-        """The characters that the first target needed, after the last drop."""
-        self._discarded = 0
-        """Characters of code that is no longer needed, but may be held by reference cycles."""
+        self.memory = Memory(processes)
 
     def check(self, task: Task) -> Outcome:
         try:
@@ -58,30 +51,22 @@ class Checker:
                 self._program = Program(self._program.workspace, self._program.imports)
             return Skipped(task.first.name, _describe(error))
         finally:
-            if self._project and not self._context_size:
-                self._context_size = self._project.parsed_size
+            self.memory.spend(task.size)
 
     def prepare(self, task: Task) -> None:
         """Scans the task's project for imports, so that forked workers need not each do it."""
         with suppress(Exception):  # `check` will meet the same error, and report it
             self._open(task)[1].imports.dependents(task.first.path)
 
-    def is_too_full_for(self, task: Task) -> bool:
-        held = self._discarded + (self._project.parsed_size if self._project else 0)
-        needed = 2 * task.size
-        # Where one target's context fills the budget, dropping it would only repeat work.
-        return held > max(self._budget - needed, self._context_size * 3 // 2)
-
     def _open(self, task: Task) -> tuple[Project, Program]:
         if self._project is None or self._project.root != task.first.root:
-            self._discarded += self._project.parsed_size if self._project else 0
             self._project, self._program = _project_for(task, task.first.root), None
         self._program = self._program or Program(self._project)
-        if self.is_too_full_for(task):
+        if self.memory.is_too_full_for(task.size):
             self._project.drop_trees()
             self._program = Program(self._project, self._program.imports)
-            self._context_size = self._discarded = 0
             gc.collect()
+            self.memory.start_over()
         return self._project, self._program
 
     def _check(self, task: Task, project: Project, program: Program) -> list[FileResult]:
@@ -91,7 +76,6 @@ class Checker:
         for root in {job.root for job in task.jobs} - {project.root}:
             projects[root] = _project_for(task, root)
             programs[root] = Program(projects[root])
-            self._discarded += task.size
         originals = {job.path: _read(job, projects[job.root]) for job in task.jobs}
         if task.first.data is not None:
             programs = _with_sources(programs, originals)
@@ -99,8 +83,6 @@ class Checker:
 
         def diagnose_patched(sources: Sources) -> Diagnoses:
             patched = {p: source for p, source in sources.items() if source is not originals[p]}
-            for source in patched.values():
-                self._discarded += len(source.text) // 2  # it shares most of its tree
             job, is_alone = task.first, len(sources) == 1
             seen = _with_sources(programs, patched, after_fixes=is_alone)
             skips = is_alone and may_skip_wrappers(

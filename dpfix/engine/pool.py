@@ -5,7 +5,8 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 
-from dpfix.engine.checker import MEMORY_BUDGET, Checker
+from dpfix.engine import memory
+from dpfix.engine.checker import Checker
 from dpfix.engine.interpreter import tuned_for_analysis
 from dpfix.engine.tasks import Outcome, Task
 
@@ -23,7 +24,7 @@ def run_tasks(
     fork = sys.platform == "linux" and threading.active_count() == 1
     done: dict[int, Outcome] = {}
     # Even one worker pays where memory must be freed along the way: it does that by ending.
-    if count > 1 or (fork and size > MEMORY_BUDGET):
+    if count > 1 or (fork and size * memory.OBJECTS_PER_CHARACTER > memory.BUDGET):
         from dpfix.engine.workers import run_in_workers
 
         done = run_in_workers(tasks, count, fork, on_done)

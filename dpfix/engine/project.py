@@ -19,8 +19,6 @@ class Project:
     def __init__(self, root: Path, observations: Observations | None = None) -> None:
         self.root = root
         self.observed = Observed(observations)
-        self.parsed_size = 0
-        """The characters behind the trees that are held, as a measure of their memory."""
         self._paths: list[Path] | None = None
         self._texts: dict[Path, str] = {}
         self._sources: dict[Path, SourceFile | str] = {}
@@ -63,7 +61,6 @@ class Project:
     def drop_trees(self) -> None:
         """Frees what is large. The listing and the texts are small, and every target needs them."""
         self._sources.clear()
-        self.parsed_size = 0
 
     def _parse(self, path: Path) -> SourceFile | str:
         try:
@@ -71,6 +68,4 @@ class Project:
         except SourceError as error:
             return str(error)
         self._texts[path] = source.text
-        # A notebook's outputs are held too, but cost far less than the same length of code.
-        self.parsed_size += max(len(source.text), len(source.document.stored) // 16)
         return source

@@ -121,7 +121,7 @@ def _serve(
     with tuned_for_analysis(), suppress(EOFError, OSError):
         while True:
             for index in connection.recv():
-                if forked and checker.is_too_full_for(tasks[index]):
+                if forked and checker.memory.is_too_full_for(tasks[index].size):
                     connection.send(_FULL)
                     os._exit(0)
                 connection.send(checker.check(tasks[index]))

@@ -3,7 +3,7 @@
 import pytest
 
 from dpfix import check
-from dpfix.engine import checker, roots
+from dpfix.engine import memory, roots
 from dpfix.engine.project import Project
 from dpfix.engine.roots import RootFinder
 from tests.toy_rules import make_rule
@@ -70,8 +70,9 @@ def test_the_analysis_is_shared_until_it_outgrows_the_budget(
         return []
 
     use_rules(make_rule("DPF990", watch))
-    monkeypatch.setattr(checker, "MEMORY_BUDGET", budget)
+    monkeypatch.setattr(memory, "BUDGET", budget)
+    monkeypatch.setattr("threading.active_count", lambda: 2)  # so that no worker is forked
     for number in range(4):
-        workbench.write(f"m{number}.py", "x = 1\n")
+        workbench.write(f"m{number}.py", "x = 1\n" * 100 ** min(number, 1) * 10)
     assert not check(["."], cwd=workbench.root).skipped
     assert (programs[0] is programs[-1]) == kept

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from dpfix import check
-from dpfix.engine import checker, pool
+from dpfix.engine import memory, pool
 from tests.toy_rules import calls, make_rule
 
 
@@ -77,8 +77,7 @@ def test_a_full_worker_is_replaced_and_nothing_is_lost(many, use_rules, monkeypa
 
     expected = check(["."], cwd=many.root)
     use_rules(make_rule("DPF990", sign))
-    for module in (checker, pool):
-        monkeypatch.setattr(module, "MEMORY_BUDGET", 1)
+    monkeypatch.setattr(memory, "BUDGET", 1)
     assert check(["."], cwd=many.root, jobs=jobs) == expected
     assert len(list(many.root.glob("process-*"))) > jobs
 

@@ -53,7 +53,7 @@ def outside_classes(program: Program, file: File) -> list[Class]:
 def _some_callers(program: Program, file: File, dependents: list[Path]) -> list[Class]:
     """A sample of a crowd. A fault in what they call mostly shows from any of them."""
     imports_any, defined = program.imports.imports_any, {node.name for node in file.definitions}
-    importers = [path for path in dependents if imports_any(path, defined)]
+    importers = [p for p in dependents if imports_any(p, defined) and program.imports.bases(p)]
     called = _callable_from_outside(program, file) if importers else set()
     paths = (path for path in importers if imports_any(path, called))
     users = filter(None, map(program.file, paths))
