@@ -22,6 +22,7 @@ looks_like_number = _hint(
     r"|step|epoch|iter|scale|ratio|rate|factor|temp|temperature|tau|alpha|beta|gamma|lam|lambda|eps"
     r"|epsilon|thresh|threshold|margin|height|width|stride|offset|prob|shape|sigma|bsz))$"
 )
+looks_like_shape = _hint(r"(?:^|_)(?:size|shape|resolution)$")
 looks_like_count = _hint(
     r"^_*(?:(?:n|num|nb|is|use|has)_\w+|n[a-z]?[fc]|d_\w+|\w*(?:size|dim|channels?|chs|planes"
     r"|_features|nheads?|depth|width|height|stride|padding|dilation|groups|len|length|eps|dropout"

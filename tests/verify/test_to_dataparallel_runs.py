@@ -1,6 +1,7 @@
 """Programs that `--to dataparallel` has changed use every GPU, and learn what they did on one."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -18,8 +19,10 @@ def train(workbench, source, gpus):
     weights = workbench.root / "weights.json"
     seeded = source.replace("xs, ys =", "torch.manual_seed(0)\nxs, ys =")
     path = workbench.write("run.py", seeded + SHOW.format(str(weights)))
-    report = forks.launch(Job(str(path), gpus=gpus, gpu_kind="virtual-cpu"))
+    job = Job(str(path), gpus=gpus, gpu_kind="virtual-cpu")
+    report = forks.launch(replace(job, role="trial"))
     assert not report.error
+    assert forks.run(job)[0] == 0  # Only this run's files are kept.
     return report.usage, json.loads(weights.read_text())
 
 

@@ -87,14 +87,21 @@ def _construct(frame: Frame, call: Event) -> Value | None:
     elif switch := next((name for name in call.signature.marks if name.endswith("affine")), None):
         module.weight = "weight" if call.constant(switch, True) is True else None
     elif not module.weight and not module.cls:
-        weights = (call["weight"], call["pos_weight"]) if name.endswith("Loss") else ()
-        holds_tensor = any(tensors_in(force(weight)) for weight in weights)
-        module.has_state = holds_tensor or bool(torch_api.STATEFUL_LAYERS.match(name))
+        has_weights = name.endswith("Loss") and _weighs_classes(call)
+        module.has_state = has_weights or bool(torch_api.STATEFUL_LAYERS.match(name))
     return module if module is call.receiver else note_if_fresh(frame, module, call.arguments)
 
 
 for _names, _signature in _SIGNATURES.items():
     models(*within("torch.nn", _names), signature=_signature)(_construct)
+
+
+def _weighs_classes(loss: Event) -> bool:
+    """A `pos_weight` on the CPU that has no dims works from there."""
+    positive = tensors_in(force(loss["pos_weight"]))
+    return bool(tensors_in(force(loss["weight"]))) or any(
+        tensor.rank != 0 or tensor.place is not Place.CPU for tensor in positive
+    )
 
 
 def _recurrent_kinds(frame: Frame, call: Event) -> list[str]:

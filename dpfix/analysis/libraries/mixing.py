@@ -177,7 +177,8 @@ def _is_probably_a_number(tensor: Tensor) -> bool:
     subject = tensor.subject
     if subject is None or tensor.origins or subject.array_like or subject.is_tensor_somewhere():
         return False
-    return subject.is_number or hints.looks_like_number(subject.name)
+    is_a_dim = len(subject.any_of) == 1 and hints.looks_like_shape(subject.any_of[0].name)
+    return subject.is_number or is_a_dim or hints.looks_like_number(subject.name)
 
 
 def _settle_kind(frame: Frame, found: list[Part], result: Tensor) -> None:

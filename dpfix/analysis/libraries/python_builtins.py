@@ -165,6 +165,9 @@ def _fold(frame: Frame, call: Event) -> Value:
         result = combine(frame, call.node, operands, pointwise=True) or Tensor(Place.UNKNOWN)
         result.step = call
         return result
+    is_compared = name in ("max", "min") and len(operands) > 1
+    if is_compared and any(getattr(value, "kind", "") == "number" for _, value in operands):
+        return NUMBER
     if not all(isinstance(member, Plain | Lazy) for member in members):
         return opaque(frame, operands)
     if all(type(member) is Plain for member in members):

@@ -12,12 +12,15 @@ from dpfix.analysis.domain.values import (
     Device,
     Items,
     Lazy,
+    Module,
     Place,
     Plain,
+    Routine,
     Site,
     Tensor,
     Value,
     constant_of,
+    options,
     tensors_in,
 )
 from dpfix.analysis.interpreter.frame import Frame, Names, Run, Side
@@ -52,7 +55,9 @@ class ReplicaRun(Run):
         callee = arguments.node.func
         while isinstance(callee, ast.Subscript):
             callee = callee.value
-        if isinstance(callee, ast.Attribute) and syntax.is_self(callee.value):
+        # What is handed a module or a function, as a checkpointing helper is, is no layer.
+        is_a_layer = not any(isinstance(v, Module | Routine) for v in options(arguments.first))
+        if is_a_layer and isinstance(callee, ast.Attribute) and syntax.is_self(callee.value):
             return call_unknown_module(frame, arguments, weights=False)
         return opaque(frame, [*arguments.all(), *arguments.spread])
 

@@ -17,6 +17,7 @@ from dpfix.analysis.domain.values import (
 )
 from dpfix.analysis.interpreter.behaviours import call_value
 from dpfix.analysis.interpreter.frame import Frame
+from dpfix.analysis.interpreter.plain import FALSE
 from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.libraries.axes import after_insertion, after_removal, with_axis_at
 from dpfix.analysis.libraries.factories import create
@@ -169,6 +170,12 @@ def _limits(frame: Frame, call: Event) -> Value:
 @models("torch.Size")
 def _size(frame: Frame, call: Event) -> Value:
     return SIZE
+
+
+@models("torch.jit.is_tracing", "torch.jit.is_scripting", "torch.onnx.is_in_onnx_export")
+def _is_exporting(frame: Frame, call: Event) -> Value:
+    """A replica is trained, and never exported."""
+    return FALSE if frame.run.in_replica else NUMBER
 
 
 @models("torch.**")

@@ -143,8 +143,8 @@ def nodes_on(root: ast.Module, lines: list[int]) -> Iterator[tuple[ast.AST, tupl
 def _children_on(node: Any, lines: list[int]) -> list[Any]:
     if isinstance(node, ast.expr) and node.lineno == node.end_lineno:
         return _children(node)
-    found = []
-    for name in _inner_fields(type(node)):
+    found: list[Any] = []
+    for name in _inner_fields(node._fields):
         value = getattr(node, name)
         if name == "body" and type(value) is list:
             found += _statements_on(value, lines)
@@ -170,7 +170,7 @@ def walk(root: ast.AST) -> list[ast.AST]:
 
 def _children(node: ast.AST) -> list[ast.AST]:
     found = []
-    for name in _inner_fields(type(node)):
+    for name in _inner_fields(node._fields):
         value = getattr(node, name, None)
         if isinstance(value, ast.AST):
             found.append(value)
@@ -180,8 +180,8 @@ def _children(node: ast.AST) -> list[ast.AST]:
 
 
 @cache
-def _inner_fields(kind: type[ast.AST]) -> tuple[str, ...]:
-    return tuple(name for name in kind._fields if name not in _NEVER_CODE)
+def _inner_fields(fields: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name for name in fields if name not in _NEVER_CODE)
 
 
 def _statements_on(body: list[ast.stmt], lines: list[int]) -> list[ast.stmt]:
