@@ -90,7 +90,7 @@ def check(
     quiet: Annotated[bool, _flag("-q", "--quiet", help="Print findings and errors only.")] = False,
     version: Annotated[bool, _flag("--version", help="Print the version.")] = False,
 ) -> None:
-    """Find and repair PyTorch code that runs on one GPU and breaks under DataParallel."""
+    """Repair PyTorch code that breaks on several GPUs, or migrate a script to them with --to."""
     if version:
         print(f"dpfix {__version__}")
         return

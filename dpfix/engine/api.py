@@ -24,7 +24,6 @@ from dpfix.engine.tasks import Job, OnProgress
 from dpfix.source.rewriting import rewrite_together
 from dpfix.source.storage import modules_in
 from dpfix.source.written_modules import stored_path
-from dpfix.transforms.diagnostic import Destination
 
 __all__ = [
     "FileResult",
@@ -122,8 +121,6 @@ def check_source(
     settings_for = _per_folder(settings)
     if settings_for(path.parent).excludes_named(path):
         return _collect([])
-    if settings_for(path.parent).to is Destination.DDP and patch:
-        raise SettingsError("--to ddp adds a file, so it cannot patch standard input")
     plan = _planner(settings_for, RootFinder(cwd, [path]), patch)
     job = plan(path, display_path(path, cwd) if filename else "-")
     return _collect(rejoined(check_jobs(_for_each_module(replace(job, data=data)), 1), cwd))

@@ -36,7 +36,7 @@ def diagnose(
     found.sort(key=lambda d: (d.start, d.end, d.code, d.message))
     keys = fingerprints(found, source.text, display_path(identifying_path(job.path), job.root))
     return {
-        key: _with_storable_fix(diagnostic, source, job.cwd)
+        key: _with_storable_fix(diagnostic, source, job)
         for key, diagnostic in zip(keys, found, strict=True)
         if key not in job.accepted
     }
@@ -69,20 +69,23 @@ def other_files(diagnostic: Diagnostic) -> list[Path]:
     return [other.source.path for other in diagnostic.fix.elsewhere] if diagnostic.fix else []
 
 
-def _with_storable_fix(diagnostic: Diagnostic, source: SourceFile, cwd: Path) -> Diagnostic:
+def _with_storable_fix(diagnostic: Diagnostic, source: SourceFile, job: Job) -> Diagnostic:
     """Sees to what every fix owes its files: comments are kept, and the edits can be stored."""
     fix = diagnostic.fix
     if fix is None:
         return diagnostic
-    if fix.created and any(written_name(file.path) for file, _ in _by_file(fix, source)):
-        return by_hand(diagnostic, fix, "it adds a file, which a `%%writefile` cell cannot hold")
+    is_a_cell = any(written_name(file.path) for file, _ in _by_file(fix, source))
+    if fix.created and (is_a_cell or job.data is not None):
+        code = "the `%%writefile` cell" if is_a_cell else "standard input"
+        advice = f"The fix adds a file. Save {code} as a file, and run dpfix on that."
+        return replace(diagnostic, fix=None, advice=advice)
     parts = []
     for file, edits in _by_file(fix, source):
         parts.append(FileEdits(file, keeping_comments(file, edits)))
         try:
             file.document.stored_edits(parts[-1].edits)
         except SourceError as error:
-            where = "" if file is source else f" of `{stored_name(file.path, cwd)}`"
+            where = "" if file is source else f" of `{stored_name(file.path, job.cwd)}`"
             return by_hand(diagnostic, fix, f"{error}{where}")
     own, *others = parts
     elsewhere = sorted((part for part in others if part.edits), key=lambda part: part.source.path)

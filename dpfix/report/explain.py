@@ -13,9 +13,10 @@ _PAGE_INTRODUCTION = """\
 
 # Rules
 
-All rules are on by default. `dpfix explain CODE` prints the same text as this page. An `error`
-breaks a model on several GPUs. A `portability` finding works under DataParallel, but ties the model
-to the current CUDA device. A `note` is about code that works, and changes no exit status."""
+All rules are on by default, but those from DPF701 need [`--to`](migration.md). `dpfix explain CODE`
+prints the same text as this page. An `error` breaks a model on several GPUs. A `portability`
+finding is about code that may run as it is, but wastes GPUs or depends on how it is started. A
+`note` is about code that works, and changes no exit status."""
 _ABOUT_WARNINGS = " A `warning` marks code that dpfix could not check."
 
 

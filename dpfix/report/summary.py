@@ -10,7 +10,8 @@ from dpfix.engine.results import Result
 ABOUT_WARNINGS = "A warning marks code that dpfix could not check."
 ABOUT_NO_WRAPPER = (
     "Nothing here is wrapped in DataParallel, so each process uses one GPU. How batches are split, "
-    "results gathered and state kept was not checked: --assume-wrapped shows what would break."
+    "results gathered and state kept was not checked: --assume-wrapped shows what would break, "
+    "and --to ddp migrates a training script."
 )
 ABOUT_NO_TRAINING = (
     "There is nothing to migrate. No script here reaches a backward pass, or each that does uses "

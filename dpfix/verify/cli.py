@@ -115,6 +115,7 @@ def verify(
     unsafe_fixes: Annotated[
         bool, typer.Option("--unsafe-fixes", help="Include fixes that may change behaviour.")
     ] = False,
+    isolated: Annotated[bool, typer.Option("--isolated", help="Read no settings file.")] = False,
     repair: Annotated[
         bool, typer.Option("--repair", help="Let the runs find the faults and choose the fixes.")
     ] = False,
@@ -181,6 +182,7 @@ def verify(
         as_module=as_module,
     )
     overrides = Overrides(
+        isolated=isolated,
         unsafe_fixes=unsafe_fixes or repair or None,
         assume_wrapped=model is not None,
         to=Destination(to) if to else None,

@@ -1,6 +1,7 @@
 """What `--to ddp` writes, what it doubts, and what it refuses."""
 
 import subprocess
+import sys
 import textwrap
 
 import pytest
@@ -194,6 +195,46 @@ def test_the_patch_spans_the_imported_files_and_applies(workbench):
     assert b"multi_gpu.synced(" in workbench.read("lab/step.py")
     assert b"def synced(" in workbench.read("lab/multi_gpu.py")
     assert workbench.dpfix(*TO, "lab").status == 0
+
+
+@pytest.mark.parametrize(
+    ("files", "starts"),
+    [
+        ({"lab/__init__.py": "", "lab/train.py": script()}, ["lab/train.py", "-m lab.train"]),
+        ({"lab/train.py": script()}, ["lab/train.py", "-m lab.train"]),
+        ({"lab/step.py": STEP, "lab/train.py": IMPORTS_STEP}, ["lab/train.py"]),
+        (
+            {
+                "lab/step.py": STEP,
+                "lab/train.py": IMPORTS_STEP.replace("from step", "from lab.step"),
+            },
+            ["-m lab.train"],
+        ),
+        (
+            {"lab/step.py": STEP, "lab/train.py": IMPORTS_STEP.replace("from step", "from .step")},
+            ["-m lab.train"],
+        ),
+    ],
+)
+def test_the_helper_is_found_however_the_script_could_be_started(workbench, files, starts):
+    pytest.importorskip("torch")
+    for name, text in {"pyproject.toml": "", **files}.items():
+        workbench.write(name, text)
+    assert workbench.dpfix(*TO, "--fix", "lab/train.py").status == 0
+    assert workbench.dpfix(*TO, "--diff", "lab/train.py").raw == b""
+    workbench.write("lab/multi_gpu.py", "raise SystemExit('found the helper')\n")
+    for start in starts:
+        command = [sys.executable, *start.split()]
+        done = subprocess.run(command, cwd=workbench.root, capture_output=True, text=True)
+        assert done.stderr == "found the helper\n"
+
+
+def test_a_script_on_standard_input_gets_advice_and_a_model_its_fix(workbench):
+    run = workbench.dpfix(*TO, "--fix", "-", stdin=script().encode())
+    assert (run.status, run.out) == (1, script())
+    assert "Save standard input as a file" in run.err
+    model = f"{HEAD}class Net(nn.Module):\n  def forward(self, x): return x.relu() + torch.ones(4)"
+    assert "device=x.device" in workbench.dpfix(*TO, "--fix", "-", stdin=model.encode()).out
 
 
 def test_a_module_that_is_imported_by_a_computed_name_is_migrated(workbench):

@@ -106,7 +106,7 @@ def test_a_migration_that_adds_a_file_is_left_to_a_person(workbench):
     workbench.write("a.ipynb", stored)
     run = workbench.dpfix("--to", "ddp", "--fix", "--output-format", "concise")
     assert (run.status, workbench.read("a.ipynb")) == (1, stored)
-    assert "it adds a file" in run.out
+    assert "Save the `%%writefile` cell as a file" in run.out
 
 
 def test_a_fix_may_span_written_modules(workbench):

@@ -264,6 +264,7 @@ def test_to_dataparallel(write_script, verify_to):
     status, verdict = verify_to("dataparallel")
     assert (status, verdict["ranks"], verdict["split"]["split_calls"]) == (0, None, 4)
     assert verdict["comparison"]["gradients_match"]
+    assert not verdict["state_dict"]["renamed"]
 
 
 @pytest.mark.parametrize(

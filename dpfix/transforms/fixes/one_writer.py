@@ -49,7 +49,7 @@ def on_rank_zero(target: Target, job: Job, save: Event, path: ast.expr) -> Fix |
         # The step goes after the block's own indentation, which may be of another kind.
         if source.text.startswith(indent, at) and source.text[at] != "\n":
             edits.append(Edit(at + len(indent), at + len(indent), step))
-    note = "Save on rank 0 alone. Another machine then has no copy, and rank 0's tests decide."
+    note = "Save on rank 0 alone. It then decides when to save, and other machines get no copy."
     return target.fix("unsafe", note, [(target.file, [*imports, *edits]), *waits])
 
 

@@ -55,14 +55,28 @@ class Home:
     package: str = ""
     """Empty where the folder is on `sys.path`."""
 
-    def import_edits(self, file: File, name: str, first_use: int) -> list[Edit]:
+    def import_edits(self, program: Program, file: File, name: str, first_use: int) -> list[Edit]:
         if any(binding.alias for binding in file.bindings.get(name, ())):
             return []
         line = f"from {self.package} import {name}" if self.package else f"import {name}"
+        if not self.package and self._may_be_in_a_package(program, file):
+            line = f"if __package__:\n    from . import {name}\nelse:\n    import {name}"
         if self.package and _has_relative_imports(file) and file.path.is_relative_to(self.folder):
             dots = "." * len(file.path.relative_to(self.folder).parts)
             line = f"from {dots} import {name}"
         return _add_import(file, line, first_use)
+
+    def _may_be_in_a_package(self, program: Program, file: File) -> bool:
+        """After `python -m lab.train` or `import lab.train`, the folder is not on `sys.path`."""
+        folder, imports = self.folder, program.imports
+        is_the_top = folder == program.workspace.root and not _top_package(file.path)
+        if file.path.parent != folder or is_the_top or not folder.name.isidentifier():
+            return False
+        siblings = (imports.resolve(file.path, name) for name in _absolute_imports(file))
+        if any(sibling and folder in sibling.parents for sibling in siblings):
+            return False
+        users = imports.dependents(file.path)
+        return not users or any(user.parent != folder for user in users)
 
 
 def home_for(program: Program, script: File, edited: list[File]) -> Home | None:
@@ -70,8 +84,11 @@ def home_for(program: Program, script: File, edited: list[File]) -> Home | None:
     shared = [f.path for f in edited if f is not script or program.imports.dependents(f.path)]
     folder = script.path.parent
     own = _top_package(script.path)
-    if own and (_has_relative_imports(script) or _imports(script, own.name)):
+    namespace = None if own else _namespace_package(program, script)
+    if own and (_has_relative_imports(script) or own.name in _absolute_imports(script)):
         shared.append(script.path)
+    elif namespace and all(path.is_relative_to(namespace) for path in shared):
+        return Home(namespace, namespace.name)
     elif all(path.is_relative_to(folder) for path in shared):
         users = (user for path in shared for user in program.imports.dependents(path))
         starts = (user for user in users if not program.imports.dependents(user))
@@ -97,6 +114,15 @@ def _top_package(path: Path) -> Path | None:
     return top
 
 
+def _namespace_package(program: Program, script: File) -> Path | None:
+    """A folder above a script that has no `__init__.py`, and is a package to its imports."""
+    for name in _absolute_imports(script):
+        folder = program.imports.resolve(script.path, name)
+        if folder and folder in script.path.parents:
+            return folder
+    return script.path.parent if _has_relative_imports(script) else None
+
+
 def _import_statements(file: File) -> list[ast.Import | ast.ImportFrom]:
     return [s for s in file.source.tree.body if isinstance(s, ast.Import | ast.ImportFrom)]
 
@@ -105,9 +131,11 @@ def _has_relative_imports(file: File) -> bool:
     return any(getattr(statement, "level", 0) for statement in _import_statements(file))
 
 
-def _imports(file: File, package: str) -> bool:
-    names = (getattr(s, "module", None) or s.names[0].name for s in _import_statements(file))
-    return any(name.partition(".")[0] == package for name in names)
+def _absolute_imports(file: File) -> list[str]:
+    """The first part of each."""
+    statements = (s for s in _import_statements(file) if not getattr(s, "level", 0))
+    names = (getattr(s, "module", None) or s.names[0].name for s in statements)
+    return [name.partition(".")[0] for name in names]
 
 
 def _add_import(file: File, line: str, first_use: int) -> list[Edit]:

@@ -52,7 +52,7 @@ def _plan(target: Target) -> Migration | None:
     doubts += _other_jobs(program, edits)
     for file, own in edits.items():
         first_use = min((edit.start for edit in own), default=len(file.source.text))
-        own[:0] = home.import_edits(file, name, first_use)
+        own[:0] = home.import_edits(program, file, name, first_use)
     path = home.folder / f"{name}.py"
     command = f"torchrun --nproc_per_node=gpu {_how_to_start(target, home)}"
     fix = target.fix(
@@ -79,10 +79,10 @@ def _other_jobs(program: Program, edited: Iterable[File]) -> Iterator[Doubt]:
 def _setting_doubts(target: Target, training: TrainingProgram) -> list[Doubt]:
     site: Site = training.losses[0][0] if training.losses else training.doubts[0].site
     if target.source.path.suffix == ".ipynb":
-        problem = "trains in a notebook, which torchrun cannot start"
+        problem = "is computed in a notebook, which torchrun cannot start"
         return [Doubt(site, problem, "Use `--to dataparallel`, or export it.", is_final=True)]
     if not target.options.supports(1, 10):
-        problem = "trains under a torch that is older than torchrun"
+        problem = "is computed with a torch before 1.10, which has no torchrun"
         return [Doubt(site, problem, "Upgrade torch, and pass --torch-version.")]
     return []
 

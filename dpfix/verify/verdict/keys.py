@@ -12,12 +12,19 @@ class KeyChanges:
     renamed: dict[str, str]
 
 
-def changed_keys(before: dict[str, list[str]], after: dict[str, list[str]]) -> KeyChanges:
-    """For the models that both runs called. Each key gets its model's name in front."""
+def changed_keys(
+    before: dict[str, list[str]], after: dict[str, list[str]], *, adds_wrappers: bool = False
+) -> KeyChanges:
+    """For the models that both runs called. Each key gets its model's name in front.
+
+    A wrapper that a migration adds is only called, and the script goes on saving the bare model.
+    """
     changes = KeyChanges([], [], {})
     for model in (model for model in before if model in after):
         old = {without_wrappers(key): f"{model}:{key}" for key in before[model]}
-        new = {without_wrappers(key): f"{model}:{key}" for key in after[model]}
+        was_bare = not any(key.startswith("module.") for key in before[model])
+        added = "module." if adds_wrappers and was_bare else ""
+        new = {without_wrappers(key): f"{model}:{key.removeprefix(added)}" for key in after[model]}
         changes.added.extend(key for bare, key in new.items() if bare not in old)
         changes.removed.extend(key for bare, key in old.items() if bare not in new)
         changes.renamed.update({k: new[bare] for bare, k in old.items() if new.get(bare, k) != k})

@@ -34,6 +34,7 @@ class _RoundTrip(Trip):
         self, job: Job, launch: Launch, patch: Patch, revision: Files | None, adds_wrappers: bool
     ) -> None:
         super().__init__(job, launch, patch, revision)
+        self._adds_wrappers = adds_wrappers
         self._may_be_bare = adds_wrappers or bool(revision)
 
     def _run(self) -> None:
@@ -49,7 +50,9 @@ class _RoundTrip(Trip):
         original = replace(subject, patched=self.revision)
         pair = Pair(self.launch, original, subject, recipe)
         if not pair.whole.recording.is_empty:
-            self.verdict.keys = changed_keys(pair.whole.state_keys, after.state_keys)
+            self.verdict.keys = changed_keys(
+                pair.whole.state_keys, after.state_keys, adds_wrappers=self._adds_wrappers
+            )
         else:
             cause = pair.whole.error or f"it calls no {some(list(after.usage.wrapped))}"
             if pair.whole.status == "failed" and subject.model is None:
