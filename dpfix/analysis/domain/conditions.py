@@ -9,6 +9,7 @@ from dpfix.analysis.domain.evidence import Branch
 from dpfix.analysis.domain.joins import join_all
 from dpfix.analysis.domain.values import (
     Attribute,
+    Choice,
     Distributed,
     Lazy,
     TypeTest,
@@ -27,6 +28,7 @@ _NEGATED: dict[type[ast.cmpop], type[ast.cmpop]] = {
     ast.Lt: ast.GtE,
 }
 _ASK_FOR_A_TYPE = ("isinstance", "hasattr")
+_WRAPPERS = {Wrapper, Distributed}
 
 TestValues = dict[ast.AST, Value]
 
@@ -76,11 +78,20 @@ def implies(branch: Branch, other: Branch) -> bool:
     return all(needed and needed <= known for needed in needs)
 
 
+def may_be_wrapped(value: Value) -> bool:
+    """As far as is known without looking for callers."""
+    if type(value) is Lazy and value.compute is None:
+        value = force(value)
+    if type(value) is Choice:
+        return not _WRAPPERS.isdisjoint(map(type, value.options))
+    return type(value) in _WRAPPERS
+
+
 def narrowed(value: Value, branch: Branch, tests: TestValues) -> Value:
     """The value without what cannot be there on this branch. An absent wrapper leaves its model."""
-    known = force(value) if type(value) is Lazy and value.compute is None else value
-    if not branch or not any(isinstance(v, Wrapper | Distributed) for v in options(known)):
+    if not (branch and may_be_wrapped(value)):
         return value
+    known = force(value)
     absent: list[Value] = []
     for test, result in simple_tests(branch):
         if type(asked := tests.get(test)) is TypeTest:

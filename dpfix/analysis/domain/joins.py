@@ -37,7 +37,7 @@ _PRECEDENCE = [Place.FIXED, Place.UNKNOWN, Place.CURRENT, Place.INPUT, Place.MOD
 def union(first: tuple[T, ...], second: tuple[T, ...]) -> tuple[T, ...]:
     if not first or first is second:
         return second
-    return first + tuple(item for item in second if item not in first) if second else first
+    return tuple(dict.fromkeys(first + second)) if second else first
 
 
 def join_all(values: Iterable[Value]) -> Value:

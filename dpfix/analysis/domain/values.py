@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
@@ -410,14 +410,19 @@ def options(value: Value) -> tuple[Value, ...]:
     return value.options if type(value) is Choice else (value,)
 
 
-def leaves(value: Value, depth: int = 4) -> Iterator[Value]:
+def leaves(value: Value, depth: int = 4) -> Iterable[Value]:
     """Everything inside nested containers and choices."""
-    if isinstance(value, Items | Choice):
-        if depth:
-            for member in value.members if isinstance(value, Items) else value.options:
-                yield from leaves(member, depth - 1)
-    else:
-        yield value
+    if type(value) is Items:
+        return _leaves_of(value.members, depth)
+    return _leaves_of(value.options, depth) if type(value) is Choice else (value,)
+
+
+def _leaves_of(members: Iterable[Value], depth: int) -> Iterator[Value]:
+    for member in members if depth else ():
+        if type(member) is Items or type(member) is Choice:
+            yield from leaves(member, depth - 1)
+        else:
+            yield member
 
 
 def forced_leaves(value: Value, depth: int = 4) -> Iterator[Value]:

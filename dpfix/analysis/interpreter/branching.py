@@ -1,8 +1,10 @@
 """Following the sides of a test, and joining them again."""
 
 import ast
+from itertools import compress
+from operator import is_not
 
-from dpfix.analysis.domain.conditions import narrowed, simple_tests
+from dpfix.analysis.domain.conditions import may_be_wrapped, narrowed, simple_tests
 from dpfix.analysis.domain.evidence import Branch
 from dpfix.analysis.domain.joins import join
 from dpfix.analysis.domain.values import Choice, Distributed, Lazy, TypeTest, Value, Wrapper
@@ -34,15 +36,17 @@ def take_side(frame: Frame, outer: Branch, test: ast.expr, result: bool) -> None
             asked.proves.tensor_on.add(frame.branch)
     if run.has_choices:
         for name, value in frame.names.items():
-            if type(value) in _MAY_NARROW:
+            if type(value) in _MAY_NARROW and may_be_wrapped(value):
                 frame.names[name] = narrowed(value, frame.branch, run.facts.tests)
 
 
 def merge(frame: Frame, first: Names, second: Names) -> None:
     merged = frame.names
-    for name, value in first.items():
-        other = second.get(name)
-        merged[name] = value if other is None or other is value else join(value, other)
+    merged.update(first)
+    # A long function has a hundred names, and few of them differ.
+    for name in compress(first, map(is_not, first.values(), map(second.get, first))):
+        if name in second:
+            merged[name] = join(first[name], second[name])
     frame.run.merged(frame, first, second)
     if len(first) != len(second) or first.keys() != second.keys():
         merged.update((name, second[name]) for name in second if name not in first)

@@ -139,8 +139,9 @@ def _opposite(value: Value) -> Value:
 
 @handles(ast.Compare)
 def _compare(frame: Frame, node: ast.Compare) -> Value:
-    left = frame.eval(node.left)
-    right, *_ = [frame.eval(comparator) for comparator in node.comparators]
+    left, right = frame.eval(node.left), frame.eval(node.comparators[0])
+    for comparator in node.comparators[1:]:
+        frame.eval(comparator)
     operator, operands = node.ops[0], ((node.left, left), (node.comparators[0], right))
     asks_identity = type(operator) in (ast.Is, ast.IsNot)
     if asks_identity and right is NONE:

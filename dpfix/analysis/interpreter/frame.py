@@ -75,6 +75,7 @@ class Run:
     """The calls to functions that had run before."""
     last_calls: dict[Function, tuple[Names, Value]] = field(default_factory=dict)
     """Each function's latest arguments and result."""
+    cached_properties: dict[tuple[Value, Function], Value] = field(default_factory=dict)
     has_choices: bool = False
     """Some value has options that a test could rule out."""
     assignments: int = 0

@@ -25,14 +25,14 @@ def bind(
 ) -> dict[str, Value]:
     """The value of each parameter in one call."""
     run, signature = frame.run, function.node.args
-    values = [run.pass_argument(frame, arguments.node, given) for given in arguments.positional]
-    if receiver is not None and function.positional:
-        values.insert(0, receiver)
+    values = [receiver] if receiver is not None and function.positional else []
+    for given in arguments.positional:
+        values.append(run.pass_argument(frame, arguments.node, given))
     bound = dict(zip(function.parameter_names[: len(function.positional)], values, strict=False))
     extra: dict[str, Value] = {}
     for name, given in arguments.named.items():
         value = run.pass_argument(frame, arguments.node, given)
-        (bound if name in function.parameter_names else extra)[name] = value
+        (bound if name in function.parameter_set else extra)[name] = value
     is_exact = not arguments.open_ended
     if signature.vararg:
         spread = [m for _, part in arguments.spread if type(part) is Items for m in part.members]
@@ -41,13 +41,15 @@ def bind(
     if signature.kwarg:
         keys: list[Value] = [Plain("text", name) for name in extra]
         bound[signature.kwarg.arg] = Items("dict", list(extra.values()), is_exact, keys)
-    if missing := [name for name in function.parameter_names if name not in bound]:
+    if not bound.keys() >= function.parameter_set:
         scope = Frame(run, function.file, closure=closure)
-        for name in missing:
-            default = function.defaults.get(name) if is_exact else None
-            bound[name] = (
-                scope.eval(default) if default else run.unknown_result(frame, arguments.spread)
-            )
+        defaults = function.defaults if is_exact else {}
+        for name in function.parameter_names:
+            if name not in bound:
+                default = defaults.get(name)
+                bound[name] = (
+                    scope.eval(default) if default else run.unknown_result(frame, arguments.spread)
+                )
     return bound
 
 
@@ -92,7 +94,12 @@ def read_property(frame: Frame, node: ast.expr, function: Function, receiver: Va
     ):
         return UNKNOWN
     names = {function.positional[0].arg: receiver}
-    return run_body(Frame(run, function.file, function, names, frame.branch, frame.site(node)))
+    reader = Frame(run, function.file, function, names, frame.branch, frame.site(node))
+    if run.in_replica or "cached_property" not in function.decorators:
+        return run_body(reader)
+    if (receiver, function) not in run.cached_properties:
+        run.cached_properties[receiver, function] = run_body(reader)
+    return run.cached_properties[receiver, function]
 
 
 def run_body(frame: Frame) -> Value:

@@ -253,6 +253,10 @@ class Function(Scope):
         self.parameter_names = [parameter.arg for parameter in self.parameters]
 
     @cached_property
+    def parameter_set(self) -> set[str]:
+        return set(self.parameter_names)
+
+    @cached_property
     def defaults(self) -> dict[str, ast.expr]:
         arguments = self.node.args
         if not (arguments.defaults or arguments.kw_defaults):
