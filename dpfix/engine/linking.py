@@ -32,6 +32,12 @@ def check_jobs(
     return list(progress.done.values())
 
 
+def _turn(job: Job) -> tuple[Path, int, Path]:
+    """A checker holds one project at a time. Neighbours share their context, as do a package's
+    top levels, which the deeper files import."""
+    return job.root, len(job.path.parts), job.path
+
+
 class _Progress:
     def __init__(self, jobs: Sequence[Job]) -> None:
         self.done: dict[Path, FileResult | Skipped] = {}
@@ -45,8 +51,7 @@ class _Progress:
         editable = Editable(settings, dict(self._failures))
         groups = {group for path, group in self._groups.items() if path not in self.done}
         tasks = (Task(tuple(self._jobs[path] for path in group), editable) for group in groups)
-        # A checker holds one project at a time, and neighbouring files share their context.
-        return sorted(tasks, key=lambda task: (task.first.root, task.first.path))
+        return sorted(tasks, key=lambda task: _turn(task.first))
 
     def record(self, outcomes: Sequence[tuple[Task, Outcome]]) -> None:
         failed: set[Path] = set()

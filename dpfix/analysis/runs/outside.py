@@ -124,7 +124,8 @@ def _constructed(run: OutsideRun, cls: Class, method: Function) -> Value:
 
 
 def _gpu_arguments(program: Program, function: Function) -> Iterator[tuple[str, Tensor]]:
-    for name, value in supplied_arguments(program, function).items():
-        given = force(value)
+    supplied = supplied_arguments(program, function)
+    for name in function.parameter_names[1:]:
+        given = force(supplied[name])
         if type(given) is Tensor and given.place in (Place.FIXED, Place.CURRENT):
             yield name, Tensor(Place.MODEL, rank=given.rank)
