@@ -150,8 +150,12 @@ def _runs_from(program: Program, function: Function) -> Iterator[Facts]:
         yield from (run_outside(program, start, on_the_way) for start in starts)
         functions = [start for start in starts if isinstance(start, Function)]
         on_the_way = on_the_way.union(functions)
-        callers = dict.fromkeys(c for callee in functions for c in _callers(program, callee))
-        starts = [caller for caller in callers if caller not in on_the_way][:MAX_CALLERS]
+        starts = []
+        for caller in (c for callee in functions for c in _callers(program, callee)):
+            if caller not in on_the_way and caller not in starts:
+                starts.append(caller)
+            if len(starts) == MAX_CALLERS:
+                break
 
 
 def _callers(program: Program, function: Function) -> Iterator[Function | File]:
