@@ -3,10 +3,11 @@
 import sys
 
 BUDGET = 19_000_000
-"""The objects that all processes together may hold. Each takes about 85 bytes."""
+"""The objects that one process may hold, at about 85 bytes each. Several processes share it."""
 OBJECTS_PER_CHARACTER = 1.5
 """Of code, once it is parsed and analysed. Dense model code takes this many."""
-_MAX_SHARES = 4
+_MAX_SHARES = 6
+"""With a smaller share, a process would hold little but one file's context."""
 _COUNTS_PER_BUDGET = 40
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from dpfix.analysis import Program
 from dpfix.analysis.project import imports
 from dpfix.engine.project import Project
 
@@ -70,3 +71,34 @@ def test_stacked_diamonds_are_still_checked(workbench):
     stack = "".join(diamond.format(number, number + 1) for number in range(60))
     workbench.write("net.py", NET.replace("Net", "M0") + stack)
     assert workbench.codes() == ["DPF103"]
+
+
+USES = """{imports}
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.size = find({given})
+"""
+
+
+@pytest.mark.parametrize(
+    ("helper_imports", "given", "is_followed"),
+    [("os", "'name'", False), ("torch", "'name'", True), ("os", "self", True)],
+)
+def test_a_crowds_helper_is_skipped_if_it_has_no_torch_and_gets_only_data(
+    workbench, crowd, helper_imports, given, is_followed
+):
+    workbench.write("lib/hub.py", f"import {helper_imports}\ndef find(name): return 7\n")
+    net = workbench.write(
+        "lib/net.py", USES.format(imports=f"{HEADER}from .hub import find", given=given)
+    )
+    program = Program(Project(workbench.root))
+    entered = program.blueprint(program.file(net).classes[0]).facts.entered
+    assert ("find" in {function.name for function in entered}) == is_followed
+
+
+def test_an_example_in_a_docstring_binds_no_name(workbench):
+    a = workbench.write("a.py", '"""\n    >>> from b import Net\n"""\n')
+    assert not imports.Imports(Project(workbench.root)).may_bind(a, "Net", False)

@@ -47,6 +47,11 @@ def test_batch_dim(reveal, expression, dim):
     assert (axis and axis.dim) == dim
 
 
+def test_the_lesser_of_a_size_and_anything_is_a_number(reveal):
+    forward = "reveal(torch.tensor(min(x.size(1), elsewhere.limit())))"
+    assert reveal.in_forward(forward).rank == 0
+
+
 def test_only_operands_are_proved_tensors(reveal):
     forward = "F.conv2d(x, self.fc.weight, None, 1, 0, 1, groups); reveal(groups)"
     assert not reveal.in_forward(forward, args="x, groups").subject.is_tensor_somewhere()

@@ -172,7 +172,7 @@ def _size(frame: Frame, call: Event) -> Value:
     return SIZE
 
 
-@models("torch.jit.is_tracing", "torch.jit.is_scripting", "torch.onnx.is_in_onnx_export")
+@models("torch.jit.is_tracing", "torch.onnx.is_in_onnx_export")
 def _is_exporting(frame: Frame, call: Event) -> Value:
     """A replica is trained, and never exported."""
     return FALSE if frame.run.in_replica else NUMBER
