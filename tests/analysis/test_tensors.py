@@ -71,3 +71,10 @@ def test_a_name_does_not_override_what_callers_pass(reveal):
         reveal(Scaled(torch.ones(3)).size)
     """
     assert reveal.in_script(source).place is Place.CPU
+
+
+@pytest.mark.parametrize(("grid", "meets"), [("grid.cpu()", False), ("torch.ones(2)", True)])
+def test_an_unknown_layer_may_want_what_was_sent_to_the_cpu(reveal, grid, meets):
+    forward = f"self.tower(x.relu(), reveal({grid}))"
+    (origin,) = reveal.in_forward(forward, args="x, grid").origins
+    assert bool(origin.meetings) == meets

@@ -28,6 +28,7 @@ CASES = [
     *((call, cpu) for call in CALLS for cpu in ("torch.tensor(0.5)", "torch.ones(4)")),
     ("y.masked_fill(y > 0, cpu)", "torch.tensor(0.5)"),
     ("y.masked_fill(cpu, 1.0)", "torch.ones(4).bool()"),
+    ("y.clamp(0, cpu)", "torch.tensor(0.5)"),
     ("y[cpu]", "torch.tensor([0, 1])"),
     ("y.index_select(0, cpu)", "torch.tensor([0, 1])"),
     ("y.clone().copy_(cpu)", "torch.ones(4)"),

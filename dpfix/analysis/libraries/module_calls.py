@@ -121,6 +121,7 @@ def call_unknown_module(frame: Frame, arguments: Arguments, *, weights: bool) ->
             keyword.value is node and hints.looks_like_lengths(keyword.arg or "")
             for keyword in arguments.node.keywords
         )
+        and (weights or not _was_sent_to_the_cpu(value))
         and (type(value) is not Lazy or tensors_in(force(value)))
     ]
     result = combine(frame, arguments.node, operands, weights=weights)
@@ -128,3 +129,9 @@ def call_unknown_module(frame: Frame, arguments: Arguments, *, weights: bool) ->
         return opaque(frame, [*arguments.all(), *arguments.spread])
     subject = Subject()
     return Tensor(result.place, subject, (*result.roots, subject))
+
+
+def _was_sent_to_the_cpu(value: Value) -> bool:
+    """Whoever writes `.cpu()` knows what the module wants."""
+    origins = value.origins if type(value) is Tensor else ()
+    return bool(origins) and all(origin.kind == "sent" for origin in origins)

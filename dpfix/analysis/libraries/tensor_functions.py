@@ -12,6 +12,7 @@ from dpfix.analysis.domain.values import (
     Items,
     Tensor,
     Value,
+    constant_of,
     force,
     tensors_in,
 )
@@ -32,7 +33,6 @@ on_tensors(
     "input!~ other~",
 )
 on_tensors("maximum minimum atan2 logical_and logical_or", "input!~ other!~")
-on_tensors("clamp clip clamp_min clamp_max", "input! min^ max^")
 on_tensors("lerp", "input! end! weight~")
 on_tensors("addcmul", "input! tensor1! tensor2!~")
 on_tensors("addcdiv", "input! tensor1! tensor2!")
@@ -69,6 +69,14 @@ def _product(frame: Frame, call: Event) -> Value:
         and hints.looks_like_adjacency(syntax.last_name(node))
     ):
         matrix.subject.is_unbatched = True
+    return mix(frame, call)
+
+
+@models(*with_in_place("clamp clip clamp_min clamp_max"), signature="input! min^ max^")
+def _clamp(frame: Frame, call: Event) -> Value:
+    """Beside a bound that is a number, torch reads the other as a number too."""
+    if any(type(constant_of(call[bound])) in (int, float) for bound in ("min", "max")):
+        call.signature = Signature("input!~ min max")
     return mix(frame, call)
 
 
