@@ -297,3 +297,30 @@ def test_a_caller_in_another_file_is_adapted(workbench):
     workbench.dpfix("--fix", "--unsafe-fixes")
     fixed = (workbench.root / "main.py").read_text()
     assert "print(result['level'].mean().item())" in fixed
+
+
+LOSS_OR_SCORES = """
+scores = self.fc(x)
+if y is not None:
+    return F.mse_loss(scores, y)
+return scores[:, 0], scores[:, 1]
+"""
+TWO_OR_THREE = """
+parts = {"fit": F.mse_loss(self.fc(x), y), "size": self.fc(x).abs().mean()}
+if self.verbose:
+    return parts["fit"], parts, self.fc(x)
+return parts["fit"], parts
+"""
+
+
+@pytest.mark.parametrize(
+    ("forward", "call"),
+    [(LOSS_OR_SCORES, "loss = net(x, y)\n"), (TWO_OR_THREE, "loss, parts = net(x, y)\n")],
+    ids=["a tensor or a pair", "a pair or a triple"],
+)
+@pytest.mark.parametrize("step", ["loss.backward()", "loss /= 4\nloss.backward()"])
+def test_the_caller_gets_the_form_of_result_that_it_can_use(workbench, forward, call, step):
+    reduce = "if torch.cuda.device_count() > 1:\n    loss = loss.mean()\n"
+    init = "self.verbose = options.get('verbose')"
+    assert codes(workbench, program(forward, call + reduce + step, MAYBE_WRAP, init)) == []
+    assert codes(workbench, program(forward, call + step, MAYBE_WRAP, init)) == ["DPF505"]

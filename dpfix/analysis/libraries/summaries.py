@@ -28,6 +28,7 @@ from dpfix.analysis.domain.values import (
 from dpfix.analysis.interpreter.frame import Frame, Names
 from dpfix.analysis.interpreter.functions import bind, call_routine
 from dpfix.analysis.libraries.mixing import opaque, prove
+from dpfix.analysis.libraries.result_forms import form_taken
 from dpfix.analysis.libraries.steps import FORWARD_CALL
 from dpfix.analysis.project.scopes import Function
 
@@ -38,7 +39,8 @@ def call_forward(frame: Frame, module: Module, forward: Function, arguments: Arg
     summary = run.program.forward(module.cls)
     call = Event(FORWARD_CALL, frame.site(arguments.node), module, arguments)
     if not run.in_replica:
-        return _outside(summary.result, call) if summary else UNKNOWN
+        result = summary.result if summary else UNKNOWN
+        return _outside(form_taken(result, call.site) if type(result) is Choice else result, call)
     run.facts.add(Event(Happening.MODULE_CALL, frame.site(arguments.node), module, arguments))
     if summary is None:
         return opaque(frame, arguments.all())
@@ -164,7 +166,6 @@ def _outside(value: Value, call: Event, depth: int = 3) -> Value:
         members = [_outside(member, call, depth - 1) for member in value.members]
         return Items(value.kind, members, value.exact, list(value.keys), head=value.head)
     if depth and type(value) is Choice:
-        # Of results that differ in length, training asks for the longest: the one with the loss.
         longest = max(value.options, key=lambda v: len(getattr(v, "members", ())))
         return _outside(longest, call, depth - 1)
     return UNKNOWN
