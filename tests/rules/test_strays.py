@@ -303,3 +303,46 @@ def test_a_moved_parameter_that_is_made_a_parameter_again_is_fine(workbench):
     move = "def place(self, device):\n    self.w = nn.Parameter(self.w.to(device).to(torch.half))"
     source = model("return x * self.w", "self.w = nn.Parameter(torch.ones(4))", methods=move)
     assert codes(workbench, source) == []
+
+
+MASK = """
+def mask_for(lengths):
+    mask = torch.arange(4) < 2
+    if {}:
+        mask = mask.to(lengths.device)
+    return mask
+"""
+
+
+@pytest.mark.parametrize("test", ["torch.is_tensor(lengths)", "isinstance(lengths, torch.Tensor)"])
+def test_a_list_is_known_to_be_no_tensor(workbench, test):
+    forward = "both = mask_for({}) & torch.ones(4).bool()\nreturn self.fc(x) * both.to(x.device)"
+    helper = MASK.format(test)
+    assert codes(workbench, model(forward.format("x.tolist()"), before=helper)) == []
+    assert codes(workbench, model(forward.format("x.long()"), before=helper)) == ["DPF103"]
+
+
+@pytest.mark.parametrize(
+    ("fetch", "expected"),
+    [
+        ("if y.is_cuda:\n    y = y.cpu()", []),
+        ("y = y.cpu() if y.is_cuda else y", []),
+        ("if not y.is_cuda:\n    y = y.cpu()", ["DPF103"]),
+        ("if y.dim() > 1:\n    y = y.cpu()", ["DPF103"]),
+    ],
+)
+def test_a_tensor_that_is_fetched_from_a_gpu_is_on_the_cpu(workbench, fetch, expected):
+    use = "hot = torch.zeros(2, 4).scatter_(1, y, 1)\nreturn self.fc(x) + hot.to(x.device)"
+    assert codes(workbench, model(f"y = y.view(-1, 1)\n{fetch}\n{use}", args="x, y")) == expected
+
+
+def test_a_shape_as_a_tensor_is_on_the_cpu(workbench):
+    forward = """
+    rows, width = torch.onnx.operators.shape_as_tensor(x)
+    shape = torch.cat((rows.view(1), torch.LongTensor([-1])))
+    flat = self.fc(x).view(rows, width)
+    return torch.onnx.operators.reshape_from_tensor_shape(flat, shape)
+    """
+    assert codes(workbench, model(forward)) == []
+    scaled = "return self.fc(x) / torch.onnx.operators.shape_as_tensor(x)"
+    assert codes(workbench, model(scaled)) == ["DPF103"]

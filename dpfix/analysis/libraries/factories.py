@@ -95,6 +95,18 @@ def _from_numpy(frame: Frame, call: Event) -> Value:
     return made_on_cpu(frame, call.node, Tensor(Place.CPU))
 
 
+@models("torch.onnx.operators.shape_as_tensor", "torch._shape_as_tensor")
+def _shape_as_tensor(frame: Frame, call: Event) -> Value:
+    """It is on the CPU, wherever the measured tensor is."""
+    return made_on_cpu(frame, call.node, Tensor(Place.CPU, rank=1))
+
+
+@models("torch.onnx.operators.reshape_from_tensor_shape", signature="x shape")
+def _reshape_from_tensor(frame: Frame, call: Event) -> Value | None:
+    source = call["x"]
+    return source.derived() if type(source) is Tensor else None
+
+
 @models(*within("torch", torch_api.LEGACY_TYPES), *within("torch.cuda", torch_api.LEGACY_TYPES))
 def _allocate(frame: Frame, call: Event) -> Value:
     """`torch.FloatTensor(...)`, `torch.cuda.FloatTensor(...)` and their relatives."""

@@ -58,6 +58,8 @@ def _is_instance(frame: Frame, call: Event) -> Value:
     value = call["object"]
     if type(value) is Tensor:
         return _test_tensor(value, asked)
+    if asked == {"torch.Tensor"} and _is_converted(value):
+        return FALSE
     if not asked.isdisjoint(_WRAPPER_CLASSES.values()):
         value = force(value)
     else:
@@ -68,7 +70,14 @@ def _is_instance(frame: Frame, call: Event) -> Value:
 @models("torch.is_tensor", signature="obj")
 def _is_tensor(frame: Frame, call: Event) -> Value:
     value = call["obj"]
+    if _is_converted(value):
+        return FALSE
     return TypeTest((), (), proves=value.subject) if type(value) is Tensor else NUMBER
+
+
+def _is_converted(value: Value) -> bool:
+    """The result of `tolist()` or the like. Other plain values may stand for a setting."""
+    return type(value) is Plain and value.kind == "data" and value.site is not None
 
 
 def _class_name(value: Value) -> str:

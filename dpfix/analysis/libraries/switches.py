@@ -55,10 +55,22 @@ def is_switched_off(facts: Facts, site: Site) -> bool:
 def side_for_gpus(frame: Frame, test: ast.expr, sides: tuple[Side, Side]) -> bool | None:
     """If only one side of a CUDA test moves anything, the other is meant for the CPU."""
     first, second = (_moves_something(frame.file, side) for side in sides)
-    if first == second:
-        return None
     facts = frame.run.facts
+    if first == second:
+        return True if not first and _fetches_from_a_gpu(facts, test, sides[0]) else None
     return first if asks_for_cuda(facts, test) or known_outcome(facts, test) == first else None
+
+
+def _fetches_from_a_gpu(facts: Facts, test: ast.expr, side: Side) -> bool:
+    """After `if x.is_cuda: x = x.cpu()`, it is on the CPU either way."""
+    # A comparison or a stored flag may mean either outcome.
+    asks = syntax.last_name(getattr(test, "func", test)) in ("is_cuda", "is_available")
+    is_on_a_gpu = asks and _is_cuda_test(facts.tests.get(test, UNKNOWN))
+    return is_on_a_gpu and any(syntax.calls_in(part, "cpu") for part in _parts_of(side))
+
+
+def _parts_of(side: Side) -> Sequence[Located]:
+    return [side] if isinstance(side, ast.expr) else side
 
 
 def _is_cuda_test(value: Value) -> bool:
@@ -70,7 +82,7 @@ def _is_cuda_test(value: Value) -> bool:
 
 
 def _moves_something(file: File, side: Side) -> bool:
-    parts: Sequence[Located] = [side] if isinstance(side, ast.expr) else side
+    parts = _parts_of(side)
     if not parts:
         return False
     text = file.source.text[file.source.span(parts[0])[0] : file.source.span(parts[-1])[1]]
