@@ -3,7 +3,7 @@
 from dpfix.analysis import hints
 from dpfix.analysis.domain.conditions import exclude_each_other, implies, simple_tests
 from dpfix.analysis.domain.events import Event, Happening
-from dpfix.analysis.domain.evidence import passes_through
+from dpfix.analysis.domain.evidence import Coverage, passes_through
 from dpfix.analysis.domain.facts import Facts
 from dpfix.analysis.domain.strays import Meeting, Move, Origin, Write
 from dpfix.analysis.domain.values import (
@@ -246,6 +246,7 @@ __all__ = [
     "Checkpoint",
     "Class",
     "Context",
+    "Coverage",
     "Device",
     "Distributed",
     "Doubt",

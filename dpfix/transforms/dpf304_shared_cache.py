@@ -9,6 +9,7 @@ from dpfix.analysis import (
     SHARED_STORE,
     UNKNOWN,
     Context,
+    Coverage,
     Device,
     Event,
     Function,
@@ -48,7 +49,18 @@ def _is_filled_by_a_bare_call(target: Target, path: Summary, store: Event) -> bo
     attribute = target.program.attributes(path.cls).get(syntax.last_name(store.site.node))
     if attribute is None or attribute.registered or not is_none(attribute.value):
         return False
+    if _is_always_assigned(path, store):
+        return False
     return any(any(bare_calls(target.program, facts, path.cls)) for facts in target.scripts)
+
+
+def _is_always_assigned(path: Summary, store: Event) -> bool:
+    """If the other side of the test assigns it too, no replica reads the original's."""
+    assigned = Coverage()
+    for other in path.facts.of(OWN_STORE):
+        if syntax.same_code(other.site.node, store.site.node):
+            assigned.add(other.site.branch)
+    return assigned.covers(store.site.branch[:-1])
 
 
 def _report(target: Target, store: Event) -> Diagnostic | None:

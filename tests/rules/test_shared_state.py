@@ -307,3 +307,15 @@ def test_a_siblings_layer_cannot_be_looked_up_through_self(workbench):
     init = "self.heads = nn.ModuleList()\nself.last = Head(self.heads[0])"
     workbench.write("model.py", model("return self.last(x)", init, before=head))
     assert [(found["code"], found["fix"]) for found in workbench.findings()] == [("DPF202", None)]
+
+
+@pytest.mark.parametrize(
+    ("otherwise", "is_a_cache"), [("else:\n    self.gate = x.sigmoid()\n", False), ("", True)]
+)
+def test_what_every_call_assigns_is_no_cache(workbench, otherwise, is_a_cache):
+    forward = (
+        f"if mask is not None:\n    self.gate = x * mask\n{otherwise}return self.fc(self.gate)"
+    )
+    script = WRAP + "net(x, x)\nmodel(x, x)"
+    source = model(forward, FC + "self.gate = None", args="x, mask", after=script)
+    assert ("DPF304" in codes(workbench, source)) is is_a_cache
