@@ -691,3 +691,10 @@ def test_the_sampler_is_not_looked_for_on_a_progress_bar(workbench):
 def test_a_job_is_not_told_that_it_uses_one_gpu(workbench):
     workbench.write("main.py", SCRIPT["main.py"])
     assert "Nothing here is wrapped" not in workbench.dpfix().err
+
+
+@pytest.mark.parametrize("imported", ["*", "DDP"])
+def test_the_wrapper_may_come_from_another_file(workbench, imported):
+    own = "from torch.nn.parallel import DistributedDataParallel as DDP\n"
+    files = changed(UNSAMPLED, own, f"from common import {imported}\n") | {"common.py": own}
+    assert [finding["code"] for finding in findings(workbench, files)] == ["DPF602"]

@@ -122,3 +122,10 @@ def test_a_method_is_checked_for_a_caller_that_never_imports_it(workbench):
         "net.py", model("return self.head(x)", "self.head = Head(Bank())", before=imports)
     )
     assert [(f["path"], f["code"]) for f in workbench.findings()] == [("bank.py", "DPF103")]
+
+
+def test_a_wrapper_under_a_name_that_another_file_gave_it(workbench):
+    workbench.write("config.py", HEADER + "from torch.nn import DataParallel as DP\n")
+    workbench.write("utils.py", "from config import *\n")
+    workbench.write("train.py", "from utils import *\n\nprint(DP(nn.Linear(4, 2)).in_features)\n")
+    assert summary(workbench) == [("train.py", "DPF403", True)]

@@ -4,6 +4,7 @@ Text only picks the files and lines to look at. Every answer comes from their sy
 """
 
 import ast
+import re
 from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -85,6 +86,19 @@ class Index:
         """The files of the whole project that may mention a word."""
         replaced = (path for path, source in self._replaced.items() if word in source.text)
         return sorted({*self.imports.paths_with(word), *replaced})
+
+    def aliases(self, name: str) -> set[str]:
+        """What `import ... as` calls something anywhere. Other files may import it by that name."""
+
+        def find() -> set[str]:
+            renaming = re.compile(rf"\b{name}[\s\\]+as\b")
+            paths = (path for path in self.paths_with(name) if renaming.search(self.text(path)))
+            pairs = (
+                pair for file in map(self.file, paths) if file for pair in file.aliases.items()
+            )
+            return {alias for alias, original in pairs if original == name}
+
+        return self.remember(("aliases", name), find)
 
     def may_bind(self, path: Path, name: str, *, to_code: bool = False) -> bool:
         is_added = any(name in file.bindings for file in map(self.file, self._replaced) if file)

@@ -122,7 +122,7 @@ def _script_runs(program: Program, path: Path) -> list[Facts]:
         helpers = [f for p in near if _mentions_wrapper(program, p) and (f := program.file(p))]
         helpers = [file for file in helpers if file.path == path or _builds_wrapper(program, file)]
         script = program.file(path) if helpers else None
-        return _runs_of(program, script, helpers, _WRAPPERS) if script else []
+        return _runs_of(program, script, helpers, _wrapper_names(program)) if script else []
 
     return program.remember(("scripts", path), find, [])
 
@@ -161,15 +161,18 @@ def is_wrapped(program: Program, file: File) -> bool | None:
     return bool(wrapping(program, file).scripts) or (None if may_distribute(program) else False)
 
 
+def _wrapper_names(program: Program) -> frozenset[str]:
+    return _WRAPPERS | program.aliases("DataParallel")
+
+
 def _mentions_wrapper(program: Program, path: Path) -> bool:
     def search() -> bool:
+        names = _wrapper_names(program)
         text = program.text(path).replace("DistributedDataParallel", "")
-        if not any(name in text for name in _WRAPPERS) or not (file := program.file(path)):
+        if not any(name in text for name in names) or not (file := program.file(path)):
             return False
         imported = (binding.alias for bindings in file.bindings.values() for binding in bindings)
-        return any(map(file.mentions, _WRAPPERS)) or any(
-            a and a.name in _WRAPPERS for a in imported
-        )
+        return any(map(file.mentions, names)) or any(a and a.name in _WRAPPERS for a in imported)
 
     is_seen = path in program.workspace.observed.files_with_wrappers
     return is_seen or program.remember(("wraps", path), search)

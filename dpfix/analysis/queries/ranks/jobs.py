@@ -1,6 +1,7 @@
 """The programs that wrap a model in DistributedDataParallel."""
 
 import ast
+import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, wraps
 from pathlib import Path
@@ -131,11 +132,20 @@ def jobs_using(program: Program, file: File) -> list[Job]:
 
 def _wrap_calls(program: Program) -> dict[File, list[syntax.Mention]]:
     def find() -> dict[File, list[syntax.Mention]]:
-        files = filter(None, map(program.file, program.paths_with(_WRAPPER)))
-        calls = {file: [use for use in file.references(_WRAPPER) if use.call] for file in files}
+        names = [_WRAPPER, *sorted(program.aliases(_WRAPPER))]
+        paths = sorted({path for name in names for path in _paths_calling(program, name)})
+        calls = {
+            file: [use for name in names for use in file.mentions(name) if use.call]
+            for file in filter(None, map(program.file, paths))
+        }
         return {file: found for file, found in calls.items() if found}
 
     return program.remember("distributing", find)
+
+
+def _paths_calling(program: Program, name: str) -> Iterator[Path]:
+    call = re.compile(rf"\b{name}[\s\\)]*\(")
+    return (path for path in program.paths_with(name) if call.search(program.text(path)))
 
 
 def _from_the_top(program: Program, path: Path) -> list[Job]:
