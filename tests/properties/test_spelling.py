@@ -22,10 +22,11 @@ TALK = [
 ]
 MISLEADING = ["model", "device", "batch_size", "use_gpu", "lengths", "args", "prob", "plain"]
 DERIVED = re.compile(r"\b_\w+_(?=(?:names|settings|count)\b)")  # names that fixes derive
-# Here nothing shows what an argument of forward, or an option, is. So its name counts.
+# Here no use within forward shows what its argument, or an option, is. So its name counts.
 UNKNOWN_VALUES = {
     "device_ids_reversed": "args",
     "masked_pool": "lengths",
+    "numbers_that_look_like_tensors": "window_size",
     "rl_state_built_in_agent": "obs",
     "save_on_cpu_then_continue": "x",
     "timestep_first_argument": "t",
