@@ -94,6 +94,8 @@ def _options_of(wrapper: Wrapper) -> list[str]:
 def _risk(target: Target, group: list[Wrapper], earlier: list[Wrapper]) -> str:
     if any(_options_of(wrapper) != _options_of(group[0]) for wrapper in earlier):
         return "The two wraps have different arguments."
+    if any(wrapper.passes_reads_on for wrapper in group):
+        return "The second wrapper lets other code read the model's attributes."
     files = dict.fromkeys(wrapper.site.file for wrapper in (*group, *earlier))
     unwraps = (use for file in files for _, use in target.program.references(file, "module"))
     reaches_through = any(syntax.last_name(use.receiver) == "module" for use in unwraps)

@@ -84,6 +84,12 @@ EDITS = {
         ahead="os.environ['CUDA_VISIBLE_DEVICES'] = '2'"
     ),
     "device_ids=multi_gpu.device_ids()": script(model="nn.DataParallel(nn.Linear(4, 2))"),
+    "Parallel(nn.Linear(4, 2), device_ids=multi_gpu.device_ids())": script(
+        ahead="class Parallel(nn.DataParallel):\n    pass", model="Parallel(nn.Linear(4, 2))"
+    ),
+    "DP(nn.Linear(4, 2), multi_gpu.device_ids([0, 1]), multi_gpu.own_gpu(0))": script(
+        ahead="from torch.nn import DataParallel as DP", model="DP(nn.Linear(4, 2), [0, 1], 0)"
+    ),
     "multi_gpu.tracker(wandb.init)()": script(ahead="import wandb\nwandb.init()"),
     "multi_gpu.on_main(os.mkdir)": script(after="os.mkdir('out')"),
     "multi_gpu.load('best.pt')": script(after="model.load_state_dict(torch.load('best.pt'))"),

@@ -4,7 +4,7 @@ from textwrap import dedent
 
 import pytest
 
-from tests.rules.snippets import added, codes, model
+from tests.rules.snippets import added, codes, model, safeties
 
 METHODS = """
 def loss(self, x, y):
@@ -436,3 +436,40 @@ def test_a_model_that_may_be_in_place_is_quiet(workbench, text):
 def test_a_computed_name_leads_to_every_method_that_fits(workbench, forward, expected):
     methods = "def run_noisy(self, x):\n    return self.fc(x) + torch.ones(4)"
     assert codes(workbench, model(forward, args="x, task", methods=methods)) == expected
+
+
+PASSES_READS_ON = """
+class Parallel(nn.DataParallel):
+    def __getattr__(self, name):
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return getattr(self.module, name)
+"""
+ADDS_NOTHING = "class Parallel(nn.DataParallel):\n    pass"
+SPLITS_ITSELF = "class Parallel(nn.DataParallel):\n    def scatter(self, *given):\n        return 0"
+UNWRAP = "bare = net.module if isinstance(net, Parallel) else net\n"
+
+
+@pytest.mark.parametrize(
+    ("subclass", "use", "expected"),
+    [
+        (PASSES_READS_ON, "net(x).backward()", ["DPF505"]),
+        (PASSES_READS_ON, "print(net.fc, hasattr(net, 'fc'))", []),
+        (PASSES_READS_ON, "Net().load_state_dict(net.state_dict())", ["DPF404"]),
+        (PASSES_READS_ON, UNWRAP + "Net().load_state_dict(bare.state_dict())", []),
+        (ADDS_NOTHING, "print(net.fc)", ["DPF403"]),
+        (ADDS_NOTHING, UNWRAP + "print(bare.fc)", []),
+        (SPLITS_ITSELF, "net(x).backward()", []),
+    ],
+)
+def test_a_subclass_that_works_as_the_wrapper_does_is_one(workbench, subclass, use, expected):
+    script = f"net = Net().cuda()\nif several:\n    net = Parallel(net)\n{use}"
+    source = model("return self.fc(x).mean()", before=subclass, after=script)
+    assert codes(workbench, source) == expected
+
+
+def test_a_second_wrapper_that_passes_reads_on_is_not_safe_to_remove(workbench):
+    script = "net = nn.DataParallel(Net().cuda())\nnet = Parallel(net)"
+    source = model("return self.fc(x)", before=PASSES_READS_ON, after=script)
+    assert safeties(workbench, source) == ["unsafe"]

@@ -299,6 +299,8 @@ class Wrapper(Value):
     """None where a function such as `data_parallel` replicates the model."""
     exposed: bool = False
     """The script has taken it out of another wrapper."""
+    passes_reads_on: bool = False
+    """It is of a subclass whose `__getattr__` gives the model's attributes."""
 
 
 @dataclass(slots=True, eq=False)

@@ -39,6 +39,7 @@ from dpfix.analysis.libraries.hooks import note_hook
 from dpfix.analysis.libraries.mixing import note_escapes
 from dpfix.analysis.libraries.module_methods import module_method
 from dpfix.analysis.libraries.registry import apply_model, models, within
+from dpfix.analysis.project.scopes import Lineage
 from dpfix.analysis.project.syntax import Located
 
 WRAP = "torch.nn.DataParallel"
@@ -82,6 +83,12 @@ def _distribute(frame: Frame, call: Event) -> Value:
     return Distributed(join_all(bare) if 0 < len(bare) < len(given) else call["module"], call)
 
 
+def is_a_plain_wrapper(lineage: Lineage) -> bool:
+    """A subclass of DataParallel that splits, replicates and gathers as that does."""
+    members = {name for cls in lineage.classes for name in (*cls.methods, *cls.constants)}
+    return lineage.external == (WRAP,) and members <= {"__getattr__"}
+
+
 def wraps_in(facts: Facts) -> list[Wrapper]:
     """Each time that a run wrapped a model in DataParallel."""
     return [event.result for event in facts.of(WRAP) if type(event.result) is Wrapper]
@@ -111,8 +118,9 @@ def _attribute_if_wrapped(frame: Frame, node: ast.expr, choice: Choice, name: st
 
 def _note_read(frame: Frame, node: ast.expr, owner: Value, name: str) -> None:
     if name not in torch_api.WRAPPER_ATTRIBUTES and not is_set_on_a_wrapper(frame, name):
-        if wrappers_in(owner):
-            frame.note(Happening.WRAPPER_READ, node, owner)
+        if wrappers := wrappers_in(owner):
+            if not all(wrapper.passes_reads_on for wrapper in wrappers):
+                frame.note(Happening.WRAPPER_READ, node, owner)
         elif name not in torch_api.DISTRIBUTED_ATTRIBUTES and not name.startswith("_"):
             frame.note(DISTRIBUTED_READ, node, owner)
 

@@ -35,7 +35,7 @@ from dpfix.analysis.interpreter.plain import FALSE, TRUE
 from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.libraries.dispatch import methods_named
 from dpfix.analysis.libraries.module_methods import note_inspection
-from dpfix.analysis.libraries.parallel import is_set_on_a_wrapper
+from dpfix.analysis.libraries.parallel import WRAP, is_a_plain_wrapper, is_set_on_a_wrapper
 from dpfix.analysis.libraries.registry import models, within
 from dpfix.analysis.project import syntax
 
@@ -52,7 +52,7 @@ def _is_instance(frame: Frame, call: Event) -> Value:
     classes = call.operand("classinfo")
     if classes is None:
         return NUMBER
-    asked = {_class_name(leaf) for leaf in leaves(classes[1])}
+    asked = {_class_name(frame, leaf) for leaf in leaves(classes[1])}
     if "" in asked and any(map(hints.looks_like_wrapper_class, syntax.identifiers(classes[0]))):
         asked.update(_WRAPPER_CLASSES.values())
     value = call["object"]
@@ -80,10 +80,10 @@ def _is_converted(value: Value) -> bool:
     return type(value) is Plain and value.kind == "data" and value.site is not None
 
 
-def _class_name(value: Value) -> str:
+def _class_name(frame: Frame, value: Value) -> str:
     """Empty if it cannot be told."""
     if type(value) is Type:
-        return value.cls.name
+        return WRAP if is_a_plain_wrapper(frame.run.program.lineage(value.cls)) else value.cls.name
     is_known = type(value) is External and value.name.startswith(("torch.", *_NOT_MODULES))
     return value.name if is_known and isinstance(value, External) else ""
 
@@ -114,6 +114,8 @@ def _has_attribute(frame: Frame, call: Event) -> Value:
         return NUMBER
 
     def has(option: Value) -> bool | None:
+        if type(option) is Wrapper and option.passes_reads_on:
+            return True if name in torch_api.WRAPPER_ATTRIBUTES else None
         if type(option) in _WRAPPER_CLASSES:
             return name in torch_api.WRAPPER_ATTRIBUTES or is_set_on_a_wrapper(frame, name)
         return False if name == "module" and type(option) is Module else None

@@ -1,7 +1,7 @@
 """The project's classes that extend torch's: modules, and autograd functions."""
 
 from dpfix.analysis.domain.events import Arguments, Event
-from dpfix.analysis.domain.values import NONE, UNKNOWN, Module, Type, Value
+from dpfix.analysis.domain.values import NONE, UNKNOWN, Module, Type, Value, Wrapper
 from dpfix.analysis.interpreter.frame import Frame
 from dpfix.analysis.interpreter.functions import bind
 from dpfix.analysis.libraries.autograd import apply_function
@@ -9,6 +9,7 @@ from dpfix.analysis.libraries.layers import note_if_fresh
 from dpfix.analysis.libraries.mixing import note_escapes
 from dpfix.analysis.libraries.module_calls import call_module
 from dpfix.analysis.libraries.module_methods import module_method
+from dpfix.analysis.libraries.parallel import WRAP, is_a_plain_wrapper
 from dpfix.analysis.libraries.records import construct_record
 from dpfix.analysis.libraries.registry import apply_model
 from dpfix.analysis.project.scopes import Class
@@ -20,6 +21,11 @@ def construct_subclass(frame: Frame, cls: Class, arguments: Arguments) -> Value 
     if not lineage.is_module:
         is_a_function = any(name.endswith("Function") for name in lineage.external)
         return UNKNOWN if is_a_function else construct_record(frame, cls, arguments)
+    if is_a_plain_wrapper(lineage):
+        wrapper = apply_model(frame, WRAP, arguments) or UNKNOWN
+        if type(wrapper) is Wrapper and not frame.run.in_replica:
+            wrapper.passes_reads_on = lineage.declares("__getattr__")
+        return wrapper
     note_escapes(frame, arguments)
     if lineage.torch_layer == "DataParallel":
         return UNKNOWN

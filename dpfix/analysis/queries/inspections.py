@@ -71,6 +71,8 @@ def _has_another_answer(program: Program, facts: Facts, event: Event, use: synta
     if function == "isinstance":
         asked = (leaf.cls for leaf in leaves(event.result) if type(leaf) is Type)
         return any(cls in lineage.classes for cls in asked for lineage in lineages)
+    if all(wrapper.passes_reads_on for wrapper in wrappers_in(event.receiver)):
+        return False
     name = constant_of(event.result)
     if not isinstance(name, str):
         return bool(lineages) and not (

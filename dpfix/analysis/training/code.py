@@ -56,6 +56,18 @@ class Code:
         """With no name, all of them."""
         return [c for name in names or list(self._calls) for c in self._calls.get(name, ())]
 
+    @cached_property
+    def wrapper_names(self) -> list[str]:
+        """DataParallel's names, and those of the subclasses that take its arguments."""
+        classes = (cls for file in self.files for cls in file.classes)
+        lineages = map(self.program.lineage, classes)
+        heirs = (
+            lineage.classes[0].name
+            for lineage in lineages
+            if lineage.torch_layer == "DataParallel" and not lineage.method("__init__")
+        )
+        return sorted({"DataParallel", *self.program.aliases("DataParallel"), *heirs})
+
     def classes_named(self, site: Site, node: ast.expr) -> list[Class]:
         return [found for found in self._named(site, node) if isinstance(found, Class)]
 

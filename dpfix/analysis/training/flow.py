@@ -148,7 +148,7 @@ class Flow:
             name = syntax.last_name(node.func)
             if isinstance(node.func, ast.Attribute) and name in _SAME_OBJECT:
                 return [site.at(node.func.value)]
-            if name in ("DataParallel", "compile") and node.args:
+            if name in (*self.code.wrapper_names, "compile") and node.args:
                 return [site.at(node.args[0])]
             if not self.code.callees(site, node):
                 return []

@@ -15,7 +15,9 @@ _MAX_DEPTH = 6
 
 def gpu_choices(flow: Flow) -> list[Site]:
     """The expressions that may name one certain GPU, each as near to its source as can be."""
-    given = (device for site, call in flow.code.calls() for device in _devices_given(site, call))
+    given = (
+        device for site, call in flow.code.calls() for device in _devices_given(flow, site, call)
+    )
     found = {
         source.node: source
         for device in given
@@ -33,7 +35,7 @@ def visibility_settings(flow: Flow) -> Iterator[Site]:
                 yield site
 
 
-def _devices_given(site: Site, call: ast.Call) -> Iterator[Site]:
+def _devices_given(flow: Flow, site: Site, call: ast.Call) -> Iterator[Site]:
     dotted, name = site.file.dotted(call.func), syntax.last_name(call.func)
     if dotted == "torch.device":
         yield site
@@ -41,7 +43,7 @@ def _devices_given(site: Site, call: ast.Call) -> Iterator[Site]:
         yield from map(site.at, call.args[:1])
     elif name == "to" and call.args and _may_be_a_device(call.args[0]):
         yield site.at(call.args[0])
-    elif name == "DataParallel" and (output := syntax.argument(call, 2, "output_device")):
+    elif name in flow.code.wrapper_names and (output := syntax.argument(call, 2, "output_device")):
         yield site.at(output)
     if device := syntax.keyword(call, "device"):
         yield site.at(device)

@@ -80,7 +80,7 @@ class Editor:
         for site, call in code.calls("device_count"):
             if site.file.dotted(call.func) == "torch.cuda.device_count":
                 self._replace(site.at(call.func), "device_count")
-        for site, call in code.calls("DataParallel", "data_parallel"):
+        for site, call in code.calls(*code.wrapper_names, "data_parallel"):
             position = 2 if syntax.last_name(call.func) == "data_parallel" else 1
             if given := syntax.argument(call, position, "device_ids"):
                 self._wrap(site.at(given), "device_ids")
