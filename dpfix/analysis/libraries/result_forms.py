@@ -5,6 +5,7 @@ the result tells them apart, as the other forms would raise there.
 """
 
 import ast
+from collections.abc import Iterable
 
 from dpfix.analysis.domain.values import Choice, Items, Site, Tensor, Value
 from dpfix.analysis.project import syntax
@@ -17,13 +18,16 @@ def form_taken(result: Choice, call: Site) -> Value:
     use = syntax.mention_of(call.file.source, call.node)
     target = use.parent.targets[0] if isinstance(use.parent, ast.Assign) else None
     fitting: list[Value] = []
-    if isinstance(target, ast.Tuple | ast.List):
-        if not any(isinstance(name, ast.Starred) for name in target.elts):
-            fitting = [form for form in result.options if _length(form) == len(target.elts)]
+    if parts := syntax.unpacked_parts(target):
+        fitting = [form for form in result.options if _length(form) == len(parts)]
     elif _needs_a_tensor(_first_read(call, target) if isinstance(target, ast.Name) else use):
         fitting = [form for form in result.options if type(form) is Tensor]
-    # Training asks for the longest, which is the one with the loss.
-    return max(fitting or result.options, key=_length)
+    return longest_form(fitting or result.options)
+
+
+def longest_form(forms: Iterable[Value]) -> Value:
+    """Training asks for the longest, which is the one with the loss."""
+    return max(forms, key=_length)
 
 
 def _length(form: Value) -> int:

@@ -28,7 +28,7 @@ from dpfix.analysis.domain.values import (
 from dpfix.analysis.interpreter.frame import Frame, Names
 from dpfix.analysis.interpreter.functions import bind, call_routine
 from dpfix.analysis.libraries.mixing import opaque, prove
-from dpfix.analysis.libraries.result_forms import form_taken
+from dpfix.analysis.libraries.result_forms import form_taken, longest_form
 from dpfix.analysis.libraries.steps import FORWARD_CALL
 from dpfix.analysis.project.scopes import Function
 
@@ -166,6 +166,5 @@ def _outside(value: Value, call: Event, depth: int = 3) -> Value:
         members = [_outside(member, call, depth - 1) for member in value.members]
         return Items(value.kind, members, value.exact, list(value.keys), head=value.head)
     if depth and type(value) is Choice:
-        longest = max(value.options, key=lambda v: len(getattr(v, "members", ())))
-        return _outside(longest, call, depth - 1)
+        return _outside(longest_form(value.options), call, depth - 1)
     return UNKNOWN

@@ -83,6 +83,12 @@ def mentions(source: SourceFile, name: str, within: Located | None = None) -> li
     ]
 
 
+def unpacked_parts(target: ast.expr | None) -> list[ast.expr]:
+    """`a` and `b` in the target `a, b`. Empty if a star leaves their number open."""
+    parts = target.elts if isinstance(target, ast.Tuple | ast.List) else []
+    return [] if any(isinstance(part, ast.Starred) for part in parts) else parts
+
+
 def strings(source: SourceFile, word: str) -> list[Mention]:
     """The string constants that contain a word, apart from docstrings and messages."""
     lines = lines_with(source, word)

@@ -37,8 +37,7 @@ class CarriedState:
 def _unpacked_to(call: syntax.Mention) -> list[ast.expr]:
     """`a` and `b` in `a, b = call()`."""
     targets = call.parent.targets if isinstance(call.parent, ast.Assign) else []
-    parts = getattr(targets[0], "elts", []) if len(targets) == 1 else []
-    return [] if any(isinstance(part, ast.Starred) for part in parts) else parts
+    return syntax.unpacked_parts(targets[0]) if len(targets) == 1 else []
 
 
 def find(
