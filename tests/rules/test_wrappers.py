@@ -469,6 +469,22 @@ def test_a_subclass_that_works_as_the_wrapper_does_is_one(workbench, subclass, u
     assert codes(workbench, source) == expected
 
 
+@pytest.mark.parametrize(
+    ("made", "tested", "expected"),
+    [
+        ("nn.DataParallel", "Parallel", ["DPF403"]),
+        ("Parallel", "nn.DataParallel", []),
+        ("Heir", "Parallel", []),
+        ("Parallel", "Heir", ["DPF403"]),
+    ],
+)
+def test_a_wrapper_is_an_instance_of_its_own_classes_only(workbench, made, tested, expected):
+    classes = ADDS_NOTHING + "\nclass Heir(Parallel):\n    pass"
+    unwrap = f"bare = net.module if isinstance(net, {tested}) else net"
+    script = f"net = {made}(Net().cuda())\n{unwrap}\nprint(bare.fc)"
+    assert codes(workbench, model("return self.fc(x)", before=classes, after=script)) == expected
+
+
 def test_a_second_wrapper_that_passes_reads_on_is_not_safe_to_remove(workbench):
     script = "net = nn.DataParallel(Net().cuda())\nnet = Parallel(net)"
     source = model("return self.fc(x)", before=PASSES_READS_ON, after=script)

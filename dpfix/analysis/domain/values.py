@@ -299,8 +299,13 @@ class Wrapper(Value):
     """None where a function such as `data_parallel` replicates the model."""
     exposed: bool = False
     """The script has taken it out of another wrapper."""
-    passes_reads_on: bool = False
-    """It is of a subclass whose `__getattr__` gives the model's attributes."""
+    subclasses: tuple[Class, ...] = ()
+    """The project's subclasses of DataParallel that it is an instance of."""
+
+    @property
+    def passes_reads_on(self) -> bool:
+        """Whether a subclass's `__getattr__` gives the model's attributes."""
+        return any("__getattr__" in (*cls.methods, *cls.constants) for cls in self.subclasses)
 
 
 @dataclass(slots=True, eq=False)

@@ -35,7 +35,7 @@ from dpfix.analysis.interpreter.plain import FALSE, TRUE
 from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.libraries.dispatch import methods_named
 from dpfix.analysis.libraries.module_methods import note_inspection
-from dpfix.analysis.libraries.parallel import WRAP, is_a_plain_wrapper, is_set_on_a_wrapper
+from dpfix.analysis.libraries.parallel import is_a_plain_wrapper, is_set_on_a_wrapper
 from dpfix.analysis.libraries.registry import models, within
 from dpfix.analysis.project import syntax
 
@@ -52,7 +52,7 @@ def _is_instance(frame: Frame, call: Event) -> Value:
     classes = call.operand("classinfo")
     if classes is None:
         return NUMBER
-    asked = {_class_name(frame, leaf) for leaf in leaves(classes[1])}
+    asked = {_class_name(leaf) for leaf in leaves(classes[1])}
     if "" in asked and any(map(hints.looks_like_wrapper_class, syntax.identifiers(classes[0]))):
         asked.update(_WRAPPER_CLASSES.values())
     value = call["object"]
@@ -60,11 +60,17 @@ def _is_instance(frame: Frame, call: Event) -> Value:
         return _test_tensor(value, asked)
     if asked == {"torch.Tensor"} and _is_converted(value):
         return FALSE
-    if not asked.isdisjoint(_WRAPPER_CLASSES.values()):
+    wrappers = {*_WRAPPER_CLASSES.values(), *_wrapper_subclasses(frame, classes[1])}
+    if not asked.isdisjoint(wrappers):
         value = force(value)
     else:
         note_inspection(frame, call.node, value, classes[1])
-    return _type_test(frame, value, lambda option: _is_one_of(option, asked))
+    return _type_test(frame, value, lambda option: _is_one_of(option, asked, wrappers))
+
+
+def _wrapper_subclasses(frame: Frame, classes: Value) -> list[str]:
+    own = (leaf.cls for leaf in leaves(classes) if type(leaf) is Type)
+    return [cls.name for cls in own if is_a_plain_wrapper(frame.run.program.lineage(cls))]
 
 
 @models("torch.is_tensor", signature="obj")
@@ -80,10 +86,10 @@ def _is_converted(value: Value) -> bool:
     return type(value) is Plain and value.kind == "data" and value.site is not None
 
 
-def _class_name(frame: Frame, value: Value) -> str:
+def _class_name(value: Value) -> str:
     """Empty if it cannot be told."""
     if type(value) is Type:
-        return WRAP if is_a_plain_wrapper(frame.run.program.lineage(value.cls)) else value.cls.name
+        return value.cls.name
     is_known = type(value) is External and value.name.startswith(("torch.", *_NOT_MODULES))
     return value.name if is_known and isinstance(value, External) else ""
 
@@ -96,13 +102,14 @@ def _test_tensor(tensor: Tensor, asked: set[str]) -> Value:
     return TypeTest((), (), proves=tensor.subject) if asked == {"torch.Tensor"} else NUMBER
 
 
-def _is_one_of(value: Value, asked: set[str]) -> bool | None:
+def _is_one_of(value: Value, asked: set[str], wrappers: set[str]) -> bool | None:
     if own := _WRAPPER_CLASSES.get(type(value)):
-        if not asked.isdisjoint((own, "torch.nn.Module", "builtins.object")):
+        subclasses = [cls.name for cls in value.subclasses] if type(value) is Wrapper else []
+        if not asked.isdisjoint((*subclasses, own, "torch.nn.Module", "builtins.object")):
             return True
         return None if "" in asked else False
     is_bare = isinstance(value, Items | Plain) or (type(value) is Module and value.certain)
-    return False if is_bare and asked <= set(_WRAPPER_CLASSES.values()) else None
+    return False if is_bare and asked <= wrappers else None
 
 
 @models("builtins.hasattr", signature="object name")

@@ -24,7 +24,7 @@ def construct_subclass(frame: Frame, cls: Class, arguments: Arguments) -> Value 
     if is_a_plain_wrapper(lineage):
         wrapper = apply_model(frame, WRAP, arguments) or UNKNOWN
         if type(wrapper) is Wrapper and not frame.run.in_replica:
-            wrapper.passes_reads_on = lineage.declares("__getattr__")
+            wrapper.subclasses = lineage.classes
         return wrapper
     note_escapes(frame, arguments)
     if lineage.torch_layer == "DataParallel":
