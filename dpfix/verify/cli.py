@@ -10,8 +10,9 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from dpfix.verify.isolation.protection import UnprotectedError, choose_protection
 from dpfix.verify.launch import Launcher, ending_on_signals, run_attached
-from dpfix.verify.processes import StartError
+from dpfix.verify.processes import StartError, processes_for
 from dpfix.verify.progress import Progress
 from dpfix.verify.protocol import Job
 
@@ -36,6 +37,13 @@ class To(StrEnum):
 
     DDP = "ddp"
     DATAPARALLEL = "dataparallel"
+
+
+class ProtectFiles(StrEnum):
+    AUTO = "auto"
+    OVERLAY = "overlay"
+    LANDLOCK = "landlock"
+    NONE = "none"
 
 
 class Format(StrEnum):
@@ -70,7 +78,7 @@ def run(
 ) -> None:
     """Execute a script, as it is, on N GPUs: real ones if there are enough, else virtual ones.
 
-    Everything after SCRIPT goes to the script. Exits as the script does.
+    Everything after SCRIPT goes to the script. Exits as the script does, or with 1 if ranks drift.
     """
     args = args or []
     args = args[1:] if args[:1] == ["--"] else args
@@ -115,6 +123,17 @@ def verify(
     unsafe_fixes: Annotated[
         bool, typer.Option("--unsafe-fixes", help="Include fixes that may change behaviour.")
     ] = False,
+    torch_version: Annotated[
+        str | None,
+        typer.Option(metavar="X.Y", help="The oldest torch that the patch must work with."),
+    ] = None,
+    protect_files: Annotated[
+        ProtectFiles,
+        typer.Option(
+            envvar="DPFIX_PROTECT_FILES",
+            help="How the script is kept from your files. With none, it may change them.",
+        ),
+    ] = ProtectFiles.AUTO,
     isolated: Annotated[bool, typer.Option("--isolated", help="Read no settings file.")] = False,
     repair: Annotated[
         bool, typer.Option("--repair", help="Let the runs find the faults and choose the fixes.")
@@ -137,7 +156,7 @@ def verify(
     python: Python = None,
     output_format: Annotated[Format, typer.Option(help="A table, or JSON.")] = Format.FULL,
 ) -> None:
-    """Check that the patched script trains on N GPUs as the original does on one.
+    """Check that the patched script gives on N GPUs the results that the original gives on one.
 
     Unless --repair --fix writes it, the patch stays in memory. The script runs several times,
     and what it writes is set aside.
@@ -185,6 +204,7 @@ def verify(
         isolated=isolated,
         unsafe_fixes=unsafe_fixes or repair or None,
         assume_wrapped=model is not None,
+        torch_version=torch_version,
         to=Destination(to) if to else None,
     )
     try:
@@ -198,7 +218,9 @@ def verify(
         destination = settings_for(own.folder).to
         if destination is Destination.DDP and gpus < 2:
             _fail("--to ddp needs at least 2 GPUs")
-        launcher = Launcher(_interpreter(python), timeout, Progress(sys.stderr))
+        protection = choose_protection(protect_files.value, str(own.root))
+        job = replace(job, protection=protection, project=str(own.root))
+        launcher = Launcher(processes_for(_interpreter(python)), timeout, Progress(sys.stderr))
         with ending_on_signals(), launcher as launch:
             if repair:
                 limited = LimitedLaunch(launch, max_runs, time_limit)
@@ -208,7 +230,7 @@ def verify(
                 verdict = verdict_for(destination, job, launch, own, files)
     except GitError as error:
         _fail(f"--against {against}: {error}")
-    except (SettingsError, StartError) as error:
+    except (SettingsError, StartError, UnprotectedError) as error:
         _fail(str(error))
     verdict.revision = revision
     if repair:

@@ -9,8 +9,8 @@ from dpfix.verify.protocol import Report
 from dpfix.verify.table import patched_names
 from dpfix.verify.usage import Usage
 from dpfix.verify.verdict.compare import Comparison, Difference
-from dpfix.verify.verdict.pairs import BatchNormGap
-from dpfix.verify.verdict.result import Verdict
+from dpfix.verify.verdict.results.comparison import ResultComparison
+from dpfix.verify.verdict.verdict import BatchNormGap, Verdict
 
 Fields = dict[str, object]
 
@@ -30,6 +30,9 @@ def render_json(verdict: Verdict, gpus: int, repair: Fields | None = None) -> st
         "after": after and _run(after),
         "split": after and _usage(after.usage),
         "comparison": verdict.comparison and _comparison(verdict, verdict.comparison),
+        "results": verdict.results and _results(verdict.results),
+        "stopped_after": verdict.stopped_after,
+        "not_reached": verdict.not_reached,
         "without_gradient": after and after.without_gradient,
         "state_dict": verdict.keys and asdict(verdict.keys),
         **listed("findings", verdict.findings),
@@ -64,7 +67,7 @@ def _comparison(verdict: Verdict, comparison: Comparison) -> Fields:
         "gradients_match": "gradient" not in found if trained else None,
         "losses_match": "loss" not in found if trained else None,
         "state_matches": "state" not in found,
-        "difference": comparison.first and comparison.first.text,
+        "difference": verdict.difference and verdict.difference.text,
         "first_difference": verdict.difference and _difference(verdict.difference),
         "steps": [
             {
@@ -79,6 +82,16 @@ def _comparison(verdict: Verdict, comparison: Comparison) -> Fields:
         "instance_norms": verdict.instance_norms,
         "random_numbers": verdict.draws_random_numbers,
         "note": "; ".join(verdict.notes) or None,
+    }
+
+
+def _results(results: ResultComparison) -> Fields:
+    return {
+        "printed_matches": results.printed is None,
+        "files_match": results.written is None and not results.unreadable,
+        "lines": results.lines,
+        "files": results.files,
+        "varying": results.varying,
     }
 
 

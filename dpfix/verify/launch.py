@@ -6,11 +6,14 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, mkdtemp
 from typing import Self
 
-from dpfix.verify.processes import processes_for, start
+from dpfix.verify.aftermath import collect_results
+from dpfix.verify.isolation.tree import remove_folder
+from dpfix.verify.processes import Processes, start
 from dpfix.verify.progress import Progress
 from dpfix.verify.protocol import (
     JOB_FILE,
@@ -18,11 +21,10 @@ from dpfix.verify.protocol import (
     PROGRESS_FILE,
     QUESTION_FILE,
     REPORT_FILE,
-    SCRATCH_FOLDER,
     Job,
     Report,
 )
-from dpfix.verify.scratch.temporary import remove_temporary_files
+from dpfix.verify.results import transcript_name
 
 _POLL_SECONDS = 0.2
 _ENDING_SIGNALS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")]
@@ -46,13 +48,22 @@ def ending_on_signals() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def scratch_folder(within: str = "") -> Iterator[str]:
+    folder = os.path.realpath(mkdtemp(prefix="" if within else "dpfix-", dir=within or None))
+    try:
+        yield folder
+    finally:
+        remove_folder(folder)
+
+
 class Launcher:
     """Runs jobs out of sight, each with a time limit. Use it in a `with` block."""
 
-    def __init__(self, python: str, timeout: float, progress: Progress) -> None:
+    def __init__(self, processes: Processes, timeout: float, progress: Progress) -> None:
         self.timeout = timeout
         self.progress = progress
-        self._processes = processes_for(python)
+        self._processes = processes
 
     def __enter__(self) -> Self:
         return self
@@ -61,34 +72,48 @@ class Launcher:
         self._processes.close()
 
     def __call__(self, job: Job) -> Report:
-        with TemporaryDirectory(dir=job.workspace, ignore_cleanup_errors=True) as name:
-            folder = Path(name)
-            status = self._run(job, folder)
-            if status is None:
-                advice = "a longer --timeout" if job.steps else "--steps or a longer --timeout"
-                if _text_of(folder / QUESTION_FILE) is not None:
-                    return Report("untested", "the script is still waiting for input")
-                return Report("untested", f"still running after {self.timeout:g} s; use {advice}")
-            log = (folder / LOG_FILE).read_text(errors="replace")
-            last_words = log.strip().rpartition("\n")[2]
-            if not (folder / REPORT_FILE).exists():
-                death = f"killed by signal {-status}" if status < 0 else f"exit status {status}"
-                return Report("untested", f"the process ended early ({death}) {last_words}".strip())
-            report = Report.load(folder / REPORT_FILE)
-            self._processes.learn(report)
-            if report.error == "SystemExit: 2" and ": error: " in last_words:
-                report.status, report.error = "untested", last_words  # argparse refused ARGS.
+        with scratch_folder(job.workspace) as name:
+            folder, began = Path(name), time.time()
+            report = self._report(job, folder)
+            if job.workspace and job.role != "read-files":
+                written = collect_results(job, folder, report, began)
+                if job.recipe and written:
+                    self._read_files(job, written, report)
             return report
+
+    def _read_files(self, job: Job, written: dict[str, str], report: Report) -> None:
+        reading = Job("", role="read-files", files=written, workspace=job.workspace)
+        read = self(replace(reading, title="reading the files that it wrote"))
+        report.results.files = read.results.files
+        if read.status != "passed":
+            report.status, report.error = "untested", f"its files cannot be read: {read.error}"
+
+    def _report(self, job: Job, folder: Path) -> Report:
+        status = self._run(job, folder)
+        if status is None:
+            advice = "a longer --timeout" if job.steps else "--steps or a longer --timeout"
+            if _text_of(folder / QUESTION_FILE) is not None:
+                return Report("untested", "the script is still waiting for input")
+            return Report("untested", f"still running after {self.timeout:g} s; use {advice}")
+        log = _text_of(folder / transcript_name("stderr", 0)) or _text_of(folder / LOG_FILE) or ""
+        last_words = log.strip().rpartition("\n")[2]
+        if not (folder / REPORT_FILE).exists():
+            death = f"killed by signal {-status}" if status < 0 else f"exit status {status}"
+            return Report("untested", f"the process ended early ({death}) {last_words}".strip())
+        report = Report.load(folder / REPORT_FILE)
+        self._processes.learn(report)
+        if "SystemExit: 2" in report.error and ": error: " in last_words:
+            report.status, report.error = "untested", last_words  # argparse refused ARGS.
+        return report
 
     def _run(self, job: Job, folder: Path) -> int | None:
         job.save(folder / JOB_FILE)
         try:
-            self._processes.begin(folder)
+            self._processes.begin(folder, job.workspace)
             self.progress.begin(job.title)
             return self._wait_for(folder, min(self.timeout, job.seconds))
         finally:
             self._processes.end()
-            remove_temporary_files(str(folder / SCRATCH_FOLDER))
             with suppress(OSError):  # The terminal may be gone.
                 self.progress.clear()
 
@@ -97,6 +122,8 @@ class Launcher:
         while time.monotonic() < deadline:
             if (status := self._processes.wait(_POLL_SECONDS)) is not None:
                 return status
+            if (folder / REPORT_FILE).exists():  # A worker may have ended the run.
+                return 0
             if (prompt := _text_of(folder / QUESTION_FILE)) is not None:
                 self.progress.ask(prompt)
             else:

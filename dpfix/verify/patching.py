@@ -52,6 +52,8 @@ class Patcher:
 
     def __init__(self, own: OwnFiles) -> None:
         self._own = own
+        self.migrates = False
+        """The patch turns a one-GPU program into one for several."""
         self._seen: set[Path] = set()
         self._patched: dict[str, bytes] = {}
         self._remaining: dict[Path, list[Finding]] = {}
@@ -89,6 +91,7 @@ class Patcher:
             stored = {finding.fingerprint: finding for finding in file.findings}
             path = file.absolute_path
             self._remaining[path] = [stored.get(left.fingerprint, left) for left in file.remaining]
+            self.migrates |= any(fix.finding.code in _MIGRATIONS for fix in file.made)
             if file.patch or str(path) in self._patched:
                 content = file.patched if file.patch else path.read_bytes()
                 if content != self._patched.get(str(path)):

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from dpfix.verify.protocol import LOG_FILE, Report
+from dpfix.verify.protocol import LOG_FILE, Report, users_hash_seed
 
 _BOOT = Path(__file__).parent / "child" / "boot.py"
 _SLOW_IMPORT = os.path.join("torch", "_dynamo", "__init__.py")
@@ -34,7 +34,7 @@ class Processes:
         self._python = python
         self._process: subprocess.Popen[bytes] | None = None
 
-    def begin(self, folder: Path) -> None:
+    def begin(self, folder: Path, workspace: str) -> None:
         self._start(folder, folder)
 
     def wait(self, seconds: float) -> int | None:
@@ -64,7 +64,7 @@ class Processes:
                 *arguments,
                 stdout=subprocess.DEVNULL,
                 stderr=log,
-                env={"PYTHONHASHSEED": "0", **os.environ},
+                env={**os.environ, "PYTHONHASHSEED": users_hash_seed() or "0"},
                 start_new_session=True,
                 **options,
             )
@@ -79,7 +79,7 @@ class Forks(Processes):
         self._modules = ["numpy.random", "dpfix.verify.child.execute"]
         self._replies_so_far: list[int] = []
 
-    def begin(self, folder: Path) -> None:
+    def begin(self, folder: Path, workspace: str) -> None:
         if self._process is None:
             (theirs_in, requests), (replies, theirs_out) = os.pipe(), os.pipe()
             self._requests, self._replies = (
@@ -90,7 +90,8 @@ class Forks(Processes):
                 self._start(folder, theirs_in, theirs_out, pass_fds=(theirs_in, theirs_out))
         self._replies_so_far = []
         with suppress(BrokenPipeError):  # `wait` gives the reason.
-            self._requests.write(f"{json.dumps([str(folder), self._modules])}\n".encode())
+            request = json.dumps([str(folder), workspace, self._modules])
+            self._requests.write(f"{request}\n".encode())
 
     def wait(self, seconds: float) -> int | None:
         while len(self._replies_so_far) < 2:

@@ -10,13 +10,18 @@ from pathlib import Path
 from typing import Literal, TypeVar
 
 from dpfix.observations import Observations, Spot
+from dpfix.verify.isolation.protection import Protection
 from dpfix.verify.rank_logs import RankLog
 from dpfix.verify.records import DrawLog, DrawSite, Output, Recording, Sketch
+from dpfix.verify.results import Results
 from dpfix.verify.usage import Usage
 
 GpuKind = Literal["auto", "real", "virtual-gpu", "virtual-cpu"]
-Role = Literal["run", "trial", "record-split", "record-whole"]
-"""A `trial` only runs the code. The `record` roles keep its numbers, on N GPUs or on one device."""
+Role = Literal["run", "trial", "record-split", "record-whole", "read-files"]
+"""A `trial` only runs the code. The `record` roles keep its numbers, on N GPUs or on one device.
+
+`read-files` runs none of it, and reads what a recorded run has written.
+"""
 Status = Literal["passed", "failed", "untested"]
 Line = tuple[str, int]
 """A real path, and a line in it."""
@@ -25,9 +30,14 @@ Span = tuple[int, int, int, int]
 
 _INSTALLED = {"site-packages", "dist-packages"}
 JOB_FILE, REPORT_FILE, PROGRESS_FILE, QUESTION_FILE = "job", "report", "progress", "question"
-LOG_FILE, SCRATCH_FOLDER = "stderr", "scratch"
+LOG_FILE = "log"
 
 _Self = TypeVar("_Self", bound="_Message")
+
+
+def users_hash_seed() -> str:
+    seed = os.environ.get("PYTHONHASHSEED", "")
+    return seed if seed.isdigit() else ""
 
 
 class _Message:
@@ -102,9 +112,15 @@ class Recipe:
     bare: BareModels = field(default_factory=BareModels)
     calls: int | None = None
     """Stops after this many recorded calls."""
+    steps: int | None = None
+    """In a job that goes by step, stops after this many."""
     overrun: Overrun | None = None
     traced_call: int | None = None
     traced_step: int | None = None
+    skewed_clock: bool = False
+    """Whatever the script makes of the time differs from that in any other run."""
+    one_hash_seed: bool = False
+    """All ranks order their sets alike, which real ones do not."""
 
 
 @dataclass(frozen=True)
@@ -163,12 +179,25 @@ class Job(_Message):
     """What the progress line calls this run."""
     workspace: str = ""
     """The folder that all runs of one `verify` share. With it, the script's writes go aside."""
+    protection: Protection = "overlay"
+    project: str = ""
+    """The folder that holds the script's own files."""
+    hash_seed: str = field(default_factory=users_hash_seed)
+    """The one that the user has set, which real ranks would share."""
+    separate_files: bool = False
+    """Each rank has a scratch tree of its own, which shows what it alone writes."""
+    files: dict[str, str] = field(default_factory=dict)
+    """For `read-files`, where each file now is, by its name."""
     by_step: bool = False
     """Any model counts, wrapped or not, and `steps` is a limit on backward passes."""
     torchrun: bool = False
     """The script runs once for each GPU, as the ranks of one process group."""
     rank: Rank | None = None
     """Set in the job of each of those."""
+
+    @property
+    def limit(self) -> int | None:
+        return (self.recipe and self.recipe.steps) or self.steps
 
 
 @dataclass
@@ -192,6 +221,18 @@ class Report(_Message):
     """Each rank's own, if all of them passed."""
     logs: list[RankLog] = field(default_factory=list)
     """For a job that goes by step, one for each process."""
+    starts_ranks: bool = False
+    """The script starts its own, as with `mp.spawn`."""
+    results: Results = field(default_factory=Results)
+
+    @property
+    def recordings(self) -> list[Recording]:
+        """One for each process that trained."""
+        return [report.recording for report in self.ranks or [self]]
+
+
+def rank_folder(folder: Path, rank: int) -> Path:
+    return folder / f"rank-{rank}"
 
 
 def is_within(path: Path, project: Path) -> bool:

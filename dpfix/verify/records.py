@@ -61,6 +61,9 @@ class DrawSummary:
     """The line of a draw, such as a permutation, that cannot be the same for every row."""
 
 
+AUGMENTATION = "the augmentation of "
+
+
 class DrawSite(NamedTuple):
     """A line that draws, told by its text because a patch moves it."""
 
@@ -82,6 +85,8 @@ class DrawLog:
     """This rank took its rows from a draw for the whole batch."""
     unsteady: str = ""
     """The first that could not be made independent of the split."""
+    own_noise: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """For each draw that covers only this rank's samples, the states of the streams behind it."""
 
 
 @dataclass(frozen=True)
@@ -154,6 +159,8 @@ class Recording:
     """The first values of those that are registered, or that an optimizer holds."""
     held_back: list[str] = field(default_factory=list)
     """Parameters that the reference does not train, and so neither did this run."""
+    by_step: bool = False
+    """Its steps count whether or not they call a model."""
     half_precision: bool = False
     asked_for_autocast: bool = False
     trains_past_wrapper: bool = False
@@ -163,4 +170,4 @@ class Recording:
 
     @property
     def is_empty(self) -> bool:
-        return not (self.calls or self.trains_past_wrapper)
+        return not (self.calls or self.trains_past_wrapper or (self.by_step and self.steps))

@@ -10,8 +10,8 @@ from dpfix.verify.protocol import Report, describe_gpus
 from dpfix.verify.usage import count, some
 from dpfix.verify.verdict.compare import Comparison, Difference, Loss
 from dpfix.verify.verdict.keys import KeyChanges
-from dpfix.verify.verdict.pairs import BatchNormGap
-from dpfix.verify.verdict.result import Verdict
+from dpfix.verify.verdict.results.comparison import ResultComparison
+from dpfix.verify.verdict.verdict import BatchNormGap, Verdict
 
 Row = tuple[str, str]
 
@@ -76,6 +76,8 @@ def _after_rows(verdict: Verdict, after: Report, gpus: int) -> Iterator[Row]:
         yield from _comparison_rows(verdict.comparison, verdict.of_ranks)
         if after.gpu_kind != "virtual-cpu":
             yield "note", "numbers were compared on virtual GPUs, backed by the CPU"
+    if verdict.results:
+        yield from _result_rows(verdict.results)
     if verdict.difference:
         yield from _difference_rows(verdict.difference)
     if verdict.batch_norm:
@@ -96,7 +98,7 @@ def labelled(label: str, lines: Iterable[str]) -> Iterator[Row]:
 
 def _outcome(report: Report) -> str:
     if report.status == "passed" and report.logs:
-        where = "on each rank" if report.ranks else "on one GPU"
+        where = "on each rank" if len(report.ranks) > 1 else "on one GPU"
         return f"runs ({count(report.logs[0].steps, 'step')} {where})"
     if report.status == "passed":
         return f"runs ({count(report.usage.calls, 'wrapped call')})"
@@ -135,8 +137,22 @@ def _comparison_rows(comparison: Comparison, of_ranks: bool) -> Iterator[Row]:
         yield "optimizer", f"differs in step {update.step}: {update.text}"
 
 
+def _result_rows(results: ResultComparison) -> Iterator[Row]:
+    lines = f"matches ({count(results.lines, 'line')})" if results.lines else "nothing"
+    yield "printed", f"differs: it {results.printed.text}" if results.printed else lines
+    if results.written:
+        yield "files", f"differ: it {results.written.text}"
+    elif results.unreadable:
+        yield "files", f"not compared: {some(results.unreadable)}"
+    else:
+        yield "files", f"match: {some(results.files)}" if results.files else "none"
+    if results.varying:
+        yield "varies", f"from run to run, and so is left out: {some(results.varying, 2)}"
+
+
 def _difference_rows(difference: Difference) -> Iterator[Row]:
-    yield "first gap", f"step {difference.step}, {difference.text}"
+    if difference.kind not in ("printed", "file"):
+        yield "first gap", f"step {difference.step}, {difference.text}"
     if place := ", ".join(filter(None, (difference.location, difference.layer))):
         yield "where", place
     if difference.cause:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 _SHARES_SHOWN = 3
@@ -62,6 +63,11 @@ def _rows(rows: tuple[int, ...]) -> str:
 def some(names: list[str], shown: int = 4) -> str:
     rest = len(names) - shown
     return ", ".join(names[:shown]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def named(ranks: Sequence[int]) -> str:
+    *others, last = map(str, ranks)
+    return f"ranks {', '.join(others)} and {last}" if others else f"rank {last}"
 
 
 def count(number: int, noun: str) -> str:

@@ -8,7 +8,7 @@ from dpfix import check
 from dpfix.report.style import Style
 from dpfix.verify.protocol import Report
 from dpfix.verify.table import render_table
-from dpfix.verify.verdict.result import Verdict
+from dpfix.verify.verdict.verdict import Verdict
 from tests.batch.repo import HAS_A_NOTE
 
 

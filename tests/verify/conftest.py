@@ -1,13 +1,15 @@
 import subprocess
 import textwrap
 from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
 
 from dpfix.cli import dispatch
 from dpfix.verify import cli
 from dpfix.verify.protocol import Job
-from dpfix.verify.verdict.round_trip import round_trip
+from dpfix.verify.verdict.driver import decide
+from dpfix.verify.verdict.replicas import Replicas
 from tests.verify import forks
 from tests.verify.scripts import REPAIR, patch_with, training_script
 
@@ -47,7 +49,8 @@ def verify(write_script):
         job = Job(
             script or written, [], gpus, "virtual-cpu", steps=limit, model=model, inputs=inputs
         )
-        return round_trip(job, forks.launch, patch_with(patch))
+        job = replace(job, protection=forks.best_protection())
+        return decide(job, forks.launch, patch_with(patch), Replicas)
 
     return run
 

@@ -1,18 +1,26 @@
 """Runs jobs as the child process does, but forked from a server that has imported torch once."""
 
+import io
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
+from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest import mock
 
 import pytest
 
-from dpfix.verify.protocol import JOB_FILE, LOG_FILE, REPORT_FILE, SCRATCH_FOLDER, Report
-from dpfix.verify.scratch.temporary import remove_temporary_files
+from dpfix.verify.isolation.protection import choose_protection
+from dpfix.verify.launch import Launcher
+from dpfix.verify.processes import Processes
+from dpfix.verify.progress import Progress
+from dpfix.verify.protocol import JOB_FILE, LOG_FILE
 
 needs_torch = pytest.mark.skipif(find_spec("torch") is None, reason="torch is not installed")
 
@@ -32,23 +40,49 @@ def require(kind, gpus=2):
         pytest.skip(f"needs {needed} real CUDA GPU(s), and this machine has {real_gpus()}")
 
 
+class _Processes(Processes):
+    def begin(self, folder, workspace):
+        (folder / LOG_FILE).touch()
+        self._child = _start(_hidden_child, str(folder))
+
+    def wait(self, seconds):
+        self._child.join(seconds)
+        return self._child.exitcode
+
+    def end(self):
+        with suppress(ProcessLookupError):
+            os.killpg(self._child.pid, signal.SIGKILL)
+        self._child.kill()
+        self._child.join()
+
+
+@cache
+def best_protection():
+    return choose_protection("auto", os.getcwd())
+
+
 def launch(job):
-    with TemporaryDirectory(dir=job.workspace or None) as folder:
-        job.save(Path(folder, JOB_FILE))
-        child = _server.Process(target=_child, args=(folder,))
+    return Launcher(_Processes(sys.executable), 300, Progress(io.StringIO()))(job)
+
+
+def _start(target, folder):
+    child = _server.Process(target=target, args=(folder,))
+    with mock.patch.dict(os.environ, PYTHONHASHSEED="0"):  # As `verify` starts its own server.
         child.start()
-        child.join(300)
-        child.kill()
-        remove_temporary_files(f"{folder}/{SCRATCH_FOLDER}")
-        return Report.load(Path(folder, REPORT_FILE))
+    return child
+
+
+def _hidden_child(folder):
+    os.setsid()
+    _logged_child(folder)
 
 
 def run(job):
     """As `dpfix run` does. Returns the exit status, and all that was printed."""
     with TemporaryDirectory() as folder:
-        job.save(Path(folder, JOB_FILE))
-        child = _server.Process(target=_logged_child, args=(folder,))
-        child.start()
+        # One hash seed spares the ranks the import of torch.
+        replace(job, hash_seed="0").save(Path(folder, JOB_FILE))
+        child = _start(_logged_child, folder)
         child.join(300)
         child.kill()
         return child.exitcode, Path(folder, LOG_FILE).read_text()

@@ -5,15 +5,17 @@ from __future__ import annotations
 import os
 import re
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
+from dpfix.verify.isolation.tree import real_name
+from dpfix.verify.usage import some
 from dpfix.verify.virtual.placement import is_user_file, user_frames
 
 _FRAME = re.compile(r'^  File "(?P<file>.+)", line (?P<line>\d+).*\n(?:    .*\n)*', re.MULTILINE)
 _TORCH = os.path.dirname(torch.__file__)
-_START = os.getcwd() + os.sep
+_START = real_name(os.getcwd()) + os.sep
 _PLUMBING = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     os.path.join(_TORCH, "nn", "modules", "module.py"),
@@ -44,6 +46,7 @@ _HINTS = {
     "attempted relative import with no known parent package": "run it as a module, with -m",
     "EOF when reading a line": "the script asks for input, so type or pipe in its answers",
 }
+_UNUSED = re.compile(r"Parameter indices which did not receive grad for rank \d+: ([\d ]+)")
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,34 @@ def describe_failure(error: BaseException) -> Failure:
     for sign, cause in _CAUSES_AMONG_RANKS.items():
         if re.search(sign, message):
             text += f"  likely cause: {cause}\n"
+    if unused := _unused_parameters(error):
+        message = (
+            f"{type(error).__name__}: DistributedDataParallel waits for the gradients of "
+            f"{some(unused)}, which the loss does not use"
+        )
+        text += f"  cause: {message.partition(': ')[2]}\n"
     return Failure(text, message, shortened(places[-1]) if places else "")
+
+
+def describe_exit(error: SystemExit) -> Failure:
+    """A script that catches an error and then exits has failed by that error."""
+    if isinstance(error.__context__, Exception):
+        cause = describe_failure(error.__context__)
+        return replace(cause, message=f"{cause.message} (then SystemExit: {error.code})")
+    return Failure("", f"SystemExit: {error.code}", describe_failure(error).location)
+
+
+def _unused_parameters(error: BaseException) -> list[str]:
+    """torch gives only their numbers."""
+    numbers = _UNUSED.search(str(error))
+    for frame, _ in traceback.walk_tb(error.__traceback__) if numbers else ():
+        wrapper = frame.f_locals.get("self")
+        if numbers and isinstance(wrapper, torch.nn.parallel.DistributedDataParallel):
+            model, ignored = wrapper.module, wrapper.parameters_to_ignore
+            names = [n for n, p in model.named_parameters() if p.requires_grad and n not in ignored]
+            places = (place for place in map(int, numbers[1].split()) if place < len(names))
+            return [f"{type(model).__name__}.{names[place]}" for place in places]
+    return []
 
 
 def current_location() -> str:
@@ -84,5 +114,15 @@ def current_location() -> str:
     return shortened(f"{frame.f_code.co_filename}:{frame.f_lineno}") if frame else ""
 
 
+def own_location() -> str:
+    """The same, but not in an installed package."""
+    frame = next((f for f in user_frames() if is_own_file(f.f_code.co_filename)), None)
+    return shortened(f"{frame.f_code.co_filename}:{frame.f_lineno}") if frame else ""
+
+
+def is_own_file(name: str) -> bool:
+    return is_user_file(name) and "-packages" not in name and not name.startswith("<")
+
+
 def shortened(path: str) -> str:
-    return path.removeprefix(_START)
+    return real_name(path).removeprefix(_START)

@@ -7,9 +7,12 @@ import gc
 import importlib
 import json
 import os
+import signal
 import time
 from contextlib import suppress
+from typing import NoReturn
 
+from dpfix.verify.isolation.tree import remove_folder
 from dpfix.verify.protocol import LOG_FILE
 
 _INTERVAL_SECONDS = 0.2
@@ -17,32 +20,44 @@ _INTERVAL_SECONDS = 0.2
 
 def serve(requests_fd: int, replies_fd: int) -> str:
     """Returns only in a child, with its job's folder. Replies are its id, and then its status."""
-    _end_with_dpfix()
+    current = _Current()
+    _thread.start_new_thread(current.end_with_dpfix, (os.getppid(),))
     with os.fdopen(requests_fd) as requests, os.fdopen(replies_fd, "w", buffering=1) as replies:
         for line in requests:
-            folder, modules = json.loads(line)
+            folder, current.workspace, modules = json.loads(line)
             for name in modules:
                 with suppress(Exception):  # The child meets the same error, and reports it.
                     importlib.import_module(name)
             gc.freeze()  # Or each child's first collection would copy all of torch's objects.
-            child = os.fork()
-            if not child:
+            current.child = os.fork()
+            if not current.child:
                 os.setsid()
                 with open(os.path.join(folder, LOG_FILE), "ab") as log:
                     os.dup2(log.fileno(), 2)
                 return str(folder)
-            print(child, file=replies)
-            print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), file=replies)
-    os._exit(0)
+            with suppress(BrokenPipeError):
+                print(current.child, file=replies)
+                print(os.waitstatus_to_exitcode(os.waitpid(current.child, 0)[1]), file=replies)
+                current.child = 0
+    return current.tidy()
 
 
-def _end_with_dpfix() -> None:
-    """A child then sees that its parent is gone, and tidies up."""
-    parent = os.getppid()
+class _Current:
+    """A child cannot remove its own workspace, as it is kept from the folder around that."""
 
-    def watch() -> None:
-        while os.getppid() == parent:
+    child = 0
+    workspace = ""
+
+    def end_with_dpfix(self, dpfix: int) -> None:
+        while os.getppid() == dpfix:
             time.sleep(_INTERVAL_SECONDS)
-        os._exit(0)
+        self.tidy()
 
-    _thread.start_new_thread(watch, ())
+    def tidy(self) -> NoReturn:
+        if self.child:
+            with suppress(ProcessLookupError):
+                os.killpg(self.child, signal.SIGKILL)
+            time.sleep(_INTERVAL_SECONDS)
+        if self.workspace:
+            remove_folder(self.workspace)
+        os._exit(0)

@@ -15,6 +15,7 @@ from types import CodeType, ModuleType
 
 from dpfix.verify.child.errors import SetupError
 from dpfix.verify.child.survey.surveyor import Surveyor
+from dpfix.verify.isolation.tree import real_name, seen_name
 from dpfix.verify.protocol import Job
 from dpfix.verify.virtual.placement import is_user_file
 
@@ -31,8 +32,10 @@ class Sources:
 
         def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
             # A patched file must neither read nor write the bytecode cache.
-            real_path = os.path.realpath(loader.path)
-            if real_path in self.patched or (self.surveyor and self.surveyor.covers(real_path)):
+            real_path = _real_path(loader.path)
+            is_copied = real_name(loader.path) != loader.path and "-packages" not in real_path
+            is_surveyed = self.surveyor and self.surveyor.covers(real_path)
+            if real_path in self.patched or is_copied or is_surveyed:
                 return self._compile(loader.path)
             self.imported.append(real_path)
             return real_get_code(loader, name)
@@ -41,6 +44,15 @@ class Sources:
         missing = {path for path in self.patched if not os.path.exists(path)}
         if missing:
             sys.meta_path.insert(sys.meta_path.index(PathFinder), _MissingFiles(missing))
+
+    def intercept_main(self) -> None:
+        """For a spawned worker, which runs the script again by its path."""
+
+        def get_code(*arguments: str) -> object:
+            code = self._compile(arguments[-1])
+            return (code, arguments[-1]) if len(arguments) == 2 else code  # Before Python 3.12.
+
+        vars(runpy).update(_get_code_from_file=get_code)
 
     def run(self, job: Job) -> None:
         if job.as_module:
@@ -62,16 +74,16 @@ class Sources:
 
     def _run_script(self, script: str, args: list[str]) -> None:
         """As `python script args` would."""
-        path = os.path.abspath(script)
+        path = seen_name(os.path.abspath(script))
         sys.argv[:] = [script, *args]
-        sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
+        sys.path.insert(0, seen_name(os.path.dirname(os.path.realpath(script))))
         module = sys.modules["__main__"] = ModuleType("__main__")
         module.__file__ = path
         exec(self._compile(path), vars(module))
 
     def prepare_module(self, file: str, args: list[str]) -> tuple[ModuleType, CodeType]:
         """The empty module and its code, named so that imports within its package work."""
-        path = Path(os.path.abspath(file))
+        path = Path(seen_name(os.path.abspath(file)))
         root = path.parent
         while (root / "__init__.py").is_file() and root != root.parent:
             root = root.parent
@@ -87,18 +99,23 @@ class Sources:
         return module, self._compile(str(path))
 
     def _compile(self, path: str) -> CodeType:
-        real_path = os.path.realpath(path)
+        """The code names the user's own file, even if it was read from a copy."""
+        real_path, name = _real_path(path), real_name(path)
         self.imported.append(real_path)
         if real_path in self.patched:
             source = self.patched[real_path]
             # Tracebacks and TorchScript read this cache. With no time stamp, it never expires.
             lines = [f"{line}\n" for line in importlib.util.decode_source(source).split("\n")]
-            linecache.cache[path] = (len(source), None, lines, path)
+            linecache.cache[path] = linecache.cache[name] = (len(source), None, lines, name)
         else:
             source = Path(path).read_bytes()
         if self.surveyor and self.surveyor.covers(real_path):
-            return self.surveyor.compile(source, path, real_path)
-        return compile(source, path, "exec", dont_inherit=True)
+            return self.surveyor.compile(source, name, real_path)
+        return compile(source, name, "exec", dont_inherit=True)
+
+
+def _real_path(path: str) -> str:
+    return real_name(os.path.realpath(path))
 
 
 class _MissingFiles:
@@ -111,14 +128,14 @@ class _MissingFiles:
         self, name: str, path: Sequence[str] | None, target: object = None
     ) -> ModuleSpec | None:
         for folder in sys.path if path is None else path:
-            stem = os.path.join(os.path.realpath(folder), name.rpartition(".")[2])
+            stem = os.path.join(_real_path(folder), name.rpartition(".")[2])
             for file in (os.path.join(stem, "__init__.py"), f"{stem}.py"):
                 if file in self.paths:
-                    return importlib.util.spec_from_file_location(name, file)
+                    return importlib.util.spec_from_file_location(name, seen_name(file))
             if PathFinder.find_spec(name, [folder]):
                 return None
             if any(file.startswith(stem + os.sep) for file in self.paths):
                 package = ModuleSpec(name, None, is_package=True)
-                package.submodule_search_locations = [stem]
+                package.submodule_search_locations = [seen_name(stem)]
                 return package
         return None

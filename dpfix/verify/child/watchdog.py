@@ -8,8 +8,8 @@ import signal
 import time
 from pathlib import Path
 
-from dpfix.verify.protocol import SCRATCH_FOLDER, Job
-from dpfix.verify.scratch.temporary import remove_folder, remove_temporary_files
+from dpfix.verify.isolation.tree import remove_folder
+from dpfix.verify.protocol import Job
 
 _INTERVAL_SECONDS = 0.5
 
@@ -41,7 +41,6 @@ def _kill_and_tidy(job: Job, folder: Path) -> None:
     try:
         os.setsid()
         (os.killpg if leads_its_group else os.kill)(child, signal.SIGKILL)
-        remove_temporary_files(str(folder / SCRATCH_FOLDER))
         remove_folder(job.workspace or str(folder))
     finally:
         os._exit(0)

@@ -9,7 +9,7 @@ from dpfix.transforms import all_rules
 from dpfix.verify.patching import OwnFiles
 from dpfix.verify.protocol import Report
 from dpfix.verify.verdict.compare import Difference
-from dpfix.verify.verdict.result import Verdict
+from dpfix.verify.verdict.verdict import Verdict
 
 _FINDINGS_SHOWN = 3
 _LAST_RESORT = "DPF108"
@@ -70,6 +70,8 @@ def _for_difference(verdict: Verdict, difference: Difference, *, has_findings: b
         )
     if has_findings:
         return ""
+    if difference.kind in ("printed", "file"):
+        return "The training agrees. Compute what is printed or saved here for the whole batch"
     if difference.kind == "state":
         return "A replica's changes are lost. Return the value, and store it outside the wrapper"
     if difference.kind == "update":

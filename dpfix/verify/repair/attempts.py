@@ -1,6 +1,5 @@
 """One patch, and the runs that show how good it is. Each is made only when it is asked for."""
 
-import shutil
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
@@ -9,11 +8,13 @@ from pathlib import Path
 from dpfix.engine.api import Result
 from dpfix.engine.findings import MadeFix
 from dpfix.engine.guidance import Guidance
+from dpfix.verify.isolation.tree import remove_folder
 from dpfix.verify.patching import OwnFiles
 from dpfix.verify.protocol import Job, Report
 from dpfix.verify.repair.limits import LimitedLaunch
-from dpfix.verify.verdict.result import Verdict
-from dpfix.verify.verdict.round_trip import round_trip
+from dpfix.verify.verdict.driver import decide
+from dpfix.verify.verdict.replicas import Replicas
+from dpfix.verify.verdict.verdict import Verdict
 
 Files = dict[str, bytes]
 
@@ -55,10 +56,12 @@ class Bench:
     def verdict(self, patched: Files) -> Verdict:
         key = frozenset(patched.items())
         if key not in self._verdicts:
-            self._verdicts[key] = round_trip(self.job, self.launch, _once(patched), self._revision)
+            self._verdicts[key] = decide(
+                self.job, self.launch, _once(patched), Replicas, self._revision
+            )
             # Each comparison leaves the reference's weights behind.
             for folder in filter(Path.is_dir, Path(self.job.workspace).iterdir()):
-                shutil.rmtree(folder, ignore_errors=True)
+                remove_folder(folder)
         return self._verdicts[key]
 
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from dpfix.verify.protocol import Report
 from dpfix.verify.repair.attempts import Attempt
-from dpfix.verify.verdict.result import Verdict
+from dpfix.verify.verdict.verdict import Verdict
 
 Standing = Literal["better", "same", "worse"]
 """What cannot be ranked counts as worse."""
@@ -22,7 +22,7 @@ def _by_numbers(new: Verdict, old: Verdict) -> Standing:
     if new.status != old.status:
         return "better" if new.status == "passed" else "worse"
     first, old_first = (v.comparison.first if v.comparison else None for v in (new, old))
-    if first and old_first and first.step > old_first.step:
+    if old_first and (first.step > old_first.step if first else new.results):
         return "better"
     # A second wrap, or a layer that is not registered, changes no number and is still a fault.
     is_alike = new.keys == old.keys and set(new.warnings) <= set(old.warnings)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from dpfix.verify.protocol import Job, Report
 from dpfix.verify.usage import count
-from dpfix.verify.verdict.pairs import Launch
+from dpfix.verify.verdict.program import Launch
 
 
 class LimitError(Exception):

@@ -11,7 +11,7 @@ from dpfix.verify.repair import evidence
 from dpfix.verify.repair.advice import what_to_change
 from dpfix.verify.repair.attempts import Attempt
 from dpfix.verify.repair.limits import LimitError
-from dpfix.verify.verdict.result import Verdict
+from dpfix.verify.verdict.verdict import Verdict
 
 Reason = Literal["not needed", "unproved", "does harm", "bypasses the wrapper"]
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from tempfile import TemporaryDirectory
 
 from dpfix.engine.findings import MadeFix
 from dpfix.engine.guidance import Guidance
 from dpfix.observations import Observations
+from dpfix.verify.launch import scratch_folder
 from dpfix.verify.patching import OwnFiles, UnreadableError
 from dpfix.verify.protocol import Job, Survey
 from dpfix.verify.repair import evidence
@@ -15,13 +15,13 @@ from dpfix.verify.repair.attempts import Attempt, Bench, Files
 from dpfix.verify.repair.closeness import standing
 from dpfix.verify.repair.limits import LimitedLaunch, LimitError
 from dpfix.verify.repair.outcome import Outcome, Reason, outcome_of
-from dpfix.verify.verdict.result import Verdict
+from dpfix.verify.verdict.verdict import Verdict
 
 
 def repair(
     job: Job, launch: LimitedLaunch, own: OwnFiles, revision: Files | None = None
 ) -> Outcome:
-    with TemporaryDirectory(prefix="dpfix-", ignore_cleanup_errors=True) as workspace:
+    with scratch_folder() as workspace:
         search = _Search(Bench(replace(job, workspace=workspace), launch, own, revision))
         try:
             verdict = search.run()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Literal
 
@@ -16,7 +16,7 @@ from dpfix.verify.verdict.gradients import (
 from dpfix.verify.verdict.outputs import check_outputs, merging, per_gpu_outputs
 from dpfix.verify.verdict.state import state_differences
 
-Kind = Literal["output", "state", "loss", "gradient", "update"]
+Kind = Literal["output", "state", "loss", "gradient", "update", "printed", "file"]
 _IN_A_STEP: tuple[Kind, ...] = ("output", "state", "loss", "gradient", "update")
 _SUM_ROUNDING, _MOST_SUM_ROUNDING = 1e-6, 1e-3
 _FAINT = 2e-6
@@ -57,6 +57,9 @@ class Comparison:
     faint: Difference | None = None
     """A gap in the loss that is within the tolerance, but more than rounding in most steps."""
 
+    loss_scale: float = 1
+    """What each rank multiplies its loss by, which `losses` leave out."""
+
     @property
     def first(self) -> Difference | None:
         def order(found: Difference) -> tuple[int, float, int]:
@@ -67,6 +70,16 @@ class Comparison:
 
     def add(self, difference: Difference) -> None:
         self.differences.setdefault(difference.kind, difference)
+
+    def including(self, difference: Difference) -> "Comparison":
+        """With a difference that was too small to count by itself."""
+        place = difference.kind, difference.step
+        losses = [
+            replace(loss, matches=False) if place == ("loss", step) else loss
+            for step, loss in enumerate(self.losses, 1)
+        ]
+        differences = {**self.differences, difference.kind: difference}
+        return replace(self, losses=losses, differences=differences)
 
 
 def compare(whole: Recording, split: Recording, *, allow_new_form: bool = False) -> Comparison:

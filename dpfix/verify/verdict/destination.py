@@ -1,13 +1,15 @@
-"""Chooses the runs that decide the verdict, by what the script is migrated to."""
+"""Chooses the strategy of a verification, by what the script is migrated to."""
+
+from functools import partial
 
 from dpfix.transforms.diagnostic import Destination
 from dpfix.verify.patching import OwnFiles, Patcher
 from dpfix.verify.protocol import Job
-from dpfix.verify.verdict.pairs import Launch
-from dpfix.verify.verdict.rank_trip import RankTrip
-from dpfix.verify.verdict.result import Verdict
-from dpfix.verify.verdict.round_trip import round_trip
-from dpfix.verify.verdict.trip import Files
+from dpfix.verify.verdict.driver import decide
+from dpfix.verify.verdict.program import Files, Launch
+from dpfix.verify.verdict.ranks import Ranks
+from dpfix.verify.verdict.replicas import Replicas
+from dpfix.verify.verdict.verdict import Verdict
 
 
 def verdict_for(
@@ -15,9 +17,10 @@ def verdict_for(
 ) -> Verdict:
     patcher = Patcher(own)
     if to is Destination.DDP:
-        verdict = RankTrip(job, launch, patcher, revision).decide()
+        verdict = decide(job, launch, patcher, partial(Ranks, patcher=patcher), revision)
     else:
-        verdict = round_trip(job, launch, patcher, revision, adds_wrappers=to is not None)
+        replicas = partial(Replicas, adds_wrappers=to is not None)
+        verdict = decide(job, launch, patcher, replicas, revision)
         if verdict.after and verdict.after.status == "passed" and not verdict.after.usage.calls:
             verdict.reason = patcher.refusal or verdict.reason
     verdict.findings = patcher.remaining

@@ -5,6 +5,8 @@ import math
 from dpfix.verify.records import Sketch
 
 TOLERANCE = 1e-4
+RESULT_TOLERANCE = 5e-4
+"""For what is printed or written, which may have been computed from a gradient."""
 HALF_PRECISION_TOLERANCE = 3e-2
 _NEGLIGIBLE = 1e-7
 

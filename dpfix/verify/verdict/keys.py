@@ -11,6 +11,10 @@ class KeyChanges:
     removed: list[str]
     renamed: dict[str, str]
 
+    @property
+    def exist(self) -> bool:
+        return bool(self.added or self.removed or self.renamed)
+
 
 def changed_keys(
     before: dict[str, list[str]], after: dict[str, list[str]], *, adds_wrappers: bool = False

@@ -2,13 +2,15 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal
 
 from dpfix.verify.records import CallRecord, Operation
 
+MIXING = "this combines samples, and each GPU has only its own"
 _TOLERANCE = 2e-5
 
+Search = Callable[[CallRecord, CallRecord], Operation | None]
 _Agreement = Literal["same", "one number for each GPU", "mixes rows", "different"]
 _Key = tuple[str, str]
 

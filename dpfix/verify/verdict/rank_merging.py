@@ -17,7 +17,21 @@ _Calls = dict[str, CallRecord]
 
 
 def compare_ranks(whole: Recording, ranks: Sequence[Recording]) -> Comparison:
+    """A loss may be scaled by the number of ranks, if the optimizer gets the same gradients."""
     means = [_mean_step(steps) for steps in zip(*(rank.steps for rank in ranks), strict=False)]
+    plain = _compare(whole, ranks, means)
+    for scale in (len(ranks), 1 / len(ranks)) if "loss" in plain.differences else ():
+        steps = [replace(step, loss=step.loss / scale) for step in means]
+        expected = whole.steps
+        if any(step.updates for step in expected):  # Before that, they may be scaled too.
+            expected = [replace(step, gradients={}) for step in expected]
+        scaled = _compare(replace(whole, steps=expected), ranks, steps)
+        if not scaled.differences:
+            return replace(scaled, loss_scale=scale)
+    return plain
+
+
+def _compare(whole: Recording, ranks: Sequence[Recording], means: list[StepRecord]) -> Comparison:
     calls = [{call.key: call for call in rank.calls} for rank in ranks]
     comparisons = []
     for number, rank in enumerate(ranks):

@@ -55,8 +55,11 @@ class Machine:
         return int(device)
 
     def gpu_named(self, device: Any = None) -> int:
-        """The GPU that an argument of a `torch.cuda` function names. None is the current one."""
-        gpu = self.gpu_of("cuda" if device is None else device)
+        """The GPU that an argument of a `torch.cuda` function names.
+
+        As in torch, anything that is no device means the current one.
+        """
+        gpu = self.gpu_of(device if isinstance(device, (Integral, str, torch.device)) else "cuda")
         if gpu is None:
             raise ValueError(f"Expected a cuda device, but got: {device}")
         return gpu

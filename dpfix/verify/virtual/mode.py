@@ -27,8 +27,8 @@ _UNCHECKED = {
     # Frequent questions whose answers hold no tensor.
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_complex),
     *(_Tensor.shape.__get__, _Tensor.dtype.__get__, _Tensor.requires_grad.__get__),
-    # These may change a tensor's device.
-    *(_Tensor.data.__set__, torch._has_compatible_shallow_copy_type),
+    # This is asked before a tensor's device is changed.
+    torch._has_compatible_shallow_copy_type,
     # `backward` checks these where they enter the autograd engine.
     *(Tensor.backward, torch.autograd.backward, torch.autograd.grad),
 }

@@ -13,16 +13,17 @@ from functools import wraps
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 import torch.distributed as dist
 
-from dpfix.verify.virtual import loopback
+from dpfix.verify.virtual import loopback, nccl_rules
 from dpfix.verify.virtual.machine import machine
-from dpfix.verify.virtual.placement import gpu_of, tensors_in, unobserved
+from dpfix.verify.virtual.placement import gpu_of, place, placement_of, tensors_in, unobserved
 
 _OF_TENSORS = (
     *("all_reduce", "broadcast", "reduce", "all_gather", "gather", "scatter", "reduce_scatter"),
     *("all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all", "all_to_all_single"),
-    *("send", "recv", "isend", "irecv"),
+    *("all_gather_single", "reduce_scatter_single", "send", "recv", "isend", "irecv"),
 )
 _OF_OBJECTS = (
     *("broadcast_object_list", "all_gather_object", "gather_object", "scatter_object_list"),
@@ -48,6 +49,8 @@ def install() -> None:
     for name in _OF_TENSORS + _OF_OBJECTS:
         replace_in_distributed(name, _checked)
     replace_in_distributed("barrier", _without_devices)
+    replace_in_distributed("monitored_barrier", _only_for_gloo)
+    _place_gradient_buckets()
     atexit.register(_let_gloo_finish)
     vars(dist).update(is_nccl_available=lambda: True, get_backend=_as_asked(dist.get_backend))
     ddp = vars(sys.modules["torch.nn.parallel.distributed"])
@@ -96,7 +99,8 @@ def _checked(real: Any) -> Any:
     def collective(*args: Any, **kwargs: Any) -> Any:
         if getattr(_thread, "inside", False):  # Objects travel in CPU tensors of torch's own.
             return real(*args, **kwargs)
-        group = signature.bind(*args, **kwargs).arguments.get("group")
+        bound = signature.bind(*args, **kwargs)
+        group = bound.arguments.get("group")
         if real.__name__ in _OF_TENSORS:
             _admit(group, (*args, *kwargs.values()))
         elif _backend(group) == "nccl" and kwargs.get("device") is None:
@@ -105,11 +109,44 @@ def _checked(real: Any) -> Any:
             kwargs["device"] = None
         _thread.inside = True
         try:
+            if real.__name__ in _OF_TENSORS and _goes_through_nccl(group, bound.arguments.values()):
+                return nccl_rules.perform(real, bound)
             return real(*args, **kwargs)
         finally:
             _thread.inside = False
 
     return collective
+
+
+def _goes_through_nccl(group: Any, values: Any) -> bool:
+    return bool(_backend(group)) and any(gpu_of(t) is not None for t in tensors_in(values))
+
+
+def _only_for_gloo(real: Any) -> Any:
+    @wraps(real)
+    def monitored_barrier(group: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if _backend(group) and "gloo" not in _backend(group):
+            raise ValueError("monitored_barrier is only implemented for GLOO backend.")
+        return real(group, *args, **kwargs)
+
+    return monitored_barrier
+
+
+def _place_gradient_buckets() -> None:
+    """torch makes them unobserved, and then hands them to a communication hook."""
+    wrapper: Any = torch.nn.parallel.DistributedDataParallel
+    real = wrapper.register_comm_hook
+
+    @wraps(real)
+    def register_comm_hook(self: Any, state: Any, hook: Any) -> None:
+        @wraps(hook)
+        def placing(state: Any, bucket: Any) -> Any:
+            place(bucket.buffer(), placement_of(bucket.parameters()[0]))
+            return hook(state, bucket)
+
+        real(self, state, placing)
+
+    wrapper.register_comm_hook = register_comm_hook
 
 
 def _without_devices(real: Any) -> Any:

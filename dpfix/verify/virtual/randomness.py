@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from dpfix.verify.virtual.machine import machine
-from dpfix.verify.virtual.placement import unobserved
+from dpfix.verify.virtual.placement import gpu_of, tensors_in, unobserved
 
 RANDOM_FUNCTIONS = frozenset(
     {
@@ -90,6 +90,19 @@ class Streams:
             finally:
                 own.set_state(self.real.get_state())
                 self.real.set_state(saved)
+
+
+def generator_for(args: Any, kwargs: Any) -> Any:
+    """The one that a random function with these arguments draws from."""
+    if kwargs.get("generator") is not None:
+        return kwargs["generator"]
+    if kwargs.get("device") is not None:
+        gpu = machine.gpu_of(kwargs["device"])
+    elif operands := tensors_in((*args, *kwargs.values())):
+        gpu = gpu_of(operands[0])
+    else:
+        gpu = machine.thread.gpu if machine.gpu_by_default else None
+    return torch.default_generator if gpu is None else torch.cuda.default_generators[gpu]
 
 
 def _check_generator(gpu: int | None, generator: Any) -> None:

@@ -14,6 +14,7 @@ from dpfix.verify.virtual.machine import machine
 from dpfix.verify.virtual.placement import (
     Placement,
     gpu_of,
+    known_placement,
     place,
     placed,
     placement_of,
@@ -224,6 +225,18 @@ def _tensor_split(real: Any, *args: Any, **kwargs: Any) -> Any:
 def _require_cpu(name: str, tensor: Tensor) -> None:
     if gpu_of(tensor) is not None and not machine.allow_mixing:
         raise RuntimeError(f"'{name}' should be a CPU tensor, but got {describe(tensor)}")
+
+
+@_handles(_Tensor.data.__set__)
+def _set_data(real: Any, tensor: Tensor, data: Any) -> None:
+    """A weight that changes its device loses its gradient accumulator, and the hooks on that."""
+    if isinstance(data, Tensor) and tensor.requires_grad and tensor.layout == torch.strided:
+        old, new = known_placement(tensor), known_placement(data)
+        if old and new and old.gpu != new.gpu:
+            # So does one that changes its type, which torch can see.
+            other = torch.float32 if tensor.dtype == torch.float64 else torch.float64
+            real(tensor, torch.empty(0, dtype=other, device=tensor.device))
+    real(tensor, data)
 
 
 @_handles(_Tensor.grad.__get__)

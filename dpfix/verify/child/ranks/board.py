@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import os
 import pickle
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from dpfix.verify.rank_logs import RankLog
+
+PULSE_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Pulse:
 class Board:
     def __init__(self, folder: str) -> None:
         self.folder = Path(folder)
+        self.folder.mkdir(exist_ok=True)
 
     def post(self, rank: int, message: Pulse | RankLog) -> None:
         name = f"{type(message).__name__}-{rank}"
@@ -39,7 +43,9 @@ class Board:
         return self._read("Pulse", first[0].ranks) if first else []
 
     def logs(self) -> list[RankLog]:
-        """Empty until every rank has ended."""
+        """Each rank's latest. One that has not ended is given a moment to post it."""
+        if not all(pulse.ended for pulse in self.pulses()):
+            time.sleep(2 * PULSE_SECONDS)
         return self._read("RankLog", len(self.pulses()))
 
     def hang(self) -> str:

@@ -18,7 +18,7 @@ from dpfix.verify.child.ranks.shared_draws import SharedDraws
 from dpfix.verify.child.recording.python_draws import stream_restorer
 from dpfix.verify.child.recording.state import summary
 from dpfix.verify.child.recording.torch_draws import stream_lock
-from dpfix.verify.records import DrawLog
+from dpfix.verify.records import AUGMENTATION, DrawLog
 
 _NO_WORKERS = {
     "num_workers": 0,
@@ -27,6 +27,9 @@ _NO_WORKERS = {
     "persistent_workers": False,
     "multiprocessing_context": None,
 }
+
+_worker_seeders: list[Any] = []
+"""If the script asked for workers, the generator from which all their streams would be seeded."""
 
 
 def steady_samples(draws: SharedDraws, log: DrawLog) -> None:
@@ -45,6 +48,9 @@ class _SteadyDataset:
     def __init__(self, dataset: Any, draws: SharedDraws, log: DrawLog) -> None:
         self._dataset, self._draws, self._log = dataset, draws, log
         self._is_probed = False
+        while isinstance(dataset, Subset):
+            dataset = dataset.dataset
+        self._name = type(dataset).__name__
 
     def __getitem__(self, index: Any) -> Any:
         return self.__getitems__([index])[0]
@@ -54,32 +60,42 @@ class _SteadyDataset:
             torch_state, restore = torch.default_generator.get_state(), stream_restorer([])
             try:
                 samples = [self._load(index) for index in indexes]
-                if samples and not self._is_probed:
-                    self._probe(next(iter(indexes)))
-                return samples
+                is_first = samples and not self._is_probed
+                streams = self._probe(next(iter(indexes))) if is_first else []
             finally:
                 torch.default_generator.set_state(torch_state)
                 restore()
+        if streams and torch.is_grad_enabled():
+            self._draws.note_own_noise(AUGMENTATION + self._name, streams)
+        return samples
 
-    def _load(self, index: Any, salt: int = 0) -> Any:
+    def _load(self, index: Any, reseeded: Any = None) -> Any:
         number = index.item() if getattr(index, "ndim", None) == 0 else index
-        seed = zlib.crc32(repr(number).encode(), salt)
-        torch.default_generator.manual_seed(seed)
-        random.seed(seed)
-        if "numpy.random" in sys.modules:
-            sys.modules["numpy.random"].seed(seed)
+        seed = zlib.crc32(repr(number).encode())
+        for stream in _streams():
+            own = seed ^ (stream is reseeded)
+            (stream.manual_seed if stream is torch.default_generator else stream.seed)(own)
         return self._dataset[index]
 
-    def _probe(self, index: Any) -> None:
+    def _probe(self, index: Any) -> list[Any]:
+        """Returns the streams of this process that the dataset's augmentation follows from."""
+
+        def load(reseeded: Any = None) -> list[Any]:
+            return [summary(leaf) for leaf in tree_flatten(self._load(index, reseeded))[0]]
+
         self._is_probed = True
-        first, again, other = (
-            [summary(leaf) for leaf in tree_flatten(self._load(index, salt))[0]]
-            for salt in (0, 0, 1)
-        )
-        self._log.in_training |= first != other
+        first, again = load(), load()
+        streams = [stream for stream in _streams() if load(stream) != first]
+        self._log.in_training |= bool(streams)
         if first != again and not self._log.unsteady:
-            name = type(self._dataset).__name__
-            self._log.unsteady = f"{name} has a random generator, or other state, of its own"
+            self._log.unsteady = f"{self._name} has a random generator, or other state, of its own"
+        if first != again or not streams:
+            return []
+        return _worker_seeders or streams
+
+
+def _streams() -> list[Any]:
+    return list(filter(None, [torch.default_generator, random, sys.modules.get("numpy.random")]))
 
 
 def _load_in_this_process() -> None:
@@ -91,6 +107,8 @@ def _load_in_this_process() -> None:
     def initialise(*args: Any, **kwargs: Any) -> None:
         bound = signature.bind(*args, **kwargs)
         if bound.arguments.get("worker_init_fn") is None:
+            if bound.arguments.get("num_workers") and not _worker_seeders:
+                _worker_seeders.append(bound.arguments.get("generator") or torch.default_generator)
             bound.arguments.update(_NO_WORKERS)
         real_init(*bound.args, **bound.kwargs)
 

@@ -7,21 +7,26 @@ optimizer or model call is left alone, so ranks that build different data or wei
 
 from __future__ import annotations
 
+import math
+import random
+import sys
 import threading
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import wraps
 from typing import Any
 
 import torch
 
-from dpfix.verify.child.failures import current_location
+from dpfix.verify.child.failures import current_location, own_location
 from dpfix.verify.child.ranks.draw_sites import DrawSites, in_a_loader
 from dpfix.verify.child.recording.draws import MOST_DRAWS, Draw, Draws
+from dpfix.verify.child.recording.python_draws import stream_digest
 from dpfix.verify.protocol import Recipe
 from dpfix.verify.records import DrawSite, Recording
+from dpfix.verify.virtual.placement import unobserved
 
 
 class SharedDraws(Draws):
@@ -34,6 +39,7 @@ class SharedDraws(Draws):
         self._exempt = threading.local()
         self._sites = DrawSites(self._whole)
         self._in_step: Counter[tuple[int, DrawSite]] = Counter()
+        self._noted: dict[str, int] = {}
         real_init = torch.optim.Optimizer.__init__
 
         @wraps(real_init)
@@ -69,11 +75,16 @@ class SharedDraws(Draws):
         earlier.append(shape)
         seed = zlib.crc32(f"{site[1:]} {self._number_for_seed(site, number)}".encode())
         self._log.in_training |= not orders_samples and bool(self._recording.steps or self.scope)
+        wholes = self._whole.get(site, [])
+        is_a_share = site in self._steadying.sites_per_sample or (
+            number < len(wholes) and math.prod(shape) < math.prod(wholes[number])
+        )
+        if is_a_share and not orders_samples and site.with_gradients:
+            self.note_own_noise(f"{function} at {own_location()}", [self._stream_of(function)])
         if function == "dropout":
             # Layers reorder their rows in too many ways, and equal masks hide nothing.
             last = len(shape) - 1
             return Draw(seed, tuple(n if 0 < dim == last else 1 for dim, n in enumerate(shape)))
-        wholes = self._whole.get(site, [])
         if site in self._steadying.sites_per_sample or number >= len(wholes):
             return Draw(seed, shape, kept={})
         kept = self._kept(wholes[number], shape)
@@ -83,6 +94,19 @@ class SharedDraws(Draws):
             return Draw(seed, shape, kept={})
         self._log.were_cut |= bool(kept)
         return Draw(seed, wholes[number], kept=kept)
+
+    def note_own_noise(self, draw: str, streams: Iterable[object]) -> None:
+        """Steady draws advance no stream, so two ranks' states are equal if their seeds are."""
+        if self._noted.get(draw) != len(self._recording.steps):
+            self._noted[draw] = len(self._recording.steps)
+            with unobserved():
+                self._log.own_noise[draw] = tuple(map(stream_digest, streams))
+
+    def _stream_of(self, function: str) -> object:
+        library = function.rpartition(".")[0]
+        return {"random": random, "numpy": sys.modules.get("numpy.random")}.get(
+            library, self.generator
+        )
 
     def _number_for_seed(self, site: DrawSite, number: int) -> int:
         if site not in self._steadying.sites_per_sample:

@@ -23,6 +23,7 @@ class StepRecorder(Recorder):
     def __init__(self, recipe: Recipe, trial: Trial, rank: int, ranks: int) -> None:
         self._shared_draws = SharedDraws(recipe, trial.report.recording, rank, ranks)
         super().__init__(recipe, trial, self._shared_draws)
+        self._recording.by_step = True
         classes = recipe.reference.models if recipe.reference else None
         self._calls = ModelCalls(self._on_model_call, classes)
         steady_samples(self._shared_draws, self._recording.draws)

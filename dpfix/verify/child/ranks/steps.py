@@ -12,7 +12,7 @@ from dpfix.verify.protocol import Job
 
 
 def step_observers(job: Job, trial: Trial, watcher: Watcher) -> list[Observer]:
-    observers = [_StepLimit(trial, watcher), watcher]
+    observers: list[Observer] = [_StepLimit(trial, watcher), watcher]
     if job.recipe:
         rank, ranks = (job.rank.number, job.gpus) if job.rank else (0, 1)
         observers.append(_BackwardOnly(StepRecorder(job.recipe, trial, rank, ranks)))

@@ -14,10 +14,11 @@ from typing import NoReturn
 
 import torch
 
-from dpfix.verify import rank_logs
 from dpfix.verify.child.ranks.board import Board
-from dpfix.verify.protocol import JOB_FILE, REPORT_FILE, SCRATCH_FOLDER, Job, Rank, Report
-from dpfix.verify.scratch.redirect import prepare_view
+from dpfix.verify.child.ranks.gathering import describe_death, gather_reports
+from dpfix.verify.child.seeds import hash_seed
+from dpfix.verify.protocol import JOB_FILE, REPORT_FILE, Job, Rank, rank_folder
+from dpfix.verify.rank_faults import closing_lines, drift
 from dpfix.verify.virtual.loopback import ADDRESS, free_port
 
 _POLL_SECONDS = 0.05
@@ -27,15 +28,13 @@ _BOOT = Path(__file__).parent.parent / "boot.py"
 
 def start_ranks(job: Job, folder: Path) -> Path:
     """Returns only in a forked rank, with its folder. This process stays to watch over them."""
-    if job.workspace:
-        (folder / SCRATCH_FOLDER).mkdir()
-        prepare_view(str(folder / SCRATCH_FOLDER), [job.workspace])
     shared = _environment(job.gpus)
     ranks = _Ranks(folder, job.gpus)
     for number, own in enumerate(ranks.folders):
         own.mkdir()
         replace(job, rank=Rank(number, str(folder))).save(own / JOB_FILE)
         environment = {**shared, **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(number))}
+        environment["PYTHONHASHSEED"] = hash_seed(job, number)
         if ranks.start(own, environment):
             return own
     return _attend(ranks) if job.role == "run" else _collect(ranks)
@@ -57,16 +56,18 @@ def _environment(ranks: int) -> dict[str, str]:
 class _Ranks:
     def __init__(self, folder: Path, count: int) -> None:
         self.board = Board(str(folder))
-        self.folders = [folder / f"rank-{number}" for number in range(count)]
+        self.folders = [rank_folder(folder, number) for number in range(count)]
         self.statuses: dict[int, int] = {}
         """Of those that have exited, in that order."""
         self._processes: list[int | subprocess.Popen[bytes]] = []
 
     def start(self, folder: Path, environment: dict[str, str]) -> bool:
-        """True in the new rank. Only Linux can safely fork a process that has imported torch."""
-        if sys.platform != "linux":
+        """True in the new rank. A fork saves the import of torch, but keeps this hash seed."""
+        has_own_seed = environment["PYTHONHASHSEED"] != os.environ.get("PYTHONHASHSEED", "random")
+        if has_own_seed or sys.platform != "linux":
             command = [sys.executable, str(_BOOT), str(folder)]
-            self._processes.append(subprocess.Popen(command, env={**os.environ, **environment}))
+            variables = {"OMP_NUM_THREADS": "1", **os.environ, **environment}
+            self._processes.append(subprocess.Popen(command, env=variables))
         elif child := os.fork():
             self._processes.append(child)
         else:
@@ -131,58 +132,24 @@ def _attend(ranks: _Ranks) -> NoReturn:
         failed = [rank for rank, code in ranks.statuses.items() if code]
         if failed := [rank for rank in failed if not ranks.is_stuck(rank)]:
             status = ranks.statuses[failed[0]]
-            said = f"rank {failed[0]} ended with {_death(status)}, which ends the others"
+            said = f"rank {failed[0]} ended with {describe_death(status)}, which ends the others"
         elif all(rank in ranks.statuses for rank, p in enumerate(ranks.board.pulses()) if p.ended):
             said = ranks.board.hang()  # Not sooner, as a rank that has ended may yet fail.
             status = 1 if said else 0
+    logs = ranks.board.logs()
     ranks.end(_SECONDS_TO_END)
-    for line in [said] if said else closing_lines(ranks.board):
+    for line in filter(None, [*closing_lines(logs), said]):
         print(f"dpfix: {line}", file=sys.stderr)
-    sys.exit(status if status >= 0 else 128 - status)
-
-
-def closing_lines(board: Board) -> list[str]:
-    logs = board.logs()
-    found = rank_logs.faults(logs) + rank_logs.warnings(logs) if logs else []
-    trained = [rank_logs.summary(logs)] if any(log.steps for log in logs) else []
-    return trained + [f"warning: {sentence}" for sentence in found]
+    status = status or bool(drift(logs))
+    sys.exit(int(status) if status >= 0 else 128 - status)
 
 
 def _collect(ranks: _Ranks) -> NoReturn:
     """For `dpfix verify`. A rank that has reported stays, so that its sockets stay open."""
-    report = None
-    while report is None:
+    while not (ranks.board.folder / REPORT_FILE).exists():
         time.sleep(_POLL_SECONDS)
         ranks.poll()
-        report = _report(ranks)
-    ranks.end(0)
-    report.save(ranks.board.folder / REPORT_FILE)
+        if report := gather_reports(ranks.board, len(ranks.folders), ranks.statuses):
+            ranks.end(0)
+            report.save(ranks.board.folder / REPORT_FILE)
     os._exit(0)
-
-
-def _report(ranks: _Ranks) -> Report | None:
-    """Rank 0's, with those of all ranks in it. None while they run."""
-    hang = ranks.board.hang()
-    files = [folder / REPORT_FILE for folder in ranks.folders]
-    reports = {rank: Report.load(file) for rank, file in enumerate(files) if file.exists()}
-    imported = sorted({path for report in reports.values() for path in report.imported})
-    for rank, report in reports.items():
-        if report.status != "passed" and not ranks.is_stuck(rank):
-            return replace(report, error=f"{report.error} (rank {rank})", imported=imported)
-    for rank, status in ranks.statuses.items():
-        if rank not in reports:
-            aborted = status == -signal.SIGABRT  # gloo does so when collectives do not match.
-            error = f"rank {rank} ended early, with {_death(status)}"
-            return Report("failed" if aborted else "untested", error, imported=imported)
-    ended = {rank for rank, pulse in enumerate(ranks.board.pulses()) if pulse.ended}
-    if hang and ended <= reports.keys():  # Not sooner, as a rank that has ended may have failed.
-        return Report("failed", hang, imported=imported)
-    if len(reports) < len(files) or any(r.status != "passed" for r in reports.values()):
-        return None
-    warnings = list(dict.fromkeys(text for r in reports.values() for text in r.warnings))
-    everyone, logs = list(reports.values()), [report.logs[0] for report in reports.values()]
-    return replace(reports[0], imported=imported, warnings=warnings, ranks=everyone, logs=logs)
-
-
-def _death(status: int) -> str:
-    return f"signal {-status}" if status < 0 else f"exit status {status}"

@@ -10,24 +10,27 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from types import FrameType
 
 import torch
 
 from dpfix.verify.child.failures import shortened
-from dpfix.verify.child.ranks.board import Board, Pulse
+from dpfix.verify.child.ranks.board import PULSE_SECONDS, Board, Pulse
+from dpfix.verify.rank_logs import RankLog
 from dpfix.verify.virtual.placement import is_user_file
 
-_INTERVAL_SECONDS = 0.25
 _BUSY_SECONDS = 0.01
 """The CPU time in one interval from which a process counts as working."""
+_SECONDS_BETWEEN_LOGS = 10
 _PATIENCE, _PATIENCE_TO_MEET = 16, 240
 """In intervals. Meeting may wait on a name server, and on torch's own pauses between tries."""
 
 _TORCH = os.path.dirname(torch.__file__)
 _DISTRIBUTED = os.path.join(_TORCH, "distributed") + os.sep
 _WRAPPER = os.path.join(_TORCH, "nn", "parallel", "distributed.py")
+_BATCH_NORM = os.path.join(_TORCH, "nn", "modules", "batchnorm.py")
 _AUTOGRAD = os.path.join(_TORCH, "autograd") + os.sep
 _PEER_IS_GONE = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")
 
@@ -36,10 +39,11 @@ Stack = Sequence[tuple[FrameType, int]]
 
 
 class Heart:
-    """Posts the pulse of the thread that makes it."""
+    """Posts the pulse of the thread that makes it, and its log, as it may be killed at any time."""
 
-    def __init__(self, board: Board, rank: int, ranks: int) -> None:
-        self._board, self._rank = board, rank
+    def __init__(self, board: Board, rank: int, ranks: int, log: RankLog) -> None:
+        self._board, self._rank, self._log = board, rank, log
+        self._posted = -1, 0.0
         self._pulse = Pulse(os.getpid(), ranks)
         self._lock = threading.Lock()
         board.post(rank, self._pulse)
@@ -51,6 +55,8 @@ class Heart:
         waits = ""
         if isinstance(error, RuntimeError) and any(sign in str(error) for sign in _PEER_IS_GONE):
             waits = _waiting_place([*traceback.walk_tb(error.__traceback__)][::-1])
+        with self._lock:
+            self._board.post(self._rank, self._log)
         self._post(waits=waits, stuck=bool(waits), ended=True)
 
     @property
@@ -64,12 +70,22 @@ class Heart:
                 self._pulse = pulse
                 self._board.post(self._rank, pulse)
 
+    def _post_log(self, *, is_idle: bool) -> None:
+        steps, when = self._posted
+        is_due = is_idle or time.monotonic() - when > _SECONDS_BETWEEN_LOGS
+        if is_due and steps != self._log.steps:
+            with self._lock, suppress(RuntimeError):  # The log may change as it is pickled.
+                posted = self._log.steps, time.monotonic()
+                self._board.post(self._rank, self._log)
+                self._posted = posted
+
     def _beat(self, thread: int, sleep: Callable[[float], None]) -> None:
         idle, last = 0, None
         while not self._pulse.ended:
             before = time.process_time()
-            sleep(_INTERVAL_SECONDS)
+            sleep(PULSE_SECONDS)
             is_busy = time.process_time() - before > _BUSY_SECONDS
+            self._post_log(is_idle=not is_busy)
             frame = sys._current_frames().get(thread)
             waits = _waiting_place([*traceback.walk_stack(frame)]) if frame else ""
             # The frame is held, so that the same call made again cannot pass for this one.
@@ -91,7 +107,9 @@ def _waiting_place(stack: Stack) -> str:
             return f"at {_lines(stack)}, in {call}" if call else ""
         if file == _WRAPPER:
             call = "DistributedDataParallel"
-        elif file.startswith(_AUTOGRAD):
+        elif file == _BATCH_NORM:
+            call = "SyncBatchNorm"
+        elif file.startswith(_AUTOGRAD) and frame.f_code.co_name in ("backward", "grad"):
             call = "backward"
         elif file.startswith(_DISTRIBUTED) and not file.endswith("c10d_logger.py"):
             call = frame.f_code.co_name

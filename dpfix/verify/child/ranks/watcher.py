@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Iterable
-from functools import wraps
 from typing import Any
 
 import torch
@@ -13,62 +11,74 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from dpfix.verify.child.failures import shortened
+from dpfix.verify.child.failures import own_location
+from dpfix.verify.child.ranks import digests
 from dpfix.verify.child.ranks.board import Board
+from dpfix.verify.child.ranks.file_writes import log_writes, meeting_file
 from dpfix.verify.child.ranks.model_calls import ModelCalls
+from dpfix.verify.child.ranks.passes import log_passes
 from dpfix.verify.child.ranks.waiting import Heart
+from dpfix.verify.child.ranks.wrappers import Wrappers
 from dpfix.verify.child.usage_counter import when_trained
-from dpfix.verify.child.wrapped_calls import BackwardPass, Observer, Perform, named_tensors, rows_of
-from dpfix.verify.protocol import SCRATCH_FOLDER
-from dpfix.verify.rank_logs import Digest, Fed, RankLog
-from dpfix.verify.scratch.opening import CHANGING
+from dpfix.verify.child.wrapped_calls import BackwardPass, Observer, Perform, rows_of
+from dpfix.verify.rank_logs import RankLog
 from dpfix.verify.virtual import process_groups
-from dpfix.verify.virtual.placement import unobserved, user_frames
 
 _FIRST_STEPS, _THEN_EVERY = 20, 100
-_MOST_ROWS = 4096
-_NOT_RESULTS = ("/dev/", "/proc/", "/sys/")
-_CACHES = ("~/.cache", "~/Library/Caches", "~/.matplotlib")
-_CACHE_VARIABLES = ("XDG_CACHE_HOME", "MPLCONFIGDIR")
+_MOST_SAMPLES = 50_000
 
 
 class Watcher(Observer):
     def __init__(self, board: Board, rank: int, ranks: int, workspace: str = "") -> None:
         self.log = RankLog()
-        self.heart = Heart(board, rank, ranks)
-        self._board, self._rank = board, rank
+        self.heart = Heart(board, rank, ranks, self.log)
         self._calls = ModelCalls(self._on_call)
+        self._wrappers = Wrappers()
         self._names: dict[int, tuple[str, Tensor]] = {}
         self._trained: dict[str, nn.Module] = {}
-        self._has_optimizer = False
+        self._rates: dict[int, str] = {}
+        self._samples = 0
         self._process = os.getpid()
         register_optimizer_step_post_hook(self._after_update)
-        self._watch_files(workspace or str(board.folder))
+        log_writes(self.log, workspace or str(board.folder))
+        log_passes(self.log)
 
     def end(self, error: BaseException | None = None) -> None:
         if os.getpid() == self._process:
             self.log.gpus.update(map(_gpu_name, process_groups.gpus_used))
-            self._board.post(self._rank, self.log)
+            self.log.has_ended = True
             self.heart.end(error)
+
+    def wrap(self, wrapper: nn.DataParallel[Any]) -> None:
+        self.log.has_data_parallel = True
 
     def backward(self, backward: BackwardPass, perform: Perform) -> Any:
         if backward.inputs is not None:
             return perform()
+        if (warning := self._wrappers.late_no_sync()) and warning not in self.log.warnings:
+            self.log.warnings.append(warning)
         with self._calls.paused():
             result = perform()
-        self.log.has_group |= dist.is_available() and dist.is_initialized()
-        if not self._has_optimizer:  # The script may update its weights by hand.
-            weights = (w for model in self._trained.values() for w in model.parameters())
-            self._note_weights(weights)
+        if not self.log.has_group and dist.is_available() and dist.is_initialized():
+            self.log.has_group, self.log.meeting_file = True, meeting_file()
+        if not self._rates:  # The script may update its weights by hand.
+            self._note_weights(w for model in self._trained.values() for w in model.parameters())
         self.log.steps += 1
         return result
 
     def _on_call(self, name: str, model: nn.Module, inputs: Any, perform: Perform) -> Any:
-        rows = rows_of(inputs, 0)
+        rows, step = rows_of(inputs, 0), self.log.steps + 1
+        if step == 1:
+            for path, value in digests.untrained_state(model):
+                self.log.first_state.setdefault(f"{name}.{path}", value)
+        if rows and name in self._trained and not (model.training or torch.is_grad_enabled()):
+            if len(self.log.evaluated) < _MOST_SAMPLES:
+                self.log.evaluated.update(digests.fed(step, name, inputs).samples)
         if not (rows and torch.is_grad_enabled()):
             return perform()
-        step = self.log.steps + 1
-        fed = [_fed(step, name, inputs)] if step <= _FIRST_STEPS else []
+        self._samples += rows
+        is_early = step <= _FIRST_STEPS or self._samples < _MOST_SAMPLES
+        fed = [digests.fed(step, name, inputs)] if is_early else []
         output, is_counted = perform(), False
 
         def count() -> None:
@@ -89,86 +99,30 @@ class Watcher(Observer):
                 self._names.setdefault(id(weight), (f"{name}.{path}", weight))
 
     def _after_update(self, optimizer: Any, *ignored: Any) -> None:
-        self._has_optimizer = True
-        self._note_weights(w for group in optimizer.param_groups for w in group["params"])
+        groups = optimizer.param_groups
+        rates = ", ".join(f"{float(group.get('lr') or 0):.6g}" for group in groups)
+        if self._rates.get(id(optimizer)) != rates:
+            self._rates[id(optimizer)] = rates
+            self.log.rates[self.log.steps] = (rates, own_location())
+        self._note_weights(weight for group in groups for weight in group["params"])
 
     def _note_weights(self, weights: Iterable[Tensor]) -> None:
-        digests, gpus = {}, set()
+        found, gpus = {}, set()
         for weight in weights:
-            if weight.requires_grad and not nn.parameter.is_lazy(weight):
+            if weight.requires_grad and digests.is_replicated(weight):
                 nameless = f"weight {len(self._names) + 1}, of shape {list(weight.shape)}"
                 name, _ = self._names.setdefault(id(weight), (nameless, weight))
-                digests[name] = _digest(weight)
+                found[name] = digests.digest(weight)
                 gpus.add(weight.get_device())
+                if cause := self._wrappers.why_unexchanged(weight):
+                    self.log.unexchanged[name] = cause
         self.log.gpus.update(_gpu_name(gpu) for gpu in gpus if gpu >= 0)
-        self.log.last_weights.update(digests)
+        self.log.last_weights.update(found)
         if self.log.steps <= _FIRST_STEPS or self.log.steps % _THEN_EVERY == 0:
-            self.log.weights.setdefault(self.log.steps, {}).update(digests)
-
-    def _watch_files(self, own_folder: str) -> None:
-        set_aside, real_save = (
-            os.path.realpath(self._board.folder / SCRATCH_FOLDER / "files"),
-            torch.save,
-        )
-
-        def note(path: Any, *into: set[str]) -> None:
-            if isinstance(path, (str, bytes, os.PathLike)):
-                name = os.path.abspath(os.fsdecode(path)).removeprefix(set_aside)
-                if not name.startswith((own_folder, *_NOT_RESULTS)) and not _is_a_cache(name):
-                    for files in into:
-                        files.add(shortened(name))
-
-        def audit(event: str, args: tuple[Any, ...]) -> None:
-            # Without a mode it is `os.open`, which serves locks and shared memory.
-            if event == "open" and args[1] is not None and args[2] & CHANGING:
-                note(args[0], self.log.written)
-
-        @wraps(real_save)
-        def save(obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
-            is_path = isinstance(f, (str, os.PathLike))
-            note(f if is_path else getattr(f, "name", None), self.log.written, self.log.saved)
-            return real_save(obj, f, *args, **kwargs)
-
-        sys.addaudithook(audit)
-        vars(torch).update(save=save)
-
-
-def _is_a_cache(file: str) -> bool:
-    """Python's, or one that an installed library keeps for itself, as matplotlib does of fonts."""
-    if "__pycache__" in file:
-        return True
-    folders = [*map(os.path.expanduser, _CACHES), *map(os.environ.get, _CACHE_VARIABLES)]
-    if not any(file.startswith(os.path.realpath(f) + os.sep) for f in folders if f):
-        return False
-    writer = next(user_frames(), None)
-    return writer is not None and "-packages" in writer.f_code.co_filename
+            self.log.weights.setdefault(self.log.steps, {}).update(found)
 
 
 def _gpu_name(gpu: int) -> str:
     """A rank may have chosen its GPU by hiding the others."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     return f"cuda:{visible[gpu] if gpu < len(visible) and visible[gpu] else gpu}"
-
-
-def _digest(weight: Tensor) -> Digest:
-    with unobserved():
-        values = weight.detach().to_dense()
-        values = torch.view_as_real(values) if values.is_complex() else values
-        total = values.sum(dtype=torch.float64)
-        return float(total), float(torch.linalg.vector_norm(values, dtype=torch.float64))
-
-
-def _fed(step: int, model: str, inputs: Any) -> Fed:
-    with unobserved():
-        tensors = [_row_sums(tensor) for _, tensor in named_tensors(inputs, "") if tensor.dim()]
-    return Fed(step, model, tensors[0], hash(tuple(tuple(sorted(rows)) for rows in tensors)))
-
-
-def _row_sums(tensor: Tensor) -> tuple[float, ...]:
-    """Weighted, because one-hot rows all have the same plain sum."""
-    if tensor.layout != torch.strided or tensor.is_nested or not tensor.numel():
-        return ()
-    rows = tensor.detach()[:_MOST_ROWS]
-    rows = (rows.abs() if rows.is_complex() else rows).reshape(len(rows), -1).double()
-    weights = torch.arange(rows.size(1), dtype=torch.float64, device=rows.device).cos() + 2
-    return tuple((rows.nan_to_num(0, 0, 0) * weights).sum(1).tolist())

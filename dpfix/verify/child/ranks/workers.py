@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from dpfix.verify.child.ranks.board import Board
 from dpfix.verify.child.ranks.watcher import Watcher
 from dpfix.verify.child.wrapped_calls import Observer, watch_wrapped_calls
 from dpfix.verify.protocol import GpuKind
+from dpfix.verify.rank_faults import closing_lines
 from dpfix.verify.virtual.install import install
 from dpfix.verify.virtual.machine import machine
 from dpfix.verify.virtual.process_groups import replace_in_distributed
@@ -30,30 +32,64 @@ import sys, types
 if "dpfix" not in sys.modules:
     sys.modules["dpfix"] = types.ModuleType("dpfix")
     sys.modules["dpfix"].__path__ = [{package!a}]
-from dpfix.verify.child.ranks.workers import join
+from {function.__module__} import {function.__name__} as join
 join(*{arguments!a})
 """
 _PACKAGE = str(Path(__file__).parents[3])
 _POLL_SECONDS = 0.25
 
 
-def share_gpus_with_workers(kind: GpuKind, gpus: int, board: str) -> None:
-    """With a `board`, a worker that joins a process group is watched as a rank."""
-    real_preparation = multiprocessing.spawn.get_preparation_data
-    code = _JOIN.format(package=_PACKAGE, arguments=(kind, gpus, board))
+def prepare_spawned_workers(
+    function: Callable[..., None],
+    arguments: tuple[object, ...],
+    hash_seed: Callable[[int], str | None] = lambda worker: None,
+) -> None:
+    """Each calls `function` first of all, with its own number and then `arguments`."""
+    real_preparation, numbers = multiprocessing.spawn.get_preparation_data, count()
 
     class JoinsWhenUnpickled:
+        def __init__(self, worker: int) -> None:
+            given = (worker, *arguments)
+            self.code = _JOIN.format(package=_PACKAGE, function=function, arguments=given)
+
         def __reduce__(self) -> tuple[Any, ...]:
-            return exec, (code, {})
+            return exec, (self.code, {})
 
     def get_preparation_data(name: str) -> dict[str, Any]:
-        # A worker unpickles this before it imports any of the user's code.
-        return {**real_preparation(name), "dpfix_gpus": JoinsWhenUnpickled()}
+        if name == "ignore":  # A fork server is starting.
+            return real_preparation(name)
+        worker = next(numbers)
+        if seed := hash_seed(worker):
+            os.environ["PYTHONHASHSEED"] = seed
+        return {**real_preparation(name), "dpfix": JoinsWhenUnpickled(worker)}
 
     multiprocessing.spawn.get_preparation_data = get_preparation_data
 
 
-def join(kind: GpuKind, gpus: int, board: str) -> None:
+def on_joining_a_group(
+    before: Callable[[], None] = lambda: None,
+    after: Callable[[int, int], None] = lambda rank, ranks: None,
+) -> None:
+    def watched(real: Any) -> Any:
+        @wraps(real)
+        def init_process_group(*args: Any, **kwargs: Any) -> Any:
+            before()
+            result = real(*args, **kwargs)
+            after(dist.get_rank(), dist.get_world_size())
+            return result
+
+        return init_process_group
+
+    if dist.is_available():
+        replace_in_distributed("init_process_group", watched)
+
+
+def share_gpus_with_workers(kind: GpuKind, gpus: int, board: str) -> None:
+    """With a `board`, a worker that joins a process group is watched as a rank."""
+    prepare_spawned_workers(join, (kind, gpus, board))
+
+
+def join(worker: int, kind: GpuKind, gpus: int, board: str) -> None:
     if kind != "real" and not machine.count:
         install(gpus, on_gpu=kind == "virtual-gpu")
     share_gpus_with_workers(kind, gpus, board)
@@ -66,20 +102,13 @@ def join(kind: GpuKind, gpus: int, board: str) -> None:
 def watch_as_rank(board: Board, observers: list[Observer]) -> None:
     """Adds a `Watcher` to the observers, once this process has joined a process group."""
 
-    def watched(real: Any) -> Any:
-        @wraps(real)
-        def init_process_group(*args: Any, **kwargs: Any) -> Any:
-            result = real(*args, **kwargs)
-            if not any(isinstance(observer, Watcher) for observer in observers):
-                watcher = Watcher(board, dist.get_rank(), dist.get_world_size())
-                observers.append(watcher)
-                multiprocessing.util.Finalize(None, watcher.end, exitpriority=0)
-            return result
+    def watch(rank: int, ranks: int) -> None:
+        if not any(isinstance(observer, Watcher) for observer in observers):
+            watcher = Watcher(board, rank, ranks)
+            observers.append(watcher)
+            multiprocessing.util.Finalize(None, watcher.end, exitpriority=0)
 
-        return init_process_group
-
-    if dist.is_available():
-        replace_in_distributed("init_process_group", watched)
+    on_joining_a_group(after=watch)
 
 
 def end_a_hang(board: Board, say: Callable[[str], None]) -> None:
@@ -88,7 +117,8 @@ def end_a_hang(board: Board, say: Callable[[str], None]) -> None:
     def watch() -> None:
         while not (hang := board.hang()):
             sleep(_POLL_SECONDS)
-        say(f"dpfix: {hang}")
+        for line in [*closing_lines(board.logs()), hang]:
+            say(f"dpfix: {line}")
         for pulse in board.pulses():
             if not pulse.ended and pulse.process != os.getpid():
                 with suppress(ProcessLookupError):

@@ -53,6 +53,8 @@ class Draws:
     def __init__(self, steadying: Steadying) -> None:
         self._steadying = steadying
         self._thread = threading.local()
+        self.generator: object = None
+        """The one that the torch function which is now running would draw from."""
 
     @property
     def scope(self) -> Scope | None:

@@ -47,6 +47,14 @@ def stream_restorer(held: Iterable[Any]) -> Callable[[], None]:
     return restore
 
 
+def stream_digest(stream: Any) -> int:
+    """Of the state of a torch generator, of `random` or of `numpy.random`."""
+    if stream is random:
+        return hash(random.getstate()[1])
+    state = stream.get_state()
+    return hash((*state[1].tolist(), state[2]) if isinstance(state, tuple) else (*state.tolist(),))
+
+
 def _replace_draws(module: ModuleType, stream: type, draws: Draws, steady: Any) -> None:
     def replace(name: str, real: Any) -> None:
         def draw(*args: Any, **kwargs: Any) -> Any:

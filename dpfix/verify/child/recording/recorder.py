@@ -42,7 +42,7 @@ from dpfix.verify.records import CallRecord, StepRecord
 from dpfix.verify.virtual.calls import WrappedCall, active_calls
 from dpfix.verify.virtual.machine import machine
 from dpfix.verify.virtual.placement import unobserved
-from dpfix.verify.virtual.randomness import RANDOM_FUNCTIONS
+from dpfix.verify.virtual.randomness import RANDOM_FUNCTIONS, generator_for
 
 _READERS = {Tensor.item, Tensor.__float__, Tensor.__format__}
 _MOST_READINGS = 8
@@ -236,6 +236,7 @@ class Recorder(Observer):
         elif scope and func is INSTANCE_NORM and visit:
             result = self._statistics.track(visit, not scope.in_backward, args, kwargs, run)
         elif name in RANDOM_FUNCTIONS and self._draws.are_steady:
+            self._draws.generator = generator_for(args, kwargs)
             with SteadyKernels(self._draws, name):
                 result = run(func, args, kwargs)
         else:

@@ -1,0 +1,49 @@
+"""Logs the files that a rank writes from Python."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import torch.distributed as dist
+
+from dpfix.verify.child.failures import own_location
+from dpfix.verify.child.writes import Write, on_write
+from dpfix.verify.isolation.tree import real_name
+from dpfix.verify.rank_logs import RankLog
+from dpfix.verify.virtual.placement import user_frames
+
+_NOT_RESULTS = ("/dev/", "/proc/", "/sys/")
+_CACHES = ("~/.cache", "~/Library/Caches", "~/.matplotlib")
+_CACHE_VARIABLES = ("XDG_CACHE_HOME", "MPLCONFIGDIR")
+
+
+def log_writes(log: RankLog, own_folder: str) -> None:
+    def note(write: Write) -> None:
+        path = real_name(os.path.realpath(write.path))
+        if write.kind == "entry" or write.is_raw or path.startswith((own_folder, *_NOT_RESULTS)):
+            return
+        if not _is_a_cache(path):
+            log.written[write.name] = own_location()
+            if write.is_checkpoint:
+                log.saved.add(write.name)
+
+    on_write(note)
+
+
+def meeting_file() -> str:
+    store: Any = dist.distributed_c10d._get_default_store()
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return real_name(os.path.realpath(store.path)) if hasattr(store, "path") else ""
+
+
+def _is_a_cache(file: str) -> bool:
+    """Python's, or one that an installed library keeps for itself, as matplotlib does of fonts."""
+    if "__pycache__" in file:
+        return True
+    folders = [*map(os.path.expanduser, _CACHES), *map(os.environ.get, _CACHE_VARIABLES)]
+    if not any(file.startswith(real_name(os.path.realpath(f)) + os.sep) for f in folders if f):
+        return False
+    writer = next(user_frames(), None)
+    return writer is not None and "-packages" in writer.f_code.co_filename

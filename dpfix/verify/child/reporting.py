@@ -1,0 +1,121 @@
+"""One of `verify`'s runs: the script out of sight, and the workers that it starts."""
+
+from __future__ import annotations
+
+import _thread
+import multiprocessing.util
+import os
+import sys
+import threading
+from dataclasses import replace
+from pathlib import Path
+from typing import NoReturn
+
+from dpfix.verify.child import one_model
+from dpfix.verify.child.answers import replay_answers
+from dpfix.verify.child.gpus import provide_gpus
+from dpfix.verify.child.observed_run import ObservedRun
+from dpfix.verify.child.ranks.workers import on_joining_a_group, prepare_spawned_workers
+from dpfix.verify.child.results import shutdown
+from dpfix.verify.child.scratch import adapt_to_scratch_tree
+from dpfix.verify.child.seeds import hash_seed, seed_everything
+from dpfix.verify.child.sources import Sources
+from dpfix.verify.child.survey.surveyor import Surveyor
+from dpfix.verify.child.torch_version import supported_torch
+from dpfix.verify.protocol import (
+    JOB_FILE,
+    QUESTION_FILE,
+    REPORT_FILE,
+    GpuKind,
+    Job,
+    Rank,
+    Report,
+    rank_folder,
+)
+from dpfix.verify.virtual import loopback
+
+
+def run_and_report(job: Job, kind: GpuKind, folder: Path) -> NoReturn:
+    with supported_torch():
+        sources = Sources(job.patched, Surveyor(job.surveyed) if job.surveyed else None)
+        job = adapt_to_scratch_tree(job)
+        run = ObservedRun(job, kind, folder, sources)
+        _follow_workers(job, kind, folder)
+    seed_everything(job.rank.number if job.rank else 0)
+    sys.dont_write_bytecode = True
+    sources.intercept_imports()
+    if job.workspace:
+        replay_answers(Path(job.workspace, "answers"), run.shared_folder / QUESTION_FILE)
+    if job.by_step and not job.rank:
+        _thread.start_new_thread(run.end_with_spawned_ranks, ())
+    shutdown.forget_exit_handlers()
+    try:
+        if job.model is None:
+            sources.run(job)
+        else:
+            model, inputs = one_model.build(job, sources)
+            run.begin_watching()
+            one_model.train(job, model, inputs)
+    except (Exception, SystemExit) as error:
+        run.note(error)
+    if run.report.status == "passed":
+        shutdown.run_exit_handlers()
+    run.end(stopped=False)
+
+
+def _follow_workers(job: Job, kind: GpuKind, folder: Path) -> None:
+    process = os.getpid()
+
+    def seed_of(worker: int) -> str | None:
+        return hash_seed(job, worker) if job.by_step and not job.rank else None
+
+    def refuse_a_fork() -> None:
+        if os.getpid() != process:
+            _refuse_to_be_a_rank(job, folder)
+
+    prepare_spawned_workers(join, (str(folder), kind), seed_of)
+    if job.by_step:
+        on_joining_a_group(before=refuse_a_fork)
+
+
+def join(worker: int, folder_name: str, kind: GpuKind) -> None:
+    """Sets up a process that the script has spawned, before that loads any of the user's code."""
+    folder = Path(folder_name)
+    job = adapt_to_scratch_tree(Job.load(folder / JOB_FILE))
+    sources = Sources(job.patched)
+    sources.intercept_imports()
+    sources.intercept_main()
+    if not job.by_step:
+        return
+    provide_gpus(kind, job.gpus, allow_mixing=job.role == "record-whole")
+    if job.rank:
+        on_joining_a_group(before=lambda: _refuse_to_be_a_rank(job, folder))
+        return
+    if kind == "real":
+        loopback.install()
+    seed_everything(worker)
+
+    def become_a_rank(rank: int, ranks: int) -> None:
+        own = rank_folder(folder, rank)
+        if own.exists():  # It has left one group for another.
+            return
+        own.mkdir()
+        ranked = replace(job, rank=Rank(rank, folder_name), gpus=ranks)
+        run = ObservedRun(ranked, kind, own, sources)
+
+        def end() -> None:
+            if error := sys.exc_info()[1]:
+                run.note(error)
+            run.save_report()
+
+        multiprocessing.util.Finalize(None, end, exitpriority=0)
+
+    on_joining_a_group(after=become_a_rank)
+
+
+def _refuse_to_be_a_rank(job: Job, folder: Path) -> None:
+    """Ends the run from a worker that is about to join a group, and that nothing observes."""
+    reason = "the script forks its ranks, and verify follows only spawned ones"
+    report = Report("untested", reason, starts_ranks=True)
+    report.save(Path(job.rank.folder if job.rank else folder, REPORT_FILE))
+    threading.Event().wait()

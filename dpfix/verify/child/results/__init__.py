@@ -1,0 +1,1 @@
+"""Keeps what a recorded run prints and writes."""

@@ -1,0 +1,36 @@
+"""The seeds of `verify`'s runs. Rank 0 has the original's, and each other rank has its own."""
+
+from __future__ import annotations
+
+import itertools
+import random
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from dpfix.verify.protocol import Job
+
+
+def hash_seed(job: Job, rank: int) -> str:
+    """It decides the order of a set of strings. Each of torchrun's ranks draws its own."""
+    if job.hash_seed:
+        return job.hash_seed
+    if job.role == "run":
+        return str(random.SystemRandom().randrange(2**32)) if rank else "random"
+    return "0" if job.recipe and job.recipe.one_hash_seed else str(rank)
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    torch.manual_seed(seed)
+    with suppress(ImportError):
+        import numpy
+
+        numpy.random.seed(seed)
+        real_generator, seeds = numpy.random.default_rng, itertools.count(seed << 32)
+
+        def default_rng(seed: Any = None) -> Any:
+            return real_generator(next(seeds) if seed is None else seed)
+
+        numpy.random.default_rng = default_rng

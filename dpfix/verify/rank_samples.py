@@ -1,0 +1,121 @@
+"""Checks that the ranks build the same data, and between them train on each sample once."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import permutations
+
+from dpfix.verify.rank_logs import LoaderPass, RankLog
+from dpfix.verify.usage import count
+
+_SURELY_NO_REPLACEMENT = 14
+"""Drawn with replacement from m samples, sqrt(14 m) all differ once in a thousand tries."""
+
+
+def sample_faults(logs: Sequence[RankLog], original: RankLog | None) -> list[str]:
+    """At most one, as the first explains the rest."""
+    found = (
+        *_in_loaders(logs, original),
+        *_trained_on_validation(logs),
+        *(_repeated_rows(logs, original) if original else ()),
+    )
+    return list(found[:1])
+
+
+def padded_evaluation(logs: Sequence[RankLog]) -> str:
+    """No fault, if the script drops the copies again."""
+    for passes in zip(*(_passes(log, trained=False) for log in logs)):
+        if all(each.is_sharded for each in passes) and (padding := _padding(passes)):
+            return padding
+    return ""
+
+
+def shared_out(logs: Sequence[RankLog], *, trained: bool) -> list[LoaderPass]:
+    """Rank 0's passes in which the other ranks load other samples."""
+    aligned = zip(*(_passes(log, trained=trained) for log in logs))
+    return [first for first, *rest in aligned if any(p.indexes != first.indexes for p in rest)]
+
+
+def _passes(log: RankLog, *, trained: bool) -> list[LoaderPass]:
+    return [each for each in log.passes if each.is_trained_on == trained]
+
+
+def _in_loaders(logs: Sequence[RankLog], original: RankLog | None) -> Iterator[str]:
+    alone = _passes(original, trained=True) if original else []
+    for number, passes in enumerate(zip(*(_passes(log, trained=True) for log in logs))):
+        first = passes[0]
+        is_sharded = all(each.is_sharded for each in passes)
+        for rank, other in enumerate(passes if is_sharded else ()):
+            for name, digest in first.contents.items():
+                if other.contents.get(name, digest) != digest:
+                    yield f"ranks 0 and {rank} build other data: {first.dataset}.{name} differs"
+        whole = alone[number] if number < len(alone) else None
+        is_once_each = whole and whole.is_complete and not _repeats([whole])
+        is_shared_out = any(each.indexes != first.indexes for each in passes)
+        has_one_dataset = all(each.contents == first.contents for each in passes) and (
+            not whole or all(each.size == whole.size for each in passes)
+        )
+        if (is_sharded or is_once_each) and is_shared_out and has_one_dataset:
+            if repeats := _repeats(passes):
+                yield _padding(passes) or (
+                    f"the ranks' shards overlap: {count(repeats, 'sample')} of {first.dataset} "
+                    f"would be trained on again in one epoch, at {first.location}"
+                )
+
+
+def _repeats(passes: Sequence[LoaderPass]) -> int:
+    indexes = [index for each in passes for index in each.indexes]
+    return len(indexes) - len(set(indexes))
+
+
+def _padding(passes: Sequence[LoaderPass]) -> str:
+    first, extra = passes[0], sum(len(each.indexes) for each in passes) - passes[0].size
+    if not 0 < extra == _repeats(passes) < len(passes):
+        return ""
+    return (
+        f"the shards are padded: {count(extra, 'sample')} of the {first.size} in {first.dataset} "
+        f"would count twice in each pass, at {first.location}"
+    )
+
+
+def _trained_on_validation(logs: Sequence[RankLog]) -> Iterator[str]:
+    """A script that evaluates its training data does so within each rank too."""
+    trained = [{sample for fed in log.fed for sample in fed.samples} for log in logs]
+    if any(own & log.evaluated for own, log in zip(trained, logs)):
+        return
+    for one, other in permutations(range(len(logs)), 2):
+        held_out = logs[other].evaluated
+        if len(seen := trained[one] & held_out) >= max(2, len(held_out) / 10):
+            yield f"rank {one} trains on {len(seen)} samples that rank {other} keeps for evaluation"
+
+
+def _repeated_rows(logs: Sequence[RankLog], original: RankLog) -> Iterator[str]:
+    """For batches that no loader indexes: the ranks repeat rows sooner than the original does."""
+    for model, steps in _rows_by_step(original).items():
+        seen: set[float] = set()
+        epoch = []
+        for step, rows in steps.items():
+            if len(seen | set(rows)) < len(seen) + len(rows):
+                break
+            seen.update(rows)
+            epoch.append(step)
+        distinct = len({row for rows in steps.values() for row in rows})
+        own = [_rows_by_step(log)[model] for log in logs]
+        shares = [{row for step in epoch for row in rows.get(step, ())} for rows in own]
+        repeats = sum(map(len, shares)) - len(set().union(*shares))
+        is_shared_out = any(share != shares[0] for share in shares)
+        is_sure = len(seen) ** 2 > _SURELY_NO_REPLACEMENT * distinct
+        if is_sure and is_shared_out and sum(map(len, shares)) <= len(seen):
+            if repeats >= max(3, len(seen) / 8):
+                yield (
+                    f"the ranks' shards overlap: in {count(len(epoch), 'step')}, {model} gets "
+                    f"{repeats} samples on more than one rank, and on one GPU it gets none twice"
+                )
+
+
+def _rows_by_step(log: RankLog) -> dict[str, dict[int, tuple[float, ...]]]:
+    found: dict[str, dict[int, tuple[float, ...]]] = defaultdict(dict)
+    for fed in log.fed:
+        found[fed.model][fed.step] = fed.samples
+    return found

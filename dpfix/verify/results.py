@@ -1,0 +1,54 @@
+"""What a run gives its user: the lines that it prints, and the files that it leaves."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from dpfix.verify.records import Contents
+
+MILESTONES = EPOCH_END, EVALUATION, SAVE = "the last batch of an epoch", "an evaluation", "a save"
+
+
+@dataclass(frozen=True)
+class TextLine:
+    text: str
+    is_setup: bool = False
+    """It came before the first call of a model, so it is no result of one."""
+    location: str = ""
+    step: int = 0
+    """How many had been taken, if that is known."""
+
+
+@dataclass
+class WrittenFile:
+    lines: list[TextLine] = field(default_factory=list)
+    """Of a text, or of a log in some other form."""
+    values: Contents = field(default_factory=dict)
+    """Of a checkpoint, an array or an image."""
+    digest: str = ""
+    """Of a file that could be read as neither."""
+    time: int = 0
+
+
+@dataclass
+class Results:
+    printed: list[list[TextLine]] = field(default_factory=list)
+    """By rank."""
+    left: dict[str, str] = field(default_factory=dict)
+    """The real path of each file that the run wrote, by the name that the user knows."""
+    removed: set[str] = field(default_factory=set)
+    left_by_rank: list[set[str]] = field(default_factory=list)
+    """If the ranks had separate files."""
+    files: dict[str, WrittenFile] = field(default_factory=dict)
+    """What is in those that are left. Only a recorded run's are read."""
+    writers: dict[str, str] = field(default_factory=dict)
+    """The line that last wrote to each, where Python did."""
+    setup_bytes: dict[str, int] = field(default_factory=dict)
+    """How much of a file was written before the first call of a model."""
+    reached: set[str] = field(default_factory=set)
+    """Among `MILESTONES`."""
+
+
+def transcript_name(part: str, rank: int) -> str:
+    """The file, in a run's folder, for a rank's "stdout", "stderr" or "marks"."""
+    return f"{part}-{rank}"

@@ -1,0 +1,182 @@
+"""Finds the first difference in what two runs print, and in the files that they leave."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import zip_longest
+
+from dpfix.verify.aftermath import is_temporary
+from dpfix.verify.results import Results, TextLine, WrittenFile
+from dpfix.verify.verdict.compare import Difference
+from dpfix.verify.verdict.results.lines import Leeway, Mismatch, NumberCheck, first_mismatch, order
+from dpfix.verify.verdict.results.parsing import Parsed, shown
+from dpfix.verify.verdict.results.values import value_difference
+from dpfix.verify.verdict.results.variation import Variation, by_shape
+
+
+@dataclass
+class ResultComparison:
+    lines: int = 0
+    files: list[str] = field(default_factory=list)
+    printed: Difference | None = None
+    written: Difference | None = None
+    unreadable: list[str] = field(default_factory=list)
+    """Files whose bytes differ, in a form that cannot be read."""
+    varying: list[str] = field(default_factory=list)
+    """What was left out, because the original does not repeat it."""
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def first(self) -> Difference | None:
+        return self.printed or self.written
+
+    @property
+    def is_clean(self) -> bool:
+        return not (self.first or self.unreadable or self.warnings)
+
+
+def compare_results(
+    whole: Results, again: Results, split: Results, leeway: Leeway, project: str, *, new_keys: bool
+) -> ResultComparison:
+    """`again` is from a second run of the original, or is `whole` itself."""
+    found = ResultComparison()
+    _compare_printed(whole, again, split, leeway, found)
+    files = _Files(whole, again, split, leeway, found, new_keys)
+    found.written = next(files.differences(project), None)
+    return found
+
+
+def _compare_printed(
+    whole: Results, again: Results, split: Results, leeway: Leeway, found: ResultComparison
+) -> None:
+    expected, repeated, actual = (
+        run.printed[0] if run.printed else [] for run in (whole, again, split)
+    )
+    variation = Variation(_after_setup(expected), _after_setup(repeated))
+    found.lines = len(variation.parsed(_after_setup(expected)))
+    found.varying += [f'part of "{shown(line.text)}"' for line in variation.examples]
+    mismatch = _text_mismatch(expected, repeated, actual, leeway, found, "prints")
+    others = [_after_setup(lines) for lines in split.printed[1:]]
+    if mismatch and any(others):  # Each rank may print for its own samples.
+        everyone = _after_setup(actual) + [line for lines in others for line in lines]
+        if not first_mismatch(
+            _after_setup(expected), everyone, variation, leeway, in_any_order=True
+        ):
+            return
+    if mismatch:
+        text, line = mismatch.describe("prints", "does not print"), mismatch.line
+        found.printed = Difference("printed", line.step, text, location=line.location)
+        return
+    shapes = {line.shape for line in variation.parsed(_after_setup(expected))}
+    for rank, lines in enumerate(others, 1):
+        if twin := next((p.line for p in variation.parsed(lines) if p.shape in shapes), None):
+            found.warnings.append(f'rank {rank} prints too: "{shown(twin.text)}"')
+            break
+
+
+def _text_mismatch(
+    expected: list[TextLine],
+    again: list[TextLine],
+    actual: list[TextLine],
+    leeway: Leeway,
+    found: ResultComparison,
+    verb: str,
+) -> Mismatch | None:
+    """Set-up rightly tells of GPUs and shares, so another number there is only a warning."""
+    if not first_mismatch(expected, actual, Variation(expected, again), leeway):
+        return None
+    ours, repeated, theirs = ([t for t in run if t.is_setup] for run in (expected, again, actual))
+    early = first_mismatch(
+        ours, theirs, Variation(ours, repeated), replace(leeway, is_complete=False)
+    )
+    if early and early.expected and early.actual:
+        found.warnings.append(f"before any model is called, it {early.describe(verb, '')}")
+    ours, repeated, theirs = map(_after_setup, (expected, again, actual))
+    return first_mismatch(ours, theirs, Variation(ours, repeated), leeway)
+
+
+def _after_setup(lines: list[TextLine]) -> list[TextLine]:
+    return [line for line in lines if not line.is_setup]
+
+
+class _Files:
+    def __init__(
+        self,
+        whole: Results,
+        again: Results,
+        split: Results,
+        leeway: Leeway,
+        found: ResultComparison,
+        new_keys: bool,
+    ) -> None:
+        self._whole, self._again, self._split = whole, again, split
+        self._leeway, self._found, self._new_keys = leeway, found, new_keys
+
+    def differences(self, project: str) -> Iterator[Difference]:
+        whole, again, split = runs = self._whole, self._again, self._split
+        # A temporary file is a result only if it has a name of the script's choosing.
+        lasting = whole.files.keys() & again.files.keys()
+        names = [
+            [
+                TextLine(name)
+                for name in sorted(run.files, key=lambda name: run.files[name].time)
+                if name in lasting or not is_temporary(run.left[name], project)
+            ]
+            for run in runs
+        ]
+        variation = Variation(names[0], names[1])
+        expected, repeated, actual = (
+            by_shape(sorted(variation.parsed(run), key=lambda name: order(name, variation)))
+            for run in names
+        )
+        numbers = NumberCheck(variation.parsed(names[0]), variation, self._leeway)
+        for shape in {**expected, **actual}:
+            if shape in variation.irregular:
+                self._found.varying.append(expected[shape][0].line.text)
+                continue
+            ours, theirs = expected.get(shape, []), actual.get(shape, [])
+            for old, twin, new in zip_longest(ours, repeated.get(shape, []), theirs):
+                if old and new and numbers.agree(old, new):
+                    yield from self._in_content(old.line.text, twin.line.text, new.line.text)
+                elif self._leeway.is_complete and (old or new):
+                    yield self._in_name(old, new)
+        for name in sorted(whole.removed ^ split.removed) if self._leeway.is_complete else ():
+            if (name in whole.removed) == (name in again.removed) and name not in split.left:
+                verb = "does not remove" if name in whole.removed else "removes"
+                yield Difference("file", 0, f"{verb} {name}")
+
+    def _in_name(self, old: Parsed | None, new: Parsed | None) -> Difference:
+        expected, actual = (name.line.text if name else "" for name in (old, new))
+        if not actual:
+            return Difference("file", 0, f"does not leave {expected}")
+        text = f"leaves {actual} in place of {expected}" if expected else f"also leaves {actual}"
+        return Difference("file", 0, text, location=self._split.writers.get(actual, ""))
+
+    def _in_content(self, name: str, twin_name: str, new_name: str) -> Iterator[Difference]:
+        runs = (self._whole, name), (self._again, twin_name), (self._split, new_name)
+        old, twin, new = (run.files[own] for run, own in runs)
+        lines = [_marked(run.files[own], run.setup_bytes.get(own, 0)) for run, own in runs]
+        leeway, found = self._leeway, self._found
+        found.files.append(name)
+        text = ""
+        if mismatch := _text_mismatch(lines[0], lines[1], lines[2], leeway, found, f"gives {name}"):
+            text = f"it {mismatch.describe('has', 'lacks')}"
+        elif leeway.is_complete:
+            tolerance, new_keys = 2 * leeway.tolerance, self._new_keys
+            text = value_difference(
+                old.values, twin.values, new.values, tolerance, new_keys=new_keys
+            )
+        if old.digest != twin.digest:
+            found.varying.append(name)
+        elif old.digest != new.digest and leeway.is_complete and not text:
+            found.unreadable.append(new_name)
+        if text:
+            location = self._split.writers.get(new_name, "")
+            yield Difference("file", 0, f"leaves another {new_name}: {text}", location=location)
+
+
+def _marked(file: WrittenFile, setup_bytes: int) -> list[TextLine]:
+    lines, offset = [], 0
+    for line in file.lines:
+        offset += len(line.text.encode(errors="surrogateescape")) + 1
+        lines.append(replace(line, is_setup=offset <= setup_bytes + 1))
+    return lines

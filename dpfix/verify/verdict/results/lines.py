@@ -1,0 +1,155 @@
+"""Compares the lines of two runs: their wording exactly, and their numbers up to rounding."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from itertools import zip_longest
+
+from dpfix.verify.results import TextLine
+from dpfix.verify.verdict.results.parsing import SLOT, Parsed, shown
+from dpfix.verify.verdict.results.variation import Shape, Variation, by_shape
+
+_NEGLIGIBLE = 1e-6
+_UNITS_FOR_A_FLIP = 200
+"""Rounding can tip a last digit. It all but never does among numbers as few and short as "0.5"."""
+_MOST_PREFIXED_SHAPES, _LONGEST_QUOTE = 50, 90
+_COUNTS_GPUS = re.compile(r"gpu|world|rank|proc|device|replica", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Leeway:
+    tolerance: float
+    gpus: int
+    is_complete: bool
+    """Both runs got equally far, so what one lacks is a difference."""
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    expected: TextLine | None
+    actual: TextLine | None
+
+    @property
+    def line(self) -> TextLine:
+        found = self.actual or self.expected
+        assert found
+        return found
+
+    def describe(self, has: str, lacks: str) -> str:
+        """Takes verbs, such as "prints" and "does not print"."""
+        if self.expected and self.actual:
+            expected, actual = (
+                _quoted(self.expected, self.actual),
+                _quoted(self.actual, self.expected),
+            )
+            return f"{has} {actual} in place of {expected}"
+        quote = _quoted(self.line, self.line)
+        return f"{lacks} {quote}" if self.expected else f"also {has} {quote}"
+
+
+def first_mismatch(
+    expected: Sequence[TextLine],
+    actual: Sequence[TextLine],
+    variation: Variation,
+    leeway: Leeway,
+    *,
+    in_any_order: bool = False,
+) -> Mismatch | None:
+    """A line with new wording is no difference: a migration may say what it does."""
+    ours = [line for line in variation.parsed(expected) if line.shape not in variation.irregular]
+    everything = _without_prefixes(variation.parsed(actual), {line.shape for line in ours})
+    shapes = {line.shape for line in ours}
+    theirs = [line for line in everything if line.shape in shapes]
+    new = [line for line in everything if line.shape not in shapes | variation.irregular]
+    if not leeway.is_complete:
+        shapes = {line.shape for line in theirs}
+        ours = [line for line in ours if line.shape in shapes]
+    if in_any_order:
+        ours, theirs = (
+            sorted(lines, key=lambda p: order(p, variation)) for lines in (ours, theirs)
+        )
+    numbers, present = NumberCheck(ours, variation, leeway), {line.shape for line in theirs}
+    left = Counter(line.shape for line in ours)
+    for old, other in zip_longest(ours, theirs):
+        if not (old and other) and not leeway.is_complete:
+            break
+        if old and old.shape not in present:
+            like = (line.line for line in new if line.shape[0] == old.shape[0])
+            return Mismatch(old.line, next(like, None))
+        if other and not left[other.shape]:
+            return Mismatch(None, other.line)
+        if not other or old.shape != other.shape or not numbers.agree(old, other):
+            return Mismatch(old.line, other.line if other else None)
+        left[old.shape] -= 1
+    return None
+
+
+def order(line: Parsed, variation: Variation) -> tuple[Shape, list[float]]:
+    varying = variation.slots.get(line.shape, ())
+    return line.shape, [float(n) for slot, n in enumerate(line.numbers) if slot not in varying]
+
+
+class NumberCheck:
+    def __init__(self, expected: list[Parsed], variation: Variation, leeway: Leeway) -> None:
+        self._lines, self._variation, self._leeway = by_shape(expected), variation, leeway
+        self._units: dict[tuple[Shape, int], float] = {}
+
+    def agree(self, old: Parsed, new: Parsed) -> bool:
+        varying = self._variation.slots.get(old.shape, ())
+        return all(
+            ours == theirs or slot in varying or self._is_close(old.shape, slot, ours, theirs)
+            for slot, (ours, theirs) in enumerate(zip(old.numbers, new.numbers, strict=True))
+        )
+
+    def _is_close(self, shape: Shape, slot: int, ours: str, theirs: str) -> bool:
+        if _is_whole(ours) and _is_whole(theirs):
+            is_gpu_count = (ours, theirs) == ("1", str(self._leeway.gpus))
+            return is_gpu_count and any(map(_COUNTS_GPUS.search, shape))
+        one, other = float(ours), float(theirs)
+        if math.isclose(one, other, rel_tol=self._leeway.tolerance, abs_tol=_NEGLIGIBLE):
+            return True
+        if (shape, slot) not in self._units:
+            column = (line.numbers[slot] for line in self._lines[shape])
+            self._units[shape, slot] = sum(abs(float(n)) / _last_digit(n) for n in column)
+        is_a_flip = abs(one - other) < 1.5 * min(_last_digit(ours), _last_digit(theirs))
+        return is_a_flip and self._units[shape, slot] >= _UNITS_FOR_A_FLIP
+
+
+def _is_whole(number: str) -> bool:
+    return number.removeprefix("-").isdigit()
+
+
+def _last_digit(number: str) -> float:
+    return 10.0 ** max(min(int(Decimal(number).as_tuple().exponent), 300), -300)
+
+
+def _without_prefixes(lines: list[Parsed], expected: set[Shape]) -> list[Parsed]:
+    """A line may have gained words at either end, such as "[rank 0]"."""
+    missing = sorted(expected - {line.shape for line in lines}, key=len, reverse=True)
+    if len(missing) > _MOST_PREFIXED_SHAPES:
+        return lines
+    return [line if line.shape in expected else next(_parts(line, missing), line) for line in lines]
+
+
+def _parts(line: Parsed, shapes: list[Shape]) -> Iterator[Parsed]:
+    for shape in shapes:
+        for start in range(len(line.shape) - len(shape) + 1):
+            if line.shape[start : start + len(shape)] == shape and set(shape) != {SLOT}:
+                first = line.shape[:start].count(SLOT)
+                yield Parsed(shape, line.numbers[first : first + shape.count(SLOT)], line.line)
+
+
+def _quoted(line: TextLine, other: TextLine) -> str:
+    """A long line is cut to where it starts to differ from the other."""
+    text, twin = shown(line.text), shown(other.text)
+    if len(text) > _LONGEST_QUOTE:
+        same = next(
+            (at for at, pair in enumerate(zip(text, twin, strict=False)) if len({*pair}) > 1), 0
+        )
+        start = max(same - _LONGEST_QUOTE // 2, 0)
+        end = start + _LONGEST_QUOTE
+        text = "..." * bool(start) + text[start:end] + "..." * (end < len(text))
+    return f'"{text}"'

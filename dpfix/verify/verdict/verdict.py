@@ -1,0 +1,73 @@
+"""What `verify` found."""
+
+from dataclasses import dataclass, field
+
+from dpfix.engine.findings import Finding
+from dpfix.verify.protocol import Report, Status
+from dpfix.verify.revision import Revision
+from dpfix.verify.usage import count
+from dpfix.verify.verdict.compare import Comparison, Difference
+from dpfix.verify.verdict.gaps import percent
+from dpfix.verify.verdict.keys import KeyChanges
+from dpfix.verify.verdict.results.comparison import ResultComparison
+
+
+@dataclass(frozen=True)
+class BatchNormGap:
+    layers: list[str]
+    of: str
+    """What was measured: "loss" or "output"."""
+    share: float
+    losses: tuple[float, float] | None = None
+    """With the whole batch's statistics, and with each GPU's own."""
+
+
+@dataclass
+class Verdict:
+    """What is None was not reached."""
+
+    status: Status = "untested"
+    reason: str = ""
+    patched: dict[str, bytes] = field(default_factory=dict)
+    before: Report | None = None
+    after: Report | None = None
+    comparison: Comparison | None = None
+    results: ResultComparison | None = None
+    difference: Difference | None = None
+    """The first, with the place where the runs part."""
+    batch_norm: BatchNormGap | None = None
+    instance_norms: list[str] = field(default_factory=list)
+    """Those that keep running statistics, which each GPU does for its own samples."""
+    draws_random_numbers: bool = False
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    keys: KeyChanges | None = None
+    findings: list[Finding] = field(default_factory=list)
+    """What reading the patched code still finds."""
+    revision: Revision | None = None
+    of_ranks: bool = False
+    """The patched code ran as one process for each GPU."""
+    stopped_after: int | None = None
+    """The steps that were compared, if the script goes on after them."""
+    not_reached: list[str] = field(default_factory=list)
+
+    def passing_reason(self, subject: str) -> str:
+        reason = f"{subject} runs and matches"
+        if self.stopped_after is not None:
+            reason += f" for {count(self.stopped_after, 'step')}"
+        if self.comparison and not self.comparison.losses:
+            reason += " (forward only: it runs no backward pass)"
+        exceptions = []
+        if gap := self.batch_norm:
+            size = f" (which moves the {gap.of} by {percent(gap.share)})" if gap.share >= 0 else ""
+            exceptions.append(f"batch norm takes its statistics on each GPU{size}")
+        if self.instance_norms:
+            exceptions.append("instance norm keeps running statistics on each GPU")
+        if self.draws_random_numbers:
+            exceptions.append("each GPU draws its own random numbers")
+        if exceptions:
+            reason += f", except that {' and '.join(exceptions)}"
+        if self.not_reached:
+            *others, last = self.not_reached
+            reason += f"; it did not reach {', '.join(others)}{' or ' * bool(others)}{last}"
+        return reason
