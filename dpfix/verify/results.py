@@ -43,8 +43,8 @@ class Results:
     """What is in those that are left. Only a recorded run's are read."""
     writers: dict[str, str] = field(default_factory=dict)
     """The line that last wrote to each, where Python did."""
-    setup_bytes: dict[str, int] = field(default_factory=dict)
-    """How much of a file was written before the first call of a model."""
+    setup: dict[str, bytes] = field(default_factory=dict)
+    """How a written file started at the first call of a model."""
     reached: set[str] = field(default_factory=set)
     """Among `MILESTONES`."""
 

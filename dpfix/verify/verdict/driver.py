@@ -126,9 +126,9 @@ class _Verification:
         new_keys = not job.by_step and (
             keys is None or keys.exist or bool(pair.recipe.bare.batch_dims)
         )
-        leeway = Leeway(tolerance, job.gpus, is_complete)
+        leeway = Leeway(tolerance, job.gpus, is_complete, new_keys)
         runs = (whole.results, again.results, split.results)
-        return compare_results(*runs, leeway, job.project, new_keys=new_keys)
+        return compare_results(*runs, leeway, job.project)
 
     def _judge_kinds_of_file(self, before: Report, after: Report, pair: Pair) -> None:
         """A script may save only once it has learnt enough, which a recorded run need not."""
@@ -153,7 +153,7 @@ class _Verification:
         if all(run.status == "passed" and not run.stopped for run in runs):
             return
         results = pair.whole.results
-        has_saved = any(f.values for n, f in results.files.items() if n not in results.setup_bytes)
+        has_saved = any(f.values for n, f in results.files.items() if n not in results.setup)
         reached = results.reached | ({SAVE} if has_saved else set())
         self._verdict.stopped_after = len(pair.comparison.losses)
         missed = [milestone for milestone in MILESTONES if milestone not in reached]

@@ -80,7 +80,21 @@ def with_cause(pair: Pair, difference: Difference) -> Difference:
         if _is_close(loss.whole, loss.split * len(pair.split.ranks)):
             cause = "the ranks' losses add up to the original's, but gradients are averaged"
             return replace(difference, cause=cause)
+    if difference.kind == "gradient":
+        return _for_gradients(pair, difference)
     return difference
+
+
+def _for_gradients(pair: Pair, difference: Difference) -> Difference:
+    old, new = (run.recording.steps[difference.step - 1] for run in (pair.whole, pair.split))
+    whole, own = (math.hypot(*(g.size for g in s.gradients.values() if g)) for s in (old, new))
+    ranks, cause = len(pair.split.ranks), difference.cause
+    if _is_close(1, own * ranks / (whole or math.nan)):
+        cause = (
+            f"the gradients are 1/{ranks} of the original's, as when each rank takes the whole "
+            "loss of rows that were gathered without their gradients"
+        )
+    return replace(difference, location=new.location, cause=cause)
 
 
 def _inputs(pair: Pair, step: int) -> tuple[Fed | None, list[Fed]]:

@@ -20,15 +20,18 @@ def compare_ranks(whole: Recording, ranks: Sequence[Recording]) -> Comparison:
     """A loss may be scaled by the number of ranks, if the optimizer gets the same gradients."""
     means = [_mean_step(steps) for steps in zip(*(rank.steps for rank in ranks), strict=False)]
     plain = _compare(whole, ranks, means)
-    for scale in (len(ranks), 1 / len(ranks)) if "loss" in plain.differences else ():
-        steps = [replace(step, loss=step.loss / scale) for step in means]
-        expected = whole.steps
-        if any(step.updates for step in expected):  # Before that, they may be scaled too.
-            expected = [replace(step, gradients={}) for step in expected]
-        scaled = _compare(replace(whole, steps=expected), ranks, steps)
-        if not scaled.differences:
-            return replace(scaled, loss_scale=scale)
-    return plain
+    if "loss" not in plain.differences:
+        return plain
+    expected, steps, scales = list(whole.steps), list(means), {1.0}
+    has_updates = any(step.updates for step in expected)
+    for index, (old, new) in enumerate(zip(whole.steps, means, strict=False)):
+        scale = min(1, len(ranks), 1 / len(ranks), key=lambda s: abs(new.loss / s - old.loss))
+        steps[index] = replace(new, loss=new.loss / scale)
+        if scale != 1 and has_updates:  # Until the optimizer gets them, they may be scaled too.
+            expected[index] = replace(old, gradients={})
+        scales.add(scale)
+    scaled = _compare(replace(whole, steps=expected), ranks, steps)
+    return plain if scaled.differences else replace(scaled, loss_scale=max(scales - {1}))
 
 
 def _compare(whole: Recording, ranks: Sequence[Recording], means: list[StepRecord]) -> Comparison:

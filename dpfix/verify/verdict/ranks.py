@@ -184,7 +184,11 @@ class Ranks(Strategy):
             return False
         recipe = replace(pair.recipe, one_hash_seed=True, steps=step)
         alike = pair.followed_again(recipe, "finding the difference")
-        return bool(alike.split.ranks) and not alike.comparison.differences
+        ours, theirs = (
+            [(s.loss, s.gradients) for rank in run.split.recordings for s in rank.steps[:step]]
+            for run in (pair, alike)
+        )
+        return bool(alike.split.ranks) and ours != theirs and not alike.comparison.differences
 
     def check_length(self, pair: Pair, after: Report) -> bool:
         whole, ranks = pair.whole, pair.split.recordings

@@ -18,6 +18,8 @@ from dpfix.verify.child.writes import Write, on_write
 from dpfix.verify.protocol import Report
 from dpfix.verify.results import EPOCH_END, EVALUATION
 
+_LONGEST_SETUP = 2**20
+
 
 class Milestones(Observer):
     def __init__(self, report: Report, transcript: Transcript) -> None:
@@ -53,8 +55,9 @@ class Milestones(Observer):
             self._is_setup = False
             self._transcript.end_setup()
             for name, path in self._setup_files.items():
-                with suppress(OSError):
-                    self._results.setup_bytes[name] = os.path.getsize(path)
+                if os.path.isfile(path):
+                    with suppress(OSError), open(path, "rb") as file:
+                        self._results.setup[name] = file.read(_LONGEST_SETUP)
             _print_what_wandb_logs()
 
     def _on_write(self, write: Write) -> None:
@@ -64,8 +67,8 @@ class Milestones(Observer):
         self._results.writers[name] = own_location()
         if self._is_setup:
             self._setup_files[name] = write.path
-        elif write.kind != "update":
-            self._results.setup_bytes.pop(name, None)
+        elif write.is_checkpoint:
+            self._results.setup.pop(name, None)
 
     def _on_pass(self, iterator: Any) -> _Pass:
         return _Pass(self._steps, self._results.reached)

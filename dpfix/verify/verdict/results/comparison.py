@@ -2,12 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from itertools import zip_longest
+from itertools import takewhile, zip_longest
 
 from dpfix.verify.aftermath import is_temporary
 from dpfix.verify.results import Results, TextLine, WrittenFile
 from dpfix.verify.verdict.compare import Difference
-from dpfix.verify.verdict.results.lines import Leeway, Mismatch, NumberCheck, first_mismatch, order
+from dpfix.verify.verdict.results.lines import (
+    Leeway,
+    Mismatch,
+    NumberCheck,
+    first_mismatch,
+    order,
+    setup_mismatch,
+)
 from dpfix.verify.verdict.results.parsing import Parsed, shown
 from dpfix.verify.verdict.results.values import value_difference
 from dpfix.verify.verdict.results.variation import Variation, by_shape
@@ -35,12 +42,12 @@ class ResultComparison:
 
 
 def compare_results(
-    whole: Results, again: Results, split: Results, leeway: Leeway, project: str, *, new_keys: bool
+    whole: Results, again: Results, split: Results, leeway: Leeway, project: str
 ) -> ResultComparison:
     """`again` is from a second run of the original, or is `whole` itself."""
     found = ResultComparison()
     _compare_printed(whole, again, split, leeway, found)
-    files = _Files(whole, again, split, leeway, found, new_keys)
+    files = _Files(whole, again, split, leeway, found)
     found.written = next(files.differences(project), None)
     return found
 
@@ -54,7 +61,7 @@ def _compare_printed(
     variation = Variation(_after_setup(expected), _after_setup(repeated))
     found.lines = len(variation.parsed(_after_setup(expected)))
     found.varying += [f'part of "{shown(line.text)}"' for line in variation.examples]
-    mismatch = _text_mismatch(expected, repeated, actual, leeway, found, "prints")
+    mismatch = _text_mismatch(expected, repeated, actual, leeway)
     others = [_after_setup(lines) for lines in split.printed[1:]]
     if mismatch and any(others):  # Each rank may print for its own samples.
         everyone = _after_setup(actual) + [line for lines in others for line in lines]
@@ -78,18 +85,18 @@ def _text_mismatch(
     again: list[TextLine],
     actual: list[TextLine],
     leeway: Leeway,
-    found: ResultComparison,
-    verb: str,
+    *,
+    is_a_file: bool = False,
 ) -> Mismatch | None:
-    """Set-up rightly tells of GPUs and shares, so another number there is only a warning."""
+    """Set-up may tell of GPUs and shares in other words, but must not lose or change the rest."""
     if not first_mismatch(expected, actual, Variation(expected, again), leeway):
         return None
     ours, repeated, theirs = ([t for t in run if t.is_setup] for run in (expected, again, actual))
-    early = first_mismatch(
-        ours, theirs, Variation(ours, repeated), replace(leeway, is_complete=False)
-    )
-    if early and early.expected and early.actual:
-        found.warnings.append(f"before any model is called, it {early.describe(verb, '')}")
+    variation = Variation(ours, repeated)
+    if 2 * len(variation.parsed(actual)) < len(variation.parsed(ours)) and is_a_file:
+        return first_mismatch(ours, actual, variation, leeway)
+    if mismatch := setup_mismatch(ours, theirs, variation, leeway):
+        return mismatch
     ours, repeated, theirs = map(_after_setup, (expected, again, actual))
     return first_mismatch(ours, theirs, Variation(ours, repeated), leeway)
 
@@ -106,10 +113,9 @@ class _Files:
         split: Results,
         leeway: Leeway,
         found: ResultComparison,
-        new_keys: bool,
     ) -> None:
         self._whole, self._again, self._split = whole, again, split
-        self._leeway, self._found, self._new_keys = leeway, found, new_keys
+        self._leeway, self._found = leeway, found
 
     def differences(self, project: str) -> Iterator[Difference]:
         whole, again, split = runs = self._whole, self._again, self._split
@@ -154,14 +160,14 @@ class _Files:
     def _in_content(self, name: str, twin_name: str, new_name: str) -> Iterator[Difference]:
         runs = (self._whole, name), (self._again, twin_name), (self._split, new_name)
         old, twin, new = (run.files[own] for run, own in runs)
-        lines = [_marked(run.files[own], run.setup_bytes.get(own, 0)) for run, own in runs]
+        lines = [_marked(run.files[own], run.setup.get(own, b"")) for run, own in runs]
         leeway, found = self._leeway, self._found
         found.files.append(name)
         text = ""
-        if mismatch := _text_mismatch(lines[0], lines[1], lines[2], leeway, found, f"gives {name}"):
+        if mismatch := _text_mismatch(lines[0], lines[1], lines[2], leeway, is_a_file=True):
             text = f"it {mismatch.describe('has', 'lacks')}"
         elif leeway.is_complete:
-            tolerance, new_keys = 2 * leeway.tolerance, self._new_keys
+            tolerance, new_keys = 2 * leeway.tolerance, leeway.has_new_keys
             text = value_difference(
                 old.values, twin.values, new.values, tolerance, new_keys=new_keys
             )
@@ -174,9 +180,8 @@ class _Files:
             yield Difference("file", 0, f"leaves another {new_name}: {text}", location=location)
 
 
-def _marked(file: WrittenFile, setup_bytes: int) -> list[TextLine]:
-    lines, offset = [], 0
-    for line in file.lines:
-        offset += len(line.text.encode(errors="surrogateescape")) + 1
-        lines.append(replace(line, is_setup=offset <= setup_bytes + 1))
-    return lines
+def _marked(file: WrittenFile, setup: bytes) -> list[TextLine]:
+    early = setup.decode(errors="surrogateescape").split("\n")
+    pairs = zip(file.lines, early, strict=False)
+    length = sum(1 for _ in takewhile(lambda pair: pair[0].text == pair[1], pairs))
+    return [replace(line, is_setup=place < length) for place, line in enumerate(file.lines)]

@@ -16,7 +16,7 @@ _NEGLIGIBLE = 1e-6
 _UNITS_FOR_A_FLIP = 200
 """Rounding can tip a last digit. It all but never does among numbers as few and short as "0.5"."""
 _MOST_PREFIXED_SHAPES, _LONGEST_QUOTE = 50, 90
-_COUNTS_GPUS = re.compile(r"gpu|world|rank|proc|device|replica", re.IGNORECASE)
+_ABOUT_GPUS = re.compile(r"gpu|world|rank|proc|device|replica|worker|thread|port$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,8 @@ class Leeway:
     gpus: int
     is_complete: bool
     """Both runs got equally far, so what one lacks is a difference."""
+    has_new_keys: bool = False
+    """The patch may have registered layers, or added or removed a wrapper."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,22 @@ def first_mismatch(
     return None
 
 
+def setup_mismatch(
+    expected: Sequence[TextLine], actual: Sequence[TextLine], variation: Variation, leeway: Leeway
+) -> Mismatch | None:
+    """Another number in a line of set-up, unless the number of GPUs may account for it."""
+    ours, theirs = variation.parsed(expected), by_shape(variation.parsed(actual))
+    numbers = NumberCheck(ours, variation, leeway)
+    for shape, lines in by_shape(ours).items():
+        twins = theirs.get(shape, [])
+        is_exempt = leeway.has_new_keys or any(map(_ABOUT_GPUS.search, shape))
+        if len(twins) == len(lines) and shape not in variation.irregular and not is_exempt:
+            for old, new in zip(lines, twins, strict=True):
+                if not numbers.agree(old, new, or_a_share=True):
+                    return Mismatch(old.line, new.line)
+    return None
+
+
 def order(line: Parsed, variation: Variation) -> tuple[Shape, list[float]]:
     varying = variation.slots.get(line.shape, ())
     return line.shape, [float(n) for slot, n in enumerate(line.numbers) if slot not in varying]
@@ -97,17 +115,25 @@ class NumberCheck:
         self._lines, self._variation, self._leeway = by_shape(expected), variation, leeway
         self._units: dict[tuple[Shape, int], float] = {}
 
-    def agree(self, old: Parsed, new: Parsed) -> bool:
+    def agree(self, old: Parsed, new: Parsed, *, or_a_share: bool = False) -> bool:
         varying = self._variation.slots.get(old.shape, ())
         return all(
-            ours == theirs or slot in varying or self._is_close(old.shape, slot, ours, theirs)
+            ours == theirs
+            or slot in varying
+            or self._is_close(old.shape, slot, ours, theirs)
+            or (or_a_share and self._is_a_share(ours, theirs))
             for slot, (ours, theirs) in enumerate(zip(old.numbers, new.numbers, strict=True))
         )
+
+    def _is_a_share(self, *numbers: str) -> bool:
+        part, whole = sorted(map(float, numbers))
+        room = 1 if all(map(_is_whole, numbers)) else whole * self._leeway.tolerance
+        return abs(whole / self._leeway.gpus - part) < room
 
     def _is_close(self, shape: Shape, slot: int, ours: str, theirs: str) -> bool:
         if _is_whole(ours) and _is_whole(theirs):
             is_gpu_count = (ours, theirs) == ("1", str(self._leeway.gpus))
-            return is_gpu_count and any(map(_COUNTS_GPUS.search, shape))
+            return is_gpu_count and any(map(_ABOUT_GPUS.search, shape))
         one, other = float(ours), float(theirs)
         if math.isclose(one, other, rel_tol=self._leeway.tolerance, abs_tol=_NEGLIGIBLE):
             return True
