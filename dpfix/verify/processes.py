@@ -14,6 +14,8 @@ from dpfix.verify.protocol import LOG_FILE, Report, users_hash_seed
 
 _BOOT = Path(__file__).parent / "child" / "boot.py"
 _SLOW_IMPORT = os.path.join("torch", "_dynamo", "__init__.py")
+_HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}
+"""For torch's large tensors. Without them, page faults take half the time of a large model."""
 
 
 class StartError(Exception):
@@ -64,7 +66,7 @@ class Processes:
                 *arguments,
                 stdout=subprocess.DEVNULL,
                 stderr=log,
-                env={**os.environ, "PYTHONHASHSEED": users_hash_seed() or "0"},
+                env={**_HUGE_PAGES, **os.environ, "PYTHONHASHSEED": users_hash_seed() or "0"},
                 start_new_session=True,
                 **options,
             )

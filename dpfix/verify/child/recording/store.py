@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
+import pickle
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -16,14 +19,29 @@ class Store:
         self.bytes_put = 0
 
     def put(self, name: str, tensors: dict[str, Tensor]) -> None:
+        """Writes their plain bytes, so that a large model is neither copied nor checksummed."""
+        layout = {}
         with unobserved(), (self._folder / name).open("wb") as file:
-            self.bytes_put += sum(tensor.nbytes for tensor in tensors.values())
-            # A copy has no virtual device, and none of a larger storage around it.
-            torch.save({key: tensor.detach().clone() for key, tensor in tensors.items()}, file)
+            for key, tensor in tensors.items():
+                dense = tensor.detach().to_dense().resolve_conj().contiguous()
+                layout[key] = (file.tell(), dense.dtype, dense.shape)
+                file.write((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()))
+                self.bytes_put += dense.nbytes
+        (self._folder / f"{name}.layout").write_bytes(pickle.dumps(layout))
+
+    def has(self, name: str) -> bool:
+        return (self._folder / f"{name}.layout").exists()
 
     def get(self, name: str) -> dict[str, Tensor] | None:
-        if not (self._folder / name).exists():
-            return None
-        with unobserved(), (self._folder / name).open("rb") as file:
-            tensors: dict[str, Tensor] = torch.load(file, weights_only=True)
-        return tensors
+        return dict(self.each(name)) if self.has(name) else None
+
+    def each(self, name: str) -> Iterator[tuple[str, Tensor]]:
+        """Reads one at a time."""
+        layout = pickle.loads((self._folder / f"{name}.layout").read_bytes())
+        with (self._folder / name).open("rb") as file:
+            for key, (offset, dtype, shape) in layout.items():
+                with unobserved():
+                    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+                    file.seek(offset)
+                    file.readinto((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
+                yield key, tensor

@@ -37,7 +37,7 @@ class Weights:
         self._known: dict[int, tuple[str, Tensor]] = {}
         self._nameless: Counter[str] = Counter()
         self._updates = 0
-        self._before: list[dict[str, tuple[Tensor, Tensor]]] = []
+        self._before: list[dict[str, tuple[Tensor, Tensor | Sketch]]] = []
         register_optimizer_step_pre_hook(self._before_update)
         register_optimizer_step_post_hook(self._after_update)
 
@@ -104,28 +104,36 @@ class Weights:
                         name = self._trained_name(weight)
                         settings[name], weights[name] = described, weight
             gradients = self.gradients((weight, weight.grad) for weight in weights.values())
-            self._before.append({name: (w, w.detach().clone()) for name, w in weights.items()})
+            self._before.append({name: (w, self._kept(name, w)) for name, w in weights.items()})
         if self._recording.steps:
             self._recording.steps[-1].updates.append(UpdateRecord(settings, gradients))
+
+    def _is_real(self, update: int) -> bool:
+        if self._reference is not None:
+            return self._store.has(f"weights-{update}")
+        return update <= _REAL_UPDATES and self._store.bytes_put < _MOST_STORED_BYTES
+
+    def _kept(self, name: str, weight: Tensor) -> Tensor | Sketch:
+        """A copy, if the update is to be undone. Otherwise enough to see whether it moves."""
+        if not self._is_real(self._updates + 1) or name in self._recording.held_back:
+            return weight.detach().clone()
+        return sketch(weight) if self._reference is None else Sketch((), ())
 
     def _after_update(self, *ignored: Any) -> None:
         self._updates += 1
         before, file = self._before.pop(), f"weights-{self._updates}"
         with unobserved():
-            if self._reference is not None:
-                updated = self._store.get(file)
-            elif self._updates <= _REAL_UPDATES and self._store.bytes_put < _MOST_STORED_BYTES:
-                moved = {name: w for name, (w, old) in before.items() if not w.equal(old)}
+            if self._is_real(self._updates) and self._reference is None:
+                moved = {name: w for name, (w, old) in before.items() if sketch(w) != old}
                 self._store.put(file, moved)
-                return
-            else:
-                updated = None
-            for name, (weight, old) in before.items():
-                if updated is None or name in self._recording.held_back:
-                    weight.data.copy_(old)
+            elif self._is_real(self._updates):
                 # One that the reference left alone keeps its own update, which is no rounding.
-                elif name in updated and updated[name].shape == weight.shape:
-                    weight.data.copy_(updated[name])
+                for name, updated in self._store.each(file):
+                    if name in before and before[name][0].shape == updated.shape:
+                        before[name][0].data.copy_(updated)
+            for weight, old in before.values():
+                if isinstance(old, Tensor):
+                    weight.data.copy_(old)
 
 
 def _describe(optimizer: Any, group: dict[str, Any]) -> str:
