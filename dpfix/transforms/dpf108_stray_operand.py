@@ -4,8 +4,9 @@ import ast
 from collections.abc import Iterable
 
 from dpfix.analysis import Site, library_takes_none, syntax
+from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Diagnostic, Fix
-from dpfix.transforms.fixes import rewrite
+from dpfix.transforms.fixes import rewrite, spelling
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target, once_per_node, quoted
 
@@ -18,40 +19,28 @@ def check(target: Target) -> Iterable[Diagnostic]:
         function = target.file.enclosing(syntax.parents_of(target.source, node))
         site, device = Site(target.file, node, function), f"{stray.anchor}.device"
         note = f"Move it to `{device}`. It raises where either is no tensor."
-        edits = rewrite.append(target.source, node, f".to({device})")
-        if _may_be_none(site, node):
-            code = target.source.segment(node)
-            edits = rewrite.replace(
-                target.source, node, f"None if {code} is None else {code}.to({device})"
-            )
+        edits = _move(site, node, device)
         message = f"{quoted(site)} was on {stray.device}, and met a tensor on {stray.needed_on}"
         found.append(target.report(CODE, site, message, fix=Fix("unsafe", note, tuple(edits))))
     return once_per_node(found)
 
 
-def _may_be_none(site: Site, node: ast.expr) -> bool:
-    """An optional operand, such as a bias, though this run always had one."""
-    parents = syntax.parents_of(site.file.source, node)
-    call = parents[-2] if isinstance(parents[-1], ast.keyword) else parents[-1]
-    if not isinstance(call, ast.Call) or node in (call.func, *call.args[:1]):
-        return False
-    if not syntax.is_pure(node):
-        return False
-    if library_takes_none(site.file, call, node):
-        return True
-    for use in site.file.mentions(syntax.last_name(node)):
-        assigned = getattr(use.statement, "value", None) if use.is_store else None
-        others = [assigned, *getattr(use.parent, "comparators", ())]
-        parts = [part for other in others if other for part in ast.walk(other)]
-        if any(_is_optional(part) for part in parts):
-            return True
-    default = site.function.defaults.get(syntax.last_name(node)) if site.function else None
-    return default is not None and _is_optional(default)
-
-
-def _is_optional(node: ast.AST) -> bool:
-    is_none = isinstance(node, ast.Constant) and node.value is None
-    return is_none or syntax.last_name(getattr(node, "func", None)) == "get"
+def _move(site: Site, node: ast.expr, device: str) -> list[Edit]:
+    """With other options, an operand may be whatever else its operation takes."""
+    source = site.file.source
+    parents = syntax.parents_of(source, node)
+    holder = parents[-2] if isinstance(parents[-1], ast.keyword) else parents[-1]
+    code, is_an_argument = source.segment(node), isinstance(holder, ast.Call)
+    if not syntax.is_pure(node) or not isinstance(holder, ast.Call | ast.BinOp | ast.Compare):
+        return rewrite.append(source, node, f".to({device})")
+    if isinstance(holder, ast.Call):
+        if node in (holder.func, *holder.args[:1]):
+            return rewrite.append(source, node, f".to({device})")
+        if library_takes_none(site.file, holder, node):
+            return rewrite.replace(source, node, f"None if {code} is None else {code}.to({device})")
+    is_tensor, imports = spelling.spell(site, "torch.is_tensor")
+    guarded = f"{code}.to({device}) if {is_tensor}({code}) else {code}"
+    return imports + rewrite.replace(source, node, guarded if is_an_argument else f"({guarded})")
 
 
 RULE = Rule(

@@ -28,7 +28,7 @@ class LoaderPass:
     size: int
     location: str
     contents: dict[str, int]
-    """A digest of each attribute of the dataset that has an item for each sample."""
+    """A digest of each attribute of the dataset that has an item for each sample or class."""
     indexes: list[int] = field(default_factory=list)
     """Into the dataset under any `Subset`."""
     is_sharded: bool = False

@@ -46,17 +46,18 @@ def _in_loaders(logs: Sequence[RankLog], original: RankLog | None) -> Iterator[s
     for number, passes in enumerate(zip(*(_passes(log, trained=True) for log in logs))):
         first = passes[0]
         is_sharded = all(each.is_sharded for each in passes)
-        for rank, other in enumerate(passes if is_sharded else ()):
+        whole = alone[number] if number < len(alone) else None
+        is_the_originals = whole and all(
+            (each.dataset, each.size) == (whole.dataset, whole.size) for each in passes
+        )
+        # Otherwise each rank's shard may be a dataset of its own.
+        for rank, other in enumerate(passes if is_sharded or is_the_originals else ()):
             for name, digest in first.contents.items():
                 if other.contents.get(name, digest) != digest:
                     yield f"ranks 0 and {rank} build other data: {first.dataset}.{name} differs"
-        whole = alone[number] if number < len(alone) else None
         is_once_each = whole and whole.is_complete and not _repeats([whole])
         is_shared_out = any(each.indexes != first.indexes for each in passes)
-        has_one_dataset = all(each.contents == first.contents for each in passes) and (
-            not whole or all(each.size == whole.size for each in passes)
-        )
-        if (is_sharded or is_once_each) and is_shared_out and has_one_dataset:
+        if (is_sharded or (is_once_each and is_the_originals)) and is_shared_out:
             if repeats := _repeats(passes):
                 yield _padding(passes) or (
                     f"the ranks' shards overlap: {count(repeats, 'sample')} of {first.dataset} "

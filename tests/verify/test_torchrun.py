@@ -65,7 +65,7 @@ def test_ranks_that_work_together_get_no_warning(torchrun):
 def test_a_silent_fault_is_named(torchrun, fault, warning):
     status, said = torchrun(**fault)
     assert f"dpfix: warning: {warning}" in said
-    assert (status, said.count("dpfix: warning")) == (0, 1)
+    assert (status, said.count("dpfix: warning")) == (int("drift" in warning), 1)
 
 
 def test_a_librarys_own_cache_is_no_fault_of_the_program(torchrun):
@@ -78,7 +78,7 @@ def test_a_librarys_own_cache_is_no_fault_of_the_program(torchrun):
         "plots.write('cache/fonts'); plots.write('loss.png'); open('cache/mine', 'w').close()"
     )
     _, said = torchrun(ending=ending)
-    assert "ranks 0 and 1 write the same files: cache/mine, loss.png\n" in said
+    assert "ranks 0 and 1 write the same files: cache/mine, loss.png, at script.py:19\n" in said
 
 
 def test_a_wait_for_a_rank_that_has_ended_is_a_hang(torchrun):
@@ -160,3 +160,52 @@ def test_ctrl_c_leaves_no_process(write_script):
                 os.killpg(dpfix.pid, signal.SIGKILL)
     assert (len(started), left) == (3, [])
     assert status in (1, 130)
+
+
+def test_warnings_outlive_a_rank_that_fails(torchrun):
+    status, said = torchrun(called="model", ending="assert rank == 0; dist.barrier()")
+    assert "dpfix: warning: the weights of ranks 0 and 1 drift apart after step 1" in said
+    assert status == 1
+
+
+def test_collectives_go_as_they_do_with_nccl(torchrun):
+    ending = """
+def ones(*shape, **options):
+    return torch.ones(*shape, device="cuda", **options)
+
+for refused in (
+    lambda: dist.all_reduce(ones(4, 4)[:, 0]),
+    lambda: dist.all_reduce(ones(2, dtype=torch.int32), dist.ReduceOp.BXOR),
+    dist.monitored_barrier,
+    lambda: dist.recv(ones(2)) if rank else dist.send(ones(2), 1),
+):
+    try:
+        refused()
+    except (ValueError, RuntimeError):
+        continue
+    raise SystemExit("gloo alone accepts that")
+stacked, uneven = ones(2, 3), [ones(1), ones(2)]
+dist.all_gather_into_tensor(stacked, ones(3) * rank)
+dist.all_gather(uneven, ones(rank + 1) * rank)
+assert (stacked.sum(1).tolist(), torch.cat(uneven).tolist()) == ([0, 3], [0, 1, 1])
+
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+hooked = nn.parallel.DistributedDataParallel(nn.Linear(4, 2).cuda())
+hooked.register_comm_hook(None, fp16_compress_hook)
+hooked(ones(2, 4)).sum().backward()
+assert torch.cuda.get_device_name(object())
+"""
+    status, said = torchrun(ending=ending)
+    assert status == 0, said
+
+
+def test_shards_of_a_weight_are_no_drift(torchrun):
+    ending = """
+from torch.distributed.fsdp import fully_shard
+sharded = fully_shard(nn.Linear(4, 6).cuda())
+optimizer = torch.optim.SGD(sharded.parameters(), lr=0.1)
+sharded(batch[rank::2].cuda()).sum().backward()
+optimizer.step()
+"""
+    status, said = torchrun(ending=ending)
+    assert (status, "dpfix: warning" in said) == (0, False), said

@@ -133,6 +133,8 @@ def _tensor(frame: Frame, node: ast.expr | ast.arg, seen: list[Seen]) -> Value:
     devices = {option.device for option in seen} - {OWN_DEVICE}
     place = Place.MODEL if not devices else Place.CPU if devices == {"cpu"} else Place.FIXED
     tensor = Tensor(place, rank=_rank(seen))
+    if devices and _may_depend_on_options(frame, node):
+        tensor.otherwise = "other"
     if not frame.run.in_replica:
         rows = {option.shape[0] if option.shape else None for option in seen}
         tensor.rows = rows.pop() if len(rows) == 1 else None
@@ -141,6 +143,13 @@ def _tensor(frame: Frame, node: ast.expr | ast.arg, seen: list[Seen]) -> Value:
     elif devices:
         return _stray(frame, node, tensor)
     return tensor
+
+
+def _may_depend_on_options(frame: Frame, node: ast.expr | ast.arg) -> bool:
+    """What a model is built with may be None or a number in another run. Its inputs are not."""
+    if frame.run.in_replica:
+        return isinstance(node, ast.Attribute)
+    return not frame.run.is_script
 
 
 def _stray(frame: Frame, node: ast.expr | ast.arg, tensor: Tensor) -> Value:

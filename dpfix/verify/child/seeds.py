@@ -18,7 +18,10 @@ def hash_seed(job: Job, rank: int) -> str:
         return job.hash_seed
     if job.role == "run":
         return str(random.SystemRandom().randrange(2**32)) if rank else "random"
-    return "0" if job.recipe and job.recipe.one_hash_seed else str(rank)
+    if not rank or (job.recipe and job.recipe.one_hash_seed):
+        return "0"
+    # A small set may keep its order under one other seed, so the untouched run tries a second.
+    return str(rank if job.recipe else rank + job.gpus)
 
 
 def seed_everything(seed: int) -> None:

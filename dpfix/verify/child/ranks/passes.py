@@ -74,11 +74,18 @@ def _contents(dataset: Any) -> Iterator[tuple[str, int]]:
         if type(value) is tuple and len(value) != len(dataset):
             members.update({f"{name}[{place}]": item for place, item in enumerate(value)})
     for name, value in members.items():
-        if type(value) in (list, tuple) or isinstance(value, Tensor) or _is_array(value):
+        if isinstance(value, dict) and _numbers_names(value):
+            yield name, zlib.crc32(repr(sorted(value.items())).encode())
+        elif type(value) in (list, tuple) or isinstance(value, Tensor) or _is_array(value):
             with suppress(TypeError), unobserved():
                 if len(value) == len(dataset):
                     stride = max(len(value) // _ITEMS_DIGESTED, 1)
                     yield name, zlib.crc32(repr(_plain(value[::stride])).encode())
+
+
+def _numbers_names(table: dict[Any, Any]) -> bool:
+    is_table = all(type(name) is str and type(number) is int for name, number in table.items())
+    return is_table and sorted(table.values()) == list(range(len(table))) and len(table) > 1
 
 
 def _plain(value: Any) -> Any:

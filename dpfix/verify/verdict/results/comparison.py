@@ -162,7 +162,8 @@ class _Files:
         old, twin, new = (run.files[own] for run, own in runs)
         lines = [_marked(run.files[own], run.setup.get(own, b"")) for run, own in runs]
         leeway, found = self._leeway, self._found
-        found.files.append(name)
+        if leeway.is_complete or old.lines:
+            found.files.append(name)
         text = ""
         if mismatch := _text_mismatch(lines[0], lines[1], lines[2], leeway, is_a_file=True):
             text = f"it {mismatch.describe('has', 'lacks')}"

@@ -1,0 +1,131 @@
+"""Printed lines and written files: which differences count, and which are noise."""
+
+import pytest
+
+from dpfix.verify.records import Sketch
+from dpfix.verify.results import Results, TextLine, WrittenFile
+from dpfix.verify.verdict.results.comparison import compare_results
+from dpfix.verify.verdict.results.lines import Leeway
+
+LEEWAY = Leeway(5e-4, 2, is_complete=True)
+
+
+def lines(text):
+    """A line that starts with # is set-up."""
+    return [TextLine(line.lstrip("#"), line.startswith("#")) for line in text.split("\n")]
+
+
+def printing(*ranks):
+    return Results(printed=[lines(text) for text in ranks])
+
+
+def leaving(files, setup=None):
+    read = {
+        name: WrittenFile(values=held) if isinstance(held, dict) else WrittenFile(lines(held))
+        for name, held in files.items()
+    }
+    return Results(left={name: f"/p/{name}" for name in files}, files=read, setup=setup or {})
+
+
+def difference(whole, split, again=None, leeway=LEEWAY):
+    first = compare_results(whole, again or whole, split, leeway, "/p").first
+    return first and first.text
+
+
+@pytest.mark.parametrize(
+    ("original", "again", "ranks"),
+    [
+        ("loss 0.69314718", None, "loss 0.69314724"),
+        ("loss 0.6931", None, "loss 0.6932"),
+        ("acc 0.5 in 0m 3s", "acc 0.5 in 61m 14s", "acc 0.5 in 1m 2s"),
+        ("took 0.0, acc 0.5", "took 3671.3, acc 0.5", "took 0.4, acc 0.5"),
+        ("Tot: 12ms | Acc 0.5", "Tot: 1h1m | Acc 0.5", "Tot: 1s20ms | Acc 0.5"),
+        ("2031-01-02 09:30:00,1 INFO acc 0.5", None, "2031-01-03 10:31:07,88 INFO acc 0.5"),
+        ("run calm-sky-a1f: acc 0.5", "run red-sea-77b: acc 0.5", "run old-oak-9: acc 0.5"),
+        ("runs/09-33-01 acc 0.5", "runs/10-56-01 acc 0.5", "runs/09-34-20 acc 0.5"),
+        ("\r 50%|#  | 1/2 [00:01<00:01, 1.5it/s, loss=3]", None, "\r1/2 [00:09<?, ?it/s]"),
+        ("\r1/2 [00:01<00:01, 1.5it/s]acc 0.5", None, "acc 0.5"),
+        ("[train.py:40] acc 0.5", None, "[train.py:44] acc 0.5"),
+        ("tensor(0.5, device='cuda:0', grad_fn=<Mean>)", None, "tensor(0.5, grad_fn=<Gather>)"),
+        ("acc 0.5", None, "rank 0 is connected\n[rank 0] acc 0.5"),
+        ("done on 1 GPUs", None, "done on 2 GPUs"),
+        ("#batch 8, 1 GPU\n#shuffled\nacc 0.5", None, "#batch 4, 2 GPU\n#sharded\nacc 0.5"),
+        ("#25 batches", None, "#13 batches"),
+    ],
+)
+def test_noise_is_no_difference(original, again, ranks):
+    assert difference(printing(original), printing(ranks), again and printing(again)) is None
+
+
+@pytest.mark.parametrize(
+    ("original", "ranks", "expected"),
+    [
+        ("acc 0.5", "acc 0.4", 'prints "acc 0.4" in place of "acc 0.5"'),
+        ("correct 1 of 9", "correct 2 of 9", "in place of"),
+        ("9001/10000", "9002/10000", "in place of"),
+        ("max 0.9 min 0.1", "max 0.8 min 0.1", "in place of"),
+        ("loss 0.5", "loss nan", 'prints "loss nan" in place of "loss 0.5"'),
+        ("sample 3: cat", "sample 3: dog", "in place of"),
+        ("cat\ndog", "dog\ncat", "in place of"),
+        ("loss 1\nacc 0.5", "loss 1", 'does not print "acc 0.5"'),
+        ("best 0.5", "best 0.5\nbest 0.6", 'also prints "best 0.6"'),
+        ("#mean of the data 0.31", "#mean of the data 0.27", "in place of"),
+    ],
+)
+def test_a_result_that_differs_is_quoted(original, ranks, expected):
+    assert expected in difference(printing(original), printing(ranks))
+
+
+def test_a_time_in_a_line_does_not_excuse_its_other_numbers():
+    runs = [printing(f"took {t}, acc {a}") for t, a in [(0.1, 0.5), (0.3, 0.25), (3671.4, 0.5)]]
+    assert "acc 0.25" in difference(*runs)
+
+
+def test_each_rank_may_print_for_its_own_samples():
+    whole = printing("id 0: 0.5\nid 1: 0.7\nid 2: 0.9")
+    assert difference(whole, printing("id 0: 0.5\nid 2: 0.9", "id 1: 0.7")) is None
+    assert difference(whole, printing("id 0: 0.5\nid 2: 0.9", "id 0: 0.5"))
+
+
+def test_runs_that_stop_apart_are_compared_as_far_as_both_go():
+    short = Leeway(5e-4, 2, is_complete=False)
+    assert difference(printing("a 1\na 2\nend"), printing("a 1"), leeway=short) is None
+    assert difference(printing("a 1\na 2"), printing("a 7"), leeway=short)
+
+
+@pytest.mark.parametrize(
+    ("original", "ranks", "expected"),
+    [
+        ({"best.txt": ""}, {}, "does not leave best.txt"),
+        ({}, {"rank1.log": ""}, "also leaves rank1.log"),
+        ({"e1_0.50.txt": ""}, {"e1_0.25.txt": ""}, "leaves e1_0.25.txt in place of e1_0.50.txt"),
+        ({"p.csv": "0,1\n1,0"}, {"p.csv": "0,1"}, 'leaves another p.csv: it lacks "1,0"'),
+        ({"m.pt": {"fc.w": "1"}}, {"m.pt": {"module.fc.w": "1"}}, "fc.w is named module.fc.w"),
+        (
+            {"m.pt": {"best": Sketch((), [0.5])}},
+            {"m.pt": {"best": Sketch((), [0.25])}},
+            "leaves another m.pt: best is 0.25, not 0.5",
+        ),
+    ],
+)
+def test_a_file_that_differs_is_named(original, ranks, expected):
+    assert expected in difference(leaving(original), leaving(ranks))
+
+
+def test_a_file_with_a_generated_name_is_still_compared():
+    whole, again = leaving({"runs/a9f3/log": "acc 0.5"}), leaving({"runs/17bc/log": "acc 0.5"})
+    assert difference(whole, leaving({"runs/e2e2/log": "acc 0.5"}), again) is None
+    assert "acc 0.2" in difference(whole, leaving({"runs/e2e2/log": "acc 0.2"}), again)
+
+
+def test_what_replaces_the_set_up_of_a_file_is_a_result():
+    setup = {"status": b"busy"}
+    assert difference(leaving({"status": "done"}, setup), leaving({"status": "busy"}, setup))
+    assert difference(leaving({"status": "busy"}, setup), leaving({"status": ""}))
+
+
+def test_saved_options_may_name_the_gpus():
+    def saved(gpus, mode):
+        return leaving({"m.pt": {"args.batch": Sketch((), [8 / gpus]), "distributed": mode}})
+
+    assert difference(saved(1, "no"), saved(2, "yes")) is None
