@@ -91,10 +91,14 @@ class Patcher:
             stored = {finding.fingerprint: finding for finding in file.findings}
             path = file.absolute_path
             self._remaining[path] = [stored.get(left.fingerprint, left) for left in file.remaining]
-            self.migrates |= any(fix.finding.code in _MIGRATIONS for fix in file.made)
+            self.migrates |= _asks_to_migrate(file.findings) > _asks_to_migrate(file.remaining)
             if file.patch or str(path) in self._patched:
                 content = file.patched if file.patch else path.read_bytes()
                 if content != self._patched.get(str(path)):
                     changed[str(path)] = content
         self._patched |= changed
         return changed
+
+
+def _asks_to_migrate(findings: Iterable[Finding]) -> bool:
+    return any(finding.code in _MIGRATIONS for finding in findings)

@@ -1,5 +1,6 @@
 """A training script with gaps to fill, and patches made by replacing text in it."""
 
+import fnmatch
 import os
 from pathlib import Path
 
@@ -49,3 +50,9 @@ def training_script(
 ):
     result = result if "return" in result else f"return {result}"
     return code.format(setup=setup, result=result, ending=ending, loss=loss, rows=rows, steps=steps)
+
+
+def scratch_files(temporary, pattern):
+    """The names that a running script has made, as seen in dpfix's temporary folder."""
+    made = (name for _, folders, files in os.walk(temporary) for name in folders + files)
+    return fnmatch.filter(made, pattern)

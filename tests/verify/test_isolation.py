@@ -18,7 +18,7 @@ from dpfix.verify.isolation.tree import TREE_FOLDER, changed_files, remove_folde
 
 NOBODY, OTHER_GROUP = 65534, 4321
 START = f"""
-import ctypes, os, shutil, sqlite3, subprocess, sys, tempfile
+import ctypes, os, shutil, socket, subprocess, sys, tempfile
 from pathlib import Path
 from dpfix.verify.isolation import overlay, protection
 kind, folder, user = sys.argv[1:]
@@ -85,7 +85,11 @@ def test_other_programs_change_only_what_the_run_sees(project):
         assert sorted(os.listdir("logs")) == ["log.txt.gz"]
         assert Path("copy.pt").read_text() == "new\\n"
     """)
-    assert {name for name, now in changed.items() if now} == {"best.pt", "copy.pt", "logs/log.txt.gz"}
+    assert {name for name, now in changed.items() if now} == {
+        "best.pt",
+        "copy.pt",
+        "logs/log.txt.gz",
+    }
     assert {name for name, now in changed.items() if not now} == {"logs/log.txt", "logs/old"}
 
 
@@ -122,8 +126,7 @@ def test_shared_memory_sockets_and_devices_work(project):
         server.bind(str(project.base / "socket"))
         server.listen()
         project.run(f"""
-            import _socket
-            _socket.socket(_socket.AF_UNIX).connect("{project.base}/socket")
+            socket.socket(socket.AF_UNIX).connect("{project.base}/socket")
             with tempfile.TemporaryFile(dir="/dev/shm") as file, tempfile.TemporaryFile():
                 file.write(b"batch")
             Path("/dev/null").write_text("nothing")

@@ -120,8 +120,10 @@ FAULTY = {
         "ranks 0 and 1 build other data: TensorDataset.tensors[0] differs",
     ),
     "other buffers": (
-        {"    model = DDP(net)": "    net.register_buffer('b', torch.tensor(rank + 1.0).cuda())\n"
-         "    model = DDP(net, broadcast_buffers=False)"},
+        {
+            "    model = DDP(net)": "    net.register_buffer('b', torch.tensor(rank + 1.0).cuda())\n"
+            "    model = DDP(net, broadcast_buffers=False)"
+        },
         "ranks 0 and 1 start with other values in Sequential.b",
     ),
     "the same dropout": (
@@ -171,7 +173,9 @@ def test_a_fault_is_named(verify_ranks, name):
 
 
 def test_each_rank_has_its_own_hash_seed(verify_ranks):
-    verdict = verify_ranks({"sorted({": "list({", ", labels)": ", labels)\n    data = list(data)"}, hash_seed="")
+    verdict = verify_ranks(
+        {"sorted({": "list({", ", labels)": ", labels)\n    data = list(data)"}, hash_seed=""
+    )
     assert "each rank has its own hash seed" in said(verdict)
     assert verdict["status"] == "failed"
 
@@ -193,7 +197,10 @@ def test_no_sync_after_forward_is_a_warning(verify_ranks):
     [
         ({}, "passed"),
         ({"dist.all_reduce(total)": "pass"}, "failed"),
-        ({"torch.multiprocessing": "train(0, 1) if ranks == 1 else torch.multiprocessing"}, "passed"),
+        (
+            {"torch.multiprocessing": "train(0, 1) if ranks == 1 else torch.multiprocessing"},
+            "passed",
+        ),
     ],
     ids=["sound", "one shard's score", "spawns only for several GPUs"],
 )

@@ -12,6 +12,7 @@ from textwrap import dedent, indent
 import pytest
 
 from tests.verify import forks
+from tests.verify.scripts import scratch_files
 from tests.verify.test_against import git
 
 pytestmark = [forks.needs_torch, pytest.mark.usefixtures("forked")]
@@ -183,6 +184,21 @@ def affine(x, weight, shift):
     assert report["added"] == [
         "return F.linear(x, weight, None if shift is None else shift.to(x.device))"
     ]
+
+
+@pytest.mark.parametrize(
+    ("result", "other"),
+    [
+        ("F.linear(x, self.fc.weight, self.extra['a'])", "None"),
+        ("self.fc(x) * self.extra['a']", "2"),
+    ],
+)
+def test_a_value_that_other_options_change_still_works(repair, dpfix, result, other):
+    before = f"import sys\nMADE = '{other}' if sys.argv[1:] else 'torch.ones(4).cuda()'\n"
+    init = "self.extra = eval(f'dict(a={MADE})')"
+    report = repair(program(f"return {result}", init, before=before), "--fix")
+    assert (report["status"], report["written"]) == ("passed", True)
+    assert dpfix("run", "script.py", "--other").returncode == 0
 
 
 def test_a_method_that_is_bound_by_a_computed_name(repair):
@@ -534,7 +550,7 @@ def start_slow_repair(write_script, temporary, *flags):
 def test_ctrl_c_leaves_every_file_as_it_was(write_script, tmp_path):
     process = start_slow_repair(write_script, tmp_path / "temporary")
     original = Path("script.py").read_bytes()
-    while process.poll() is None and not (tmp_path / "temporary" / "asleep").exists():
+    while process.poll() is None and not scratch_files(tmp_path / "temporary", "asleep"):
         time.sleep(0.1)
     process.send_signal(signal.SIGINT)
     assert process.communicate()[0] == ""

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.verify import forks
+from tests.verify.scripts import scratch_files
 
 pytestmark = forks.needs_torch
 
@@ -105,9 +106,9 @@ def test_the_script_and_its_files_go_with_dpfix(write_script, tmp_path, number):
         env={**os.environ, "TMPDIR": temporary},
         preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),  # Even under nohup.
     )
-    wait_until(lambda: any(temporary.glob("pid-*")))
-    [marker] = temporary.glob("pid-*")
-    state = ["ps", "-o", "stat=", "-p", marker.name.removeprefix("pid-")]
+    wait_until(lambda: scratch_files(temporary, "pid-*"))
+    [marker] = scratch_files(temporary, "pid-*")
+    state = ["ps", "-o", "stat=", "-p", marker.removeprefix("pid-")]
     process.send_signal(number)
     process.wait()
     wait_until(lambda: subprocess.run(state, capture_output=True).stdout[:1] in (b"", b"Z"))

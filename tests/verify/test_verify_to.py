@@ -82,7 +82,7 @@ BY_HAND = {
         "nn.parallel.DistributedDataParallel(nn.SyncBatchNorm.convert_sync_batchnorm(Net().cuda()))"
     ),
     "    for x, y in": "    loader.sampler.set_epoch(epoch)\n    for x, y in",
-    "torch.save": "if torch.distributed.get_rank() == 0: torch.save",
+    "torch.save(model": "if torch.distributed.get_rank() == 0: torch.save(model.module",
 }
 
 
@@ -95,7 +95,9 @@ def edit(replacements):
 
 
 @pytest.fixture
-def verify_to(dpfix):
+def verify_to(dpfix, monkeypatch):
+    monkeypatch.setenv("PYTHONHASHSEED", "0")  # Then the ranks are forked, which is faster.
+
     def run(destination, *options):
         done = dpfix("verify", "--to", destination, "--output-format=json", "script.py", *options)
         return done.returncode, json.loads(done.stdout)
@@ -129,8 +131,16 @@ def test_a_migration_is_verified_by_the_setting_and_nothing_is_written(dpfix, wr
     assert Path("script.py").read_text() == source
 
 
-def test_random_numbers_and_batch_norm_are_named_and_the_rest_compared(write_script, verify_to):
-    write_script(NOISY_GAN)
+def test_a_patch_must_not_put_batch_norm_on_each_gpu(write_script, verify_to):
+    layers = "nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))"
+    write_script(SCRIPT.replace("nn.Linear(4, 4)", layers))
+    status, verdict = verify_to("ddp")
+    assert verdict["reason"].endswith("make Net.fc.1 a SyncBatchNorm")
+    assert (status, verdict["comparison"]["batch_norm"]["layers"]) == (1, ["Net.fc.1"])
+
+
+def test_random_numbers_and_batch_norm_are_named(dpfix, write_script, verify_to):
+    dpfix("--to", "ddp", "--fix", write_script(NOISY_GAN))
     status, verdict = verify_to("ddp", "--steps", 6, "--gpus", 3)
     assert (status, verdict["ranks"]) == (0, 3), verdict["reason"]
     comparison = verdict["comparison"]
@@ -138,7 +148,7 @@ def test_random_numbers_and_batch_norm_are_named_and_the_rest_compared(write_scr
     assert comparison["gradients_match"] and comparison["random_numbers"]
     assert comparison["batch_norm"]["layers"] == ["Sequential.1"]
     assert comparison["batch_norm"]["gap"] > 0
-    assert "steps after the first 6 were not compared" in comparison["note"]
+    assert verdict["stopped_after"] == 6
 
 
 @pytest.mark.parametrize(
@@ -238,8 +248,9 @@ def test_a_migration_by_hand_is_held_to_a_revision(write_script, verify_to):
     for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "One GPU"]):
         subprocess.run([*git, *command], check=True)
     edit(BY_HAND)
-    status, verdict = verify_to("ddp")
-    assert status == 2 and verdict["reason"].endswith("before its migration with --against")
+    status, verdict = verify_to("ddp", "--against", "HEAD")
+    assert status == 1 and "draw the same noise, in randn at script.py" in verdict["reason"]
+    edit({"optimizer = ": "torch.manual_seed(torch.distributed.get_rank())\noptimizer = "})
     status, verdict = verify_to("ddp", "--against", "HEAD")
     assert (status, len(verdict["comparison"]["steps"])) == (0, 4), verdict["reason"]
     assert verdict["comparison"]["batch_norm"] is None  # SyncBatchNorm leaves no difference.
@@ -257,6 +268,12 @@ def test_a_script_that_does_not_train_is_not_verified(write_script, verify_to):
     write_script("nn.Linear(4, 4).cuda()(torch.ones(8, 4).cuda())")
     status, verdict = verify_to("ddp")
     assert (status, verdict["reason"]) == (2, "the script runs no backward pass")
+
+
+def test_the_torch_version_decides_the_patch(write_script, verify_to):
+    write_script(SCRIPT)
+    status, verdict = verify_to("ddp", "--torch-version", "1.4")
+    assert (status, "torchrun" in verdict["reason"]) == (2, True)
 
 
 def test_to_dataparallel(write_script, verify_to):

@@ -60,7 +60,7 @@ class ObservedRun:
         if job.recipe:
             observers.append(Milestones(report, Transcript(shared, rank)))
             if job.recipe.skewed_clock:
-                skew_clocks()
+                skew_clocks(job.project)
         if job.role == "record-whole":
             see_through_wrappers()
         if job.unwrapped:

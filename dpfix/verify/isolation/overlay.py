@@ -39,29 +39,33 @@ def enter(folder: str, workspace: str, project: str, named: Iterable[str]) -> No
     for step in sorted(on_the_way):
         _stock_folder(tree, step)
     os.mkdir(root)
-    has_new_users = _unshare()
-    if has_new_users:
+    is_privileged = _unshare_mounts()
+    if not is_privileged:
         _stock_what_others_own(tree, project)
-    _Mounts(folder, on_the_way).build(workspace)
+        _unshare_users()
+    _Mounts(folder, project, on_the_way).build(workspace)
     os.chroot(root)
     os.chdir(start)
-    if has_new_users:
+    if not is_privileged:
         syscalls.drop_capabilities()
     if was_writable and not os.access(start, os.W_OK):
         raise OSError(errno.EROFS, f"no overlay can cover {start}")
 
 
-def _unshare() -> bool:
-    """True if it took a user namespace, in which only this user and one group are known."""
+def _unshare_mounts() -> bool:
     with suppress(PermissionError):
         syscalls.call("unshare", syscalls.NEW_MOUNTS)
-        return False
+        return True
+    return False
+
+
+def _unshare_users() -> None:
+    """In the new namespace, only this user and one group are known."""
     user, group = os.geteuid(), os.getegid()
     syscalls.call("unshare", syscalls.NEW_USERS | syscalls.NEW_MOUNTS)
     Path("/proc/self/setgroups").write_text("deny")
     Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
     Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
-    return True
 
 
 def _stock_folder(tree: str, folder: str) -> None:
@@ -92,9 +96,9 @@ def _stock_what_others_own(tree: str, project: str) -> None:
 
 
 class _Mounts:
-    def __init__(self, folder: str, on_the_way: set[str]) -> None:
+    def __init__(self, folder: str, project: str, on_the_way: set[str]) -> None:
         self._folder, self._tree, self._root = folder, f"{folder}/{TREE_FOLDER}", f"{folder}/root"
-        self._on_the_way = on_the_way
+        self._project, self._on_the_way = project, on_the_way
         self._forks = {str(parent) for point in _mount_points() for parent in Path(point).parents}
         """The folders that have a mount under them. An overlay would not show it."""
 
@@ -123,7 +127,8 @@ class _Mounts:
             return
         inner = {e.path for e in entries_of(folder) if e.is_dir(follow_symlinks=False)}
         inner |= {path for path in self._on_the_way if path != folder == os.path.dirname(path)}
-        if folder in self._on_the_way and os.access(folder, os.R_OK | os.W_OK):
+        is_wanted = folder in self._on_the_way or Path(folder).is_relative_to(self._project)
+        if is_wanted and os.access(folder, os.R_OK | os.W_OK):
             self._rebuild(folder)
         for path in sorted(inner.difference(_DEVICES)):
             self._cover(path)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
 import time
 from itertools import count
 from typing import Any
@@ -18,14 +19,15 @@ _LEAP_SECONDS = 3671.3
 """Enough to move the hours, the minutes and the seconds of any duration."""
 
 
-def skew_clocks() -> None:
-    readings = count(1)
+def skew_clocks(project: str) -> None:
+    readings, main = count(1), threading.get_ident()
 
     def skewed(real: Any, unit: float) -> Any:
         def clock() -> Any:
-            now = real()
-            if not is_own_file(sys._getframe(1).f_code.co_filename):
-                return now  # Libraries time their waits with it.
+            now, file = real(), sys._getframe(1).f_code.co_filename
+            is_own = file.startswith(project) and is_own_file(file)
+            if not is_own or threading.get_ident() != main:
+                return now  # Libraries and background threads time their waits with it.
             return type(now)(now + next(readings) * _LEAP_SECONDS * unit)
 
         return clock
