@@ -9,6 +9,7 @@ from itertools import permutations
 from dpfix.verify.rank_logs import LoaderPass, RankLog
 from dpfix.verify.usage import count
 
+_TOO_MANY_FOR_CHANCE = 6
 _SURELY_NO_REPLACEMENT = 14
 """Drawn with replacement from m samples, sqrt(14 m) all differ once in a thousand tries."""
 
@@ -17,6 +18,7 @@ def sample_faults(logs: Sequence[RankLog], original: RankLog | None) -> list[str
     """At most one, as the first explains the rest."""
     found = (
         *_in_loaders(logs, original),
+        *(_never_reshuffled(logs[0], original) if original else ()),
         *_trained_on_validation(logs),
         *(_repeated_rows(logs, original) if original else ()),
     )
@@ -63,6 +65,20 @@ def _in_loaders(logs: Sequence[RankLog], original: RankLog | None) -> Iterator[s
                     f"the ranks' shards overlap: {count(repeats, 'sample')} of {first.dataset} "
                     f"would be trained on again in one epoch, at {first.location}"
                 )
+
+
+def _never_reshuffled(log: RankLog, original: RankLog) -> Iterator[str]:
+    def repeats_its_order(first: LoaderPass, second: LoaderPass) -> bool:
+        return all(one == other for one, other in zip(first.indexes, second.indexes))
+
+    ours, theirs = (_passes(each, trained=True)[:2] for each in (log, original))
+    if len(ours) == len(theirs) == 2 and ours[0].location == ours[1].location:
+        is_long = len(ours[1].indexes) >= _TOO_MANY_FOR_CHANCE
+        if is_long and repeats_its_order(*ours) and not repeats_its_order(*theirs):
+            yield (
+                f"every epoch has the same batches, at {ours[1].location}, where one GPU shuffles "
+                "anew; call the sampler's set_epoch"
+            )
 
 
 def _repeats(passes: Sequence[LoaderPass]) -> int:

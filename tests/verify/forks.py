@@ -62,7 +62,7 @@ def best_protection():
 
 
 def launch(job):
-    return Launcher(_Processes(sys.executable), 300, Progress(io.StringIO()))(job)
+    return Launcher(_Processes(sys.executable), 120, Progress(io.StringIO()))(job)
 
 
 def _start(target, folder):
@@ -102,4 +102,5 @@ def _child(folder):
 
     torch.set_num_threads(1)
     multiprocessing.set_start_method(None, force=True)
+    multiprocessing.current_process()._config.pop("tempdir", None)  # The server's own.
     main(folder)

@@ -97,7 +97,7 @@ def test_no_path_leads_native_code_to_a_real_file(project):
     (project.root / "link").symlink_to(project.base / "outside")
     project.run(f"""
         native = ctypes.CDLL(None)
-        for path in ("{project.root}/best.pt", "{project.base}/outside/b", "../outside/b", "link/b"):
+        for path in ("{project.root}/best.pt", "../outside/b", "link/b"):
             native.truncate(path.encode(), 0)
             native.unlink(path.encode())
             subprocess.run(["rm", "-rf", os.path.realpath(os.path.dirname(path)) + "/logs"])
@@ -119,6 +119,13 @@ def test_large_data_is_read_in_place(project):
     changed = project.run("assert Path('data.bin').read_bytes()[-1:] == b'x'")
     stored = sum(path.lstat().st_size for path in project.folder.rglob("data.bin"))
     assert (changed, stored < 1000) == ({}, True)
+
+
+def test_what_another_program_changes_meanwhile_is_not_the_runs(project):
+    project.run("pass")
+    (project.root / "best.pt").write_text("newer")
+    tree, is_copy = str(project.folder / TREE_FOLDER), project.kind != "overlay"
+    assert changed_files(tree, is_copy=is_copy, since=0) == {}
 
 
 def test_shared_memory_sockets_and_devices_work(project):

@@ -87,7 +87,7 @@ SOUND = {
 FAULTY = {
     "one shard's score": (
         {"dist.all_reduce(total)": "pass"},
-        "each rank evaluates only its own shard, at script.py:32 script.py:38",
+        "each rank has one shard, at script.py:32 script.py:38",
     ),
     "padded evaluation": (
         {"[32, 8]": "[32, 7, 1]", "seen, held_out =": "seen, held_out, _ ="},
@@ -121,7 +121,7 @@ FAULTY = {
     ),
     "other buffers": (
         {
-            "    model = DDP(net)": "    net.register_buffer('b', torch.tensor(rank + 1.0).cuda())\n"
+            "    model = DDP(net)": "    net.register_buffer('b', rank * net[0].bias.data)\n"
             "    model = DDP(net, broadcast_buffers=False)"
         },
         "ranks 0 and 1 start with other values in Sequential.b",
@@ -129,6 +129,10 @@ FAULTY = {
     "the same dropout": (
         {"manual_seed(rank)": "manual_seed(5)"},
         "ranks 0 and 1 draw the same noise, in dropout at script.py:27",
+    ),
+    "one order in every epoch": (
+        {"sampler.set_epoch(epoch)": "sampler.set_epoch(epoch * (ranks == 1))"},
+        "every epoch has the same batches, at script.py:25",
     ),
     "a doubled batch": ({"16 // ranks": "8"}, "the whole batch has doubled"),
     "a weight outside": (

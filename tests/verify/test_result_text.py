@@ -47,6 +47,7 @@ def difference(whole, split, again=None, leeway=LEEWAY):
         ("\r1/2 [00:01<00:01, 1.5it/s]acc 0.5", None, "acc 0.5"),
         ("[train.py:40] acc 0.5", None, "[train.py:44] acc 0.5"),
         ("tensor(0.5, device='cuda:0', grad_fn=<Mean>)", None, "tensor(0.5, grad_fn=<Gather>)"),
+        ("wandb: rate ▁█▇", None, "wandb: rate ▁▂█"),
         ("acc 0.5", None, "rank 0 is connected\n[rank 0] acc 0.5"),
         ("done on 1 GPUs", None, "done on 2 GPUs"),
         ("#batch 8, 1 GPU\n#shuffled\nacc 0.5", None, "#batch 4, 2 GPU\n#sharded\nacc 0.5"),
@@ -110,6 +111,12 @@ def test_runs_that_stop_apart_are_compared_as_far_as_both_go():
 )
 def test_a_file_that_differs_is_named(original, ranks, expected):
     assert expected in difference(leaving(original), leaving(ranks))
+
+
+def test_each_rank_may_keep_a_log_of_its_own():
+    whole = leaving({"rank0.log": "acc 0.5"})
+    assert difference(whole, leaving({"rank0.log": "acc 0.5", "rank1.log": ""})) is None
+    assert difference(whole, leaving({"rank0.log": "", "rank1.log": "acc 0.5"}))
 
 
 def test_a_file_with_a_generated_name_is_still_compared():

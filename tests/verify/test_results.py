@@ -17,12 +17,12 @@ WRITERS = {
     "whole model": "model.module.fc.bias.data += score; torch.save(model, 'out')",
     "text": "log = open('out', 'w'); print(score, file=log)",
     "at exit": "import atexit; atexit.register(lambda: open('out', 'w').write(str(score)))",
-    "shell": "import os; os.system(f'echo {score} | gzip > out')",
-    "pickle": "import pickle, types; pickle.dump(types.SimpleNamespace(s=score), open('out', 'wb'))",
+    "shell": "import os; os.system(f'echo {score} > a && tar czf out a && rm a')",
+    "pickle": "import pickle; pickle.dump(KeyError(score), open('out', 'wb'))",
     "arrays": "import numpy; numpy.savez(open('out', 'wb'), scores=numpy.full(40, score))",
     "database": (
-        "import sqlite3\n"
-        "sqlite3.connect('out').executescript(f'create table t (a); insert into t values ({score})')"
+        "import sqlite3; database = sqlite3.connect('out')\n"
+        "database.executescript(f'create table t (a); insert into t values ({score})')"
     ),
     "safetensors": (
         "import safetensors.torch as st; st.save_file({'score': torch.tensor([score])}, 'out')"
@@ -57,7 +57,7 @@ def test_a_written_result_is_compared(verify, writer):
 def test_a_printed_result_is_compared(verify, printer):
     verdict = verify(HALVED, ending=SCORE + printer)
     assert (verdict.status, verdict.difference.kind) == ("failed", "printed")
-    assert verdict.difference.location == ("" if "open" in printer else "script.py:24")
+    assert verdict.difference.location == ("" if "open" in printer else "script.py:23")
 
 
 def test_times_and_generated_names_are_no_false_alarm(verify):
@@ -82,8 +82,8 @@ def test_a_file_that_cannot_be_read_decides_nothing(verify):
 
 
 def test_a_save_that_only_a_long_training_makes_is_not_claimed(verify):
-    ending = "if out.pow(2).mean() < 1e-3: torch.save(model.state_dict(), 'good.pt')"
-    verdict = verify(steps=120, ending=ending)
+    ending = "if model.module.fc.bias.min() > 3: torch.save(model.state_dict(), 'good.pt')"
+    verdict = verify(loss="-out.mean()", steps=50, ending=ending)
     assert verdict.reason.endswith("it did not reach the save of good.pt")
 
 
@@ -110,7 +110,7 @@ def test_the_error_behind_an_exit_is_named(verify):
     ending = "try: torch.ones(2) + torch.ones(2).cuda()\nexcept Exception: raise SystemExit(1)"
     after = verify(ending=ending).after
     assert "same device" in after.error and after.error.endswith("(then SystemExit: 1)")
-    assert after.location == "script.py:23"
+    assert after.location == "script.py:22"
 
 
 @pytest.fixture(params=["overlay", "landlock", "none"])

@@ -115,8 +115,9 @@ def current_location() -> str:
 
 
 def own_location() -> str:
-    """The same, but not in an installed package."""
-    frame = next((f for f in user_frames() if is_own_file(f.f_code.co_filename)), None)
+    """The same, but not in an installed package, and in the working folder if it can be."""
+    frames = [frame for frame in user_frames() if is_own_file(frame.f_code.co_filename)]
+    frame = min(frames, key=lambda f: not f.f_code.co_filename.startswith(_START), default=None)
     return shortened(f"{frame.f_code.co_filename}:{frame.f_lineno}") if frame else ""
 
 

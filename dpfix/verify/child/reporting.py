@@ -11,6 +11,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
 from dpfix.verify.child import one_model
 from dpfix.verify.child.answers import replay_answers
 from dpfix.verify.child.gpus import provide_gpus
@@ -78,16 +80,19 @@ def _follow_workers(job: Job, kind: GpuKind, folder: Path) -> None:
         on_joining_a_group(before=refuse_a_fork)
 
 
-def join(worker: int, folder_name: str, kind: GpuKind) -> None:
+def join(worker: int, folder_name: str, kind: GpuKind, may_be_a_rank: bool = True) -> None:
     """Sets up a process that the script has spawned, before that loads any of the user's code."""
     folder = Path(folder_name)
     job = adapt_to_scratch_tree(Job.load(folder / JOB_FILE))
     sources = Sources(job.patched)
     sources.intercept_imports()
     sources.intercept_main()
+    prepare_spawned_workers(join, (folder_name, kind, False))
     if not job.by_step:
         return
     provide_gpus(kind, job.gpus, allow_mixing=job.role == "record-whole")
+    if not may_be_a_rank:
+        return
     if job.rank:
         on_joining_a_group(before=lambda: _refuse_to_be_a_rank(job, folder))
         return
@@ -97,7 +102,7 @@ def join(worker: int, folder_name: str, kind: GpuKind) -> None:
 
     def become_a_rank(rank: int, ranks: int) -> None:
         own = rank_folder(folder, rank)
-        if own.exists():  # It has left one group for another.
+        if own.exists():  # It is one already.
             return
         own.mkdir()
         ranked = replace(job, rank=Rank(rank, folder_name), gpus=ranks)
@@ -110,7 +115,13 @@ def join(worker: int, folder_name: str, kind: GpuKind) -> None:
 
         multiprocessing.util.Finalize(None, end, exitpriority=0)
 
+    def become_the_only_rank(*registered: object) -> None:
+        if not multiprocessing.current_process().daemon:  # A loader's worker is one.
+            become_a_rank(0, 1)
+
     on_joining_a_group(after=become_a_rank)
+    if job.gpus == 1:  # A lone worker need not join a group. It shows itself by making a weight.
+        register_module_parameter_registration_hook(become_the_only_rank)
 
 
 def _refuse_to_be_a_rank(job: Job, folder: Path) -> None:

@@ -19,7 +19,7 @@ from typing import Any
 from dpfix.verify.isolation import syscalls
 from dpfix.verify.isolation.stocking import SmallCopies, entries_of, small_folders, with_parents
 from dpfix.verify.isolation.syscalls import BIND, PRIVATE, RECURSIVE, mount
-from dpfix.verify.isolation.tree import TREE_FOLDER
+from dpfix.verify.isolation.tree import TREE_FOLDER, mark_as_stocked
 
 _DEVICES = ("/dev", "/proc", "/sys")
 _SHARED_MEMORY = "/dev/shm"
@@ -44,6 +44,7 @@ def enter(folder: str, workspace: str, project: str, named: Iterable[str]) -> No
         _stock_what_others_own(tree, project)
         _unshare_users()
     _Mounts(folder, project, on_the_way).build(workspace)
+    mark_as_stocked(tree)
     os.chroot(root)
     os.chdir(start)
     if not is_privileged:

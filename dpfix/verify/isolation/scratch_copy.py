@@ -16,7 +16,7 @@ from dpfix.verify.isolation.stocking import (
     small_folders,
     with_parents,
 )
-from dpfix.verify.isolation.tree import COPY_VARIABLE, TREE_FOLDER, seen_name
+from dpfix.verify.isolation.tree import COPY_VARIABLE, TREE_FOLDER, mark_as_stocked, seen_name
 
 _NAMES_A_FOLDER = re.compile(r"(?!PYTHON)(\w+_)?(HOME|CACHE|DIR|PWD)|MPLCONFIGDIR")
 
@@ -27,6 +27,7 @@ def enter(folder: str, project: str) -> None:
     for path in stocked:
         for step in with_parents(path):
             _expand(tree, step, copies if step in stocked else None)
+    mark_as_stocked(tree)
     os.chdir(tree + start)
     os.environ[COPY_VARIABLE] = tree
     for name, value in os.environ.items():

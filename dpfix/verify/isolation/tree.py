@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import stat
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +12,7 @@ from pathlib import Path
 TREE_FOLDER = "files"
 COPY_VARIABLE = "DPFIX_SCRATCH_COPY"
 """Holds the tree's path where the script works in a copy, and so sees other paths than ours."""
+_CLOCK_TICK_SECONDS = 0.01
 
 
 def real_name(path: str) -> str:
@@ -21,6 +23,12 @@ def real_name(path: str) -> str:
 def seen_name(path: str) -> str:
     """The script's name for an absolute path."""
     return os.environ.get(COPY_VARIABLE, "") + real_name(path)
+
+
+def mark_as_stocked(tree: str) -> None:
+    """What is in the tree by now is no change, even if some program then changes its original."""
+    Path(f"{tree}.stocked").touch()
+    time.sleep(_CLOCK_TICK_SECONDS)
 
 
 def changed_files(tree: str, *, is_copy: bool, since: float) -> dict[str, str | None]:
@@ -39,14 +47,18 @@ def changed_files(tree: str, *, is_copy: bool, since: float) -> dict[str, str | 
                 yield from walk(path, is_whole)
             elif stat.S_ISCHR(own.st_mode):  # An overlay's mark for a removed file.
                 yield path, None
-            elif not _is_unchanged(tree, path, own):
-                yield path, tree + path
+            elif own.st_ctime_ns > stocked or not os.path.lexists(path):
+                if not _is_unchanged(tree, path, own):
+                    yield path, tree + path
         for name in _names_in(f"{folder}/") - names if is_whole else ():
             with suppress(OSError):
                 if os.lstat(f"{folder}/{name}").st_ctime < since:
                     yield f"{folder}/{name}", None
 
-    return dict(sorted(walk("", is_copy))) if os.path.isdir(tree) else {}
+    if not os.path.exists(f"{tree}.stocked"):
+        return {}
+    stocked = os.stat(f"{tree}.stocked").st_ctime_ns
+    return dict(sorted(walk("", is_copy)))
 
 
 def _names_in(folder: str) -> set[str]:

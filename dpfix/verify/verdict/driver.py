@@ -106,7 +106,8 @@ class _Verification:
                 raise StopError("untested", _UNREPEATABLE)
             found = self._compare_results(pair, again)
         if first := found.first:
-            self._verdict.difference = replace(first, cause=self._strategy.result_cause(pair))
+            cause = "" if found.lacks_a_twin else self._strategy.result_cause(pair)
+            self._verdict.difference = replace(first, cause=cause)
         self._verdict.results = found
         self._verdict.warnings += found.warnings
         if first:
@@ -138,14 +139,15 @@ class _Verification:
             project = self._program.patched.project
             return {_kind(name): name for name, path in left if not is_temporary(path, project)}
 
-        if before.status != "passed" or before.stopped or after.stopped:
+        if before.stopped or after.stopped:
             return
         recorded, own = by_kind(pair.whole), by_kind(after)
-        for kind, name in by_kind(before).items():
+        expected = by_kind(before) if before.status == "passed" else {}
+        for kind, name in {**own, **expected}.items():
             if kind and kind not in recorded:
                 if kind not in own:
                     self._program.fail(f"it leaves no file like {name}")
-                if not pair.whole.stopped:
+                if not pair.whole.stopped and kind not in by_kind(pair.split):
                     self._verdict.not_reached.append(f"the save of {name}")
 
     def _note_what_was_not_reached(self, pair: Pair) -> None:

@@ -44,10 +44,13 @@ def unsteady_evaluation(pair: Pair) -> str:
 
 
 def sharded_evaluation(logs: Sequence[RankLog]) -> str:
+    """Only a guess, as the difference need not come from an evaluation."""
     if padding := padded_evaluation(logs):
-        return padding
+        return f"if this comes from an evaluation: {padding}"
     if sharded := shared_out(logs, trained=False):
-        return f"each rank evaluates only its own shard, at {sharded[0].location}"
+        return (
+            f"if this comes from an evaluation: each rank has one shard, at {sharded[0].location}"
+        )
     return ""
 
 

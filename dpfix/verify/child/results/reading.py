@@ -8,6 +8,7 @@ import os
 import shutil
 import sqlite3
 import struct
+import tarfile
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterator
@@ -73,14 +74,24 @@ def _archive(path: str) -> WrittenFile:
             return _values(torch.jit.load(path, "cpu").state_dict())  # type: ignore[no-untyped-call]
         if "data.pkl" in names:
             return _values(unpickling.load_checkpoint(path, mmap=True))
-        whole = WrittenFile()
-        for name in archive.namelist():
-            if not name.endswith(("/", ".py")):
-                part = _unpacked(archive.open(name), path)
-                whole.lines += part.lines
-                whole.values.update({f"{name}:{key}": item for key, item in part.values.items()})
-                whole.digest += part.digest
-        return whole
+        return _members(((name, archive.open(name)) for name in archive.namelist()), path)
+
+
+def _tar(path: str) -> WrittenFile:
+    with tarfile.open(path) as archive:
+        files = sorted((member for member in archive if member.isfile()), key=lambda m: m.name)
+        return _members(((member.name, archive.extractfile(member)) for member in files), path)
+
+
+def _members(streams: Iterator[tuple[str, Any]], path: str) -> WrittenFile:
+    whole = WrittenFile()
+    for name, stream in streams:
+        if not name.endswith(("/", ".py")):
+            part = _unpacked(stream, path)
+            whole.lines += part.lines
+            whole.values.update({f"{name}.{key}": item for key, item in part.values.items()})
+            whole.digest += part.digest
+    return whole
 
 
 def _unpacked(stream: Any, beside: str) -> WrittenFile:
@@ -157,6 +168,7 @@ def _hdf5(path: str) -> WrittenFile:
 
 _FORMATS: list[tuple[int, bytes | tuple[bytes, ...], Callable[[str], WrittenFile]]] = [
     (0, b"PK\3\4", _archive),
+    (257, b"ustar", _tar),
     (0, b"\x93NUMPY", _array),
     (4, b"\0\0\0\0{", lambda p: _values(import_module("safetensors.torch").load_file(p))),
     (0, (b"\x80\2", b"\x80\3", b"\x80\4", b"\x80\5"), _pickles),

@@ -1,11 +1,13 @@
 """Finds the first difference in what two runs print, and in the files that they leave."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import takewhile, zip_longest
 
 from dpfix.verify.aftermath import is_temporary
 from dpfix.verify.results import Results, TextLine, WrittenFile
+from dpfix.verify.usage import count
 from dpfix.verify.verdict.compare import Difference
 from dpfix.verify.verdict.results.lines import (
     Leeway,
@@ -19,6 +21,8 @@ from dpfix.verify.verdict.results.parsing import Parsed, shown
 from dpfix.verify.verdict.results.values import value_difference
 from dpfix.verify.verdict.results.variation import Variation, by_shape
 
+_OF_ANOTHER_RANK = re.compile(r"rank[\W_]?0*[1-9]", re.IGNORECASE)
+
 
 @dataclass
 class ResultComparison:
@@ -26,6 +30,8 @@ class ResultComparison:
     files: list[str] = field(default_factory=list)
     printed: Difference | None = None
     written: Difference | None = None
+    lacks_a_twin: bool = False
+    """The first difference is a file that only one of the runs leaves."""
     unreadable: list[str] = field(default_factory=list)
     """Files whose bytes differ, in a form that cannot be read."""
     varying: list[str] = field(default_factory=list)
@@ -139,7 +145,10 @@ class _Files:
             if shape in variation.irregular:
                 self._found.varying.append(expected[shape][0].line.text)
                 continue
-            ours, theirs = expected.get(shape, []), actual.get(shape, [])
+            ours = expected.get(shape, [])
+            theirs = [
+                name for name in actual.get(shape, []) if not self._is_a_ranks_own(name, ours)
+            ]
             for old, twin, new in zip_longest(ours, repeated.get(shape, []), theirs):
                 if old and new and numbers.agree(old, new):
                     yield from self._in_content(old.line.text, twin.line.text, new.line.text)
@@ -150,8 +159,19 @@ class _Files:
                 verb = "does not remove" if name in whole.removed else "removes"
                 yield Difference("file", 0, f"{verb} {name}")
 
+    def _is_a_ranks_own(self, name: Parsed, expected: list[Parsed]) -> bool:
+        """As `rank1.log` is, beside the `rank0.log` that is compared."""
+        text = name.line.text
+        is_own = bool(expected and _OF_ANOTHER_RANK.search(text)) and not any(
+            _OF_ANOTHER_RANK.search(other.line.text) for other in expected
+        )
+        if is_own:
+            self._found.warnings.append(f"{text} is another rank's, and was not compared")
+        return is_own
+
     def _in_name(self, old: Parsed | None, new: Parsed | None) -> Difference:
         expected, actual = (name.line.text if name else "" for name in (old, new))
+        self._found.lacks_a_twin = not (old and new) and not self._found.printed
         if not actual:
             return Difference("file", 0, f"does not leave {expected}")
         text = f"leaves {actual} in place of {expected}" if expected else f"also leaves {actual}"
@@ -162,11 +182,13 @@ class _Files:
         old, twin, new = (run.files[own] for run, own in runs)
         lines = [_marked(run.files[own], run.setup.get(own, b"")) for run, own in runs]
         leeway, found = self._leeway, self._found
-        if leeway.is_complete or old.lines:
+        if (leeway.is_complete or old.lines) and old.digest == twin.digest:
             found.files.append(name)
         text = ""
         if mismatch := _text_mismatch(lines[0], lines[1], lines[2], leeway, is_a_file=True):
             text = f"it {mismatch.describe('has', 'lacks')}"
+            own, whole = (sum(bool(line.text) for line in file.lines) for file in (new, old))
+            text += f", and {count(own, 'line')} for {whole}" * (own != whole)
         elif leeway.is_complete:
             tolerance, new_keys = 2 * leeway.tolerance, leeway.has_new_keys
             text = value_difference(

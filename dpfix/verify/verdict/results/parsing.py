@@ -9,7 +9,7 @@ SLOT = "\0"
 """Stands for a number in a shape."""
 
 _ESCAPES = re.compile(r"\x1b\[[\d;?]*[A-Za-z]|[\0\x08]")
-_PROGRESS_BAR = re.compile(r"^.*\[\d+:\d\d(:\d\d)?[<,].*?(/s|s/\w+)(, [^\]]*)?\]|^.*━.*")
+_PROGRESS_BAR = re.compile(r"^.*\[\d+:\d\d(:\d\d)?[<,].*?(/s|s/\w+)(, [^\]]*)?\]|^.*━.*|^wandb:.*")
 _NO_RESULT = re.compile(
     r"""
     \d{4}[-/]\d\d[-/]\d\d | \d+:\d\d:\d\d([.,]\d+)? | (?<![\d.])1\d{9}(?!\d)   # dates and times
@@ -31,7 +31,7 @@ class Parsed:
 
 
 def shown(text: str) -> str:
-    """What stays of a line on a terminal, without a progress bar."""
+    """What stays of a line on a terminal, without a progress bar or wandb's own remarks."""
     last = _ESCAPES.sub("", text).rstrip().rpartition("\r")[2]
     return _PROGRESS_BAR.sub("", last).strip()
 
