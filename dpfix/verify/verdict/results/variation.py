@@ -1,9 +1,8 @@
 """Learns, from two runs of the original, which text changes from run to run."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from difflib import SequenceMatcher
 
 from dpfix.verify.results import TextLine
 from dpfix.verify.verdict.results.parsing import SLOT, Parsed, comparable, parse
@@ -72,19 +71,30 @@ def _without_twin(lines: list[Parsed], others: list[Parsed]) -> list[str]:
 def _pattern(text: str, candidates: list[str]) -> re.Pattern[str] | None:
     """Matches the text, and any other words where the most similar candidate has others."""
     fields = _FIELD.findall(text)
-    if len(fields) > _MOST_FIELDS:
+
+    def likeness(other: list[str]) -> float:
+        return 2 * (Counter(fields) & Counter(other)).total() / (len(fields) + len(other))
+
+    twin = max(map(_FIELD.findall, candidates), key=likeness, default=[])
+    if max(len(fields), len(twin)) > _MOST_FIELDS or likeness(twin) < _LEAST_LIKENESS:
         return None
-    matchers = (SequenceMatcher(None, fields, _FIELD.findall(other)) for other in candidates)
-    best = max(matchers, key=SequenceMatcher.ratio, default=None)
-    if best is None or best.ratio() < _LEAST_LIKENESS:
-        return None
-    parts = []
-    for change, start, end, _, _ in best.get_opcodes():
-        if change != "equal":
-            parts.append("(.*?)")
-        else:
-            parts += [_NUMBER.sub(r"[\\d.]+", _escaped(field)) for field in fields[start:end]]
+    parts, expected = [], (0, 0)
+    for ours, theirs in [*_in_common(fields, twin), (len(fields), len(twin))]:
+        parts += ["(.*?)"] * ((ours, theirs) != expected)
+        parts += [_NUMBER.sub(r"[\\d.]+", _escaped(field)) for field in fields[ours : ours + 1]]
+        expected = (ours + 1, theirs + 1)
     return re.compile(r"\s*".join(["", *parts, ""]))
+
+
+def _in_common(one: list[str], other: list[str]) -> tuple[tuple[int, int], ...]:
+    """The places, in both, of a longest common subsequence."""
+    row: list[tuple[tuple[int, int], ...]] = [()] * (len(other) + 1)
+    for ours, field in enumerate(one):
+        above, row = row, [()]
+        for theirs, twin in enumerate(other):
+            matched = (*above[theirs], (ours, theirs)) if field == twin else ()
+            row.append(max(above[theirs + 1], row[theirs], matched, key=len))
+    return row[-1]
 
 
 def _escaped(field: str) -> str:
