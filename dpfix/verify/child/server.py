@@ -39,7 +39,7 @@ def serve(requests_fd: int, replies_fd: int) -> str:
                 print(current.child, file=replies)
                 print(os.waitstatus_to_exitcode(os.waitpid(current.child, 0)[1]), file=replies)
                 current.child = 0
-    return current.tidy()
+        return current.tidy()  # Before the pipes close, which fails once dpfix is gone.
 
 
 class _Current:
@@ -47,6 +47,7 @@ class _Current:
 
     child = 0
     workspace = ""
+    _tidying = _thread.allocate_lock()
 
     def end_with_dpfix(self, dpfix: int) -> None:
         while os.getppid() == dpfix:
@@ -54,6 +55,7 @@ class _Current:
         self.tidy()
 
     def tidy(self) -> NoReturn:
+        self._tidying.acquire()  # Both threads may get here, and the first ends the process.
         if self.child:
             with suppress(ProcessLookupError):
                 os.killpg(self.child, signal.SIGKILL)
