@@ -10,9 +10,8 @@ from pathlib import Path
 
 from dpfix.verify.isolation.tree import TREE_FOLDER, changed_files
 from dpfix.verify.protocol import Job, Report, rank_folder
-from dpfix.verify.results import TextLine, transcript_name
+from dpfix.verify.results import STREAMS, TextLine, transcript_name
 
-_STREAMS = {1: "stdout", 2: "stderr"}
 _CACHE_VARIABLES = ("XDG_CACHE_HOME", "XDG_CONFIG_HOME", "HF_HOME", "TORCH_HOME", "MPLCONFIGDIR")
 _TOOLS_OWN = {"__pycache__", ".git", "wandb"}
 """wandb keeps a diary of its own work. The numbers that it is given count as printed."""
@@ -66,7 +65,7 @@ def _is_result(path: str, job: Job) -> bool:
 def _printed(folder: Path, rank: int) -> Iterator[TextLine]:
     """Without the lines of forward, which each GPU prints for its own samples."""
     marks = [json.loads(line) for line in _whole_lines(folder / transcript_name("marks", rank))]
-    for stream, name in _STREAMS.items():
+    for stream, name in STREAMS.items():
         setup = min(
             (m["setup"] for m in marks if m["stream"] == stream and "setup" in m), default=-1
         )

@@ -109,16 +109,17 @@ def _trained_on_validation(logs: Sequence[RankLog]) -> Iterator[str]:
 
 def _repeated_rows(logs: Sequence[RankLog], original: RankLog) -> Iterator[str]:
     """For batches that no loader indexes: the ranks repeat rows sooner than the original does."""
+    ranks = [_rows_by_step(log) for log in logs]
     for model, steps in _rows_by_step(original).items():
         seen: set[float] = set()
         epoch = []
         for step, rows in steps.items():
-            if len(seen | set(rows)) < len(seen) + len(rows):
+            if len(set(rows) - seen) < len(rows):
                 break
             seen.update(rows)
             epoch.append(step)
         distinct = len({row for rows in steps.values() for row in rows})
-        own = [_rows_by_step(log)[model] for log in logs]
+        own = [rank[model] for rank in ranks]
         shares = [{row for step in epoch for row in rows.get(step, ())} for rows in own]
         repeats = sum(map(len, shares)) - len(set().union(*shares))
         is_shared_out = any(share != shares[0] for share in shares)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from dpfix.verify.records import Contents
 
+STREAMS = {1: "stdout", 2: "stderr"}
 MILESTONES = EPOCH_END, EVALUATION, SAVE = "the last batch of an epoch", "an evaluation", "a save"
 
 

@@ -15,7 +15,7 @@ from types import CodeType, ModuleType
 
 from dpfix.verify.child.errors import SetupError
 from dpfix.verify.child.survey.surveyor import Surveyor
-from dpfix.verify.isolation.tree import real_name, seen_name
+from dpfix.verify.isolation.tree import real_name, resolved_name, seen_name
 from dpfix.verify.protocol import Job
 from dpfix.verify.virtual.placement import is_user_file
 
@@ -32,7 +32,7 @@ class Sources:
 
         def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
             # A patched file must neither read nor write the bytecode cache.
-            real_path = _real_path(loader.path)
+            real_path = resolved_name(loader.path)
             is_copied = real_name(loader.path) != loader.path and "-packages" not in real_path
             is_surveyed = self.surveyor and self.surveyor.covers(real_path)
             if real_path in self.patched or is_copied or is_surveyed:
@@ -100,7 +100,7 @@ class Sources:
 
     def _compile(self, path: str) -> CodeType:
         """The code names the user's own file, even if it was read from a copy."""
-        real_path, name = _real_path(path), real_name(path)
+        real_path, name = resolved_name(path), real_name(path)
         self.imported.append(real_path)
         if real_path in self.patched:
             source = self.patched[real_path]
@@ -114,10 +114,6 @@ class Sources:
         return compile(source, name, "exec", dont_inherit=True)
 
 
-def _real_path(path: str) -> str:
-    return real_name(os.path.realpath(path))
-
-
 class _MissingFiles:
     """Finds the modules of an earlier revision that have since been moved or deleted."""
 
@@ -128,7 +124,7 @@ class _MissingFiles:
         self, name: str, path: Sequence[str] | None, target: object = None
     ) -> ModuleSpec | None:
         for folder in sys.path if path is None else path:
-            stem = os.path.join(_real_path(folder), name.rpartition(".")[2])
+            stem = os.path.join(resolved_name(folder), name.rpartition(".")[2])
             for file in (os.path.join(stem, "__init__.py"), f"{stem}.py"):
                 if file in self.paths:
                     return importlib.util.spec_from_file_location(name, seen_name(file))

@@ -20,6 +20,11 @@ def real_name(path: str) -> str:
     return path.removeprefix(os.environ.get(COPY_VARIABLE, ""))
 
 
+def resolved_name(path: str) -> str:
+    """The same, with every link followed."""
+    return real_name(os.path.realpath(path))
+
+
 def seen_name(path: str) -> str:
     """The script's name for an absolute path."""
     return os.environ.get(COPY_VARIABLE, "") + real_name(path)

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from dpfix.verify.child.failures import own_location
 from dpfix.verify.child.writes import Write, on_write
-from dpfix.verify.isolation.tree import real_name
+from dpfix.verify.isolation.tree import resolved_name
 from dpfix.verify.rank_logs import RankLog
 from dpfix.verify.virtual.placement import user_frames
 
@@ -20,7 +20,7 @@ _CACHE_VARIABLES = ("XDG_CACHE_HOME", "MPLCONFIGDIR")
 
 def log_writes(log: RankLog, own_folder: str) -> None:
     def note(write: Write) -> None:
-        path = real_name(os.path.realpath(write.path))
+        path = resolved_name(write.path)
         if write.kind == "entry" or write.is_raw or path.startswith((own_folder, *_NOT_RESULTS)):
             return
         if not _is_a_cache(path):
@@ -35,7 +35,7 @@ def meeting_file() -> str:
     store: Any = dist.distributed_c10d._get_default_store()
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
-    return real_name(os.path.realpath(store.path)) if hasattr(store, "path") else ""
+    return resolved_name(store.path) if hasattr(store, "path") else ""
 
 
 def _is_a_cache(file: str) -> bool:
@@ -43,7 +43,7 @@ def _is_a_cache(file: str) -> bool:
     if "__pycache__" in file:
         return True
     folders = [*map(os.path.expanduser, _CACHES), *map(os.environ.get, _CACHE_VARIABLES)]
-    if not any(file.startswith(real_name(os.path.realpath(f)) + os.sep) for f in folders if f):
+    if not any(file.startswith(resolved_name(f) + os.sep) for f in folders if f):
         return False
     writer = next(user_frames(), None)
     return writer is not None and "-packages" in writer.f_code.co_filename

@@ -18,8 +18,7 @@ def gather_reports(
     """
     hang, pulses = board.hang(), board.pulses()
     files = [rank_folder(board.folder, rank) / REPORT_FILE for rank in range(ranks or len(pulses))]
-    ready = {rank: file for rank, file in enumerate(files) if file.exists()}
-    reports = {rank: Report.load(file) for rank, file in ready.items()}
+    reports = {rank: Report.load(file) for rank, file in enumerate(files) if file.exists()}
     imported = sorted({path for report in reports.values() for path in report.imported})
     stuck = {rank for rank, pulse in enumerate(board.pulses()) if pulse.stuck}
 

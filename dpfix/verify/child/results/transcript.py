@@ -13,9 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from dpfix.verify.child.failures import own_location
-from dpfix.verify.results import transcript_name
+from dpfix.verify.results import STREAMS, transcript_name
 
-_STREAMS = {1: "stdout", 2: "stderr"}
 _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 
 
@@ -25,7 +24,7 @@ class Transcript:
         """Gives the `step`, and whether the thread is `in_forward`."""
         self._marks = os.open(folder / transcript_name("marks", rank), _APPEND)
         flush_output()
-        for number, name in _STREAMS.items():
+        for number, name in STREAMS.items():
             file = os.open(folder / transcript_name(name, rank), _APPEND)
             os.dup2(file, number)
             os.close(file)
@@ -36,7 +35,7 @@ class Transcript:
 
     def end_setup(self) -> None:
         flush_output()
-        for number in _STREAMS:
+        for number in STREAMS:
             with suppress(OSError):
                 self._mark(stream=number, setup=os.fstat(number).st_size)
 

@@ -62,10 +62,11 @@ def first_mismatch(
 ) -> Mismatch | None:
     """A line with new wording is no difference: a migration may say what it does."""
     ours = [line for line in variation.parsed(expected) if line.shape not in variation.irregular]
-    everything = _without_prefixes(variation.parsed(actual), {line.shape for line in ours})
     shapes = {line.shape for line in ours}
+    everything = _without_prefixes(variation.parsed(actual), shapes)
     theirs = [line for line in everything if line.shape in shapes]
-    new = [line for line in everything if line.shape not in shapes | variation.irregular]
+    known = shapes | variation.irregular
+    new = [line for line in everything if line.shape not in known]
     if not leeway.is_complete:
         shapes = {line.shape for line in theirs}
         ours = [line for line in ours if line.shape in shapes]
