@@ -8,6 +8,8 @@ from dpfix.verify.records import Contents
 
 STREAMS = {1: "stdout", 2: "stderr"}
 MILESTONES = EPOCH_END, EVALUATION, SAVE = "the last batch of an epoch", "an evaluation", "a save"
+RANDOM_STATE, LONG_BYTES, CUT_OFF = "a random state", "bytes with digest ", "cut off, with digest "
+"""What stands for such a value of a file. The digest after `CUT_OFF` is the whole file's."""
 
 
 @dataclass(frozen=True)

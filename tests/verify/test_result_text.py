@@ -1,5 +1,9 @@
 """Printed lines and written files: which differences count, and which are noise."""
 
+import pickle
+import random
+from dataclasses import replace
+
 import pytest
 
 from dpfix.verify.records import Sketch
@@ -136,3 +140,144 @@ def test_saved_options_may_name_the_gpus():
         return leaving({"m.pt": {"args.batch": Sketch((), [8 / gpus]), "distributed": mode}})
 
     assert difference(saved(1, "no"), saved(2, "yes")) is None
+
+
+def compared(whole, split, again=None, leeway=LEEWAY):
+    return compare_results(whole, again or whole, split, leeway, "/p")
+
+
+def scalars(**held):
+    values = {k: repr(v) if isinstance(v, str) else Sketch((), [v]) for k, v in held.items()}
+    return leaving({"m.pt": values})
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def pickled(torch, tmp_path):
+    from dpfix.verify.child.results.reading import read_file
+
+    def run(value):
+        (tmp_path / "m.pt").write_bytes(pickle.dumps(value))
+        return Results(left={"m.pt": "/p/m.pt"}, files={"m.pt": read_file(str(tmp_path / "m.pt"))})
+
+    return run
+
+
+def nested(value, depth=50):
+    return nested([value], depth - 1) if depth else value
+
+
+@pytest.mark.parametrize(
+    "hide", [nested, lambda word: ["a"] * 200_000 + [word], lambda word: bytes(100) + word.encode()]
+)
+def test_what_is_too_large_to_read_must_have_the_same_bytes(pickled, hide):
+    whole = pickled(hide("cat"))
+    assert compared(whole, pickled(hide("cat"))).is_clean
+    found = compared(whole, pickled(hide("dog")))
+    assert found.unreadable and not found.first
+
+
+def test_a_time_does_not_excuse_what_is_cut_off(pickled):
+    runs = [pickled([time, nested(word)]) for time, word in enumerate(["cat", "dog", "cat"])]
+    assert compared(*runs).unreadable
+
+
+def test_a_file_that_is_cut_off_elsewhere_lacks_nothing(pickled, monkeypatch):
+    monkeypatch.setattr("dpfix.verify.child.results.flattening._MOST_LEAVES", 1)
+    found = compared(pickled({"a": 1, "b": 2}), pickled({"b": 2, "a": 1}))
+    assert found.unreadable and not found.first
+
+
+def test_an_object_that_holds_itself_is_read_whole(pickled):
+    def saved(score):
+        error = KeyError(score)
+        error.owner = error
+        return pickled(error)
+
+    assert compared(saved(0.5), saved(0.5000001)).is_clean
+
+
+@pytest.mark.parametrize(
+    "hold", [lambda n: bytearray([n]), lambda n: n * 1j, lambda n: {KeyError(): n, KeyError(): 0}]
+)
+def test_no_value_is_dropped(pickled, hold):
+    assert difference(pickled(hold(1)), pickled(hold(2)))
+
+
+@pytest.mark.parametrize(
+    ("runs", "expected"),
+    [
+        ([scalars(acc=n, epoch=1) for n in (0.1, 0.2, 0.3)], "acc in m.pt"),
+        ([leaving({"p.csv": f"7,{n}"}) for n in (1, 2, 3)], 'part of "7,1" in p.csv'),
+        ([leaving({"p": f"it is a {w}"}) for w in "xyz"], 'part of "it is a x" in p'),
+        ([leaving({f"acc{n}": ""}) for n in (1, 2, 3)], "the name of acc1"),
+        ([printing(f"it is a {w}") for w in "xyz"], 'part of "it is a x"'),
+        ([printing(f"#mean {n}") for n in (1, 5, 9)], 'part of "mean 1"'),
+    ],
+)
+def test_what_the_original_does_not_repeat_is_named(runs, expected):
+    found = compared(*runs)
+    assert (found.first, found.varying) == (None, [expected])
+
+
+NEW_KEYS = replace(LEEWAY, has_new_keys=True)
+MOMENTS = [leaving({"m.pt": {"state.0.exp_avg": Sketch((1,), [n])}}) for n in (1, 2)]
+
+
+@pytest.mark.parametrize(
+    ("whole", "split", "leeway", "expected"),
+    [
+        (printing("#mean 0.31"), printing("#mean 0.27"), NEW_KEYS, '"mean 0.31"'),
+        (printing("#processed 70"), printing("#processed 9"), LEEWAY, '"processed 70"'),
+        (printing("#mean 0.31"), printing("#mean nan"), LEEWAY, '"mean 0.31"'),
+        (scalars(a=1, best=2), scalars(a=1), NEW_KEYS, "best"),
+        (scalars(a=1), scalars(a=1, best=2), LEEWAY, "best"),
+        (scalars(**{"args.seen": 9}), scalars(**{"args.seen": 2}), LEEWAY, "args.seen"),
+        (scalars(n_gpu=1), scalars(n_gpu=2), LEEWAY, "n_gpu"),
+        (scalars(local_rank=-1), scalars(local_rank=0), LEEWAY, "local_rank"),
+        (scalars(device="cuda"), scalars(device="cuda:0"), LEEWAY, "device"),
+        (scalars(batch_per_gpu=8), scalars(batch_per_gpu=4), LEEWAY, "batch_per_gpu"),
+        (*MOMENTS, LEEWAY, "state.*.exp_avg"),
+        (scalars(a=1), scalars(a=2), replace(LEEWAY, is_complete=False), "m.pt"),
+    ],
+)
+def test_a_difference_that_is_excused_is_named(whole, split, leeway, expected):
+    found = compared(whole, split, leeway=leeway)
+    assert found.first is None and expected in found.warnings[0]
+    assert compared(whole, whole, leeway=replace(leeway, is_complete=True)).is_clean
+
+
+@pytest.mark.parametrize(
+    ("key", "old", "new"),
+    [("correct_on_gpu", 8, 4), ("device_class", "cat", "dog"), ("median_rank", 3, 17)],
+)
+def test_a_result_may_have_a_name_like_a_setting(key, old, new):
+    assert key in difference(scalars(**{key: old}), scalars(**{key: new}))
+
+
+@pytest.mark.parametrize("length", [16, 5056])
+def test_labels_are_no_random_state(pickled, torch, length):
+    assert difference(*(pickled(torch.full([length], n, dtype=torch.uint8)) for n in (0, 1)))
+
+
+def test_random_states_are_named(pickled, torch):
+    numpy = pytest.importorskip("numpy")
+
+    def saved(seed):
+        states = {
+            "a": torch.Generator().manual_seed(seed).get_state(),
+            "b": random.Random(seed).getstate(),
+            "c": numpy.random.RandomState(seed).get_state(),
+            "d": numpy.random.default_rng(seed).bit_generator.state,
+        }
+        return pickled(states)
+
+    found = compared(saved(0), saved(1))
+    assert (found.first, found.warnings) == (
+        None,
+        ["not compared in m.pt, as random states: a, b, c, d"],
+    )

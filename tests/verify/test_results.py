@@ -81,6 +81,12 @@ def test_a_file_that_cannot_be_read_decides_nothing(verify):
     assert (verdict.status, verdict.results.unreadable) == ("untested", ["out"])
 
 
+def test_the_gpus_random_states_are_named_and_pass(verify):
+    verdict = verify(ending="torch.save({'rng': torch.cuda.get_rng_state_all()}, 'out')")
+    assert verdict.status == "passed", verdict.reason
+    assert verdict.warnings == ["not compared in out, as random states: rng.*"]
+
+
 def test_a_save_that_only_a_long_training_makes_is_not_claimed(verify):
     ending = "if model.module.fc.bias.min() > 3: torch.save(model.state_dict(), 'good.pt')"
     verdict = verify(loss="-out.mean()", steps=50, ending=ending)

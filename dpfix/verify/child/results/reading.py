@@ -22,7 +22,7 @@ import torch
 
 from dpfix.verify.child.results import unpickling
 from dpfix.verify.child.results.flattening import flatten
-from dpfix.verify.results import TextLine, WrittenFile
+from dpfix.verify.results import CUT_OFF, TextLine, WrittenFile
 
 _LONGEST_TEXT = 2**26
 _TORCH_MAGIC = b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
@@ -36,6 +36,8 @@ def read_file(path: str) -> WrittenFile:
             found = _read(path)
         except Exception:  # No library here reads it, or it is not what it seems.
             found = WrittenFile(digest=_digest(path))
+    if cut := [key for key, value in found.values.items() if value == CUT_OFF]:
+        found.values.update(dict.fromkeys(cut, CUT_OFF + _digest(path)))
     found.time = os.lstat(path).st_mtime_ns
     return found
 

@@ -15,10 +15,10 @@ from dpfix.verify.verdict.results.lines import (
     NumberCheck,
     first_mismatch,
     order,
-    setup_mismatch,
+    setup_mismatches,
 )
-from dpfix.verify.verdict.results.parsing import Parsed, shown
-from dpfix.verify.verdict.results.values import value_difference
+from dpfix.verify.verdict.results.parsing import Parsed, comparable, shown
+from dpfix.verify.verdict.results.values import compare_values
 from dpfix.verify.verdict.results.variation import Variation, by_shape
 
 _OF_ANOTHER_RANK = re.compile(r"rank[\W_]?0*[1-9]", re.IGNORECASE)
@@ -33,10 +33,15 @@ class ResultComparison:
     lacks_a_twin: bool = False
     """The first difference is a file that only one of the runs leaves."""
     unreadable: list[str] = field(default_factory=list)
-    """Files whose bytes differ, in a form that cannot be read."""
+    """Files, or parts of them, whose bytes differ, in a form that cannot be read."""
     varying: list[str] = field(default_factory=list)
     """What was left out, because the original does not repeat it."""
     warnings: list[str] = field(default_factory=list)
+
+    def leave_out(self, names: list[str], reason: str, file: str = "") -> None:
+        if names:
+            place, listed = f" in {file}" * bool(file), ", ".join(dict.fromkeys(names))
+            self.warnings.append(f"not compared{place}, as {reason}: {listed}")
 
     @property
     def first(self) -> Difference | None:
@@ -55,6 +60,7 @@ def compare_results(
     _compare_printed(whole, again, split, leeway, found)
     files = _Files(whole, again, split, leeway, found)
     found.written = next(files.differences(project), None)
+    found.varying = list(dict.fromkeys(found.varying))
     return found
 
 
@@ -66,8 +72,7 @@ def _compare_printed(
     )
     variation = Variation(_after_setup(expected), _after_setup(repeated))
     found.lines = len(variation.parsed(_after_setup(expected)))
-    found.varying += [f'part of "{shown(line.text)}"' for line in variation.examples]
-    mismatch = _text_mismatch(expected, repeated, actual, leeway)
+    mismatch = _text_mismatch(expected, repeated, actual, leeway, found)
     others = [_after_setup(lines) for lines in split.printed[1:]]
     if mismatch and any(others):  # Each rank may print for its own samples.
         everyone = _after_setup(actual) + [line for lines in others for line in lines]
@@ -91,20 +96,30 @@ def _text_mismatch(
     again: list[TextLine],
     actual: list[TextLine],
     leeway: Leeway,
-    *,
-    is_a_file: bool = False,
+    found: ResultComparison,
+    file: str = "",
 ) -> Mismatch | None:
     """Set-up may tell of GPUs and shares in other words, but must not lose or change the rest."""
-    if not first_mismatch(expected, actual, Variation(expected, again), leeway):
+
+    def learn(first: list[TextLine], second: list[TextLine]) -> Variation:
+        variation, place = Variation(first, second), f" in {file}" * bool(file)
+        found.varying += [f'part of "{shown(line.text)}"{place}' for line in variation.examples]
+        return variation
+
+    if not first_mismatch(expected, actual, learn(expected, again), leeway):
         return None
     ours, repeated, theirs = ([t for t in run if t.is_setup] for run in (expected, again, actual))
-    variation = Variation(ours, repeated)
-    if 2 * len(variation.parsed(actual)) < len(variation.parsed(ours)) and is_a_file:
+    variation = learn(ours, repeated)
+    if 2 * len(variation.parsed(actual)) < len(variation.parsed(ours)) and file:
         return first_mismatch(ours, actual, variation, leeway)
-    if mismatch := setup_mismatch(ours, theirs, variation, leeway):
-        return mismatch
+    excused = []
+    for mismatch, is_excused in setup_mismatches(ours, theirs, variation, leeway):
+        if not is_excused:
+            return mismatch
+        excused.append(f'"{comparable((mismatch.expected or mismatch.line).text).strip()}"')
+    found.leave_out(excused, "set-up that the patch may change", file)
     ours, repeated, theirs = map(_after_setup, (expected, again, actual))
-    return first_mismatch(ours, theirs, Variation(ours, repeated), leeway)
+    return first_mismatch(ours, theirs, learn(ours, repeated), leeway)
 
 
 def _after_setup(lines: list[TextLine]) -> list[TextLine]:
@@ -141,6 +156,7 @@ class _Files:
             for run in names
         )
         numbers = NumberCheck(variation.parsed(names[0]), variation, self._leeway)
+        self._found.varying += [f"the name of {name.text}" for name in variation.examples]
         for shape in {**expected, **actual}:
             if shape in variation.irregular:
                 self._found.varying.append(expected[shape][0].line.text)
@@ -185,15 +201,19 @@ class _Files:
         if (leeway.is_complete or old.lines) and old.digest == twin.digest:
             found.files.append(name)
         text = ""
-        if mismatch := _text_mismatch(lines[0], lines[1], lines[2], leeway, is_a_file=True):
+        if mismatch := _text_mismatch(lines[0], lines[1], lines[2], leeway, found, name):
             text = f"it {mismatch.describe('has', 'lacks')}"
             own, whole = (sum(bool(line.text) for line in file.lines) for file in (new, old))
             text += f", and {count(own, 'line')} for {whole}" * (own != whole)
         elif leeway.is_complete:
-            tolerance, new_keys = 2 * leeway.tolerance, leeway.has_new_keys
-            text = value_difference(
-                old.values, twin.values, new.values, tolerance, new_keys=new_keys
-            )
+            values = compare_values(old.values, twin.values, new.values, leeway)
+            text = values.difference
+            found.varying += [f"{path} in {name}" for path in values.varying]
+            found.unreadable += [f"{p} in {new_name}" for p in dict.fromkeys(values.unreadable)]
+            for reason, paths in values.excused.items():
+                found.leave_out(paths, reason, name)
+        elif old.values or old.digest:
+            found.leave_out([name], "the runs stop at different places")
         if old.digest != twin.digest:
             found.varying.append(name)
         elif old.digest != new.digest and leeway.is_complete and not text:

@@ -90,20 +90,21 @@ def first_mismatch(
     return None
 
 
-def setup_mismatch(
+def setup_mismatches(
     expected: Sequence[TextLine], actual: Sequence[TextLine], variation: Variation, leeway: Leeway
-) -> Mismatch | None:
-    """Another number in a line of set-up, unless the number of GPUs may account for it."""
+) -> Iterator[tuple[Mismatch, bool]]:
+    """The first difference in each shape of set-up line, and whether the patch may explain it."""
     ours, theirs = variation.parsed(expected), by_shape(variation.parsed(actual))
     numbers = NumberCheck(ours, variation, leeway)
     for shape, lines in by_shape(ours).items():
         twins = theirs.get(shape, [])
-        is_exempt = leeway.has_new_keys or any(map(_ABOUT_GPUS.search, shape))
-        if len(twins) == len(lines) and shape not in variation.irregular and not is_exempt:
-            for old, new in zip(lines, twins, strict=True):
-                if not numbers.agree(old, new, or_a_share=True):
-                    return Mismatch(old.line, new.line)
-    return None
+        is_excused = (
+            leeway.has_new_keys or len(twins) != len(lines) or any(map(_ABOUT_GPUS.search, shape))
+        )
+        for old, new in zip_longest(lines, twins) if shape not in variation.irregular else ():
+            if not (old and new and numbers.agree(old, new, or_a_share=True)):
+                yield Mismatch(old.line if old else None, new.line if new else None), is_excused
+                break
 
 
 def order(line: Parsed, variation: Variation) -> tuple[Shape, list[float]]:

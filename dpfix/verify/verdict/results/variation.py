@@ -32,12 +32,17 @@ class Variation:
         self.examples = [
             lines[0].line
             for shape, lines in ours.items()
-            if shape in self.irregular or self.slots[shape]
+            if shape in self.irregular or self.slots[shape] or self._has_a_blank(lines[0])
         ]
+        """A line of each shape of which something is left out."""
 
     def parsed(self, lines: Iterable[TextLine]) -> list[Parsed]:
         found = (parse(self._blanked(comparable(line.text)), line) for line in lines)
         return [line for line in found if line.shape]
+
+    def _has_a_blank(self, line: Parsed) -> bool:
+        text = comparable(line.line.text)
+        return self._blanked(text) != text
 
     def _blanked(self, text: str) -> str:
         for pattern in self._patterns:
