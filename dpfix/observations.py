@@ -82,6 +82,22 @@ class StrayOperand:
 
 
 @dataclass(frozen=True)
+class ForRanks:
+    """What runs have shown of a program that is to be migrated. Each spot is a call."""
+
+    files: frozenset[str] = frozenset()
+    """The project's files that it loaded."""
+    model_calls: frozenset[Spot] = frozenset()
+    writes: frozenset[Spot] = frozenset()
+    narrowed: frozenset[Spot] = frozenset()
+    """Only the layers of these models may be split."""
+    whole: frozenset[Spot] = frozenset()
+    """And nothing of these."""
+    shares_batches: bool = False
+    """The ranks' loaders give different batches."""
+
+
+@dataclass(frozen=True)
 class Observations:
     values: frozenset[tuple[Spot, bool, Seen]] = frozenset()
     """The flag tells a value in a replica from one outside."""
@@ -92,6 +108,7 @@ class Observations:
     strays: frozenset[StrayOperand] = frozenset()
     time_major: frozenset[Definition] = frozenset()
     """The wrapped classes whose batch may be in dim 1. Only the verdict can tell that it is."""
+    ranks: ForRanks = ForRanks()
 
     @property
     def facts(self) -> Observations:

@@ -132,6 +132,9 @@ from dpfix.analysis.queries.layouts import (
     trace_of,
     values_passed,
 )
+from dpfix.analysis.queries.migration.code import Code, is_main
+from dpfix.analysis.queries.migration.effects import Effect
+from dpfix.analysis.queries.migration.program import Obstacle, TrainingProgram, training_program
 from dpfix.analysis.queries.model_calls import casts_a_model
 from dpfix.analysis.queries.outside import OutsideMixing, mixings_outside_forward
 from dpfix.analysis.queries.parameter_hazards import parameter_risk, would_be_overwritten
@@ -220,8 +223,6 @@ from dpfix.analysis.queries.wrapping import (
 )
 from dpfix.analysis.runs.parameters import supplied_arguments
 from dpfix.analysis.runs.starts import Summary
-from dpfix.analysis.training.doubts import Doubt
-from dpfix.analysis.training.survey import TrainingProgram, training_program
 
 __all__ = [
     "COLLECTIVES",
@@ -245,11 +246,12 @@ __all__ = [
     "Bypass",
     "Checkpoint",
     "Class",
+    "Code",
     "Context",
     "Coverage",
     "Device",
     "Distributed",
-    "Doubt",
+    "Effect",
     "Entry",
     "Event",
     "Facts",
@@ -274,6 +276,7 @@ __all__ = [
     "Move",
     "Object",
     "Observed",
+    "Obstacle",
     "Optimizer",
     "Origin",
     "Output",
@@ -371,6 +374,7 @@ __all__ = [
     "is_container",
     "is_for_torchrun",
     "is_longest",
+    "is_main",
     "is_none",
     "is_on_the_replica",
     "is_one_gpu",

@@ -10,6 +10,9 @@ from dpfix.observations import Observations
 from dpfix.source.files import SourceFile
 from dpfix.transforms.diagnostic import Diagnostic, FileEdits
 
+_MIGRATION = "DPF701"
+"""It only wraps what it edits, and its verdict checks that the work is divided."""
+
 
 @dataclass(frozen=True)
 class Guidance:
@@ -27,7 +30,7 @@ class Guidance:
 def without_cheating(diagnostic: Diagnostic, source: SourceFile) -> Diagnostic:
     """A run proves nothing about a fix that changes what it checks, or the GPUs that it uses."""
     fix = diagnostic.fix
-    if fix is None:
+    if fix is None or diagnostic.code == _MIGRATION:
         return diagnostic
     for file in (FileEdits(source, fix.edits), *fix.elsewhere):
         for node, what in _untouchable(file.source):

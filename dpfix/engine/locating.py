@@ -68,7 +68,9 @@ def _proposed(fix: Fix, source: SourceFile, name: str, cwd: Path) -> ProposedFix
     for other in fix.elsewhere:
         edits += _text_edits(other.source, other.edits, display_path(other.source.path, cwd))
     edits += tuple(
-        TextEdit(1, 1, 1, 1, new.text, display_path(new.path, cwd)) for new in fix.created
+        TextEdit(line, 1, line, 1, new.text, display_path(new.path, cwd))
+        for new in fix.created
+        for line in [new.existing.count("\n") + 1]
     )
     return ProposedFix(fix.safety, fix.note, (), edits)
 

@@ -45,8 +45,12 @@ class FileEdits:
 
 @dataclass(frozen=True)
 class NewFile:
+    """The migration's helper, or what an `existing` one needs at its end."""
+
     path: Path
     text: str
+    uses: frozenset[str] = frozenset()
+    existing: str = ""
 
 
 @dataclass(frozen=True)

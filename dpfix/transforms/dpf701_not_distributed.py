@@ -12,13 +12,13 @@ CODE = "DPF701"
 
 def check(target: Target) -> Iterator[Diagnostic]:
     migration = migration_of(target)
-    if migration and migration.fix:
-        loss = migration.training.losses[0][0]
+    if migration and migration.fix and (backward := migration.training.backward):
+        loss = backward.at(getattr(getattr(backward.node, "func", None), "value", backward.node))
         yield target.report(
             CODE,
             place_in_script(target, loss),
             "this program trains in one process",
-            related=[(loss, "trained here"), *((d.site, d.problem) for d in migration.doubts)],
+            related=[(loss, "trained here")],
             fix=migration.fix,
         )
 
@@ -33,8 +33,7 @@ RULE = Rule(
     ),
     fix_safety=(
         "Safe: under plain `python` the program does what it did. It is one fix for all the "
-        "program's files, and adds a helper module. Unsafe where DPF702 doubts that the ranks "
-        "would compute the same. Needs `--to ddp`."
+        "program's files, and adds a helper module. Needs `--to ddp`."
     ),
     check=check,
 )

@@ -12,28 +12,29 @@ CODE = "DPF702"
 
 def check(target: Target) -> Iterator[Diagnostic]:
     migration = migration_of(target)
-    doubts = {doubt.site.node: doubt for doubt in migration.doubts} if migration else {}
-    for doubt in doubts.values():
-        site = doubt.site
+    obstacles = (
+        {obstacle.site.node: obstacle for obstacle in migration.obstacles} if migration else {}
+    )
+    for obstacle in obstacles.values():
+        site = obstacle.site
         where = "" if target.holds(site) else f" ({site.file.path.name}:{site.node.lineno})"
         yield target.report(
             CODE,
             place_in_script(target, site),
-            f"{quoted(site)}{where} {doubt.problem}",
+            f"{quoted(site)}{where} {obstacle.problem}",
             related=[(site, "here")],
-            advice=doubt.advice,
+            advice=obstacle.advice,
         )
 
 
 RULE = Rule(
     code=CODE,
     name="cannot-share-batches",
-    summary="Under `--to ddp`, sharing a batch would change the maths, or cannot be done.",
+    summary="Under `--to ddp`, a training program cannot be migrated.",
     why=(
-        "A rank sees only its own samples. That changes a loss that combines samples, and state "
-        "that is carried from batch to batch. Some programs have no batch, or train in code "
-        "that the script does not import."
+        "The ranks divide the rows of each call of a model. Some programs have no batch, or train "
+        "in code that the script does not import, or in a notebook."
     ),
-    fix_safety="None. DPF701 then has an unsafe fix, or is not reported. Needs `--to ddp`.",
+    fix_safety="None: the finding says what has to change first. Needs `--to ddp`.",
     check=check,
 )

@@ -170,8 +170,8 @@ def verify(
     from dpfix.report.style import Style
     from dpfix.transforms.diagnostic import Destination
     from dpfix.verify.json_report import render_json
-    from dpfix.verify.patching import OwnFiles
-    from dpfix.verify.repair import search
+    from dpfix.verify.patching import OwnFiles, Patcher
+    from dpfix.verify.repair import migration, search
     from dpfix.verify.repair.command import Delivery, deliver
     from dpfix.verify.repair.limits import LimitedLaunch
     from dpfix.verify.revision import read_revision
@@ -186,9 +186,9 @@ def verify(
         _fail("--diff and --fix need --repair; without a run, use dpfix --diff or dpfix --fix")
     if diff and (fix or output_format is Format.JSON):
         _fail(f"choose one of --diff and {'--fix' if fix else '--output-format json'}")
-    if to and (repair or model is not None):
-        other = "--repair" if repair else "--model"
-        _fail(f"{other} does not migrate, so it cannot be combined with --to; run one at a time")
+    if to and (model is not None or (repair and to is not To.DDP)):
+        other = "--repair" if model is None else "--model"
+        _fail(f"{other} cannot be combined with --to {to.value}; run one at a time")
     source = _source_of(script, as_module)
     job = Job(
         script,
@@ -202,7 +202,7 @@ def verify(
     )
     overrides = Overrides(
         isolated=isolated,
-        unsafe_fixes=unsafe_fixes or repair or None,
+        unsafe_fixes=unsafe_fixes or (repair and not to) or None,
         assume_wrapped=model is not None,
         torch_version=torch_version,
         to=Destination(to) if to else None,
@@ -212,7 +212,8 @@ def verify(
         stored = overrides.resolve()
 
         def settings_for(folder: Path) -> Settings:
-            return replace(stored(folder), to=None) if repair or model else stored(folder)
+            is_only_mended = (repair or model) and not to
+            return replace(stored(folder), to=None) if is_only_mended else stored(folder)
 
         own, files = OwnFiles(source, settings_for), revision.files if revision else None
         destination = settings_for(own.folder).to
@@ -224,10 +225,10 @@ def verify(
         with ending_on_signals(), launcher as launch:
             if repair:
                 limited = LimitedLaunch(launch, max_runs, time_limit)
-                outcome = search.repair(job, limited, own, files)
+                outcome = (migration.migrate if to else search.repair)(job, limited, own, files)
                 verdict = outcome.verdict
             else:
-                verdict = verdict_for(destination, job, launch, own, files)
+                verdict = verdict_for(destination, job, launch, Patcher(own), files)
     except GitError as error:
         _fail(f"--against {against}: {error}")
     except (SettingsError, StartError, UnprotectedError) as error:

@@ -7,6 +7,7 @@ from dpfix.engine.api import Result, Settings, check_with_needed
 from dpfix.engine.findings import Finding
 from dpfix.engine.guidance import Guidance
 from dpfix.engine.paths import real_path
+from dpfix.engine.results import FileResult
 from dpfix.engine.roots import RootFinder
 from dpfix.verify.protocol import is_within
 
@@ -50,8 +51,9 @@ class OwnFiles:
 class Patcher:
     """Makes the patch that `--fix` would."""
 
-    def __init__(self, own: OwnFiles) -> None:
-        self._own = own
+    def __init__(self, own: OwnFiles, guidance: Guidance | None = None) -> None:
+        self._own, self._guidance = own, guidance
+        self._files: dict[Path, FileResult] = {}
         self.migrates = False
         """The patch turns a one-GPU program into one for several."""
         self._seen: set[Path] = set()
@@ -62,6 +64,11 @@ class Patcher:
     def remaining(self) -> list[Finding]:
         """What is still wrong in the files that it has patched, or left alone."""
         return [finding for findings in self._remaining.values() for finding in findings]
+
+    @property
+    def result(self) -> Result:
+        """The patch as it stands."""
+        return Result(tuple(sorted(self._files.values(), key=lambda file: file.path)), ())
 
     @property
     def refusal(self) -> str:
@@ -79,10 +86,12 @@ class Patcher:
         new = self._own.among(loaded) - self._seen
         if not new:
             return {}
-        result = self._own.check(new)
+        result = self._own.check(new, self._guidance)
         if any(file.absolute_path in self._remaining for file in result.files):
             # A fix links a new file with an earlier one, whose patch may have links of its own.
-            result = self._own.check(new | set(filter(Path.is_file, self._remaining)))
+            result = self._own.check(
+                new | set(filter(Path.is_file, self._remaining)), self._guidance
+            )
         self._seen |= new | {file.absolute_path for file in result.files}
 
         changed = {}
@@ -90,6 +99,7 @@ class Patcher:
             # The patch is not written, so a finding's place in the stored file is the one to give.
             stored = {finding.fingerprint: finding for finding in file.findings}
             path = file.absolute_path
+            self._files[path] = file
             self._remaining[path] = [stored.get(left.fingerprint, left) for left in file.remaining]
             self.migrates |= _asks_to_migrate(file.findings) > _asks_to_migrate(file.remaining)
             if file.patch or str(path) in self._patched:

@@ -67,6 +67,7 @@ class Steadying:
     autocast: bool = False
     sites_per_sample: frozenset[DrawSite] = frozenset()
     """Among ranks, the lines whose number of draws follows the split."""
+    frees_all_batch_norms: bool = False
     interleaved: bool = False
     """The ranks take turns at a batch's rows, as DistributedSampler has them do."""
 
@@ -194,6 +195,8 @@ class Job(_Message):
     """The script runs once for each GPU, as the ranks of one process group."""
     rank: Rank | None = None
     """Set in the job of each of those."""
+    has_restarted: bool = False
+    """The rank's process has run another Python before, and is set up already."""
 
     @property
     def limit(self) -> int | None:

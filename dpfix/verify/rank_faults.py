@@ -40,6 +40,8 @@ def faults(
     """
     alike = (found for found in fed_alike(logs).items() if found[0] not in rightly_alike)
     found = list(_shared_gpus(logs))
+    if logs[0].splits_calls:
+        return list(filter(None, [*found, drift(logs), _other_state(logs)]))
     if same := next(alike, None):
         found.append(f"{named(same[1])} see the same data: {same[0]} gets the same inputs on each")
     found += [drift(logs), _other_state(logs), *sample_faults(logs, original)]

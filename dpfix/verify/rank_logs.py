@@ -3,9 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 Digest = tuple[float, float]
 """The sum and the norm of a weight."""
+
+
+class CallPlace(NamedTuple):
+    """Where a call ends. Before Python 3.11 there is no column, and any of its lines will do."""
+
+    path: str
+    line: int
+    column: int | None
 
 
 @dataclass(frozen=True)
@@ -45,6 +54,14 @@ class RankLog:
     has_data_parallel: bool = False
     has_group: bool = False
     """It was in a process group as it trained."""
+    splits_calls: bool = False
+    """It has dpfix's helper, so all ranks rightly load the same batches."""
+    hash_seed: str = ""
+    """The one that the helper gave all ranks."""
+    work: list[int] = field(default_factory=list)
+    """For each of the first steps, the numbers that went into layers with weights."""
+    model_calls: set[CallPlace] = field(default_factory=set)
+    write_calls: set[CallPlace] = field(default_factory=set)
     rows: list[int] = field(default_factory=list)
     """For each call that was trained on."""
     fed: list[Fed] = field(default_factory=list)

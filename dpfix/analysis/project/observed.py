@@ -28,6 +28,7 @@ class Observed:
         self.forwards = dict(sorted(observations.forwards))
         self.wrapped = sorted(observations.wrapped)
         self.time_major = sorted(observations.time_major)
+        self.ranks = observations.ranks
         self._strays = sorted(observations.strays)
         self._values: dict[tuple[Spot, bool], list[Seen]] = defaultdict(list)
         self.imports: dict[Path, set[Path]] = defaultdict(set)

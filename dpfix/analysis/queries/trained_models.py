@@ -115,23 +115,27 @@ def _training_calls(program: Program, run: TracedRun) -> list[TrainingCall]:
     if not steps:
         return []
     listed = _listed(program, run)
-    calls = [
+    held = {part for model in listed for part in contents(program, model)}
+    trained = (
         call
-        for call in (*_module_calls(program, run, listed), *_unread_calls(run))
-        if _is_in_a_step(run, call.site, steps)
-    ]
+        for call in _module_calls(program, run)
+        if call.model in held or any(_is_part_of(program, part, call.model) for part in listed)
+    )
+    calls = [c for c in (*trained, *_unread_calls(run)) if _is_in_a_step(run, c.site, steps)]
     return [call for call in calls if not _is_a_loss(call, calls)]
 
 
-def _module_calls(program: Program, run: TracedRun, listed: list[Module]) -> Iterator[TrainingCall]:
-    held = {part for model in listed for part in contents(program, model)}
+def calls_of_models(program: Program, run: TracedRun) -> list[TrainingCall]:
+    """Those of evaluation and of frozen models too."""
+    known = (call for call in _module_calls(program, run) if call.model.certain)
+    listed = (c for c in _module_calls(program, run) if c.model in _listed(program, run))
+    return [*known, *listed, *_unread_calls(run)]
+
+
+def _module_calls(program: Program, run: TracedRun) -> Iterator[TrainingCall]:
     for event in run.facts.of(Happening.MODULE_CALL):
         model, callee = event.receiver, _callee(event.node)
-        if type(model) is not Module or model.layer.endswith("Loss"):
-            continue
-        if program.has_state(model) and (
-            model in held or any(_is_part_of(program, part, model) for part in listed)
-        ):
+        if type(model) is Module and not model.layer.endswith("Loss") and program.has_state(model):
             # `partial(model, x)` calls a model, but is none.
             if not isinstance(run.value_at(event.site, callee), Partial | Routine | External):
                 yield TrainingCall(run, event, model, callee)

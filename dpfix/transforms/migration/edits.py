@@ -1,100 +1,103 @@
-"""The edits that share a program's batches among ranks. Nearly all wrap one expression."""
+"""The edits that put a program under torchrun. Nearly all wrap one expression."""
 
 import ast
 from collections import defaultdict
 from collections.abc import Iterator
 
-from dpfix.analysis import File, Site, TrainingProgram, syntax
+from dpfix.analysis import Effect, File, Site, TrainingProgram, syntax
 from dpfix.source.edits import Edit, join_touching
 from dpfix.transforms.fixes import rewrite
 
 _AROUND_THE_CALLEE = {
-    "write": "on_main",
-    "read": "from_main",
-    "log file": "log_file",
-    "tracker": "tracker",
-    "download": "main_first",
+    Effect.ONCE: "on_main",
+    Effect.CLIENT: "main_only",
+    Effect.OPEN: "opener",
+    Effect.LOG_HANDLER: "log_file",
+    Effect.DOWNLOAD: "main_first",
+    Effect.PROGRESS: "progress_bar",
+    Effect.WANDB: "wandb_init",
 }
-_FOR_SPANS = {
-    "sum": ("whole",),
-    "sum if scalar": ("whole", ", if_scalar=True"),
-    "mean": ("whole_mean",),
-    "counted loss": ("counted",),
-    "partners": ("partners",),
-    "gathered": ("gathered",),
+_AROUND_THE_CALL = {
+    Effect.HYDRA: "hydra_main",
+    Effect.METRIC: "local_metric",
+    Effect.RESEED: "share_random_state",
 }
 
 
 class Editor:
     def __init__(self, training: TrainingProgram, helper: str) -> None:
-        self._training = training
+        self._training, self._code = training, training.code
         self._helper = helper
-        self._wraps: dict[ast.AST, tuple[Site, str, str]] = {}
+        self._wraps: dict[tuple[ast.AST, str], tuple[Site, str, str]] = {}
         self._others: dict[File, list[Edit]] = defaultdict(list)
+        self.uses: set[str] = set()
+        """The helper's functions."""
+        self.sites: list[Site] = []
+        """Where it has to have started. They may have been edited for another script."""
         self.stuck: list[Site] = []
         """What needs an edit, and stands where none can be made."""
 
     def edits(self) -> dict[File, list[Edit]]:
-        self._share_batches()
-        self._guard_files()
+        self._split_calls()
+        self._guard_effects()
         self._choose_gpus()
-        for site, is_of_the_share in self._training.tests:
-            self._wrap(site, "anywhere" if is_of_the_share else "agree")
-        for site in self._training.metrics:
-            self._wrap(site, "agree")
+        for site in self._training.own_loaders:
+            self._wrap(site, "same_batches")
+        for site in self._training.unrepeatable:
+            self._wrap(site, "from_main")
         files = dict.fromkeys([*(site.file for site, _, _ in self._wraps.values()), *self._others])
         return {file: join_touching(self._in_order(file)) for file in files}
 
-    def _share_batches(self) -> None:
-        training = self._training
-        for loss, is_sum in training.losses:
-            self._wrap(loss, "synced", ", summed=True" * is_sum)
-        for batches in training.batches:
-            test = batches.only_if
-            when = f", {batches.loop.file.source.segment(test)}" if test else ""
-            for site in batches.iterables:
-                self._wrap(site, "shard", when * (site.function is batches.loop.function))
-            for site in batches.expressions:
-                self._wrap(site, "share")
-        for span in training.spans:
-            self._wrap(span.site, *_FOR_SPANS[span.kind])
-        for site in training.batch_sizes:
-            # Evaluation calls a layer too, with whole batches.
-            self._wrap(site, "own_rows" if training.code.is_in_a_layer(site) else "per_rank")
-        for reading in training.readings:
-            self._wrap(reading.site, "total" if reading.is_sum else "mean")
+    def _split_calls(self) -> None:
+        usual = "split" if self._training.has_plain_models else "try_split"
+        narrowed = {site.node for site in self._training.narrowed}
+        for site in self._training.model_calls:
+            self._wrap(_callee(site), "split_layers" if site.node in narrowed else usual)
+        for site, call in self._code.calls("grad"):
+            if site.file.dotted(call.func) == "torch.autograd.grad":
+                if not self._code.runs_in_forward(site):
+                    self._replace(_callee(site), "grad")
 
-    def _guard_files(self) -> None:
-        for site, call, use in self._training.files:
-            if self._is_helpers(call):
-                continue
-            if use not in _AROUND_THE_CALLEE:
-                self._replace(site.at(call.func), use)
+    def _guard_effects(self) -> None:
+        for site, effect in self._training.effects:
+            reading = self._code.parent(self._code.parent(site.node) or site.node)
+            if effect is Effect.CLIENT and isinstance(reading, ast.Call) and _is_on(reading, site):
+                self._wrap(site.at(reading), "on_main", opening="lambda: ", after="()")
+            elif effect in _AROUND_THE_CALLEE:
+                self._wrap(_callee(site), _AROUND_THE_CALLEE[effect])
+            elif effect in _AROUND_THE_CALL:
+                self._wrap(site, _AROUND_THE_CALL[effect])
+            elif effect is Effect.DATABASE:
+                self._wrap(
+                    _callee(site), "opener", closing=f", {site.file.quote}r+{site.file.quote}"
+                )
             else:
-                self._wrap(site.at(call.func), _AROUND_THE_CALLEE[use])
+                self._replace(_callee(site), "load")
 
     def _choose_gpus(self) -> None:
-        code = self._training.code
+        code = self._code
         for site in self._training.gpus:
             self._wrap(site, "own_gpu")
-        for site, call in code.calls("device_count"):
-            if site.file.dotted(call.func) == "torch.cuda.device_count":
-                self._replace(site.at(call.func), "device_count")
+        for site in self._training.gpu_counts:
+            self._wrap(site, "gpus_used")
+        for site, call in code.calls():
+            if places := syntax.keyword(call, "device_map"):
+                self._wrap(site.at(places), "device_map")
         for site, call in code.calls(*code.wrapper_names, "data_parallel"):
             position = 2 if syntax.last_name(call.func) == "data_parallel" else 1
             if given := syntax.argument(call, position, "device_ids"):
                 self._wrap(site.at(given), "device_ids")
             elif call.args or call.keywords:
-                argument = f"device_ids={self._helper}.device_ids()"
+                argument = f"device_ids={self._use(site, 'device_ids')}()"
                 self._others[site.file] += rewrite.add_argument(site.file.source, call, argument)
         for site in self._training.visibility:
-            self._unless_active(site)
+            self._unless_there_are_ranks(site)
 
-    def _unless_active(self, site: Site) -> None:
+    def _unless_there_are_ranks(self, site: Site) -> None:
         source, statement = site.file.source, site.node
         assert isinstance(statement, ast.stmt)
-        guard = f"if not {self._helper}.ACTIVE:"
-        parent = self._training.code.parent(statement)
+        guard = f"if {self._helper}.WORLD_SIZE == 1:"
+        parent = self._code.parent(statement)
         if isinstance(parent, ast.If) and f"if {ast.unparse(parent.test)}:" == guard:
             return
         if not rewrite.stands_alone(source, statement):
@@ -104,24 +107,32 @@ class Editor:
         step = rewrite.indentation_step(source, statement)
         self._others[site.file].append(Edit(start, start, f"{guard}\n{indent}{step}"))
 
-    def _wrap(self, site: Site, function: str, more: str = "") -> None:
-        node = site.node
-        parent = self._training.code.parent(node)
+    def _wrap(
+        self, site: Site, function: str, opening: str = "", closing: str = "", after: str = ""
+    ) -> None:
+        node, name = site.node, self._use(site, function)
+        parent = self._code.parent(node)
         if self._is_helpers(node) or (
             self._is_helpers(parent) and node in getattr(parent, "args", ())
         ):
             return  # Another script's migration has done it.
         if isinstance(node, ast.expr) and self._can_edit(site, node):
-            self._wraps.setdefault(node, (site, f"{self._helper}.{function}(", f"{more})"))
+            self._wraps[node, function] = (site, f"{name}({opening}", f"{closing}){after}")
 
     def _replace(self, site: Site, function: str) -> None:
-        if isinstance(site.node, ast.expr) and self._can_edit(site, site.node):
-            new = f"{self._helper}.{function}"
-            self._others[site.file] += rewrite.replace(site.file.source, site.node, new)
+        name = self._use(site, function)
+        if isinstance(site.node, ast.expr) and ast.unparse(site.node) != name:
+            if self._can_edit(site, site.node):
+                self._others[site.file] += rewrite.replace(site.file.source, site.node, name)
+
+    def _use(self, site: Site, function: str) -> str:
+        self.uses.add(function)
+        self.sites.append(site)
+        return f"{self._helper}.{function}"
 
     def _can_edit(self, site: Site, node: ast.expr) -> bool:
-        is_in_a_string = syntax.f_string_around(site.file.source, node) is not None
-        if is_in_a_string and not syntax.is_in_place(site.file.source, node):
+        string = syntax.f_string_around(site.file.source, node)
+        if string and not syntax.is_in_place(site.file.source, node):
             self.stuck.append(site)
             return False
         return True
@@ -143,14 +154,18 @@ class Editor:
         yield from dict.fromkeys(self._others[file])
 
 
+def _callee(site: Site) -> Site:
+    assert isinstance(site.node, ast.Call)
+    return site.at(site.node.func)
+
+
+def _is_on(call: ast.Call, made: Site) -> bool:
+    """As `read` is in `os.popen(command).read()`."""
+    return getattr(call.func, "value", None) is made.node
+
+
 def _around(site: Site, before: str, after: str) -> tuple[int, int, str, str]:
     source = site.file.source
     start, end = source.span(site.node)
     is_bare = isinstance(site.node, ast.Tuple | ast.GeneratorExp) and source.text[start] != "("
-    if is_bare:
-        return start, end, f"{before}(", f"){after}"
-    # The parentheses of `(a + b).backward()` can serve as the call's.
-    if source.text[start - 1 : start] == "(" and source.text.startswith(").backward", end):
-        if not source.text[source.line_starts[site.node.lineno - 1] : start - 1].strip():
-            return start - 1, end, before[:-1], after[:-1]
-    return start, end, before, after
+    return (start, end, f"{before}(", f"){after}") if is_bare else (start, end, before, after)

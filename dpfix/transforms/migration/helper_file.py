@@ -2,8 +2,6 @@
 
 import ast
 from dataclasses import dataclass
-from functools import cache
-from importlib.resources import files
 from pathlib import Path
 
 from dpfix.analysis import File, Program, syntax
@@ -13,14 +11,14 @@ from dpfix.transforms.fixes import rewrite
 NAMES = ("multi_gpu", "multi_gpu_support", "multi_gpu_support_2")
 
 
-@cache
-def helper_text() -> str:
-    return files(__package__).joinpath("multi_gpu.py.in").read_text(encoding="utf-8")
-
-
 def is_helper(program: Program, path: Path) -> bool:
-    """Also one that its owner has changed since."""
-    return path.stem in NAMES and "\ndef synced(" in program.workspace.text(path)
+    """Of any release, and also one that its owner has changed since."""
+    is_the_first = path.stem in NAMES and "\ndef synced(" in program.workspace.text(path)
+    return is_the_first or is_current(program, path)
+
+
+def is_current(program: Program, path: Path) -> bool:
+    return path.stem in NAMES and "\nHELPER_FORMAT = 2" in program.workspace.text(path)
 
 
 def imports_helper(program: Program, script: File) -> bool:
@@ -36,7 +34,9 @@ def imports_helper(program: Program, script: File) -> bool:
 def free_name(program: Program, edited: list[File]) -> str | None:
     def is_free(name: str) -> bool:
         paths = program.workspace.paths()
-        is_taken = any(name in (p.stem, p.parent.name) and not is_helper(program, p) for p in paths)
+        is_taken = any(
+            name in (p.stem, p.parent.name) and not is_current(program, p) for p in paths
+        )
         stores = (use for file in edited for use in file.mentions(name) if not use.receiver)
         return not is_taken and not any(
             use.is_store or (use.function and name in _parameters(use.function)) for use in stores

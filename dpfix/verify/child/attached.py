@@ -10,8 +10,14 @@ from dpfix.verify.child.errors import SetupError
 from dpfix.verify.child.failures import describe_failure
 from dpfix.verify.child.gpus import gpu_warnings
 from dpfix.verify.child.ranks.board import Board
+from dpfix.verify.child.ranks.helper import follow_helper
 from dpfix.verify.child.ranks.watcher import Watcher
-from dpfix.verify.child.ranks.workers import end_a_hang, share_gpus_with_workers, watch_as_rank
+from dpfix.verify.child.ranks.workers import (
+    end_a_hang,
+    on_joining_a_group,
+    share_gpus_with_workers,
+    watch_as_rank,
+)
 from dpfix.verify.child.results.transcript import flush_output
 from dpfix.verify.child.sources import Sources
 from dpfix.verify.child.torch_version import supported_torch
@@ -32,7 +38,7 @@ def run_attached(job: Job, kind: GpuKind, folder: Path) -> None:
         print(text, file=terminal)
 
     is_first = job.rank is None or job.rank.number == 0
-    if is_first:
+    if is_first and not job.has_restarted:
         ranks = f"{count(job.gpus, 'rank')} " if job.rank else ""
         say(f"dpfix: running {ranks}on {describe_gpus(job.gpus, kind)}")
     observers: list[Observer] = [UsageCounter(usage, lambda text: say(f"dpfix: warning: {text}"))]
@@ -41,7 +47,9 @@ def run_attached(job: Job, kind: GpuKind, folder: Path) -> None:
         watch_wrapped_calls(observers)
         share_gpus_with_workers(kind, job.gpus, "" if job.rank else str(folder))
         if job.rank:
-            observers.append(Watcher(board, job.rank.number, job.gpus))
+            watcher = Watcher(board, job.rank.number, job.gpus)
+            observers.append(watcher)
+            on_joining_a_group(before=lambda: follow_helper(watcher.log, None))
         else:
             watch_as_rank(board, observers)
             end_a_hang(board, say)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from dpfix.verify.child.attached import run_attached
 from dpfix.verify.child.gpus import provide_gpus
+from dpfix.verify.child.ranks.helper import allow_restart
 from dpfix.verify.child.reporting import run_and_report
 from dpfix.verify.child.results.reading import read_file
 from dpfix.verify.protocol import REPORT_FILE, Job, Report
@@ -22,6 +23,8 @@ def execute(job: Job, folder: Path) -> None:
     kind = provide_gpus(job.gpu_kind, job.gpus, allow_mixing=job.role == "record-whole")
     if job.rank and kind == "real":
         loopback.install()
+    if job.rank:
+        allow_restart(job, folder)
     if job.role == "run":
         run_attached(job, kind, folder)
     else:

@@ -37,7 +37,9 @@ def main(folder_name: str) -> None:
 
 def protect_files(job: Job, folder: Path) -> None:
     """Ranks share the scratch tree of the process that starts them, as a rule."""
-    if job.workspace and job.role != "read-files" and bool(job.rank) == job.separate_files:
+    if job.has_restarted or job.role == "read-files":
+        return
+    if job.workspace and bool(job.rank) == job.separate_files:
         project = job.project or os.getcwd()
         try:
             protect(job.protection, str(folder), job.workspace, project, job.args)

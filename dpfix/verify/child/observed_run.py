@@ -13,8 +13,10 @@ from dpfix.verify.child.failures import Failure, describe_exit, describe_failure
 from dpfix.verify.child.gpus import gpu_warnings
 from dpfix.verify.child.ranks.board import Board
 from dpfix.verify.child.ranks.gathering import gather_reports
+from dpfix.verify.child.ranks.helper import follow_helper
 from dpfix.verify.child.ranks.steps import step_observers
 from dpfix.verify.child.ranks.watcher import Watcher
+from dpfix.verify.child.ranks.workers import on_joining_a_group
 from dpfix.verify.child.recording.one_gpu import leave_models_bare, see_through_wrappers
 from dpfix.verify.child.recording.recorder import Recorder
 from dpfix.verify.child.results import shutdown
@@ -55,6 +57,8 @@ class ObservedRun:
             board = Board(str(shared if job.rank else shared / "alone"))
             self._watcher = Watcher(board, rank, job.gpus if job.rank else 1, job.workspace)
             observers = step_observers(job, trial, self._watcher)
+            log = self._watcher.log
+            on_joining_a_group(before=lambda: follow_helper(log, log.warnings.append))
         elif job.recipe:
             observers.append(Recorder(job.recipe, trial))
         if job.recipe:

@@ -47,4 +47,5 @@ class LimitedLaunch:
 
 
 def _key(trial: Job) -> object:
-    return trial.surveyed, frozenset(trial.patched.items())
+    kind = (trial.gpus, trial.torchrun, trial.separate_files, trial.surveyed)
+    return kind, frozenset(trial.patched.items())

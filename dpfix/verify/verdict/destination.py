@@ -3,7 +3,7 @@
 from functools import partial
 
 from dpfix.transforms.diagnostic import Destination
-from dpfix.verify.patching import OwnFiles, Patcher
+from dpfix.verify.patching import Patcher
 from dpfix.verify.protocol import Job
 from dpfix.verify.verdict.driver import decide
 from dpfix.verify.verdict.program import Files, Launch
@@ -13,9 +13,8 @@ from dpfix.verify.verdict.verdict import Verdict
 
 
 def verdict_for(
-    to: Destination | None, job: Job, launch: Launch, own: OwnFiles, revision: Files | None
+    to: Destination | None, job: Job, launch: Launch, patcher: Patcher, revision: Files | None
 ) -> Verdict:
-    patcher = Patcher(own)
     if to is Destination.DDP:
         verdict = decide(job, launch, patcher, partial(Ranks, patcher=patcher), revision)
     else:

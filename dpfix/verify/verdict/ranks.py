@@ -1,5 +1,6 @@
 """Verifies DistributedDataParallel: one process, or rank, for each GPU."""
 
+import math
 from collections import Counter
 from dataclasses import replace
 
@@ -7,10 +8,9 @@ from dpfix.verify import rank_faults
 from dpfix.verify.patching import Patcher
 from dpfix.verify.protocol import Recipe, Reference, Report, Steadying
 from dpfix.verify.records import CallRecord, Operation, Recording
-from dpfix.verify.usage import Usage, count, some
+from dpfix.verify.usage import Usage, count
 from dpfix.verify.verdict import rank_causes
 from dpfix.verify.verdict.compare import Comparison, Difference
-from dpfix.verify.verdict.gaps import percent
 from dpfix.verify.verdict.pair import Pair
 from dpfix.verify.verdict.parting import first_mixing
 from dpfix.verify.verdict.program import Program, StopError
@@ -19,6 +19,8 @@ from dpfix.verify.verdict.steadying import batch_norms
 from dpfix.verify.verdict.strategy import SPARE_STEPS, STEPS_AFTER_HARDWARE, Strategy
 
 _NAMES_ANOTHER_GPU = ("invalid device ordinal", "invalid device id")
+_MOST_WORK = 0.8
+UNDIVIDED = "the work is not divided"
 
 
 class _ByStep:
@@ -140,7 +142,11 @@ class Ranks(Strategy):
         most = limit or 2 * max(steps, before.logs[0].steps if before.logs else 0) + SPARE_STEPS
         self._most_steps = min(steps, most)
         takes_turns = any(each.is_sharded and each.is_trained_on for each in after.logs[0].passes)
-        recipe = Recipe("", Steadying(interleaved=takes_turns), steps=most)
+        log = after.logs[0]
+        if log.hash_seed.isdigit():  # That spares each rank its restart.
+            self.program.patched = replace(self.program.patched, hash_seed=log.hash_seed)
+        steadying = Steadying(interleaved=takes_turns, frees_all_batch_norms=log.splits_calls)
+        recipe = Recipe("", steadying, steps=most)
         pair = Pair(self.program.launch, _ByStep(), self._original, self.program.patched, recipe)
         if not pair.whole.recording.steps:
             cause = pair.whole.error or "it runs no backward pass"
@@ -157,7 +163,9 @@ class Ranks(Strategy):
         ranks = pair.split.recordings
         losses = {tuple(step.loss for step in rank.steps) for rank in ranks}
         inputs = {tuple(fed.digest for fed in log.fed) for log in pair.split.logs}
-        if len(losses) == len(inputs) == 1:
+        if after.logs[0].splits_calls:
+            self._require_divided_work(pair, after)
+        elif len(losses) == len(inputs) == 1:
             after.usage.split_calls = 0
             if set(after.usage.shares) == {(1,) * len(ranks)}:
                 raise StopError(
@@ -168,6 +176,19 @@ class Ranks(Strategy):
             self.program.fail(*faults)
         if fault := rank_causes.shared_noise(pair.split):
             self.program.fail(fault)
+
+    def _require_divided_work(self, pair: Pair, after: Report) -> None:
+        whole = pair.whole.logs[0].work
+        most = max(sum(log.work[: len(whole)]) for log in pair.split.logs)
+        share = most / (sum(whole[: len(pair.split.logs[0].work)]) or math.nan)
+        if share <= _MOST_WORK:
+            self.verdict.notes.append(f"the busiest rank does {share:.0%} of one GPU's training")
+        elif set(after.usage.shares) == {(1,) * len(after.logs)}:
+            raise StopError("untested", "a batch of one sample cannot be shared; use a larger one")
+        else:
+            after.usage.split_calls = 0
+            done = f"{share:.0%}" if most else "all"
+            self.program.fail(f"{UNDIVIDED}: a rank does {done} of one GPU's training")
 
     def explain(self, pair: Pair, difference: Difference) -> Difference | None:
         if found := rank_causes.other_batch_size(pair, difference):
@@ -226,12 +247,7 @@ class Ranks(Strategy):
         if (scale := pair.comparison.loss_scale) != 1:
             scaled = f"each rank's loss is scaled by {scale:g}, and the gradients agree"
             self.verdict.notes.append(scaled)
-        gap = self.verdict.batch_norm = pair.batch_norm_gap()
-        if gap and self._patcher.migrates and not pair.whole.logs[0].has_data_parallel:
-            self.program.fail(
-                f"batch norm takes its statistics on each GPU, which moves the {gap.of} by "
-                f"{percent(gap.share)}; make {some(gap.layers, 2)} a SyncBatchNorm"
-            )
+        self.verdict.batch_norm = pair.batch_norm_gap()
 
 
 def _with_the_better_row_order(pair: Pair) -> Pair:

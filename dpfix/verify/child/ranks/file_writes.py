@@ -8,6 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from dpfix.verify.child.failures import own_location
+from dpfix.verify.child.ranks.call_places import own_call
 from dpfix.verify.child.writes import Write, on_write
 from dpfix.verify.isolation.tree import resolved_name
 from dpfix.verify.rank_logs import RankLog
@@ -21,9 +22,10 @@ _CACHE_VARIABLES = ("XDG_CACHE_HOME", "MPLCONFIGDIR")
 def log_writes(log: RankLog, own_folder: str) -> None:
     def note(write: Write) -> None:
         path = resolved_name(write.path)
-        if write.kind == "entry" or write.is_raw or path.startswith((own_folder, *_NOT_RESULTS)):
+        if path.startswith((own_folder, *_NOT_RESULTS)) or _is_a_cache(path):
             return
-        if not _is_a_cache(path):
+        log.write_calls.update(own_call(through_libraries=True))
+        if write.kind != "entry" and not write.is_raw:
             log.written[write.name] = own_location()
             if write.is_checkpoint:
                 log.saved.add(write.name)

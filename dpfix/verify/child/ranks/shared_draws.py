@@ -22,6 +22,7 @@ import torch
 
 from dpfix.verify.child.failures import current_location, own_location
 from dpfix.verify.child.ranks.draw_sites import DrawSites, in_a_loader
+from dpfix.verify.child.ranks.helper import helper
 from dpfix.verify.child.recording.draws import MOST_DRAWS, Draw, Draws
 from dpfix.verify.child.recording.python_draws import stream_digest
 from dpfix.verify.protocol import Recipe
@@ -54,7 +55,8 @@ class SharedDraws(Draws):
 
     @property
     def are_steady(self) -> bool:
-        return self._has_begun and not getattr(self._exempt, "is_on", False)
+        is_exempt = helper.is_rehearsing or getattr(self._exempt, "is_on", False)
+        return self._has_begun and not is_exempt
 
     @contextmanager
     def left_alone(self) -> Iterator[None]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from dpfix.verify.child.ranks.helper import helper
 from dpfix.verify.child.ranks.model_calls import ModelCalls
 from dpfix.verify.child.ranks.samples import steady_samples
 from dpfix.verify.child.ranks.shared_draws import SharedDraws
@@ -42,6 +43,8 @@ class StepRecorder(Recorder):
         return "-".join([model, *(str(int(part)) for part in mode)])
 
     def _intercept(self, func: Any, args: Any, kwargs: Any, run: Any) -> Any:
+        if helper.is_rehearsing:
+            return run(func, args, kwargs)
         result = super()._intercept(func, args, kwargs, run)
         if len(self._recording.steps) + 1 == self._recipe.traced_step:
             with unobserved():

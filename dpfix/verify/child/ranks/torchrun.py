@@ -16,6 +16,7 @@ import torch
 
 from dpfix.verify.child.ranks.board import Board
 from dpfix.verify.child.ranks.gathering import describe_death, gather_reports
+from dpfix.verify.child.ranks.helper import BOOT
 from dpfix.verify.child.seeds import hash_seed
 from dpfix.verify.protocol import JOB_FILE, REPORT_FILE, Job, Rank, rank_folder
 from dpfix.verify.rank_faults import closing_lines, drift
@@ -23,7 +24,6 @@ from dpfix.verify.virtual.loopback import ADDRESS, free_port
 
 _POLL_SECONDS = 0.05
 _SECONDS_TO_END = 5
-_BOOT = Path(__file__).parent.parent / "boot.py"
 
 
 def start_ranks(job: Job, folder: Path) -> Path:
@@ -65,7 +65,7 @@ class _Ranks:
         """True in the new rank. A fork saves the import of torch, but keeps this hash seed."""
         has_own_seed = environment["PYTHONHASHSEED"] != os.environ.get("PYTHONHASHSEED", "random")
         if has_own_seed or sys.platform != "linux":
-            command = [sys.executable, str(_BOOT), str(folder)]
+            command = [sys.executable, str(BOOT), str(folder)]
             variables = {"OMP_NUM_THREADS": "1", **os.environ, **environment}
             self._processes.append(subprocess.Popen(command, env=variables))
         elif child := os.fork():

@@ -14,15 +14,19 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from dpfix.verify.child.failures import own_location
 from dpfix.verify.child.ranks import digests
 from dpfix.verify.child.ranks.board import Board
+from dpfix.verify.child.ranks.call_places import own_call
 from dpfix.verify.child.ranks.file_writes import log_writes, meeting_file
+from dpfix.verify.child.ranks.helper import helper
 from dpfix.verify.child.ranks.model_calls import ModelCalls
 from dpfix.verify.child.ranks.passes import log_passes
 from dpfix.verify.child.ranks.waiting import Heart
 from dpfix.verify.child.ranks.wrappers import Wrappers
+from dpfix.verify.child.recording.layers import Layers
 from dpfix.verify.child.usage_counter import when_trained
 from dpfix.verify.child.wrapped_calls import BackwardPass, Observer, Perform, rows_of
 from dpfix.verify.rank_logs import RankLog
 from dpfix.verify.virtual import process_groups
+from dpfix.verify.virtual.placement import tensors_in, unobserved
 
 _FIRST_STEPS, _THEN_EVERY = 20, 100
 _MOST_SAMPLES = 50_000
@@ -34,6 +38,8 @@ class Watcher(Observer):
         self.heart = Heart(board, rank, ranks, self.log)
         self._calls = ModelCalls(self._on_call)
         self._wrappers = Wrappers()
+        self._is_in_backward = False
+        Layers(self._count_work)
         self._names: dict[int, tuple[str, Tensor]] = {}
         self._trained: dict[str, nn.Module] = {}
         self._rates: dict[int, str] = {}
@@ -57,8 +63,12 @@ class Watcher(Observer):
             return perform()
         if (warning := self._wrappers.late_no_sync()) and warning not in self.log.warnings:
             self.log.warnings.append(warning)
-        with self._calls.paused():
-            result = perform()
+        self._is_in_backward = True
+        try:
+            with self._calls.paused():
+                result = perform()
+        finally:
+            self._is_in_backward = False
         if not self.log.has_group and dist.is_available() and dist.is_initialized():
             self.log.has_group, self.log.meeting_file = True, meeting_file()
         if not self._rates:  # The script may update its weights by hand.
@@ -66,7 +76,19 @@ class Watcher(Observer):
         self.log.steps += 1
         return result
 
+    def _count_work(self, layer: nn.Module, args: Any, kwargs: Any, perform: Perform) -> Any:
+        work, step = self.log.work, self.log.steps
+        if step < _FIRST_STEPS and not self._is_in_backward and layer._parameters:
+            with unobserved():
+                if torch.is_grad_enabled() and any(
+                    w is not None for w in layer._parameters.values()
+                ):
+                    work += [0] * (step + 1 - len(work))
+                    work[step] += sum(t.numel() for t in tensors_in((*args, *kwargs.values()))[:1])
+        return perform()
+
     def _on_call(self, name: str, model: nn.Module, inputs: Any, perform: Perform) -> Any:
+        self.log.model_calls.update(own_call(through_libraries=False))
         rows, step = rows_of(inputs, 0), self.log.steps + 1
         if step == 1:
             for path, value in digests.untrained_state(model):
@@ -79,7 +101,9 @@ class Watcher(Observer):
         self._samples += rows
         is_early = step <= _FIRST_STEPS or self._samples < _MOST_SAMPLES
         fed = [digests.fed(step, name, inputs)] if is_early else []
+        helper.own_rows.clear()
         output, is_counted = perform(), False
+        rows = next(iter(helper.own_rows), rows)
 
         def count() -> None:
             nonlocal is_counted

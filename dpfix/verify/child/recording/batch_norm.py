@@ -31,6 +31,7 @@ class FrozenStatistics:
         self._store = Store(recipe.folder)
         self._leads = recipe.reference is None
         self._free = recipe.steadying.free_batch_norms
+        self._frees_all = recipe.steadying.frees_all_batch_norms
         self._latest: dict[str, Tensor] = {}
         """Kept after the call, because checkpointed blocks run again in the backward pass."""
         self._of_this_call: dict[str, Tensor] = {}
@@ -53,7 +54,7 @@ class FrozenStatistics:
         if not arguments["training"]:
             return run(BATCH_NORM, args, kwargs)
         key = _next_key(visit)
-        if key in self._free:
+        if self._frees_all or key in self._free:
             return run(BATCH_NORM, args, kwargs)
         batch = arguments["input"]
         # A batch of one is a loop over samples, or instance norm in disguise. No split changes it.
@@ -80,7 +81,8 @@ class FrozenStatistics:
         bound = _bound(INSTANCE_NORM, args, kwargs)
         arguments = bound.arguments
         running = [arguments["running_mean"], arguments["running_var"]]
-        if not arguments["use_input_stats"] or any(buffer is None for buffer in running):
+        is_tracked = arguments["use_input_stats"] and all(buffer is not None for buffer in running)
+        if self._frees_all or not is_tracked:
             return run(INSTANCE_NORM, args, kwargs)
         if not in_call:  # A checkpointed block runs again, and must not move them apart.
             arguments.update(running_mean=None, running_var=None)

@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 
+from dpfix.verify.child.ranks.helper import helper
 from dpfix.verify.child.wrapped_calls import Perform
 
 OnCall = Callable[[nn.Module, Any, Any, Perform], Any]
@@ -29,9 +30,11 @@ class Layers:
         """`on_call` gets each module that is called, its arguments, and a way to run it."""
         self.names: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
         self._thread = threading.local()
-        real_call = nn.Module._call_impl
+        real_call: Any = nn.Module._call_impl
 
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if helper.is_rehearsing:
+                return real_call(module, *args, **kwargs)
             perform = partial(self._visit, module, partial(real_call, module, *args, **kwargs))
             return on_call(module, args, kwargs, perform)
 

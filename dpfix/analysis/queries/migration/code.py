@@ -6,8 +6,9 @@ reaches: a function is part of the program if code that is part of it refers to 
 
 import ast
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
+from pathlib import Path
 
 from dpfix.analysis.domain.values import Site
 from dpfix.analysis.libraries import torch_api
@@ -19,12 +20,14 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 class Code:
-    def __init__(self, program: Program, script: File, left_out: str = "") -> None:
-        """`left_out` is the name of a module that is no part of the user's own code."""
+    def __init__(self, program: Program, script: File, is_helper: Callable[[Path], bool]) -> None:
         self.program = program
         self.script = script
-        paths = (p for p in program.imports.may_be_run_by(script.path) if p.stem != left_out)
-        self.files = [script, *filter(None, map(program.file, paths))]
+        loaded = map(Path, program.workspace.observed.ranks.files)
+        paths = {*program.imports.may_be_run_by(script.path), *loaded}
+        self.helpers = set(filter(is_helper, paths))
+        own = (path for path in sorted(paths - {script.path}) if not is_helper(path))
+        self.files = [script, *filter(None, map(program.file, own))]
         self._parents: dict[ast.AST, ast.AST] = {}
         self._callers: dict[Function, list[tuple[Site, ast.Call]]] = {}
         self._defined: dict[str, list[Function | Class]] = defaultdict(list)
@@ -105,17 +108,105 @@ class Code:
         is_torchs = any(name.endswith(("Dataset", "Sampler")) for name in lineage.external)
         return is_torchs or lineage.method("__getitem__") is not None
 
-    def is_in_a_layer(self, site: Site) -> bool:
-        """In a module that does not train itself."""
+    def is_helpers(self, site: Site, callee: ast.expr) -> bool:
+        """Whether it is a function of a helper module that dpfix has written."""
+        owner = syntax.last_name(getattr(callee, "value", None))
+        return any(path.stem == owner for path in self.helpers)
+
+    def extends(self, site: Site, *packages: str) -> bool:
+        """Whether it is in a class that extends one from these packages."""
         owner = _owner(site)
-        return bool(owner and self.program.lineage(owner).is_module and not owner.calls("backward"))
+        bases = self.program.lineage(owner).external if owner else ()
+        return any(base.partition(".")[0] in packages for base in bases)
+
+    def runs_in_forward(self, site: Site) -> bool:
+        return site.function in self._forward_functions
+
+    def within(self, function: Function | None) -> list[tuple[Site, ast.Call]]:
+        """The calls in a function, or with None, those at the top level of any file."""
+        return self._calls_by_function.get(function, [])
+
+    def entered_by(self, site: Site, call: ast.Call) -> list[Function]:
+        """The project's functions that a call names, constructors among them."""
+        lineages = map(self.program.lineage, self.classes_named(site, call.func))
+        return [*self.callees(site, call), *filter(None, (c.method("__init__") for c in lineages))]
+
+    def leading_to(self, functions: Iterable[Function | None]) -> set[Function]:
+        """These functions, and all that call them."""
+        queue = list(dict.fromkeys(filter(None, functions)))
+        found = set(queue)
+        for function in queue:
+            fresh = {site.function for site, _ in self.callers(function) if site.function} - found
+            found |= fresh
+            queue += fresh
+        return found
+
+    def definitions(self, site: Site) -> list[Site]:
+        """All that may have been assigned to a name or an attribute, or passed for it."""
+        node, function = site.node, site.function
+        if isinstance(node, ast.Attribute) and not site.file.dotted(node):
+            return [value for store in self._stores[node.attr] for value in self._stored(store)]
+        if not isinstance(node, ast.Name):
+            return []
+        while function and node.id not in function.local_names:
+            function = function.outer
+        stores = [s for s in self._stores[node.id] if isinstance(s.node, ast.Name)]
+        stores = [s for s in stores if s.function is function]
+        stores = [s for s in stores if s.file is site.file] or stores
+        passed = self._passed(function, node.id) if function else ()
+        return [*(value for store in stores for value in self._stored(store)), *passed]
+
+    def _stored(self, target: Site) -> list[Site]:
+        """What is assigned to a target, or the target itself where no expression stands for it."""
+        parent = self.parent(target.node)
+        if isinstance(parent, ast.Assign | ast.AnnAssign | ast.NamedExpr):
+            return [target.at(parent.value)] if parent.value else []
+        return [target.at(parent.context_expr) if isinstance(parent, ast.withitem) else target]
+
+    def _passed(self, function: Function, name: str) -> Iterator[Site]:
+        names = [parameter.arg for parameter in function.positional][function.is_method :]
+        for site, call in self.callers(function) if name in function.parameter_set else ():
+            position = names.index(name) if name in names else len(call.args)
+            given = syntax.argument(call, position, name)
+            if given and not any(isinstance(a, ast.Starred) for a in call.args[: position + 1]):
+                yield site.at(given)
+            elif default := function.defaults.get(name):
+                yield Site(function.file, default)
 
     @cached_property
-    def has_uneven_labels(self) -> bool:
-        """Whether it packs or pads them, or writes -100, which torch's class losses skip."""
-        negated = (s.node.operand for s in self.sites if isinstance(s.node, ast.UnaryOp))
-        collates = any(name.startswith(("DataCollator", "pack_padded")) for name in self._calls)
-        return collates or any(syntax.literal(operand) == 100 for operand in negated)
+    def _stores(self) -> dict[str, list[Site]]:
+        found = defaultdict(list)
+        for site in self.sites:
+            if isinstance(getattr(site.node, "ctx", None), ast.Store):
+                found[syntax.last_name(site.node)].append(site)
+        return found
+
+    @cached_property
+    def _calls_by_function(self) -> dict[Function | None, list[tuple[Site, ast.Call]]]:
+        found = defaultdict(list)
+        for site, call in self.calls():
+            found[site.function].append((site, call))
+        return found
+
+    @cached_property
+    def _forward_functions(self) -> set[Function]:
+        """Each module's forward, and the functions and own methods that it calls."""
+        classes = (cls for file in self.files for cls in file.classes)
+        modules = (cls for cls in classes if self.program.lineage(cls).is_module)
+        queue = [forward for cls in modules if (forward := cls.methods.get("forward"))]
+        # A model that trains itself may use `forward` for a step that takes no batch.
+        queue = [
+            f for f in queue if len(f.parameters) > 1 or f.node.args.vararg or f.node.args.kwarg
+        ]
+        found = set(queue)
+        for function in queue:
+            for site, call in self.within(function):
+                receiver = getattr(call.func, "value", None)
+                if receiver is None or syntax.is_self(receiver) or site.file.dotted(receiver):
+                    fresh = set(self.callees(site, call)) - found
+                    found |= fresh
+                    queue += fresh
+        return found
 
     def _extends(self, site: Site, base: Class) -> bool:
         owner = _owner(site)
@@ -133,7 +224,7 @@ class Code:
     def _named(self, site: Site, node: ast.expr) -> list[Function | Class]:
         name = syntax.last_name(node) if isinstance(node, ast.Name | ast.Attribute) else ""
         found = self._defined.get(site.file.aliases.get(name, name), [])
-        if not found or self._is_a_librarys(site.file, node):
+        if not found or self.is_a_librarys(site.file, node):
             return []
         methods = [f for f in found if isinstance(f, Function) and f.owner]
         if isinstance(node, ast.Name):
@@ -153,7 +244,7 @@ class Code:
             return found
         return [] if name in torch_api.METHODS else [*methods]
 
-    def _is_a_librarys(self, file: File, node: ast.expr) -> bool:
+    def is_a_librarys(self, file: File, node: ast.expr) -> bool:
         dotted = file.dotted(node)
         package = dotted.partition(".")[0]
         return bool(package) and not any(
@@ -242,7 +333,9 @@ def _nodes_run_by(body: list[ast.stmt]) -> Iterator[ast.AST]:
     while waiting:
         node = waiting.pop()
         yield node
-        if not isinstance(node, _FUNCTIONS):
+        if isinstance(node, _FUNCTIONS):
+            waiting += [*node.decorator_list, *node.args.defaults]
+        else:
             children = ast.iter_child_nodes(node)
             waiting += reversed([c for c in children if c not in getattr(node, "bases", ())])
 

@@ -1,1 +1,0 @@
-"""A whole training program: its batches, its losses, and what it does besides."""

@@ -1,0 +1,48 @@
+"""Keeps each rank on its own GPU."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from .ranks import _Rank
+
+
+def own_gpu(device: Any) -> Any:
+    """This rank's GPU in place of any other."""
+    if _Rank.device.type == "cuda" and type(device) is int and device >= 0:
+        return _Rank.device.index
+    if _Rank.device.type == "cuda" and isinstance(device, (str, torch.device)):
+        if str(device).startswith("cuda:"):
+            return str(_Rank.device) if isinstance(device, str) else _Rank.device
+    return device
+
+
+def device_ids(ids: Any = None) -> Any:
+    """Keeps DataParallel on this rank's GPU. It stays for the sake of the checkpoints' keys."""
+    return [_Rank.device.index] if _Rank.device.type == "cuda" else ids
+
+
+def device_map(places: Any) -> Any:
+    """Puts all of a transformers model on this rank's GPU, apart from what is offloaded."""
+    if isinstance(places, dict):
+        return {name: own_gpu(place) for name, place in places.items()}
+    is_spread = places in ("auto", "balanced", "balanced_low_0", "sequential")
+    return (
+        {"": _Rank.device.index} if is_spread and _Rank.device.type == "cuda" else own_gpu(places)
+    )
+
+
+def gpus_used(count: int) -> int:
+    """Each rank runs the program as if it had one GPU."""
+    return min(count, 1) if _Rank.group else count
+
+
+def load(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """`torch.load`, with this rank's GPU in place of the one that saved the tensors."""
+    if map_location is None and _Rank.device.type == "cuda":
+        map_location = {f"cuda:{gpu}": str(_Rank.device) for gpu in range(64)}
+    elif isinstance(map_location, dict):
+        map_location = {saved: own_gpu(place) for saved, place in map_location.items()}
+    return torch.load(f, own_gpu(map_location), *args, **kwargs)

@@ -1,0 +1,163 @@
+"""What a program does to the world happens once."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from .ranks import (
+    RANK,
+    _agreed,
+    _doing,
+    _is_in_step,
+    _Rank,
+    _while_doing,
+    from_main,
+    share_random_state,
+)
+
+
+def on_main(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, run by rank 0 alone. The others wait, and get its result or its error."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if _doing.get() == "a rehearsal":
+            raise RuntimeError("it writes a file")
+        from_main(None)  # No rank may still be reading what this changes.
+        try:
+            with _while_doing("an effect"):
+                result, error = None if RANK else function(*args, **kwargs), None
+        except Exception as raised:
+            result, error = None, raised
+        if error := from_main(error):
+            raise error
+        return from_main(result)
+
+    return call if _Rank.group else function
+
+
+def main_only(make: Callable[..., Any]) -> Callable[..., Any]:
+    """For a dashboard. The other ranks get a stand-in that has its settings, and does nothing."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        made = []
+        on_main(lambda: made.append(make(*args, **kwargs)))()
+        fields = getattr(made[0], "__dict__", {}) if made else {}
+        plain = (str, int, float, os.PathLike)
+        settings = from_main({k: v for k, v in fields.items() if isinstance(v, plain)})
+        return made[0] if made else _StandIn(settings)
+
+    return call if _Rank.group else make
+
+
+class _StandIn:
+    def __init__(self, settings: dict[str, Any]) -> None:
+        vars(self).update(settings)
+
+    def _itself(self, *args: Any, **kwargs: Any) -> _StandIn:
+        return self
+
+    __call__ = __getitem__ = __setitem__ = __enter__ = _itself
+
+    def __getattr__(self, name: str) -> _StandIn:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    def __iter__(self) -> Any:
+        raise TypeError("only rank 0 has this object; read from it in multi_gpu.on_main")
+
+    def __exit__(self, *error: object) -> None:
+        pass
+
+
+def log_file(handler: Callable[..., Any]) -> Callable[..., Any]:
+    """For a logging handler. The other ranks get one that drops all records."""
+    return (lambda *args, **kwargs: logging.NullHandler()) if RANK and _Rank.group else handler
+
+
+def opener(function: Callable[..., Any], mode: str = "r") -> Callable[..., Any]:
+    """For `open` and its like. Rank 0 gets the file, and each other rank a throwaway copy."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        given = kwargs.get("mode", args[1] if len(args) > 1 else mode)
+        how = given if isinstance(given, str) else mode
+        is_a_path = args and isinstance(args[0], (str, os.PathLike)) and args[0] != ":memory:"
+        if not (is_a_path and set(how.partition(":")[0]) & set("wax+")):
+            return function(*args, **kwargs)
+        path = os.path.abspath(args[0])
+        from_main(None)
+        own = _open_a_copy(function, path, how, args[1:], kwargs) if RANK else None
+        opened = []
+        on_main(lambda: opened.append(function(*args, **kwargs)))()
+        if _is_in_step():
+            if not _written:
+                sys.addaudithook(_wait_before_reading)
+            _written.add(path)
+        return opened[0] if opened else own
+
+    def of_a_path(*args: Any, **kwargs: Any) -> Any:
+        return opener(type(owner).open, mode)(owner, *args, **kwargs)
+
+    owner: Any = getattr(function, "__self__", None)
+    if not _Rank.group or _doing.get() == "an effect":
+        return function
+    return of_a_path if isinstance(owner, os.PathLike) else call
+
+
+def _open_a_copy(function: Any, path: str, mode: str, args: Any, kwargs: Any) -> Any:
+    with _while_doing("an effect"), suppress(OSError):  # Rank 0's error is the one to raise.
+        folder = tempfile.mkdtemp(prefix="multi_gpu-")
+        copy = Path(folder, os.path.basename(path))
+        is_read = mode[0] != "w" and ("+" in mode or not hasattr(function, "__self__"))
+        if is_read and os.path.exists(path):
+            (shutil.copytree if os.path.isdir(path) else shutil.copyfile)(path, copy)
+        try:
+            file = function(copy if function is type(copy).open else str(copy), *args, **kwargs)
+        except BaseException:
+            shutil.rmtree(folder)
+            raise
+        if hasattr(file, "fileno"):  # It lives on without its name, until it is closed.
+            shutil.rmtree(folder, ignore_errors=True)
+        else:
+            atexit.register(partial(shutil.rmtree, folder, ignore_errors=True))
+        return file
+
+
+_written: set[str] = set()
+
+
+def _wait_before_reading(event: str, details: tuple[Any, ...]) -> None:
+    """Rank 0 may be behind, and not have written the file yet."""
+    if event == "open" and isinstance(details[0], (str, os.PathLike)) and _is_in_step():
+        if os.path.abspath(details[0]) in _written:
+            _agreed("read")
+
+
+def main_first(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a download: on each machine one rank goes first, and the others find its files."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        goes_first = os.environ["LOCAL_RANK"] == "0"
+        from_main(None)
+        if not goes_first:
+            from_main(None)
+        try:
+            with _while_doing("an effect"):
+                result = function(*args, **kwargs)
+        finally:
+            if goes_first:
+                from_main(None)
+        share_random_state()
+        return result
+
+    return call if _is_in_step() else function

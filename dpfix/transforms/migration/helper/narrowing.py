@@ -1,0 +1,130 @@
+"""Chooses what to divide: a model's call, or else the calls of its layers."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from .dividing import _divide, _IndivisibleError
+from .nesting import _arrays
+from .ranks import WORLD_SIZE, _agreed, _doing, _is_in_step, _Rank, _while_doing
+from .rehearsal import _is_checkpointed, _rehearse
+from .splitting import _check_ranks, _notes, _say
+
+_HOOKS = ("_forward_hooks", "_backward_hooks", "_post_accumulate_grad_hooks")
+_CONTAINERS = (nn.Module.forward, nn.Sequential.forward)
+
+
+def try_split(function: Any) -> Any:
+    """A model, or a method of one, that divides a batch wherever that gives the same result."""
+    model = getattr(function, "__self__", function)
+    if not (_is_in_step() and isinstance(model, nn.Module)):
+        return function
+    if model is function or getattr(function, "__name__", "") == "forward":
+        return partial(_call, model, lambda called, /, *args, **kwargs: called(*args, **kwargs))
+    return partial(_call_method, model, [model, *_layers(model)], function)
+
+
+def split_layers(function: Any) -> Any:
+    """The same, for a model that must itself see the whole batch."""
+    model = getattr(function, "__self__", function)
+    is_a_model = _is_in_step() and isinstance(model, nn.Module)
+    return partial(_call_method, model, _layers(model), function) if is_a_model else function
+
+
+def _call_method(model: nn.Module, layers: Any, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    _check_ranks(model, _arrays((args, kwargs)))
+    return _with_split(layers, method, *args, **kwargs)
+
+
+def _call(model: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not _is_in_step() or _is_checkpointed() or next(model.parameters(), None) is None:
+        return run(model, *args, **kwargs)
+    is_first = _doing.get() == "the program" and _check_ranks(model, _arrays((args, kwargs))) == 1
+    reasons = _obstacles(model)
+    for dim in () if reasons else (0, 1):  # Time-major models have their batch in dim 1.
+        try:
+            return _try_to_divide(model, run, (args, kwargs), dim)
+        except _IndivisibleError as reason:
+            reasons.append(str(reason))
+    if is_first and reasons[0]:
+        _say(f"at most the layers of {type(model).__name__} are divided, as {reasons[0]}")
+    return _with_split(_layers(model), run, model, *args, **kwargs)
+
+
+def _obstacles(model: nn.Module) -> list[str]:
+    layers, weights = list(model.modules()), list(model.parameters())
+    if any(isinstance(w, nn.UninitializedParameter) or w.device != _Rank.device for w in weights):
+        return [""]
+    if any(getattr(layer, "sparse", None) is True for layer in layers):
+        return ["NCCL cannot add up its sparse gradients"]
+    is_hooked = any(getattr(part, name, None) for part in (*layers, *weights) for name in _HOOKS)
+    # A hook that only rank 0 has is a dashboard's.
+    return ["a hook would see only some rows"] if _agreed(is_hooked) and is_hooked else []
+
+
+def _try_to_divide(model: nn.Module, run: Any, inputs: Any, dim: int) -> Any:
+    """Each kind of call is rehearsed the 1st, 2nd, 4th, 8th time and so on, until that fails."""
+    arrays, notes = _arrays(inputs), _notes.setdefault(model, Counter())
+    count = next((array.shape[dim] for array in arrays if array.ndim > dim), None)
+    if count is None:
+        raise _IndivisibleError("")
+    if count < WORLD_SIZE:
+        raise _IndivisibleError(f"a batch of {count} is too small; raise it, or use fewer GPUs")
+    cuts = [
+        next((d for d in (dim, 0, 1) if d < array.ndim and array.shape[d] == count), None)
+        for array in arrays
+    ]
+    switches = [v for v in (*inputs[0], *inputs[1].values()) if isinstance(v, (bool, str))]
+    kind = (dim, model.training, count < 2 * WORLD_SIZE, *cuts, *inputs[1], *switches)
+    calls, plan = notes.get(kind, (0, None))
+    if calls & (calls + 1) == 0 and not isinstance(plan, str):
+        plan = _plan(model, run, inputs, count, cuts) or plan
+    notes[kind] = calls + 1, plan
+    try:
+        if not isinstance(plan, list):
+            raise _IndivisibleError(plan or "")
+        return _divide(model, run, inputs, count, cuts, plan)
+    except _IndivisibleError as reason:
+        notes[kind] = calls + 1, str(reason) or None
+        raise
+
+
+def _plan(model: nn.Module, *call: Any) -> list[int | None] | str | None:
+    """What `_rehearse` gives on all ranks, or why it failed."""
+    try:
+        plan: list[int | None] | str | None = _rehearse(getattr(model, "_orig_mod", model), *call)
+    except Exception as error:
+        plan = str(error) if isinstance(error, _IndivisibleError) else f"a trial gave {error!r}"
+    if _agreed(isinstance(plan, str) or plan) or isinstance(plan, str):
+        return plan
+    return "it treats some rows unlike others"
+
+
+def _with_split(layers: list[nn.Module], function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs `function` on the whole batch, and tries to divide its calls of these layers."""
+    added = [layer for layer in dict.fromkeys(layers) if "_call_impl" not in vars(layer)]
+    for layer in added:
+        vars(layer)["_call_impl"] = partial(_call, layer, _call_as_usual)
+    try:
+        with _while_doing("a whole call"):
+            return function(*args, **kwargs)
+    finally:
+        for layer in added:
+            del vars(layer)["_call_impl"]
+
+
+def _call_as_usual(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    usual: Callable[..., Any] = type(layer)._call_impl
+    return usual(layer, *args, **kwargs)
+
+
+def _layers(model: nn.Module) -> list[nn.Module]:
+    """Its children, and the members of those that are only containers."""
+    children = list(model.children())
+    containers = (child for child in children if type(child).forward in _CONTAINERS)
+    return children + [layer for container in containers for layer in _layers(container)]

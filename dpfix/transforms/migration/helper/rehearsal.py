@@ -1,0 +1,122 @@
+"""Tries on a throwaway copy of a model whether a call treats each sample alone."""
+
+from __future__ import annotations
+
+import copy
+import io
+import sys
+import traceback
+from contextlib import redirect_stdout
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, nn
+
+from .dividing import _IndivisibleError, _share
+from .nesting import _arrays, _is_array, _leaves, _map_arrays
+from .ranks import _generators, _while_doing
+from .splitting import _on_own_rows, _own_rows
+
+
+def _rehearse(model: nn.Module, run: Any, inputs: Any, count: int, cuts: Any) -> Any:
+    """The dim with the rows for each array of the result. None if this batch proves nothing."""
+
+    def outcome(rows: Any, *, quiet: bool = False) -> tuple[list[Any], object]:
+        def pick(array: Any, dim: int | None) -> Any:
+            return array if dim is None else array[(slice(None),) * dim + (list(rows),)]
+
+        return _run_a_copy(model, run, _map_arrays(pick, inputs, cuts), quiet)
+
+    def is_share(whole: Any, part: Any, dim: int | None) -> bool:
+        return _is_close(_share(whole, dim, count), part, 0.03 if is_rough else 0.002)
+
+    def is_unmoved(old: Any, new: Any) -> bool:
+        dims = [None, *range(old.ndim)] if _is_array(old) else [None]
+        dims = [dim for dim in dims if dim is None or old.shape[dim] % count == 0]
+        return any(_is_close(_share(old, d, count), _share(new, d, count), 1e-5) for d in dims)
+
+    own = _own_rows(count)
+    is_rough = torch.is_autocast_enabled() or any(w.element_size() < 4 for w in model.parameters())
+    # Other rows beside this rank's must change nothing. The shapes stay, and so does the noise.
+    whole, state = outcome(range(count))
+    changed, changed_state = outcome([row if row in own else own.start for row in range(count)])
+    if len(whole) != len(changed) or not all(map(is_unmoved, whole, changed)):
+        raise _IndivisibleError("its result combines the samples, as a loss does")
+    part, part_state = outcome(own)
+    if not state == changed_state == part_state:
+        raise _IndivisibleError("what it keeps, prints or draws on the CPU depends on the rows")
+    # Nor may a row's place or their number matter. Dropout is off for that.
+    quiet = (
+        [outcome(rows, quiet=True)[0] for rows in (range(count), own)]
+        if model.training
+        else [whole, part]
+    )
+    if len(quiet[0]) != len(quiet[1]) or not all(map(is_share, *quiet, map(_batch_dim, *quiet))):
+        raise _IndivisibleError("it gives a share of the rows another result")
+    if all(_is_close(old, new, 0) for old, new in zip(whole, changed)):
+        return None
+    return list(map(_batch_dim, _arrays(whole), _arrays(part)))
+
+
+def _run_a_copy(model: nn.Module, run: Any, inputs: Any, quiet: bool) -> tuple[list[Any], object]:
+    """All that the call returns, and a summary of all else that it leaves behind."""
+    held = _arrays([inputs, *map(vars, model.modules())])
+    detached = {id(t): t.detach().clone() for t in held if getattr(t, "grad_fn", None)}
+    model, (args, kwargs) = copy.deepcopy((model, inputs), detached)
+    given, states = _summary([args, kwargs]), [get_state() for get_state, _ in _generators()]
+    try:
+        with (
+            torch.no_grad(),
+            _while_doing("a rehearsal"),
+            redirect_stdout(io.StringIO()) as printed,
+        ):
+            with _on_own_rows(model.eval() if quiet else model, _RehearsedNorm):
+                result = run(model, *args, **kwargs)
+        drawn = [_summary(get_state()) for get_state, _ in _generators()[:-1]]
+    finally:
+        for (_, set_state), state in zip(_generators(), states):
+            set_state(state)
+    if _summary([args, kwargs]) != given:
+        raise _IndivisibleError("it changes its arguments")
+    if not all(map(torch.is_tensor, _arrays(result))):
+        raise _IndivisibleError("it returns a NumPy array")
+    return _leaves(result), (_summary([*map(vars, model.modules())]), printed.getvalue(), drawn)
+
+
+class _RehearsedNorm(nn.BatchNorm1d):
+    """Stands in for SyncBatchNorm, which would rightly combine the samples."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.training and _is_checkpointed():
+            raise _IndivisibleError("it has batch norm in a checkpoint")
+        return nn.functional.layer_norm(input, input.shape[1:])
+
+
+def _is_checkpointed() -> bool:
+    """Such code runs again in the backward pass, and must then do just the same."""
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_code.co_filename == torch.utils.checkpoint.__file__ for frame, _ in frames)
+
+
+def _summary(value: Any) -> str:
+    def describe(leaf: Any) -> object:
+        if torch.is_tensor(leaf) and not leaf.is_sparse:
+            return leaf.shape, leaf.sum(dtype=torch.promote_types(leaf.dtype, torch.float64)).item()
+        is_plain = isinstance(leaf, (int, float, str))
+        return leaf if is_plain else leaf.tolist() if hasattr(leaf, "tobytes") else type(leaf)
+
+    return repr([describe(leaf) for leaf in _leaves(value)])
+
+
+def _batch_dim(whole: Any, part: Any) -> int | None:
+    sizes = zip(whole.shape, part.shape) if _is_array(whole) else ()
+    return next((dim for dim, (total, own) in enumerate(sizes) if total != own), None)
+
+
+def _is_close(one: Any, other: Any, tolerance: float) -> bool:
+    if not (torch.is_tensor(one) and torch.is_tensor(other)):
+        return bool(type(one) is type(other) and one == other)
+    one, other = (t.to(torch.promote_types(t.dtype, torch.float32)) for t in (one, other))
+    gap, size = (t.nan_to_num(0, 0, 0).norm() for t in (one - other, one))
+    return one.shape == other.shape and bool(gap <= tolerance * size)

@@ -1,0 +1,68 @@
+"""What a rank has to know of the helper that `--to ddp` adds to a program."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from types import FrameType, SimpleNamespace
+from typing import Any
+
+from dpfix.verify.protocol import JOB_FILE, Job
+from dpfix.verify.rank_logs import RankLog
+
+BOOT = Path(__file__).parent.parent / "boot.py"
+
+helper = SimpleNamespace(is_rehearsing=False, own_rows=[])
+"""A rehearsal runs a throwaway copy of a model, so nothing may observe it.
+
+`own_rows` are this rank's, for each call that has been divided since the list was emptied.
+"""
+
+
+def allow_restart(job: Job, folder: Path) -> None:
+    """The helper restarts Python to fix the hash seed. That must not lose the GPUs or the patch."""
+    seed, real_exec = os.environ.get("PYTHONHASHSEED", ""), os.execve
+    if seed.isdigit() and not job.hash_seed:
+        os.environ["PYTHONHASHSEED"] = f"+{seed}"  # The same to Python, and not the user's choice.
+
+    def execve(program: Any, arguments: Any, variables: Any) -> Any:
+        wanted = variables.get("PYTHONHASHSEED", "")
+        if program != sys.executable or not wanted.isdigit():
+            return real_exec(program, arguments, variables)
+        if wanted == seed:
+            return os.environ.update(variables)
+        replace(job, hash_seed=wanted, has_restarted=True).save(folder / JOB_FILE)
+        threads = {"OMP_NUM_THREADS": "1"}
+        return real_exec(program, [program, str(BOOT), str(folder)], {**threads, **variables})
+
+    vars(os).update(execve=execve)
+
+
+def follow_helper(log: RankLog, say: Callable[[str], None] | None) -> None:
+    """Call it as the process group starts. With `say`, the helper's messages go there."""
+    frame: FrameType | None = sys._getframe()
+    while frame and "HELPER_FORMAT" not in frame.f_globals:
+        frame = frame.f_back
+    if frame is None:
+        return
+    names = frame.f_globals
+    log.splits_calls, log.hash_seed = True, os.environ.get("PYTHONHASHSEED", "")
+    rehearse, join = names.get("_rehearse"), names.get("_join")
+
+    def rehearse_unobserved(*args: Any) -> Any:
+        helper.is_rehearsing = True
+        try:
+            return rehearse and rehearse(*args)
+        finally:
+            helper.is_rehearsing = False
+
+    def join_and_count(part: Any, dim: int, count: int, *others: Any) -> Any:
+        helper.own_rows[:] = helper.own_rows or [len(names["_own_rows"](count))]
+        return join and join(part, dim, count, *others)
+
+    names.update(_rehearse=rehearse_unobserved, _join=join_and_count)
+    if say:
+        names["_say"] = say

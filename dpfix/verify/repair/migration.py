@@ -1,0 +1,131 @@
+"""`verify --to ddp --repair`: migrates, and then guards or narrows until the verdict passes.
+
+Each remedy only takes something from the ranks that they did apart, so the search always ends.
+"""
+
+import ast
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from dpfix.engine.api import Result
+from dpfix.engine.guidance import Guidance
+from dpfix.observations import ForRanks, Observations, Spot, spots_in
+from dpfix.source.files import SourceFile
+from dpfix.source.storage import read_document
+from dpfix.transforms.diagnostic import Destination
+from dpfix.verify.launch import scratch_folder
+from dpfix.verify.patching import OwnFiles, Patcher
+from dpfix.verify.protocol import Job, Report
+from dpfix.verify.rank_logs import CallPlace, RankLog
+from dpfix.verify.repair.limits import LimitedLaunch, LimitError
+from dpfix.verify.repair.outcome import Outcome
+from dpfix.verify.verdict.destination import verdict_for
+from dpfix.verify.verdict.program import Files
+from dpfix.verify.verdict.ranks import UNDIVIDED
+from dpfix.verify.verdict.verdict import Verdict
+
+_WRITES = ("every rank would write", "the same file")
+_BATCHES = "have different batches"
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    known: ForRanks
+    verdict: Verdict
+    result: Result
+
+
+def migrate(job: Job, launch: LimitedLaunch, own: OwnFiles, revision: Files | None) -> Outcome:
+    with scratch_folder() as workspace:
+        search = _Search(replace(job, workspace=workspace), launch, own, revision)
+        try:
+            search.run()
+        except LimitError as limit:
+            search.stop(f"the search stopped after {limit}")
+    return Outcome(search.best.verdict, search.best.result, [], [], [], launch.runs)
+
+
+class _Search:
+    def __init__(
+        self, job: Job, launch: LimitedLaunch, own: OwnFiles, revision: Files | None
+    ) -> None:
+        self._job, self._launch, self._own, self._revision = job, launch, own, revision
+        self._loaded: list[str] = []
+        self._verdicts: dict[bytes, Verdict] = {}
+        self.best = _Attempt(ForRanks(), Verdict(), Result((), ()))
+
+    def run(self) -> None:
+        original = self._run_original()
+        log = original.logs[0] if original.logs else RankLog()
+        self._loaded = sorted(map(str, self._own.among(original.imported)))
+        calls = self._spots(log.model_calls)
+        self.best = self._attempt(ForRanks(frozenset(self._loaded), calls))
+        self._guard(self._spots(log.write_calls))
+        if self.best.verdict.status == "failed" and UNDIVIDED not in self.best.verdict.reason:
+            self._narrow(calls)
+
+    def stop(self, reason: str) -> None:
+        if self.best.verdict.status != "passed":
+            self.best.verdict.reason = "; ".join(filter(None, [self.best.verdict.reason, reason]))
+
+    def _run_original(self) -> Report:
+        patched, title = self._revision or {}, "the original"
+        alone = replace(self._job, role="trial", by_step=True, gpus=1, patched=patched, title=title)
+        return self._launch(alone)
+
+    def _guard(self, writes: frozenset[Spot]) -> None:
+        while self.best.verdict.status == "failed":
+            known, verdict = self.best.known, self.best.verdict
+            said = verdict.reason + (verdict.after.error if verdict.after else "")
+            if _BATCHES in said:
+                known = replace(known, shares_batches=True)
+            elif any(sign in said for sign in _WRITES):
+                known = replace(known, writes=writes)
+            if known == self.best.known:
+                return
+            self.best = self._attempt(known)
+
+    def _narrow(self, calls: frozenset[Spot]) -> None:
+        """The failure that stays is the first, which has the fewest changes."""
+        for known in _narrower(self.best.known, calls):
+            attempt = self._attempt(known)
+            if attempt.verdict.status == "passed":
+                self.best = attempt
+                return
+
+    def _attempt(self, known: ForRanks) -> _Attempt:
+        patcher = Patcher(self._own, Guidance(Observations(ranks=known)))
+        patcher(self._loaded)
+        key = patcher.result.patch
+        if key not in self._verdicts:
+            patcher = Patcher(self._own, Guidance(Observations(ranks=known)))
+            self._verdicts[key] = verdict_for(
+                Destination.DDP, self._job, self._launch, patcher, self._revision
+            )
+        return _Attempt(known, self._verdicts[key], patcher.result)
+
+    def _spots(self, places: Iterable[CallPlace]) -> frozenset[Spot]:
+        found = set()
+        for path in {place.path for place in places}.intersection(self._loaded):
+            tree = SourceFile(Path(path), read_document(Path(path))).tree
+            own = [place for place in places if place.path == path]
+            for node, spot in spots_in(path, tree).items():
+                if isinstance(node, ast.Call) and any(_is_at(node, place) for place in own):
+                    found.add(spot)
+        return frozenset(found)
+
+
+def _narrower(known: ForRanks, calls: frozenset[Spot]) -> Iterator[ForRanks]:
+    """From the least that is given up to the most."""
+    singles = [frozenset({call}) for call in sorted(calls)] if len(calls) > 1 else []
+    for some in (*singles, calls):
+        yield replace(known, narrowed=some)
+    for one in singles:
+        yield replace(known, narrowed=calls - one, whole=one)
+
+
+def _is_at(call: ast.Call, place: CallPlace) -> bool:
+    if place.column is None:
+        return call.lineno <= place.line <= (call.end_lineno or 0)
+    return (call.end_lineno, call.end_col_offset) == (place.line, place.column)
