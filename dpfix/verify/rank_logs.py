@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -58,8 +59,8 @@ class RankLog:
     """It has dpfix's helper, so all ranks rightly load the same batches."""
     hash_seed: str = ""
     """The one that the helper gave all ranks."""
-    work: list[int] = field(default_factory=list)
-    """For each of the first steps, the numbers that went into layers with weights."""
+    work: Counter[tuple[str, int]] = field(default_factory=Counter)
+    """In each of the first steps, the numbers that went into "layers" and into "models"."""
     model_calls: set[CallPlace] = field(default_factory=set)
     write_calls: set[CallPlace] = field(default_factory=set)
     rows: list[int] = field(default_factory=list)

@@ -37,8 +37,10 @@ def _plan(target: Target) -> Migration | None:
         return None
     if training.backward is None or training.obstacles:
         return Migration(training, training.obstacles)
-    if obstacle := _in_the_settings(target, training.backward):
-        return Migration(training, [obstacle])
+    if target.source.path.suffix == ".ipynb":
+        problem = "is computed in a notebook, which torchrun cannot start"
+        advice = "Use `--to dataparallel`, or export it."
+        return Migration(training, [Obstacle(training.backward, problem, advice)])
 
     name = helper_file.free_name(program, training.code.files) or helper_file.NAMES[-1]
     editor = Editor(training, name)
@@ -59,6 +61,8 @@ def _plan(target: Target) -> Migration | None:
         edits[file] = join_touching([*home.import_edits(program, file, name, first_use), *own])
     command = f"torchrun --nproc_per_node=gpu {_how_to_start(target, home)}"
     note = f"Split each batch among the ranks. Run it as `{command}`."
+    if not target.options.supports(1, 12):
+        note += " That needs torch 1.12 or later."
     path, uses = home.folder / f"{name}.py", frozenset({"start", *editor.uses})
     existing = program.workspace.text(path) if is_helper(path) else ""
     addition = NewFile(path, helper_text(uses, existing), uses, existing)
@@ -71,16 +75,6 @@ def _plan(target: Target) -> Migration | None:
 def _differentiates_twice(code: Code) -> bool:
     """SyncBatchNorm's kernels cannot be, so each such layer has to get all rows."""
     return any(syntax.literal(syntax.keyword(c, "create_graph"), False) for _, c in code.calls())
-
-
-def _in_the_settings(target: Target, site: Site) -> Obstacle | None:
-    if target.source.path.suffix == ".ipynb":
-        problem = "is computed in a notebook, which torchrun cannot start"
-        return Obstacle(site, problem, "Use `--to dataparallel`, or export it.")
-    if not target.options.supports(1, 10):
-        problem = "is computed with a torch before 1.10, which has no torchrun"
-        return Obstacle(site, problem, "Upgrade torch, and pass --torch-version.")
-    return None
 
 
 def _how_to_start(target: Target, home: helper_file.Home) -> str:

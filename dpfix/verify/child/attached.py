@@ -18,6 +18,7 @@ from dpfix.verify.child.ranks.workers import (
     share_gpus_with_workers,
     watch_as_rank,
 )
+from dpfix.verify.child.results.shutdown import flush_files
 from dpfix.verify.child.results.transcript import flush_output
 from dpfix.verify.child.sources import Sources
 from dpfix.verify.child.torch_version import supported_torch
@@ -79,6 +80,7 @@ def run_attached(job: Job, kind: GpuKind, folder: Path) -> None:
         sys.exit(1)
     finally:
         if os.getpid() == process:
+            flush_files()  # What dpfix still holds of the script may outlive its files' buffers.
             end_watch()
             has_ranks, logs = job.rank or board.pulses(), [] if job.rank else board.logs()
             if usage.calls and not has_ranks:

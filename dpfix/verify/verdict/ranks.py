@@ -1,6 +1,5 @@
 """Verifies DistributedDataParallel: one process, or rank, for each GPU."""
 
-import math
 from collections import Counter
 from dataclasses import replace
 
@@ -178,17 +177,15 @@ class Ranks(Strategy):
             self.program.fail(fault)
 
     def _require_divided_work(self, pair: Pair, after: Report) -> None:
-        whole = pair.whole.logs[0].work
-        most = max(sum(log.work[: len(whole)]) for log in pair.split.logs)
-        share = most / (sum(whole[: len(pair.split.logs[0].work)]) or math.nan)
+        # A layer's input may hold no samples, and a model may be divided only within.
+        share = min(_share_of_work(pair, kind) for kind in ("layers", "models"))
         if share <= _MOST_WORK:
             self.verdict.notes.append(f"the busiest rank does {share:.0%} of one GPU's training")
         elif set(after.usage.shares) == {(1,) * len(after.logs)}:
             raise StopError("untested", "a batch of one sample cannot be shared; use a larger one")
         else:
             after.usage.split_calls = 0
-            done = f"{share:.0%}" if most else "all"
-            self.program.fail(f"{UNDIVIDED}: a rank does {done} of one GPU's training")
+            self.program.fail(f"{UNDIVIDED}: a rank does {share:.0%} of one GPU's training")
 
     def explain(self, pair: Pair, difference: Difference) -> Difference | None:
         if found := rank_causes.other_batch_size(pair, difference):
@@ -248,6 +245,14 @@ class Ranks(Strategy):
             scaled = f"each rank's loss is scaled by {scale:g}, and the gradients agree"
             self.verdict.notes.append(scaled)
         self.verdict.batch_norm = pair.batch_norm_gap()
+
+
+def _share_of_work(pair: Pair, kind: str) -> float:
+    """That of the busiest rank, in the steps that both sides took."""
+    whole, ranks = pair.whole.logs[0].work, [log.work for log in pair.split.logs]
+    steps = [key for key in whole if key[0] == kind and key in ranks[0]]
+    total = sum(whole[key] for key in steps)
+    return max(sum(work[key] for key in steps) for work in ranks) / total if total else 1
 
 
 def _with_the_better_row_order(pair: Pair) -> Pair:

@@ -162,6 +162,7 @@ def _may_write(mode: ast.expr | None) -> bool:
 
 
 def _spells_the_cpu(place: ast.expr | None) -> bool:
+    """As `lambda storage, location: storage` does too."""
     if isinstance(place, ast.Call) and syntax.last_name(place.func) == "device" and place.args:
         place = place.args[0]
-    return syntax.literal(place) == "cpu"
+    return isinstance(place, ast.Lambda) or syntax.literal(place) == "cpu"

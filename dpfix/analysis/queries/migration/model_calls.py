@@ -81,7 +81,8 @@ def _name(model: ast.expr) -> str:
 
 def _is_on_a_model(code: Code, site: Site, call: ast.Call, names: set[str]) -> bool:
     func = call.func
-    if not (call.args or call.keywords) or site.file.dotted(func):
+    given = (*call.args, *(keyword.value for keyword in call.keywords))
+    if all(isinstance(value, ast.Constant) for value in given) or site.file.dotted(func):
         return False
     if _name(func) in names:
         return not (isinstance(func, ast.Name) and code.entered_by(site, call))

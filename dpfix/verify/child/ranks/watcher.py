@@ -23,10 +23,10 @@ from dpfix.verify.child.ranks.waiting import Heart
 from dpfix.verify.child.ranks.wrappers import Wrappers
 from dpfix.verify.child.recording.layers import Layers
 from dpfix.verify.child.usage_counter import when_trained
-from dpfix.verify.child.wrapped_calls import BackwardPass, Observer, Perform, rows_of
+from dpfix.verify.child.wrapped_calls import BackwardPass, Observer, Perform, named_tensors, rows_of
 from dpfix.verify.rank_logs import RankLog
 from dpfix.verify.virtual import process_groups
-from dpfix.verify.virtual.placement import tensors_in, unobserved
+from dpfix.verify.virtual.placement import unobserved
 
 _FIRST_STEPS, _THEN_EVERY = 20, 100
 _MOST_SAMPLES = 50_000
@@ -39,7 +39,7 @@ class Watcher(Observer):
         self._calls = ModelCalls(self._on_call)
         self._wrappers = Wrappers()
         self._is_in_backward = False
-        Layers(self._count_work)
+        Layers(self._on_layer_call)
         self._names: dict[int, tuple[str, Tensor]] = {}
         self._trained: dict[str, nn.Module] = {}
         self._rates: dict[int, str] = {}
@@ -76,16 +76,16 @@ class Watcher(Observer):
         self.log.steps += 1
         return result
 
-    def _count_work(self, layer: nn.Module, args: Any, kwargs: Any, perform: Perform) -> Any:
-        work, step = self.log.work, self.log.steps
-        if step < _FIRST_STEPS and not self._is_in_backward and layer._parameters:
-            with unobserved():
-                if torch.is_grad_enabled() and any(
-                    w is not None for w in layer._parameters.values()
-                ):
-                    work += [0] * (step + 1 - len(work))
-                    work[step] += sum(t.numel() for t in tensors_in((*args, *kwargs.values()))[:1])
+    def _on_layer_call(self, layer: nn.Module, args: Any, kwargs: Any, perform: Perform) -> Any:
+        if any(weight is not None for weight in layer._parameters.values()):
+            self._count_work("layers", [args, kwargs])
         return perform()
+
+    def _count_work(self, kind: str, inputs: Any) -> None:
+        if self.log.steps < _FIRST_STEPS and torch.is_grad_enabled() and not self._is_in_backward:
+            with unobserved():
+                first = next((tensor for _, tensor in named_tensors(inputs, "")), None)
+                self.log.work[kind, self.log.steps] += 0 if first is None else first.numel()
 
     def _on_call(self, name: str, model: nn.Module, inputs: Any, perform: Perform) -> Any:
         self.log.model_calls.update(own_call(through_libraries=False))
@@ -98,6 +98,7 @@ class Watcher(Observer):
                 self.log.evaluated.update(digests.fed(step, name, inputs).samples)
         if not (rows and torch.is_grad_enabled()):
             return perform()
+        self._count_work("models", inputs)
         self._samples += rows
         is_early = step <= _FIRST_STEPS or self._samples < _MOST_SAMPLES
         fed = [digests.fed(step, name, inputs)] if is_early else []
