@@ -85,6 +85,7 @@ class StrayOperand:
 class ForRanks:
     """What runs have shown of a program that is to be migrated. Each spot is a call."""
 
+    script: str = ""
     files: frozenset[str] = frozenset()
     """The project's files that it loaded."""
     model_calls: frozenset[Spot] = frozenset()

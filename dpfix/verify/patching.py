@@ -58,6 +58,7 @@ class Patcher:
         """The patch turns a one-GPU program into one for several."""
         self._seen: set[Path] = set()
         self._patched: dict[str, bytes] = {}
+        self._fresh: dict[str, bytes] = {}
         self._remaining: dict[Path, list[Finding]] = {}
 
     @property
@@ -83,9 +84,14 @@ class Patcher:
 
     def __call__(self, loaded: Iterable[str]) -> dict[str, bytes]:
         """The patched bytes that are new or have changed since the last call, by real path."""
+        self.prepare(loaded)
+        changed, self._fresh = self._fresh, {}
+        return changed
+
+    def prepare(self, loaded: Iterable[str]) -> None:
         new = self._own.among(loaded) - self._seen
         if not new:
-            return {}
+            return
         result = self._own.check(new, self._guidance)
         if any(file.absolute_path in self._remaining for file in result.files):
             # A fix links a new file with an earlier one, whose patch may have links of its own.
@@ -107,7 +113,7 @@ class Patcher:
                 if content != self._patched.get(str(path)):
                     changed[str(path)] = content
         self._patched |= changed
-        return changed
+        self._fresh |= changed
 
 
 def _asks_to_migrate(findings: Iterable[Finding]) -> bool:

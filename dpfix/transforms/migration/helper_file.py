@@ -94,6 +94,9 @@ def home_for(program: Program, script: File, edited: list[File]) -> Home | None:
         starts = (user for user in users if not program.imports.dependents(user))
         if all(user.parent == folder for user in starts) or all(p.parent == folder for p in shared):
             return Home(folder)
+    for name in _absolute_imports(script):  # It may be a package with no `__init__.py`.
+        if shared and all(path.is_relative_to(folder / name) for path in shared):
+            return Home(folder / name, name)
     packages = {_top_package(path) for path in shared}
     if len(packages) == 1 and (package := next(iter(packages))):
         return Home(package, package.name)

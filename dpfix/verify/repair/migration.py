@@ -60,7 +60,7 @@ class _Search:
         log = original.logs[0] if original.logs else RankLog()
         self._loaded = sorted(map(str, self._own.among(original.imported)))
         calls = self._spots(log.model_calls)
-        self.best = self._attempt(ForRanks(frozenset(self._loaded), calls))
+        self.best = self._attempt(ForRanks(str(self._own.script), frozenset(self._loaded), calls))
         self._guard(self._spots(log.write_calls))
         if self.best.verdict.status == "failed" and UNDIVIDED not in self.best.verdict.reason:
             self._narrow(calls)
@@ -96,10 +96,9 @@ class _Search:
 
     def _attempt(self, known: ForRanks) -> _Attempt:
         patcher = Patcher(self._own, Guidance(Observations(ranks=known)))
-        patcher(self._loaded)
+        patcher.prepare(self._loaded)
         key = patcher.result.patch
         if key not in self._verdicts:
-            patcher = Patcher(self._own, Guidance(Observations(ranks=known)))
             self._verdicts[key] = verdict_for(
                 Destination.DDP, self._job, self._launch, patcher, self._revision
             )

@@ -124,9 +124,10 @@ class _Verification:
         is_complete = len(ends) == 1 and whole.status == "passed" and stop_alike
         tolerance = HALF_PRECISION_TOLERANCE if whole.recording.half_precision else RESULT_TOLERANCE
         keys = self._verdict.keys
-        new_keys = not job.by_step and (
-            keys is None or keys.exist or bool(pair.recipe.bare.batch_dims)
-        )
+        if job.by_step:  # A script may wrap its model only where it sees several GPUs.
+            new_keys = whole.logs[0].has_data_parallel != split.logs[0].has_data_parallel
+        else:
+            new_keys = keys is None or keys.exist or bool(pair.recipe.bare.batch_dims)
         leeway = Leeway(tolerance, job.gpus, is_complete, new_keys)
         runs = (whole.results, again.results, split.results)
         return compare_results(*runs, leeway, job.project)

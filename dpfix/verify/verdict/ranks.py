@@ -89,6 +89,9 @@ class Ranks(Strategy):
         return before
 
     def try_patched(self, before: Report) -> Report:
+        if self._patcher.migrates:  # Its helper would restart each rank, to give it this one.
+            seed = self.program.patched.hash_seed or "0"
+            self.program.patched = replace(self.program.patched, hash_seed=seed)
         after = before if before.starts_ranks else self.program.run_patched()
         if after.starts_ranks:
             self.program.patched = replace(self.program.patched, torchrun=False)

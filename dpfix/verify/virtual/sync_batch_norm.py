@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from types import SimpleNamespace
 from typing import Any
@@ -48,17 +49,20 @@ def _normalise(
     group: Any,
     ranks: int,
 ) -> Tensor:
-    values = batch.movedim(1, -1).double()
-    rows = values.flatten(0, -2)
-    own = torch.stack([torch.ones_like(rows).sum(0), rows.sum(0), rows.square().sum(0)])
-    count, total, squares = _sum_over_ranks(own, group)
-    mean = total / count
-    variance = squares / count - mean.square()
-    if running_mean is not None and running_variance is not None:
-        with torch.no_grad():
-            running_mean.lerp_(mean.to(running_mean), momentum)
-            running_variance.lerp_((variance * count / (count - 1)).to(running_variance), momentum)
-    result: Tensor = (values - mean) * (variance + epsilon).rsqrt()
-    result = result if weight is None else result * weight
-    result = result if bias is None else result + bias
-    return result.movedim(-1, 1).to(batch.dtype).contiguous()
+    """Normalises all ranks' rows as one batch, so that it rounds as one GPU does."""
+    sizes = torch.zeros(ranks, 2, dtype=torch.int64, device=batch.device)
+    sizes[dist.get_rank(group)] = torch.tensor([len(batch), math.prod(batch.shape[2:])])
+    dist.all_reduce(sizes, group=group)
+    counts, areas = sizes.T.tolist()
+    own = batch.reshape(*batch.shape[:2], math.prod(batch.shape[2:]))
+    if len(set(areas)) > 1:  # Then each position is a row.
+        counts = [count * area for count, area in zip(counts, areas)]
+        own = own.transpose(1, 2).reshape(-1, batch.size(1), 1)
+    before = sum(counts[: dist.get_rank(group)])
+    padded = torch.nn.functional.pad(own, [0, 0, 0, 0, before, sum(counts) - before - len(own)])
+    statistics = (running_mean, running_variance, True, momentum, epsilon, False)
+    whole = torch.batch_norm(_sum_over_ranks(padded, group), weight, bias, *statistics)
+    result = whole[before : before + len(own)]
+    if len(set(areas)) > 1:
+        result = result.reshape(len(batch), -1, batch.size(1)).transpose(1, 2)
+    return result.reshape(batch.shape).clone(memory_format=torch.contiguous_format)

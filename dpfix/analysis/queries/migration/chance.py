@@ -1,6 +1,7 @@
 """Values and decisions that may differ from rank to rank: entropy, the clock, and rounding."""
 
 import ast
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from dpfix.analysis.domain.values import Site
@@ -127,25 +128,27 @@ class _Dependents:
     def __init__(self, code: Code, sources: Iterable[Site]) -> None:
         self._code, self._sources = code, {site.node for site in sources}
         self._found: set[object] = set()
-        flows = [flow for site in code.sites for flow in self._flows(site)]
-        while self._sources:
-            fresh = {
-                key
-                for site, value, key in flows
-                if key not in self._found and self.reach(site, value)
-            }
-            if not fresh:
-                break
-            self._found |= fresh
+        users = defaultdict(list)
+        for site in code.sites if self._sources else ():
+            for at, value, key in self._flows(site):
+                for read in self._reads(at, value):
+                    users[read].append(key)
+        queue: list[object] = [*self._sources]
+        for read in queue:
+            if read not in self._found:
+                self._found.add(read)
+                queue += users[read]
 
     def reach(self, site: Site, node: ast.AST) -> bool:
-        if node in self._sources or self._key(site, node) in self._found:
-            return True
-        if syntax.last_name(getattr(node, "func", node)) in _SIZES:
-            return False
-        if isinstance(node, ast.Call) and self._found.intersection(self._code.callees(site, node)):
-            return True
-        return any(self.reach(site, child) for child in ast.iter_child_nodes(node))
+        return not self._found.isdisjoint(self._reads(site, node))
+
+    def _reads(self, site: Site, expression: ast.AST) -> Iterator[object]:
+        queue = [expression]
+        for node in queue:
+            if syntax.last_name(getattr(node, "func", node)) not in _SIZES:
+                yield self._key(site, node) or node
+                yield from self._code.callees(site, node) if isinstance(node, ast.Call) else ()
+                queue += ast.iter_child_nodes(node)
 
     def _key(self, site: Site, node: ast.AST) -> object:
         if isinstance(node, ast.Name):

@@ -23,8 +23,7 @@ class Code:
     def __init__(self, program: Program, script: File, is_helper: Callable[[Path], bool]) -> None:
         self.program = program
         self.script = script
-        loaded = map(Path, program.workspace.observed.ranks.files)
-        paths = {*program.imports.may_be_run_by(script.path), *loaded}
+        paths = files_of(program, script)
         self.helpers = set(filter(is_helper, paths))
         own = (path for path in sorted(paths - {script.path}) if not is_helper(path))
         self.files = [script, *filter(None, map(program.file, own))]
@@ -301,6 +300,13 @@ class Code:
                     refer_to(node.value)  # As for `getattr`.
                 elif getattr(node, "decorator_list", None) and _is_registered(node):
                     refer_to(getattr(node, "name", ""))
+
+
+def files_of(program: Program, script: File) -> set[Path]:
+    """Those that it imports, and that a real run of it has loaded."""
+    seen = program.workspace.observed.ranks
+    loaded = map(Path, seen.files) if seen.script == str(script.path) else ()
+    return {*program.imports.may_be_run_by(script.path), *loaded}
 
 
 def _run_through(named: Function | Class) -> list[Function]:

@@ -115,6 +115,8 @@ def _effect(code: Code, site: Site, call: ast.Call) -> Effect | None:
         return Effect.PROGRESS
     if dotted in _OPENERS or (name == "open" and not dotted):
         position = 0 if isinstance(func, ast.Attribute) and not dotted else 1
+        if call.args and syntax.last_name(getattr(call.args[0], "func", None)) == "fileno":
+            return None
         return Effect.OPEN if _may_write(syntax.argument(call, position, "mode")) else None
     if dotted in ("lmdb.open", "numpy.memmap", "numpy.lib.format.open_memmap"):
         is_new = str(syntax.literal(syntax.keyword(call, "mode"))).startswith("w")

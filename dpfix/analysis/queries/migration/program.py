@@ -10,7 +10,7 @@ from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import File
 from dpfix.analysis.queries.migration import chance, gpus
-from dpfix.analysis.queries.migration.code import Code
+from dpfix.analysis.queries.migration.code import Code, files_of
 from dpfix.analysis.queries.migration.effects import Effect, effects
 from dpfix.analysis.queries.migration.model_calls import model_calls
 from dpfix.analysis.queries.migration.plain_models import has_only_plain_models
@@ -19,6 +19,7 @@ from dpfix.observations import Spot, spots_in
 _LAUNCHERS = ("init_process_group", "DistributedDataParallel", "Accelerator", "Fabric")
 _OTHER_SYSTEMS = ("horovod", "deepspeed", "lightning", "pytorch_lightning", "ray", "accelerate")
 _COUNTING_RANKS = ("get_world_size", "get_rank", "all_reduce", "all_gather")
+_SIGNS_OF_TRAINING = ("backward", "optim", "zero_grad", "rainer", "hydra")
 _BY_RUNNING = "`dpfix verify --to ddp --repair` looks for it by running the script."
 
 
@@ -53,6 +54,9 @@ def training_program(
     program: Program, script: File, is_helper: Callable[[Path], bool]
 ) -> TrainingProgram | None:
     """None for a file that trains nothing, or that starts processes of its own already."""
+    texts = (script.source.text, *map(program.workspace.text, files_of(program, script)))
+    if not any(word in text for text in texts for word in _SIGNS_OF_TRAINING):
+        return None
     code = Code(program, script, is_helper)
     packages = {site.file.dotted(call.func).partition(".")[0] for site, call in code.calls()}
     if code.calls(*_LAUNCHERS) or not packages.isdisjoint(_OTHER_SYSTEMS):
