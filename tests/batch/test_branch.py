@@ -1,7 +1,8 @@
 from pathlib import Path
 
-from tests.batch.repo import BROKEN, FIXED, Repo, model, write_files
 from tests.rules.test_to_ddp import script
+
+from tests.batch.repo import BROKEN, FIXED, Repo, model, write_files
 
 
 def state(repo):

@@ -9,19 +9,17 @@ from functools import cache
 from importlib.resources import files
 
 _HEAD = '''\
-"""Lets this project train on several GPUs. Under plain `python` it does nothing.
+"""Lets this project train on several GPUs: torchrun --nproc_per_node=gpu SCRIPT
 
-    torchrun --nproc_per_node=gpu SCRIPT
-
-Each process, or rank, has one GPU and runs the whole program, on the same batches as the others.
-Only a model's call divides the rows among them, and only rank 0 prints and writes.
+Each process, or rank, has one GPU and runs the whole program. Only a model's call divides a batch
+among them, and only rank 0 prints and writes. Under plain `python` nothing changes.
 """
 
 from __future__ import annotations
 '''
 _MODULES = "ranks effects devices splitting narrowing rehearsal dividing nesting libraries"
-_ALWAYS = ("HELPER_FORMAT", "on_main", "own_gpu")
-"""The helper's own messages recommend these."""
+_ALWAYS = ("HELPER_FORMAT", "on_main")
+"""The helper's own messages recommend `on_main`."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +42,7 @@ def helper_text(uses: Iterable[str], existing: str = "") -> str:
     text += _import_lines(line for name in wanted for line in imports.get(name, ()))
     is_after_a_block = bool(existing)
     for part in dict.fromkeys(part for name, part in parts.items() if name in wanted):
-        gap = "\n\n" if part.is_a_block or is_after_a_block else "\n" * (text[-1:] != "\n")
+        gap = "\n\n" if part.is_a_block or is_after_a_block else ""
         text += gap + part.text
         is_after_a_block = part.is_a_block
     return text

@@ -62,7 +62,8 @@ class _Search:
         calls = self._spots(log.model_calls)
         self.best = self._attempt(ForRanks(str(self._own.script), frozenset(self._loaded), calls))
         self._guard(self._spots(log.write_calls))
-        if self.best.verdict.status == "failed" and UNDIVIDED not in self.best.verdict.reason:
+        verdict = self.best.verdict
+        if verdict.status == "failed" and UNDIVIDED not in verdict.reason:
             self._narrow(calls)
 
     def stop(self, reason: str) -> None:

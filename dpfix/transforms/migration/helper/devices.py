@@ -11,12 +11,9 @@ from .ranks import _Rank
 
 def own_gpu(device: Any) -> Any:
     """This rank's GPU in place of any other."""
-    if _Rank.device.type == "cuda" and type(device) is int and device >= 0:
-        return _Rank.device.index
-    if _Rank.device.type == "cuda" and isinstance(device, (str, torch.device)):
-        if str(device).startswith("cuda:"):
-            return str(_Rank.device) if isinstance(device, str) else _Rank.device
-    return device
+    is_a_gpu = str(device).startswith("cuda:") or (type(device) is int and device >= 0)
+    forms = {int: _Rank.device.index, str: str(_Rank.device), torch.device: _Rank.device}
+    return forms.get(type(device), device) if is_a_gpu and _Rank.device.type == "cuda" else device
 
 
 def device_ids(ids: Any = None) -> Any:

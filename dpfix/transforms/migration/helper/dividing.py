@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .nesting import _arrays, _map_arrays
 from .ranks import _agreed, _generators, share_random_state
-from .splitting import _anchor, _border, _join, _on_own_rows, _own_rows
+from .splitting import _anchor, _Border, _join, _on_own_rows, _own_rows
 
 
 class _IndivisibleError(Exception):
@@ -21,7 +21,7 @@ def _divide(model: nn.Module, run: Any, inputs: Any, count: int, cuts: Any, join
 
     def cut(whole: Any, dim: int | None) -> Any:
         is_trained = getattr(whole, "requires_grad", False)
-        return _share(_border(whole, None, model, False) if is_trained else whole, dim, count)
+        return _share(_Border.apply(whole, None, model, False) if is_trained else whole, dim, count)
 
     def join(part: Tensor, dim: int | None) -> Tensor:
         return part if dim is None else _join(part, dim, count, model, anchor)

@@ -26,18 +26,19 @@ from .ranks import (
 )
 
 
-def on_main(function: Callable[..., Any]) -> Callable[..., Any]:
+def on_main(function: Any) -> Any:
     """`function`, run by rank 0 alone. The others wait, and get its result or its error."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if _doing.get() == "a rehearsal":
             raise RuntimeError("it writes a file")
         from_main(None)  # No rank may still be reading what this changes.
+        result, error, token = None, None, _doing.set("an effect")
         try:
-            with _while_doing("an effect"):
-                result, error = None if RANK else function(*args, **kwargs), None
+            result = None if RANK else function(*args, **kwargs)
         except Exception as raised:
-            result, error = None, raised
+            error = raised
+        _doing.reset(token)
         if error := from_main(error):
             raise error
         return from_main(result)

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 
 from .dividing import _divide, _IndivisibleError
 from .nesting import _arrays
-from .ranks import WORLD_SIZE, _agreed, _doing, _is_in_step, _Rank, _while_doing
+from .ranks import RANK, WORLD_SIZE, _agreed, _is_in_step, _notes, _Rank, _while_doing
 from .rehearsal import _is_checkpointed, _rehearse
-from .splitting import _check_ranks, _notes, _say
+from .splitting import _check_ranks
 
+_TOO_SMALL = "the batch is too small; raise it, or use fewer GPUs"
 _HOOKS = ("_forward_hooks", "_backward_hooks", "_post_accumulate_grad_hooks")
 _CONTAINERS = (nn.Module.forward, nn.Sequential.forward)
 
@@ -25,35 +27,48 @@ def try_split(function: Any) -> Any:
     if not (_is_in_step() and isinstance(model, nn.Module)):
         return function
     if model is function or getattr(function, "__name__", "") == "forward":
-        return partial(_call, model, lambda called, /, *args, **kwargs: called(*args, **kwargs))
-    return partial(_call_method, model, [model, *_layers(model)], function)
+        return partial(_check_and_call, model, function, partial(_call, model, _call_directly))
+    divided = partial(_with_split, [model, *_layers(model)], function)
+    return partial(_check_and_call, model, function, divided)
 
 
 def split_layers(function: Any) -> Any:
     """The same, for a model that must itself see the whole batch."""
     model = getattr(function, "__self__", function)
-    is_a_model = _is_in_step() and isinstance(model, nn.Module)
-    return partial(_call_method, model, _layers(model), function) if is_a_model else function
+    if not (_is_in_step() and isinstance(model, nn.Module)):
+        return function
+    return partial(_check_and_call, model, function, partial(_with_split, _layers(model), function))
 
 
-def _call_method(model: nn.Module, layers: Any, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-    _check_ranks(model, _arrays((args, kwargs)))
-    return _with_split(layers, method, *args, **kwargs)
+def _check_and_call(
+    model: nn.Module, whole: Any, divided: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    arrays = [array for array in _arrays((args, kwargs)) if array.ndim]
+    is_first = _check_ranks(model, arrays) == 1
+    if arrays and len(arrays[0]) == 1:  # Dividing one sample costs more than it saves.
+        _explain(model, _TOO_SMALL if is_first and torch.is_grad_enabled() else "")
+        return whole(*args, **kwargs)
+    return divided(*args, **kwargs)
 
 
 def _call(model: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not _is_in_step() or _is_checkpointed() or next(model.parameters(), None) is None:
         return run(model, *args, **kwargs)
-    is_first = _doing.get() == "the program" and _check_ranks(model, _arrays((args, kwargs))) == 1
     reasons = _obstacles(model)
     for dim in () if reasons else (0, 1):  # Time-major models have their batch in dim 1.
         try:
             return _try_to_divide(model, run, (args, kwargs), dim)
         except _IndivisibleError as reason:
             reasons.append(str(reason))
-    if is_first and reasons[0]:
-        _say(f"at most the layers of {type(model).__name__} are divided, as {reasons[0]}")
+    if run is _call_directly and _notes[model]["calls"] == 1:
+        _explain(model, reasons[0])
     return _with_split(_layers(model), run, model, *args, **kwargs)
+
+
+def _explain(model: nn.Module, reason: str) -> None:
+    if reason and not RANK:
+        name = type(getattr(model, "module", model)).__name__
+        print(f"multi_gpu: at most the layers of {name} are divided: {reason}", file=sys.stderr)
 
 
 def _obstacles(model: nn.Module) -> list[str]:
@@ -69,12 +84,12 @@ def _obstacles(model: nn.Module) -> list[str]:
 
 def _try_to_divide(model: nn.Module, run: Any, inputs: Any, dim: int) -> Any:
     """Each kind of call is rehearsed the 1st, 2nd, 4th, 8th time and so on, until that fails."""
-    arrays, notes = _arrays(inputs), _notes.setdefault(model, Counter())
+    arrays, notes = _arrays(inputs), _notes.setdefault(model, {})
     count = next((array.shape[dim] for array in arrays if array.ndim > dim), None)
     if count is None:
         raise _IndivisibleError("")
     if count < WORLD_SIZE:
-        raise _IndivisibleError(f"a batch of {count} is too small; raise it, or use fewer GPUs")
+        raise _IndivisibleError(_TOO_SMALL)
     cuts = [
         next((d for d in (dim, 0, 1) if d < array.ndim and array.shape[d] == count), None)
         for array in arrays
@@ -118,9 +133,12 @@ def _with_split(layers: list[nn.Module], function: Any, /, *args: Any, **kwargs:
             del vars(layer)["_call_impl"]
 
 
+def _call_directly(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return model(*args, **kwargs)
+
+
 def _call_as_usual(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    usual: Callable[..., Any] = type(layer)._call_impl
-    return usual(layer, *args, **kwargs)
+    return type(layer)._call_impl(layer, *args, **kwargs)
 
 
 def _layers(model: nn.Module) -> list[nn.Module]:

@@ -8,12 +8,12 @@ import os
 import random
 import re
 import sys
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -21,15 +21,14 @@ import torch.distributed as dist
 HELPER_FORMAT = 2
 RANK = int(os.environ.get("RANK", 0))
 WORLD_SIZE = int(os.environ.get("WORLD_SIZE", 1)) if "LOCAL_RANK" in os.environ else 1
+_doing = ContextVar("doing", default="own work")  # Such as a thread's, or a loader worker's.
+_notes: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # For each model.
 
 
 class _Rank:
     device = torch.device("cpu")
     group: Any = None  # Small messages go through gloo, so that no GPU waits for them.
     syncs_batch_norm = False
-
-
-_doing = ContextVar("doing", default="own work")  # Such as a thread's, or a loader worker's.
 
 
 def start(sync_batch_norm: bool = True) -> None:
@@ -49,7 +48,8 @@ def start(sync_batch_norm: bool = True) -> None:
     _Rank.group = dist.new_group(backend="gloo", timeout=timedelta(days=7))
     _doing.set("the program")
     os.register_at_fork(after_in_child=lambda: _doing.set("own work"))
-    share_random_state()
+    for get_state, set_state in _generators():
+        set_state(from_main(get_state()))
     if RANK:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         logging.disable(logging.INFO)
@@ -73,12 +73,11 @@ def _generators() -> list[Any]:
 
 def from_main(value: Any) -> Any:
     """Rank 0's value, on every rank."""
-    if not _is_in_step():
-        return value
-    if not _agreed("from_main"):
-        raise RuntimeError("the ranks took different paths; put the test in multi_gpu.from_main")
-    box = [None if RANK else value]
-    dist.broadcast_object_list(box, group=_Rank.group)
+    box = [value]
+    if _is_in_step():
+        if not _agreed("from_main"):
+            sys.exit("multi_gpu: the ranks took different paths; put the test in from_main")
+        dist.broadcast_object_list(box, group=_Rank.group)
     return box[0] if RANK else value
 
 
@@ -88,7 +87,7 @@ def _is_in_step() -> bool:
 
 def _agreed(*facts: object) -> bool:
     """Waits for all ranks, and tells whether they have the same facts."""
-    bounds = torch.tensor([1, -1], device="cpu") * zlib.crc32(repr(facts).encode())
+    bounds = torch.tensor([1, -1], device="cpu") * hash(repr(facts))
     dist.all_reduce(bounds, dist.ReduceOp.MAX, _Rank.group)
     return not bounds.sum()
 

@@ -6,16 +6,17 @@ import copy
 import io
 import sys
 import traceback
+import warnings
 from contextlib import redirect_stdout
 from typing import Any
 
 import torch
-import torch.utils.checkpoint
 from torch import Tensor, nn
+from torch.utils import checkpoint
 
 from .dividing import _IndivisibleError, _share
 from .nesting import _arrays, _is_array, _leaves, _map_arrays
-from .ranks import _generators, _while_doing
+from .ranks import _generators
 from .splitting import _on_own_rows, _own_rows
 
 
@@ -65,13 +66,10 @@ def _run_a_copy(model: nn.Module, run: Any, inputs: Any, quiet: bool) -> tuple[l
     detached = {id(t): t.detach().clone() for t in held if getattr(t, "grad_fn", None)}
     model, (args, kwargs) = copy.deepcopy((model, inputs), detached)
     given, states = _summary([args, kwargs]), [get_state() for get_state, _ in _generators()]
+    printed = io.StringIO()
     try:
-        with (
-            torch.no_grad(),
-            _while_doing("a rehearsal"),
-            redirect_stdout(io.StringIO()) as printed,
-        ):
-            with _on_own_rows(model.eval() if quiet else model, _RehearsedNorm):
+        with torch.no_grad(), redirect_stdout(printed), warnings.catch_warnings(record=True):
+            with _on_own_rows(model.eval() if quiet else model, "a rehearsal", _RehearsedNorm):
                 result = run(model, *args, **kwargs)
         drawn = [_summary(get_state()) for get_state, _ in _generators()[:-1]]
     finally:
@@ -96,7 +94,7 @@ class _RehearsedNorm(nn.BatchNorm1d):
 def _is_checkpointed() -> bool:
     """Such code runs again in the backward pass, and must then do just the same."""
     frames = traceback.walk_stack(sys._getframe())
-    return any(frame.f_code.co_filename == torch.utils.checkpoint.__file__ for frame, _ in frames)
+    return any(frame.f_code.co_filename == checkpoint.__file__ for frame, _ in frames)
 
 
 def _summary(value: Any) -> str:

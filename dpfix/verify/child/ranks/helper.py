@@ -65,4 +65,4 @@ def follow_helper(log: RankLog, say: Callable[[str], None] | None) -> None:
 
     names.update(_rehearse=rehearse_unobserved, _join=join_and_count)
     if say:
-        names["_say"] = say
+        names["print"] = lambda text, **options: say(text.removeprefix("multi_gpu: "))
