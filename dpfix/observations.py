@@ -96,6 +96,8 @@ class ForRanks:
     """And nothing of these."""
     shares_batches: bool = False
     """The ranks' loaders give different batches."""
+    misses_a_gpu: bool = False
+    """A rank has used another's."""
 
 
 @dataclass(frozen=True)

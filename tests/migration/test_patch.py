@@ -1,8 +1,9 @@
-"""What `--to ddp` writes, what it doubts, and what it refuses."""
+"""What `--to ddp` writes, and what it refuses."""
 
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -34,53 +35,55 @@ def migrated(workbench, source, *options):
     return workbench.read("train.py").decode()
 
 
-SUM = "loss = F.cross_entropy(model(x), y, reduction='sum')"
 STOPPER = """\
-from elsewhere import score
 class Stopper:
     def __call__(self, value):
-        if value > 0.9:
-            self.stop = True
+        if value < self.best:
+            self.best = value
 stopper = Stopper()"""
+NET = """\
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(4, 2)
+
+    def encode(self, x):
+        return self.fc(x)
+
+    def forward(self, x):
+        return {}
+"""
 EDITS = {
-    "multi_gpu.shard(loader)": script(),
-    "enumerate(tqdm(multi_gpu.shard(loader)))": script(
-        ahead="from tqdm import tqdm", loop="for i, (x, y) in enumerate(tqdm(loader)):"
+    "import multi_gpu\n\nmulti_gpu.start()\n": script(),
+    "'2'\nmulti_gpu.start()": script(ahead="os.environ['NCCL_DEBUG'] = '2'"),
+    "start(sync_batch_norm=False)": script(then="torch.autograd.grad(loss, x, create_graph=True)"),
+    "multi_gpu.grad(loss, x)": script(then="torch.autograd.grad(loss, x)"),
+    "test = multi_gpu.split(model)(x)": script(after="with torch.no_grad():\n    test = model(x)"),
+    "multi_gpu.try_split(model.encode)(x)": script(
+        "loss = model.encode(x).sum()", ahead=NET.format("x"), model="Net()"
     ),
-    "multi_gpu.shard(Prefetcher(loader))": script(
-        ahead="from somewhere import Prefetcher", loop="for x, y in Prefetcher(loader):"
+    "multi_gpu.try_split(model.loss)(x)": script(
+        "loss = model.loss(x)", ahead="from registry import build", model="build()"
     ),
-    "multi_gpu.synced(loss, summed=True)": script(SUM, optimizer="Adam"),
-    "multi_gpu.mean(loss.item()) * multi_gpu.total(len(y))": script(
-        ahead="seen = 0", then="seen += loss.item() * len(y)"
+    "if multi_gpu.from_main(loss < 0.1):": script(then="if loss < 0.1:\n    break"),
+    "if multi_gpu.from_main(value < self.best):": script(ahead=STOPPER, then="stopper(loss)"),
+    "multi_gpu.from_main(time.time() - begin > 9)": script(
+        ahead="begin = time.time()", then="if time.time() - begin > 9:\n    break"
     ),
-    "multi_gpu.anywhere(loss.isnan())": script(then="if loss.isnan():\n    break"),
-    "multi_gpu.agree(time.time() > end)": script(
-        ahead="end = 1e10", then="if time.time() > end:\n    break"
+    "print(time.time() - begin)": script(
+        ahead="begin = time.time()", then="print(time.time() - begin)"
     ),
-    "multi_gpu.per_rank(batch_size)": script(
-        "loss = F.cross_entropy(model(x + torch.randn(batch_size, 4).cuda()), y)",
-        ahead="batch_size = 8",
+    "multi_gpu.from_main(time.strftime('%H'))": script(ahead="folder = time.strftime('%H')"),
+    "multi_gpu.from_main(np.random.default_rng())": script(
+        ahead="import numpy as np\nrng = np.random.default_rng()"
     ),
-    "multi_gpu.counted(F.cross_entropy)(model(x), y)": script(ahead="PADDING = -100"),
-    "multi_gpu.counted(F.mse_loss)": script(
-        "known = y > 0\nloss = F.mse_loss(model(x)[known], y[known])"
-    ),
-    "multi_gpu.whole_mean(F.mse_loss(model(x), y)).sqrt()": script(
-        "loss = F.mse_loss(model(x), y).sqrt()"
-    ),
-    "multi_gpu.whole(b.sum(dims), if_scalar=True)": script(
-        "measure = overlap\nloss = measure(model(x), y, (-1, -2)).mean()",
-        ahead="def overlap(a, b, dims):\n    return (a * b).sum(dims) / b.sum(dims)",
-    ),
-    "mask /= multi_gpu.whole_mean(mask.mean())": script(
-        "mask = (y != 0).float()\nmask /= mask.mean()\nloss = (model(x) * mask).mean()"
-    ),
-    "if multi_gpu.agree(stopper.stop):": script(
-        ahead=STOPPER, then="stopper(score(model))\nif stopper.stop:\n    break"
-    ),
+    "multi_gpu.share_random_state(torch.seed())": script(ahead="torch.seed()"),
+    "multi_gpu.same_batches(torch.utils": script(ahead="import albumentations as A\nA.Compose([])"),
+    "multi_gpu.on_main(input)": script(ahead="input('Go on? ')"),
     "set_device(multi_gpu.own_gpu(1))": script(ahead="torch.cuda.set_device(1)"),
-    "if not multi_gpu.ACTIVE:\n    os.environ": script(
+    "multi_gpu.own_gpu(torch.device(cfg.run.device))": script(ahead="torch.device(cfg.run.device)"),
+    "where = multi_gpu.own_gpu('cuda:1')": script(ahead="where = 'cuda:1'", then="x.to(where)"),
+    "if multi_gpu.WORLD_SIZE == 1:\n    os.environ": script(
         ahead="os.environ['CUDA_VISIBLE_DEVICES'] = '2'"
     ),
     "device_ids=multi_gpu.device_ids()": script(model="nn.DataParallel(nn.Linear(4, 2))"),
@@ -90,69 +93,71 @@ EDITS = {
     "DP(nn.Linear(4, 2), multi_gpu.device_ids([0, 1]), multi_gpu.own_gpu(0))": script(
         ahead="from torch.nn import DataParallel as DP", model="DP(nn.Linear(4, 2), [0, 1], 0)"
     ),
-    "multi_gpu.tracker(wandb.init)()": script(ahead="import wandb\nwandb.init()"),
+    "8 * multi_gpu.gpus_used(n)\nif n > 1:": script(
+        after="n = torch.cuda.device_count()\nsize = 8 * n\nif n > 1:\n    nn.DataParallel(model)"
+    ),
+    "device_map=multi_gpu.device_map('auto')": script(
+        ahead="from transformers import Model", model="Model.from_pretrained(device_map='auto')"
+    ),
+    "multi_gpu.wandb_init(wandb.init)()": script(ahead="import wandb\nwandb.init()"),
+    "multi_gpu.main_only(Visdom)()": script(ahead="from visdom import Visdom\nboard = Visdom()"),
+    "multi_gpu.local_metric(Accuracy())": script(
+        ahead="from torchmetrics import Accuracy\nmetric = Accuracy()"
+    ),
+    "@multi_gpu.hydra_main(hydra.main())": script(
+        ahead="import hydra", after="@hydra.main()\ndef main(config):\n    pass"
+    ),
     "multi_gpu.on_main(os.mkdir)": script(after="os.mkdir('out')"),
+    "multi_gpu.on_main(path.replace)('b')": script(after="path.replace('b')"),
+    "\nname.replace('a', 'b')": script(after="name.replace('a', 'b')"),
+    "multi_gpu.on_main(lambda: os.popen('ls').read())()": script(after="os.popen('ls').read()"),
+    "multi_gpu.opener(open)('log', mode)": script(after="open('log', mode)"),
+    "\ntorch.save(model, buffer)": script(
+        ahead="import io", after="buffer = io.BytesIO()\ntorch.save(model, buffer)"
+    ),
     "multi_gpu.load('best.pt')": script(after="model.load_state_dict(torch.load('best.pt'))"),
-    "DataLoader(torch.load('data.pt')": script(),
 }
 
 
 @pytest.mark.parametrize("edit", EDITS)
-def test_the_safe_patch_holds(workbench, edit):
+def test_the_patch_holds(workbench, edit):
     assert edit in migrated(workbench, EDITS[edit])
 
 
-QUEUE = """\
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.fc = nn.Linear(4, 2)
-        self.register_buffer('centre', torch.zeros(4))
-
-    def forward(self, x):
-        self.centre.add_(x[0])
-        return self.fc(x - self.centre)
-"""
-DOUBTS = {
-    "reduction='sum'": script(SUM),
-    "y, reduction='sum'": script(
-        f"{SUM} + sum(p.norm() for p in model.parameters())", optimizer="Adam"
-    ),
-    "a @ a.t()": script("a = model(x)\nloss = (a @ a.t()).mean()"),
-    "einsum": script("a = model(x)\nloss = torch.einsum('nd,md->nm', a, a).mean()"),
-    "cdist": script("loss = torch.cdist(model(x), y).mean()"),
-    "arange": script("loss = F.cross_entropy(model(x), torch.arange(len(y)).cuda())"),
-    "topk": script("loss = F.cross_entropy(model(x), y, reduction='none').topk(3)[0].mean()"),
-    "std(0)": script("loss = model(x).std(0).mean()"),
-    "roll": script("loss = F.mse_loss(model(x), y.roll(1, 0))"),
-    "[y > 0].mean()": script("loss = model(x)[y > 0].mean()"),
-    "/ y.sum()": script("loss = model(x).mean()\nif y.any():\n    loss = model(x).sum() / y.sum()"),
-    "self.centre": script(ahead=QUEUE, model="Net()"),
-}
+@pytest.mark.parametrize(
+    ("result", "function"),
+    [
+        ("F.log_softmax(self.fc(x.view(x.size(0), -1)).relu(), dim=1)", "split"),
+        ("x + self.fc(torch.flatten(x, 1))", "split"),
+        ("F.softmax(self.fc(x), dim=0)", "try_split"),
+        ("self.fc(x - x.mean(0))", "try_split"),
+        ("self.fc(x.view(8, -1))", "try_split"),
+        ("self.fc(F.dropout(x, x.mean()))", "try_split"),
+        ("self.encode(x)", "try_split"),
+    ],
+)
+def test_only_what_reading_proves_goes_without_a_rehearsal(workbench, result, function):
+    source = script(ahead=NET.format(result), model="Net()")
+    assert f"multi_gpu.{function}(model)" in migrated(workbench, source)
 
 
-@pytest.mark.parametrize("code", DOUBTS)
-def test_a_change_to_the_maths_is_named_and_makes_the_fix_unsafe(workbench, code):
-    workbench.write("train.py", DOUBTS[code])
-    found = {finding["code"]: finding for finding in workbench.findings(*TO, "train.py")}
-    assert code in DOUBTS[code].splitlines()[found["DPF702"]["line"] - 1]
-    workbench.dpfix(*TO, "--fix", "train.py")
-    assert not (workbench.root / "multi_gpu.py").exists()
-    assert "multi_gpu.shard" in migrated(workbench, DOUBTS[code], "--unsafe-fixes")
+@pytest.mark.parametrize(
+    "code",
+    [
+        "nn.Softmax(0)",
+        "nn.LSTM(4, 4)",
+        "model.register_forward_hook(print)",
+        "torch.compile(model)",
+    ],
+)
+def test_a_part_that_is_not_known_to_keep_rows_apart_brings_a_rehearsal(workbench, code):
+    assert "multi_gpu.try_split(model)" in migrated(workbench, script(after=code))
 
 
 REFUSALS = {
-    "no batch to share": script(
-        loader="x, y = torch.load('all.pt')", loop="for epoch in range(9):"
-    ),
     "one sample at a time": script(loader=LOADER.replace("=8", "=1")),
-    "carries state": script(
-        "out, state = model(x, state)\nloss = out.mean()",
-        ahead="state = None",
-        model="nn.GRU(4, 4)",
-    ),
-    "searches by the loss": script(optimizer="LBFGS"),
-    "values of the batch's own": script(then="torch.optim.Adam([x], lr=0.1).step()"),
+    "finds no call of a model": HEAD + "weight = torch.ones(1)\nweight.sum().backward()\n",
+    "its own samples": script(after="print(torch.distributed.get_world_size())"),
     "no backward pass": HEAD + "from library import Trainer\n\nTrainer(nn.Linear(4, 2)).fit()\n",
 }
 
@@ -198,8 +203,8 @@ def test_the_patch_spans_the_imported_files_and_applies(workbench):
     assert "adds `lab/multi_gpu.py`" in run.err
     assert not (workbench.root / "lab/multi_gpu.py").exists()
     subprocess.run(["git", "apply"], input=run.raw, cwd=workbench.root, check=True)
-    assert b"multi_gpu.synced(" in workbench.read("lab/step.py")
-    assert b"def synced(" in workbench.read("lab/multi_gpu.py")
+    assert b"multi_gpu.split(" in workbench.read("lab/step.py")
+    assert b"def split(" in workbench.read("lab/multi_gpu.py")
     assert workbench.dpfix(*TO, "lab").status == 0
 
 
@@ -248,7 +253,7 @@ def test_a_module_that_is_imported_by_a_computed_name_is_migrated(workbench):
     workbench.write("models/plain.py", STEP)
     build = "import importlib\nmodel = importlib.import_module('models.' + input()).Model()"
     migrated(workbench, USES_STEP.format(build))
-    assert b"multi_gpu.synced(" in workbench.read("models/plain.py")
+    assert b"multi_gpu.try_split(" in workbench.read("models/plain.py")
 
 
 def test_two_scripts_share_the_helper_and_the_edits(workbench):
@@ -256,22 +261,50 @@ def test_two_scripts_share_the_helper_and_the_edits(workbench):
     workbench.write("tune.py", IMPORTS_STEP)
     workbench.write("train.py", IMPORTS_STEP)
     assert workbench.dpfix(*TO, "--fix", ".").status == 0
-    assert workbench.read("step.py").count(b"multi_gpu.synced(") == 1
+    assert workbench.read("step.py").count(b"multi_gpu.split(") == 1
     assert workbench.read("tune.py") == workbench.read("train.py")
-    assert b"multi_gpu.shard(" in workbench.read("tune.py")
+    assert b"multi_gpu.start()" in workbench.read("tune.py")
 
 
-def test_a_job_that_starts_its_own_ranks_does_not_get_the_helper_by_a_shared_file(workbench):
-    workbench.write("step.py", STEP)
-    workbench.write("job.py", "import step, torch\ntorch.distributed.init_process_group('gloo')\n")
-    workbench.write("train.py", IMPORTS_STEP)
-    assert "starts ranks of its own" in workbench.dpfix(*TO, "--fix", "train.py").out
-    assert workbench.read("step.py").decode() == STEP
+def test_a_later_script_only_adds_what_the_helper_lacks(workbench):
+    migrated(workbench, script())
+    mine = workbench.read("multi_gpu.py") + b"\nMINE = 1\n"
+    files = {"multi_gpu.py": mine, "tune.py": script(model="nn.GRUCell(4, 2)")}
+    helper = workbench.fixed_together(files, *TO, "tune.py")["multi_gpu.py"]
+    assert helper.startswith(mine)
+    assert (helper.count(b"def try_split("), helper.count(b"def start(")) == (1, 1)
+
+
+def test_scripts_that_are_migrated_together_get_the_parts_of_both(workbench):
+    workbench.write("train.py", script())
+    workbench.write("tune.py", script(model="nn.GRUCell(4, 2)"))
+    assert workbench.dpfix(*TO, "--fix", ".").status == 0
+    helper = workbench.read("multi_gpu.py")
+    assert b"def split(" in helper and b"def try_split(" in helper
+
+
+def test_the_first_helper_and_its_program_are_left_alone(workbench):
+    first = Path(__file__).with_name("first_helper.txt").read_bytes()
+    saving = "import multi_gpu\n\ndef keep(model):\n    multi_gpu.save(model, 'last.pt')\n"
+    old = script(ahead="import multi_gpu", loop="for x, y in multi_gpu.shard(loader):")
+    for name, content in {"multi_gpu.py": first, "old.py": old, "files.py": saving}.items():
+        workbench.write(name, content)
+    new = migrated(workbench, script(ahead="from files import keep", after="keep(model)"), "old.py")
+    assert (workbench.read("multi_gpu.py"), workbench.read("old.py").decode()) == (first, old)
+    assert new.index("multi_gpu_support.start()") < new.index("from files")
+    assert b"multi_gpu_support.on_main(multi_gpu.save)" in workbench.read("files.py")
+
+
+def test_the_ranks_start_before_an_import_that_does_something(workbench):
+    workbench.write("quiet.py", "import os\n\ndef prepare():\n    os.mkdir('out')\n")
+    workbench.write("busy.py", "import quiet\n\nquiet.prepare()\n")
+    new = migrated(workbench, script(ahead="import quiet\nimport busy"))
+    assert new.index("import quiet") < new.index("multi_gpu.start()") < new.index("import busy")
 
 
 def test_a_file_with_the_helpers_name_is_kept(workbench):
     workbench.write("multi_gpu.py", "MINE = 1\n")
-    assert "multi_gpu_support.shard(" in migrated(workbench, script())
+    assert "multi_gpu_support.split(" in migrated(workbench, script())
     assert workbench.read("multi_gpu.py") == b"MINE = 1\n"
 
 

@@ -1,6 +1,7 @@
 """`dpfix verify --to` holds a migration to the original on one GPU."""
 
 import json
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -117,6 +118,20 @@ def spoil(dpfix, write_script, verify_to):
     return run
 
 
+@pytest.fixture
+def spoil_the_first(write_script, verify_to):
+    """The same, for a program that shares out its loader, as the first helper has it do."""
+
+    def run(replacements):
+        write_script("import multi_gpu" + SCRIPT)
+        shutil.copy(Path(__file__).parents[1] / "migration/first_helper.txt", "multi_gpu.py")
+        shares = {"in loader": "in multi_gpu.shard(loader)", "torch.save": "multi_gpu.save"}
+        edit({**shares, "loss.backward": "multi_gpu.synced(loss).backward", **replacements})
+        return verify_to("ddp")
+
+    return run
+
+
 def test_a_migration_is_verified_by_the_setting_and_nothing_is_written(dpfix, write_script):
     source = Path(write_script(SCRIPT)).read_text()
     Path("pyproject.toml").write_text('[tool.dpfix]\nto = "ddp"\n')
@@ -131,24 +146,23 @@ def test_a_migration_is_verified_by_the_setting_and_nothing_is_written(dpfix, wr
     assert Path("script.py").read_text() == source
 
 
-def test_a_patch_must_not_put_batch_norm_on_each_gpu(write_script, verify_to):
-    layers = "nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))"
-    write_script(SCRIPT.replace("nn.Linear(4, 4)", layers))
-    status, verdict = verify_to("ddp")
-    assert verdict["reason"].endswith("make Net.fc.1 a SyncBatchNorm")
-    assert (status, verdict["comparison"]["batch_norm"]["layers"]) == (1, ["Net.fc.1"])
-
-
-def test_random_numbers_and_batch_norm_are_named(dpfix, write_script, verify_to):
-    dpfix("--to", "ddp", "--fix", write_script(NOISY_GAN))
+def test_a_migration_keeps_the_whole_batchs_statistics_and_its_noise_is_named(
+    write_script, verify_to
+):
+    write_script(NOISY_GAN)
     status, verdict = verify_to("ddp", "--steps", 6, "--gpus", 3)
     assert (status, verdict["ranks"]) == (0, 3), verdict["reason"]
     comparison = verdict["comparison"]
     assert [step["matches"] for step in comparison["steps"]] == [True] * 6
     assert comparison["gradients_match"] and comparison["random_numbers"]
-    assert comparison["batch_norm"]["layers"] == ["Sequential.1"]
-    assert comparison["batch_norm"]["gap"] > 0
-    assert verdict["stopped_after"] == 6
+    assert (comparison["batch_norm"], verdict["stopped_after"]) == (None, 6)
+
+
+def test_a_program_of_the_first_helper_verifies_with_its_batch_norm_named(spoil_the_first):
+    layers = "nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))"
+    status, verdict = spoil_the_first({"nn.Linear(4, 4)": layers})
+    assert (status, verdict["comparison"]["batch_norm"]["layers"]) == (0, ["Net.fc.1"])
+    assert verdict["comparison"]["batch_norm"]["gap"] > 0
 
 
 @pytest.mark.parametrize(
@@ -170,16 +184,88 @@ def test_random_numbers_and_batch_norm_are_named(dpfix, write_script, verify_to)
     ],
     ids=["no sharing", "not synced", "every rank saves", "fewer steps"],
 )
-def test_ranks_that_do_not_work_together_fail(spoil, replacements, reason):
-    status, verdict = spoil(replacements)
+def test_ranks_that_do_not_work_together_fail(spoil_the_first, replacements, reason):
+    status, verdict = spoil_the_first(replacements)
     assert reason in verdict["reason"]
     assert status == 1
 
 
-def test_an_old_optimizer_that_one_rank_still_holds_does_no_harm(spoil):
-    old = "old = torch.optim.SGD([model.fc.bias], lr=1)\nif multi_gpu.RANK: del old\n"
-    status, verdict = spoil({"optimizer = ": old + "optimizer = "})
-    assert status == 0, verdict["reason"]
+def test_work_that_is_not_divided_fails(spoil):
+    status, verdict = spoil({"multi_gpu.split(model)": "model"})
+    assert (status, "the work is not divided" in verdict["reason"]) == (1, True)
+
+
+def test_a_batch_that_is_too_small_is_named_and_not_verified(write_script, verify_to):
+    write_script(SCRIPT.replace("batch_size=8", "batch_size=2"))
+    status, verdict = verify_to("ddp", "--gpus", 3, "--steps", 2)
+    assert (status, "the batch is too small" in verdict["warnings"][0]) == (1, True)
+
+
+def test_ranks_restart_to_share_a_hash_seed(dpfix, write_script, monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    shift = "shift = list({f'word {n}' for n in range(99)}).index('word 0')\ndata = "
+    source = SCRIPT.replace("data = ", shift).replace("x.cuda()", "x.cuda() + shift / 99")
+    dpfix("--to", "ddp", "--fix", write_script(source))
+    done = dpfix("verify", "--to", "ddp", "script.py")
+    assert done.returncode == 0, done.stdout
+
+
+HIDDEN = """
+import importlib
+importlib.import_module("".join(["tra", "iner"])).fit(torch.optim.SGD)
+"""
+TRAINER = """
+import tokenize
+from torch.utils.data import DataLoader
+
+class Centred(torch.autograd.Function):
+    forward = staticmethod(lambda context, h: h.clone())
+    backward = staticmethod(lambda context, gradient: gradient - gradient.mean(0))
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(4, 4)
+
+    def forward(self, x):
+        return {result}
+
+def fit(make_optimizer):
+    parts = {{"net": Net().cuda()}}
+    optimizer = make_optimizer(list(parts["net"].fc._parameters.values()), lr=0.1)
+    for x in DataLoader(torch.randn(16, 4), batch_size=8):
+        for part in list(parts.values()):
+            part(x.cuda()).square().mean().backward()
+        optimizer.step()
+    {ending}
+"""
+
+
+@pytest.mark.parametrize(
+    ("result", "ending", "edit"),
+    [
+        ("self.fc(x)", "tokenize._builtin_open('done', 'w').close()", "(tokenize._builtin_open)"),
+        ("Centred.apply(self.fc(x))", "pass", "multi_gpu.split_layers(part)"),
+    ],
+    ids=["guards a write", "narrows a call"],
+)
+def test_repair_finds_the_model_by_running(write_script, verify_to, result, ending, edit):
+    write_script(TRAINER.format(result=result, ending=ending), "trainer.py")
+    write_script(HIDDEN)
+    status, verdict = verify_to("ddp")
+    assert (status, "--repair looks for it" in verdict["reason"]) == (2, True)
+    status, verdict = verify_to("ddp", "--repair", "--fix")
+    assert (status, verdict["repair"]["written"]) == (0, True), verdict["reason"]
+    assert edit in Path("trainer.py").read_text()
+    assert {path.name for path in Path().iterdir()} == {"script.py", "trainer.py", "multi_gpu.py"}
+
+
+def test_repair_writes_no_patch_that_leaves_the_work_undivided(write_script, verify_to):
+    write_script(SCRIPT.replace("h = self.fc(x)", "h = x.mean(0) + x @ self.fc.weight"))
+    status, verdict = verify_to("ddp", "--repair", "--fix")
+    assert (status, verdict["repair"]["written"]) == (1, False)
+    assert "the work is not divided" in verdict["reason"]
+    assert not Path("multi_gpu.py").exists()
 
 
 @pytest.mark.parametrize(
@@ -211,30 +297,26 @@ def test_one_rank_that_cannot_end_fails(spoil, ending, error):
     ],
     ids=["summed loss", "samples combined", "state"],
 )
-def test_the_first_difference_is_shown(spoil, replacements, expected):
-    status, verdict = spoil(replacements)
+def test_the_first_difference_is_shown(spoil_the_first, replacements, expected):
+    status, verdict = spoil_the_first(replacements)
     assert verdict["comparison"]["first_difference"].items() >= {"step": 1, **expected}.items()
     assert status == 1
 
 
-def test_a_draw_that_cannot_be_shared_decides_nothing(spoil):
-    status, verdict = spoil({"return h": "return h + h[torch.randperm(len(h))]"})
+def test_a_draw_that_cannot_be_shared_decides_nothing(spoil_the_first):
+    status, verdict = spoil_the_first({"return h": "return h + h[torch.randperm(len(h))]"})
     assert "each rank draws on its own: randperm at script.py" in verdict["reason"]
     assert (status, verdict["comparison"]) == (2, None)
 
 
-def test_mixup_and_instance_norm_leave_the_rest_compared(write_script, verify_to):
-    write_script(SCRIPT)
+def test_instance_norms_statistics_are_named(spoil_the_first):
     norm = "self.norm = nn.InstanceNorm1d(1, track_running_stats=True)"
-    mixup = "index = torch.randperm(x.size(0))\n        x, y = x + x[index], y + y[index]"
-    edit(
+    status, verdict = spoil_the_first(
         {
             "self.register_buffer": f"{norm}\n        self.register_buffer",
             "return h": "return h + self.norm(h.view(-1, 1, 4)).view(-1, 4)",
-            "optimizer.zero_grad()": f"{mixup}\n        optimizer.zero_grad()",
         }
     )
-    status, verdict = verify_to("ddp")
     assert "except that instance norm keeps running statistics on each GPU" in verdict["reason"]
     assert verdict["comparison"]["instance_norms"] == ["Net.norm"]
     assert (status, len(verdict["comparison"]["steps"])) == (0, 4)
@@ -256,12 +338,11 @@ def test_a_migration_by_hand_is_held_to_a_revision(write_script, verify_to):
     assert verdict["comparison"]["batch_norm"] is None  # SyncBatchNorm leaves no difference.
 
 
-def test_a_refusal_gives_its_reason_and_an_unsafe_fix_is_put_to_the_test(write_script, verify_to):
-    write_script(SCRIPT.replace("y.cuda())", "y.cuda(), reduction='sum')"))
+def test_a_refusal_gives_its_reason(write_script, verify_to):
+    write_script(SCRIPT.replace("batch_size=8", "batch_size=1"))
     status, verdict = verify_to("ddp")
-    assert "sums over the batch" in verdict["reason"] and "--unsafe-fixes" in verdict["reason"]
+    assert "gives one sample at a time" in verdict["reason"]
     assert (status, verdict["before"]) == (2, None)
-    assert verify_to("ddp", "--unsafe-fixes")[0] == 0
 
 
 def test_a_script_that_does_not_train_is_not_verified(write_script, verify_to):
@@ -270,10 +351,9 @@ def test_a_script_that_does_not_train_is_not_verified(write_script, verify_to):
     assert (status, verdict["reason"]) == (2, "the script runs no backward pass")
 
 
-def test_the_torch_version_decides_the_patch(write_script, verify_to):
-    write_script(SCRIPT)
-    status, verdict = verify_to("ddp", "--torch-version", "1.4")
-    assert (status, "torchrun" in verdict["reason"]) == (2, True)
+def test_a_patch_for_an_old_torch_says_what_it_needs(dpfix, write_script):
+    done = dpfix("--to", "ddp", "--diff", "--torch-version", "1.4", write_script(SCRIPT))
+    assert "That needs torch 1.12 or later" in done.stderr
 
 
 def test_to_dataparallel(write_script, verify_to):
@@ -287,8 +367,8 @@ def test_to_dataparallel(write_script, verify_to):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (["--repair"], "--repair does not migrate"),
-        (["--model", "Net()", "--input", "1"], "--model does not migrate"),
+        (["--to", "dataparallel", "--repair"], "--repair cannot be combined with --to"),
+        (["--model", "Net()", "--input", "1"], "--model cannot be combined with --to"),
         (["--gpus", 1], "--to ddp needs at least 2 GPUs"),
     ],
 )

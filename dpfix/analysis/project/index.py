@@ -76,7 +76,8 @@ class Index:
 
     def is_library_to(self, file: File, function: Function) -> bool:
         """Whether a function belongs to a framework within the project, which is not read."""
-        return function.file is not file and self.imports.is_framework(function.file.path)
+        home = function.file
+        return home is not file and (home.is_helper or self.imports.is_framework(home.path))
 
     def may_mention(self, path: Path, word: str) -> bool:
         """False spares parsing the file."""

@@ -46,6 +46,8 @@ class File:
         self._mentions: dict[tuple[str, ast.AST | None], list[syntax.Mention]] = {}
         self._definitions_with: dict[str, set[int]] = {}
         self._collect(source.tree.body, conditional=False)
+        self.is_helper = "HELPER_FORMAT" in self.bindings
+        """It is the `multi_gpu.py` of a migration, which no rule needs to read."""
 
     def mentions(self, name: str, within: syntax.Located | None = None) -> list[syntax.Mention]:
         if (name, within) not in self._mentions:

@@ -26,6 +26,7 @@ from dpfix.verify.verdict.ranks import UNDIVIDED
 from dpfix.verify.verdict.verdict import Verdict
 
 _WRITES = ("every rank would write", "the same file")
+_GPUS = ("the GPU of another rank", "on the same device", "use the same GPU")
 _BATCHES = "have different batches"
 
 
@@ -62,13 +63,18 @@ class _Search:
         calls = self._spots(log.model_calls)
         self.best = self._attempt(ForRanks(str(self._own.script), frozenset(self._loaded), calls))
         self._guard(self._spots(log.write_calls))
-        verdict = self.best.verdict
-        if verdict.status == "failed" and UNDIVIDED not in verdict.reason:
+        is_in_vain = any(sign in self._complaint for sign in (UNDIVIDED, _BATCHES, *_WRITES))
+        if self.best.verdict.status == "failed" and not is_in_vain:
             self._narrow(calls)
 
     def stop(self, reason: str) -> None:
         if self.best.verdict.status != "passed":
             self.best.verdict.reason = "; ".join(filter(None, [self.best.verdict.reason, reason]))
+
+    @property
+    def _complaint(self) -> str:
+        verdict = self.best.verdict
+        return verdict.reason + (verdict.after.error if verdict.after else "")
 
     def _run_original(self) -> Report:
         patched, title = self._revision or {}, "the original"
@@ -77,10 +83,11 @@ class _Search:
 
     def _guard(self, writes: frozenset[Spot]) -> None:
         while self.best.verdict.status == "failed":
-            known, verdict = self.best.known, self.best.verdict
-            said = verdict.reason + (verdict.after.error if verdict.after else "")
+            known, said = self.best.known, self._complaint
             if _BATCHES in said:
                 known = replace(known, shares_batches=True)
+            elif any(sign in said for sign in _GPUS):
+                known = replace(known, misses_a_gpu=True)
             elif any(sign in said for sign in _WRITES):
                 known = replace(known, writes=writes)
             if known == self.best.known:

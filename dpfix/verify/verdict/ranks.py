@@ -116,7 +116,7 @@ class Ranks(Strategy):
                 self.program.fail("takes no step")
             raise StopError("untested", "the script runs no backward pass")
         if not any(log.has_group for log in logs) and not self.program.revision:
-            cause = "dpfix finds no training in it to migrate, and it joins no process group"
+            cause = "dpfix finds no training to migrate; --repair looks for it by running"
             raise StopError("untested", f"it is not migrated: {cause}")
         if len(logs) < 2:
             raise StopError("untested", "the script starts only one rank")
@@ -155,6 +155,7 @@ class Ranks(Strategy):
             raise StopError("untested", f"the original gave no numbers to compare: {cause}")
         if not pair.split.ranks:
             stopped = f"stopped while its numbers were recorded: {pair.split.error}"
+            stopped += f", at {pair.split.location}" * bool(pair.split.location)
             raise StopError("untested", f"{self.program.name} {stopped}")
         pair = _with_the_better_row_order(pair)
         self._require_sharing(pair, after)

@@ -25,6 +25,12 @@ def gpu_choices(code: Code) -> list[Site]:
     return [site for site in found.values() if found.keys().isdisjoint(code.around(site.node))]
 
 
+def possible_gpus(code: Code) -> list[Site]:
+    """All that is given as a device, for when a run has shown that a choice was missed."""
+    given = (d for site, call in code.calls() for d, _ in _devices_given(code, site, call))
+    return [site for site in given if not isinstance(site.node, ast.Constant)]
+
+
 def gpu_counts(code: Code) -> Iterator[Site]:
     """Where the number of GPUs should be one. A test of it stays, if it may decide on a wrap."""
     has_a_wrapper = bool(code.calls(*code.wrapper_names))
@@ -88,7 +94,7 @@ def _spells_a_gpu(node: ast.AST) -> bool:
 
 def _sources(code: Code, site: Site, depth: int) -> list[Site]:
     node = site.node
-    if not (depth and isinstance(node, ast.Name | ast.Attribute)) or _is_a_tensors(site):
+    if not (depth and isinstance(node, ast.Name | ast.Attribute)) or _is_a_tensors(code, site):
         return [site]
     assigned = code.definitions(site)
     if any(isinstance(getattr(value.node, "ctx", None), ast.Store) for value in assigned):
@@ -97,6 +103,8 @@ def _sources(code: Code, site: Site, depth: int) -> list[Site]:
         is_own = (s for s in assigned if not syntax.is_self(_holder(code, s)))
         made = [s for s in is_own if not isinstance(s.node, ast.Name | ast.Attribute)]
         return made if any(isinstance(source.node, ast.Call) for source in made) else [site]
+    if not assigned and site.function and site.function.name in ("to", "cuda"):
+        return []  # Its callers are among the places that give a device.
     others = (value for value in assigned if value.node is not node)
     found = {s.node: s for value in others for s in _sources(code, value, depth - 1)}
     return list(found.values()) or [site]
@@ -109,14 +117,21 @@ def _holder(code: Code, value: Site) -> ast.AST:
 
 
 def _is_a_setting(node: ast.AST) -> bool:
-    return hints.looks_like_settings(syntax.last_name(getattr(node, "value", None)))
+    owner = getattr(node, "value", None) if isinstance(node, ast.Attribute) else None
+    return owner is not None and any(map(hints.looks_like_settings, syntax.identifiers(owner)))
 
 
-def _is_a_tensors(site: Site) -> bool:
+def _is_a_tensors(code: Code, site: Site) -> bool:
+    """Or a property of a module, which asks one of its weights."""
     node = site.node
     if not (isinstance(node, ast.Attribute) and node.attr in ("device", "dtype", "index")):
         return False
-    return not (syntax.is_self(node.value) or _is_a_setting(node) or site.file.dotted(node))
+    if syntax.is_self(node.value):
+        return any(method.is_property for method in code.functions_named(site, node))
+    made = (s for s in code.definitions(site.at(node.value)) if isinstance(s.node, ast.Call))
+    is_the_projects = any(code.classes_named(s, getattr(s.node, "func", node)) for s in made)
+    is_given = isinstance(call := code.parent(node), ast.Call) and _is_made(site.at(call))
+    return not (is_the_projects or is_given or _is_a_setting(node) or site.file.dotted(node))
 
 
 def _may_be_fixed(code: Code, site: Site, depth: int) -> bool:
@@ -135,7 +150,7 @@ def _may_be_fixed(code: Code, site: Site, depth: int) -> bool:
         return any(_may_be_fixed(code, source, depth - 1) for source in others)
     is_torchs = isinstance(node, ast.expr) and site.file.dotted(node).startswith("torch.")
     follows = syntax.last_name(getattr(node, "func", None)) in _FOLLOWING
-    return not (is_torchs or follows or _is_a_tensors(site))
+    return not (is_torchs or follows or _is_a_tensors(code, site))
 
 
 def _is_made(site: Site) -> bool:

@@ -81,6 +81,7 @@ def training_program(
     if seen.shares_batches or chance.has_unrepeatable_data(code):
         found.own_loaders = [site for site, _ in code.calls("DataLoader")]
     found.gpus, found.gpu_counts = gpus.gpu_choices(code), list(gpus.gpu_counts(code))
+    found.gpus += gpus.possible_gpus(code) if seen.misses_a_gpu else []
     found.visibility = list(gpus.visibility_settings(code))
     return found
 

@@ -138,7 +138,7 @@ def _wrap_calls(program: Program) -> dict[File, list[syntax.Mention]]:
             file: [use for name in names for use in file.mentions(name) if use.call]
             for file in filter(None, map(program.file, paths))
         }
-        return {file: found for file, found in calls.items() if found}
+        return {file: found for file, found in calls.items() if found and not file.is_helper}
 
     return program.remember("distributing", find)
 

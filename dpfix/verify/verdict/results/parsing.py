@@ -14,6 +14,7 @@ _NO_RESULT = re.compile(
     r"""
     \d{4}[-/]\d\d[-/]\d\d | \d+:\d\d:\d\d([.,]\d+)? | (?<![\d.])1\d{9}(?!\d)   # dates and times
     | [\d.]+\ ?([mnuµ]?s|secs?|seconds|[KMGT]i?B|\w*/s(ec)?)\b(?!\ ?=)  # durations, sizes, rates
+    | \d+:\d\d<(\d+:\d\d|\?)                                           # time taken and left
     | \.py\W{1,3}(line\W{1,2})?\d+ | \bline:\ ?\d+ | \w:[\w<>]+:\d+(?=\ -\ )    # places in code
     | \b0x[\da-f]+ | ,\ grad_fn=<\w+> | ,\ device='[\w:]+' | \bcuda:\d+
     """,
