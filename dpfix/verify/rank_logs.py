@@ -60,7 +60,7 @@ class RankLog:
     hash_seed: str = ""
     """The one that the helper gave all ranks."""
     work: Counter[tuple[str, int]] = field(default_factory=Counter)
-    """In each of the first steps, the numbers that went into "layers" and into "models"."""
+    """In each of the first steps, the numbers that went into each model, and "" for all layers."""
     model_calls: set[CallPlace] = field(default_factory=set)
     write_calls: set[CallPlace] = field(default_factory=set)
     rows: list[int] = field(default_factory=list)

@@ -244,7 +244,7 @@ def fit(make_optimizer):
 @pytest.mark.parametrize(
     ("result", "ending", "edit"),
     [
-        ("self.fc(x)", "tokenize._builtin_open('done', 'w').close()", "(tokenize._builtin_open)"),
+        ("self.fc(x)", "tokenize._builtin_open('done', 'w').close()", "on_main(lambda: tokenize"),
         ("Centred.apply(self.fc(x))", "pass", "multi_gpu.split_layers(part)"),
     ],
     ids=["guards a write", "narrows a call"],

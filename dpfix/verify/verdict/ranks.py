@@ -182,7 +182,7 @@ class Ranks(Strategy):
 
     def _require_divided_work(self, pair: Pair, after: Report) -> None:
         # A layer's input may hold no samples, and a model may be divided only within.
-        share = min(_share_of_work(pair, kind) for kind in ("layers", "models"))
+        share = min(_share_of_work(pair, of_models=True), _share_of_work(pair, of_models=False))
         if share <= _MOST_WORK:
             self.verdict.notes.append(f"the busiest rank does {share:.0%} of one GPU's training")
         elif set(after.usage.shares) == {(1,) * len(after.logs)}:
@@ -251,10 +251,10 @@ class Ranks(Strategy):
         self.verdict.batch_norm = pair.batch_norm_gap()
 
 
-def _share_of_work(pair: Pair, kind: str) -> float:
+def _share_of_work(pair: Pair, *, of_models: bool) -> float:
     """That of the busiest rank, in the steps that both sides took."""
     whole, ranks = pair.whole.logs[0].work, [log.work for log in pair.split.logs]
-    steps = [key for key in whole if key[0] == kind and key in ranks[0]]
+    steps = [key for key in whole if bool(key[0]) == of_models and key in ranks[0]]
     total = sum(whole[key] for key in steps)
     return max(sum(work[key] for key in steps) for work in ranks) / total if total else 1
 

@@ -87,10 +87,7 @@ def effects(code: Code, seen: list[Site]) -> Iterator[tuple[Site, Effect]]:
         if effect := _effect(code, site, call):
             yield site, effect
         elif call in written and not code.entered_by(site, call):
-            is_made = syntax.last_name(call.func)[:1].isupper() or isinstance(
-                code.parent(call), ast.Expr
-            )
-            yield site, Effect.CLIENT if is_made else Effect.ONCE
+            yield site, Effect.CLIENT
 
 
 def _effect(code: Code, site: Site, call: ast.Call) -> Effect | None:

@@ -10,13 +10,15 @@ import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
+
 from .ranks import (
     RANK,
-    _agreed,
     _doing,
     _is_in_step,
     _Rank,
@@ -24,6 +26,8 @@ from .ranks import (
     from_main,
     share_random_state,
 )
+
+_PLAIN = (str, bytes, int, float, os.PathLike, type(None))
 
 
 def on_main(function: Any) -> Any:
@@ -47,15 +51,16 @@ def on_main(function: Any) -> Any:
 
 
 def main_only(make: Callable[..., Any]) -> Callable[..., Any]:
-    """For a dashboard. The other ranks get a stand-in that has its settings, and does nothing."""
+    """For a dashboard, say. The other ranks get an idle stand-in, or else a plain result."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         made = []
         on_main(lambda: made.append(make(*args, **kwargs)))()
-        fields = getattr(made[0], "__dict__", {}) if made else {}
-        plain = (str, int, float, os.PathLike)
-        settings = from_main({k: v for k, v in fields.items() if isinstance(v, plain)})
-        return made[0] if made else _StandIn(settings)
+        result = made[0] if made else None
+        fields = getattr(result, "__dict__", {}).items()
+        settings = {name: value for name, value in fields if isinstance(value, _PLAIN)}
+        shared = from_main(result if isinstance(result, _PLAIN) else settings)
+        return result if made else _StandIn(shared) if isinstance(shared, dict) else shared
 
     return call if _Rank.group else make
 
@@ -103,7 +108,7 @@ def opener(function: Callable[..., Any], mode: str = "r") -> Callable[..., Any]:
         if _is_in_step():
             if not _written:
                 sys.addaudithook(_wait_before_reading)
-            _written.add(path)
+            _written[path] = (_written.get(path, (0, 0))[0] + 1, 0)
         return opened[0] if opened else own
 
     def of_a_path(*args: Any, **kwargs: Any) -> Any:
@@ -134,14 +139,16 @@ def _open_a_copy(function: Any, path: str, mode: str, args: Any, kwargs: Any) ->
         return file
 
 
-_written: set[str] = set()
+_written: dict[str, tuple[int, int]] = {}  # How often each file has been opened, and read since.
 
 
 def _wait_before_reading(event: str, details: tuple[Any, ...]) -> None:
-    """Rank 0 may be behind, and not have written the file yet."""
+    """Rank 0 may not have written the file yet. It never waits, as it may be the only reader."""
     if event == "open" and isinstance(details[0], (str, os.PathLike)) and _is_in_step():
-        if os.path.abspath(details[0]) in _written:
-            _agreed("read")
+        if (path := os.path.abspath(details[0])) in _written:
+            _written[path] = (_written[path][0], _written[path][1] + 1)
+            store, key = dist.distributed_c10d._get_default_store(), f"{path} {_written[path]}"
+            store.wait([key], timedelta(days=7)) if RANK else store.set(key, "")
 
 
 def main_first(function: Callable[..., Any]) -> Callable[..., Any]:

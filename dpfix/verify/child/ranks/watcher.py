@@ -78,14 +78,14 @@ class Watcher(Observer):
 
     def _on_layer_call(self, layer: nn.Module, args: Any, kwargs: Any, perform: Perform) -> Any:
         if any(weight is not None for weight in layer._parameters.values()):
-            self._count_work("layers", [args, kwargs])
+            self._count_work("", [args, kwargs])
         return perform()
 
-    def _count_work(self, kind: str, inputs: Any) -> None:
+    def _count_work(self, model: str, inputs: Any) -> None:
         if self.log.steps < _FIRST_STEPS and torch.is_grad_enabled() and not self._is_in_backward:
             with unobserved():
                 first = next((tensor for _, tensor in named_tensors(inputs, "")), None)
-                self.log.work[kind, self.log.steps] += 0 if first is None else first.numel()
+                self.log.work[model, self.log.steps] += 0 if first is None else first.numel()
 
     def _on_call(self, name: str, model: nn.Module, inputs: Any, perform: Perform) -> Any:
         self.log.model_calls.update(own_call(through_libraries=False))
@@ -98,7 +98,7 @@ class Watcher(Observer):
                 self.log.evaluated.update(digests.fed(step, name, inputs).samples)
         if not (rows and torch.is_grad_enabled()):
             return perform()
-        self._count_work("models", inputs)
+        self._count_work(name, inputs)
         self._samples += rows
         is_early = step <= _FIRST_STEPS or self._samples < _MOST_SAMPLES
         fed = [digests.fed(step, name, inputs)] if is_early else []
