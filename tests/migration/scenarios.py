@@ -1,6 +1,7 @@
 """Runs as three ranks beside a whole helper. Each scenario is one test of `test_helper.py`."""
 
 import copy
+import io
 import json
 import os
 import random
@@ -8,6 +9,7 @@ import sqlite3
 import sys
 import time
 import traceback
+from contextlib import redirect_stderr
 from pathlib import Path
 
 import multi_gpu
@@ -264,6 +266,16 @@ def a_method_splits_its_layers():
 
 
 @scenario
+def the_hook_that_transformers_adds_for_checkpointing():
+    def make_inputs_require_grads(layer, given, result):
+        result.requires_grad_(True)
+
+    model = Model()
+    model.a.register_forward_hook(make_inputs_require_grads)
+    assert same(model) < 7
+
+
+@scenario
 def mixed_precision():
     def train(call, model):
         with torch.autocast("cuda", torch.bfloat16):
@@ -340,6 +352,8 @@ def a_missed_write_stops_the_other_ranks():
         assert multi_gpu.RANK and "every rank would write missed.txt" in str(error)
     else:
         assert multi_gpu.RANK == 0
+    with redirect_stderr(io.StringIO()) as said, open("missed.log", "a"):
+        assert ("every rank writes missed.log" in said.getvalue()) == bool(multi_gpu.RANK)
 
 
 @scenario

@@ -36,14 +36,24 @@ import sys
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = torch.nn.Linear(3, 1)
+
+    def forward(self, x, y=None):
+        return self.fc(x) if y is None else (self.fc(x) - y).square().mean()
+
+
 torch.manual_seed(0)
 device = "cuda:0" if torch.cuda.is_available() else "cpu"
-model = torch.nn.Linear(3, 1).to(device)
+model = torch.compile(Net().to(device), backend="aot_eager")
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 loader = DataLoader(TensorDataset(torch.randn(22, 3), torch.randn(22, 1)), 7, shuffle=True)
 for epoch in range(2):
     for x, y in loader:
-        loss = torch.nn.functional.mse_loss(model(x.to(device)), y.to(device))
+        loss = model(x.to(device), y.to(device)) + model(x.to(device)).square().mean()
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -165,7 +175,7 @@ def test_it_prints_and_writes_what_the_original_does(runs, name, way):
 
 
 @needs_torch
-def test_it_runs_under_torchrun_itself(workbench):
+def test_a_compiled_model_runs_under_torchrun_itself(workbench):
     workbench.write("train.py", ON_THE_CPU)
     expected = python(workbench.root, "train.py", "one.pt")
     assert workbench.dpfix("--to", "ddp", "--fix", "train.py").status == 0

@@ -24,7 +24,7 @@ def _divide(model: nn.Module, run: Any, inputs: Any, count: int, cuts: Any, join
         return _share(_Border.apply(whole, None, model, False) if is_trained else whole, dim, count)
 
     def join(part: Tensor, dim: int | None) -> Tensor:
-        return part if dim is None else _join(part, dim, count, model, anchor)
+        return part if dim is None else _join(part, dim, _own_rows(count), count, model, anchor)
 
     anchor, (args, kwargs) = _anchor(model), _map_arrays(cut, inputs, cuts)
     with _on_own_rows(model):

@@ -18,6 +18,7 @@ from .splitting import _check_ranks
 
 _TOO_SMALL = "the batch is too small; raise it, or use fewer GPUs"
 _HOOKS = ("_forward_hooks", "_backward_hooks", "_post_accumulate_grad_hooks")
+_HARMLESS_HOOK = "make_inputs_require_grad"  # transformers and peft add it for checkpointing.
 _CONTAINERS = (nn.Module.forward, nn.Sequential.forward)
 
 
@@ -27,9 +28,11 @@ def try_split(function: Any) -> Any:
     if not (_is_in_step() and isinstance(model, nn.Module)):
         return function
     if model is function or getattr(function, "__name__", "") == "forward":
-        return partial(_check_and_call, model, function, partial(_call, model, _call_directly))
+        return partial(
+            _untraced(_check_and_call), model, function, partial(_call, model, _call_directly)
+        )
     divided = partial(_with_split, [model, *_layers(model)], function)
-    return partial(_check_and_call, model, function, divided)
+    return partial(_untraced(_check_and_call), model, function, divided)
 
 
 def split_layers(function: Any) -> Any:
@@ -37,7 +40,9 @@ def split_layers(function: Any) -> Any:
     model = getattr(function, "__self__", function)
     if not (_is_in_step() and isinstance(model, nn.Module)):
         return function
-    return partial(_check_and_call, model, function, partial(_with_split, _layers(model), function))
+    return partial(
+        _untraced(_check_and_call), model, function, partial(_with_split, _layers(model), function)
+    )
 
 
 def _check_and_call(
@@ -65,6 +70,12 @@ def _call(model: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: An
     return _with_split(_layers(model), run, model, *args, **kwargs)
 
 
+def _untraced(function: Any) -> Any:
+    """`torch.compile` must not follow a call into this module."""
+    compiler = sys.modules.get("torch._dynamo")
+    return compiler.disable(function) if compiler else function
+
+
 def _explain(model: nn.Module, reason: str) -> None:
     if reason and not RANK:
         name = type(getattr(model, "module", model)).__name__
@@ -77,7 +88,9 @@ def _obstacles(model: nn.Module) -> list[str]:
         return [""]
     if any(getattr(layer, "sparse", None) is True for layer in layers):
         return ["NCCL cannot add up its sparse gradients"]
-    is_hooked = any(getattr(part, name, None) for part in (*layers, *weights) for name in _HOOKS)
+    tables = (getattr(part, name, None) or {} for part in (*layers, *weights) for name in _HOOKS)
+    hooks = (getattr(hook, "__name__", "") for table in tables for hook in table.values())
+    is_hooked = not all(name.startswith(_HARMLESS_HOOK) for name in hooks)
     # A hook that only rank 0 has is a dashboard's.
     return ["a hook would see only some rows"] if _agreed(is_hooked) and is_hooked else []
 
@@ -124,7 +137,7 @@ def _with_split(layers: list[nn.Module], function: Any, /, *args: Any, **kwargs:
     """Runs `function` on the whole batch, and tries to divide its calls of these layers."""
     added = [layer for layer in dict.fromkeys(layers) if "_call_impl" not in vars(layer)]
     for layer in added:
-        vars(layer)["_call_impl"] = partial(_call, layer, _call_as_usual)
+        vars(layer)["_call_impl"] = partial(_untraced(_call), layer, _call_as_usual)
     try:
         with _while_doing("a whole call"):
             return function(*args, **kwargs)

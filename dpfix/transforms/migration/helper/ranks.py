@@ -102,7 +102,7 @@ def _while_doing(work: str) -> Iterator[None]:
 
 
 def _refuse_writes(event: str, details: tuple[Any, ...]) -> None:
-    """Stops a rank but the first before it changes a file, other than in a cache or in /tmp."""
+    """Keeps a rank but the first from destroying a file, other than in a cache or in /tmp."""
     writes = event == "open" and details[2] & (os.O_WRONLY | os.O_RDWR)
     removes = event == "shutil.rmtree" or (event in ("os.remove", "os.rename") and details[-1] < 0)
     if (writes or removes) and not isinstance(details[0], int) and _doing.get() != "an effect":
@@ -110,4 +110,6 @@ def _refuse_writes(event: str, details: tuple[Any, ...]) -> None:
         path = path[len(here) :] if path.startswith(here) and here.count(os.sep) > 2 else path
         caches = tuple(v for k, v in os.environ.items() if v and re.search("TMPD|CACHE|._HOME", k))
         if not (re.search(r"(^|/)(\.|__pyc)|^/(dev|proc|tmp)\b", path) or path.startswith(caches)):
-            raise RuntimeError(f"every rank would write {path}; put the call in multi_gpu.on_main")
+            print(f"multi_gpu: every rank writes {path}; put the call in on_main", file=sys.stderr)
+            if not (writes and details[2] & os.O_APPEND):
+                raise RuntimeError(f"every rank would write {path}")

@@ -26,7 +26,7 @@ def split(model: Any) -> Any:
                 part = model(_Border.apply(batch, None, model, False)[own.start : own.stop])
         if not _agreed(count, part is None) or part is None:
             return model(batch)
-        return _join(part, 0, count, model, _anchor(model))
+        return _join(part, 0, own, count, model, _anchor(model))
 
     return call if _is_in_step() and isinstance(model, nn.Module) else model
 
@@ -78,8 +78,7 @@ def _own_rows(count: int) -> range:
     return range(-(-count * RANK // WORLD_SIZE), -(-count * (RANK + 1) // WORLD_SIZE))
 
 
-def _join(part: Tensor, dim: int, count: int, model: nn.Module, anchor: Any) -> Any:
-    own = _own_rows(count)
+def _join(part: Tensor, dim: int, own: range, count: int, model: nn.Module, anchor: Any) -> Any:
     gaps = [rows * part.size(dim) // len(own) for rows in (own.start, count - own.stop)]
     whole = nn.functional.pad(part, [0, 0] * (part.ndim - 1 - dim) + gaps)
     return _Border.apply(whole, anchor, model, True)
@@ -91,10 +90,9 @@ class _Border(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, tensor: Tensor, anchor: Any, model: Any, adds: bool) -> Tensor:
         context.model, context.adds = model, adds
-        if not adds:
-            return tensor.clone()
-        dist.all_reduce(total := tensor.to(_Rank.device, copy=True).contiguous())
-        return total.to(tensor.device)
+        if adds:
+            dist.all_reduce(total := tensor.to(_Rank.device, copy=True).contiguous())
+        return total.to(tensor.device) if adds else tensor.clone()
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Any, ...]:

@@ -59,9 +59,9 @@ def follow_helper(log: RankLog, say: Callable[[str], None] | None) -> None:
         finally:
             helper.is_rehearsing = False
 
-    def join_and_count(part: Any, dim: int, count: int, *others: Any) -> Any:
-        helper.own_rows[:] = helper.own_rows or [len(names["_own_rows"](count))]
-        return join and join(part, dim, count, *others)
+    def join_and_count(part: Any, dim: int, own: range, *others: Any) -> Any:
+        helper.own_rows[:] = helper.own_rows or [len(own)]
+        return join and join(part, dim, own, *others)
 
     names.update(_rehearse=rehearse_unobserved, _join=join_and_count)
     if say:
