@@ -1,8 +1,7 @@
 from pathlib import Path
 
-from tests.rules.test_to_ddp import script
-
 from tests.batch.repo import BROKEN, FIXED, Repo, model, write_files
+from tests.migration.test_patch import script
 
 
 def state(repo):

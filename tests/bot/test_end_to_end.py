@@ -3,10 +3,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.rules.test_to_ddp import script
-
 from tests.batch.repo import HAS_A_NOTE
 from tests.bot.workflow import fenced
+from tests.migration.test_patch import script
 from tests.verify.forks import needs_torch
 
 ROOT = Path(__file__).parents[2]
