@@ -57,6 +57,11 @@ EDITS = {
     "import multi_gpu\n\nmulti_gpu.start()\n": script(),
     "'2'\nmulti_gpu.start()": script(ahead="os.environ['NCCL_DEBUG'] = '2'"),
     "start(sync_batch_norm=False)": script(then="torch.autograd.grad(loss, x, create_graph=True)"),
+    "{'device_map': multi_gpu.device_map('auto')}": script(ahead="kw = {'device_map': 'auto'}"),
+    "kw['device_map'] = multi_gpu.device_map(0)": script(ahead="kw = {}\nkw['device_map'] = 0"),
+    "multi_gpu.on_main(keep)(": script(
+        ahead="from safetensors.torch import save_file as keep", after="keep({}, 'a')"
+    ),
     "multi_gpu.grad(loss, x)": script(then="torch.autograd.grad(loss, x)"),
     "test = multi_gpu.split(model)(x)": script(after="with torch.no_grad():\n    test = model(x)"),
     "multi_gpu.try_split(model.encode)(x)": script(

@@ -190,6 +190,13 @@ def test_ranks_that_do_not_work_together_fail(spoil_the_first, replacements, rea
     assert status == 1
 
 
+def test_a_native_write_into_a_folder_that_rank_0_made_is_seen(write_script, verify_to):
+    ending = "import os\nos.mkdir('out')\ngetattr(os, 'sys' + 'tem')('echo done > out/mark')\n"
+    write_script(SCRIPT + ending)
+    status, verdict = verify_to("ddp")
+    assert (status, "write the same file: out/mark" in verdict["reason"]) == (1, True)
+
+
 def test_work_that_is_not_divided_fails(spoil):
     status, verdict = spoil({"multi_gpu.split(model)": "model"})
     assert (status, "the work is not divided" in verdict["reason"]) == (1, True)

@@ -80,9 +80,8 @@ class Editor:
             self._wrap(site, "own_gpu")
         for site in self._training.gpu_counts:
             self._wrap(site, "gpus_used")
-        for site, call in code.calls():
-            if places := syntax.keyword(call, "device_map"):
-                self._wrap(site.at(places), "device_map")
+        for site in self._training.device_maps:
+            self._wrap(site, "device_map")
         for site, call in code.calls(*code.wrapper_names, "data_parallel"):
             position = 2 if syntax.last_name(call.func) == "data_parallel" else 1
             if given := syntax.argument(call, position, "device_ids"):

@@ -57,8 +57,10 @@ class ObservedRun:
             board = Board(str(shared if job.rank else shared / "alone"))
             self._watcher = Watcher(board, rank, job.gpus if job.rank else 1, job.workspace)
             observers = step_observers(job, trial, self._watcher)
-            log = self._watcher.log
-            on_joining_a_group(before=lambda: follow_helper(log, log.warnings.append))
+            log, apart = self._watcher.log, job.separate_files
+            on_joining_a_group(
+                before=lambda: follow_helper(log, log.warnings.append, has_own_files=apart)
+            )
         elif job.recipe:
             observers.append(Recorder(job.recipe, trial))
         if job.recipe:

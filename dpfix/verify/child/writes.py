@@ -36,6 +36,7 @@ class Write:
 
 
 _CHANGING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_NAMELESS = getattr(os, "O_TMPFILE", -1)
 _OF_ENTRIES = {"os.remove": 0, "os.mkdir": 0, "os.rmdir": 0, "os.symlink": 1, "os.link": 1}
 """With the place of the path among the event's arguments."""
 
@@ -52,7 +53,7 @@ def on_write(listener: Callable[[Write], None]) -> None:
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:
     if event == "open":
-        if args[2] & _CHANGING:
+        if args[2] & _CHANGING and args[2] & _NAMELESS != _NAMELESS:
             _tell(args[0], "overwrite" if args[2] & os.O_TRUNC else "update", is_raw=not args[1])
     elif event in _OF_ENTRIES:
         _tell(args[_OF_ENTRIES[event]], "entry")

@@ -7,7 +7,7 @@ from dpfix.verify import rank_faults
 from dpfix.verify.patching import Patcher
 from dpfix.verify.protocol import Recipe, Reference, Report, Steadying
 from dpfix.verify.records import CallRecord, Operation, Recording
-from dpfix.verify.usage import Usage, count
+from dpfix.verify.usage import Usage, count, some
 from dpfix.verify.verdict import rank_causes
 from dpfix.verify.verdict.compare import Comparison, Difference
 from dpfix.verify.verdict.pair import Pair
@@ -133,9 +133,14 @@ class Ranks(Strategy):
         if not (unseen := kept - seen) or not self.program.patched.torchrun:
             return []
         apart = replace(self.program.patched, separate_files=True, title="seeing who writes what")
-        written = self.program.launch(apart).results.left_by_rank
-        shared = rank_faults.owners_of_shared(names & unseen for names in written)
-        return [rank_faults.same_files(shared, "write")] if shared else []
+        run = self.program.launch(apart)
+        written = run.results.left_by_rank
+        if shared := rank_faults.owners_of_shared(names & unseen for names in written):
+            return [rank_faults.same_files(shared, "write")]
+        if run.status != "passed":
+            doubt = f"it could not be seen that only one rank writes {some(sorted(unseen))}"
+            self.verdict.warnings.append(f"{doubt}: with files of their own, the ranks stop")
+        return []
 
     def record(self, before: Report, after: Report) -> list[Pair]:
         steps, limit = after.logs[0].steps, self.program.patched.steps

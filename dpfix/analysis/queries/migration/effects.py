@@ -97,6 +97,7 @@ def _effect(code: Code, site: Site, call: ast.Call) -> Effect | None:
     elif code.is_helpers(site, func):
         return _FIRST_HELPERS.get(syntax.last_name(func))
     dotted, name = site.file.dotted(func), syntax.last_name(func)
+    name = site.file.aliases.get(name, name) if isinstance(func, ast.Name) else name
     if classes := code.classes_named(site, func):
         bases = (base for cls in classes for base in code.program.lineage(cls).external)
         return next(filter(None, (_of_a_class(base) for base in bases)), None)

@@ -56,6 +56,24 @@ def _role(code: Code, count: ast.AST) -> type[ast.AST] | None:
     return None
 
 
+def device_maps(code: Code) -> Iterator[Site]:
+    """What transformers is given as `device_map`, as a keyword or in a dict of options."""
+    for site in code.sites:
+        for name, value in _named_values(site.node):
+            if name == "device_map":
+                yield site.at(value)
+
+
+def _named_values(node: ast.AST) -> Iterator[tuple[object, ast.expr]]:
+    if isinstance(node, ast.Call):
+        yield from ((keyword.arg, keyword.value) for keyword in node.keywords)
+    elif isinstance(node, ast.Dict):
+        yield from zip(map(syntax.literal, node.keys), node.values, strict=True)
+    elif isinstance(node, ast.Assign):
+        items = (target for target in node.targets if isinstance(target, ast.Subscript))
+        yield from ((syntax.literal(item.slice), node.value) for item in items)
+
+
 def visibility_settings(code: Code) -> Iterator[Site]:
     """The statements that hide GPUs, which torchrun's ranks all need to see."""
     for site in code.sites:

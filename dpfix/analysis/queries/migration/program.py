@@ -47,6 +47,7 @@ class TrainingProgram:
     """Those whose batches would differ from rank to rank."""
     gpus: list[Site] = field(default_factory=list)
     gpu_counts: list[Site] = field(default_factory=list)
+    device_maps: list[Site] = field(default_factory=list)
     visibility: list[Site] = field(default_factory=list)
 
 
@@ -82,6 +83,7 @@ def training_program(
         found.own_loaders = [site for site, _ in code.calls("DataLoader")]
     found.gpus, found.gpu_counts = gpus.gpu_choices(code), list(gpus.gpu_counts(code))
     found.gpus += gpus.possible_gpus(code) if seen.misses_a_gpu else []
+    found.device_maps = list(gpus.device_maps(code))
     found.visibility = list(gpus.visibility_settings(code))
     return found
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
+from contextvars import copy_context
 from dataclasses import replace
 from pathlib import Path
 from types import FrameType, SimpleNamespace
@@ -41,7 +43,9 @@ def allow_restart(job: Job, folder: Path) -> None:
     vars(os).update(execve=execve)
 
 
-def follow_helper(log: RankLog, say: Callable[[str], None] | None) -> None:
+def follow_helper(
+    log: RankLog, say: Callable[[str], None] | None, *, has_own_files: bool = False
+) -> None:
     """Call it as the process group starts. With `say`, the helper's messages go there."""
     frame: FrameType | None = sys._getframe()
     while frame and "HELPER_FORMAT" not in frame.f_globals:
@@ -66,3 +70,24 @@ def follow_helper(log: RankLog, say: Callable[[str], None] | None) -> None:
     names.update(_rehearse=rehearse_unobserved, _join=join_and_count)
     if say:
         names["print"] = lambda text, **options: say(text.removeprefix("multi_gpu: "))
+    if has_own_files and "on_main" in names and names["RANK"]:
+        _repeat_known_writes(names)
+
+
+def _repeat_known_writes(names: dict[str, Any]) -> None:
+    """Gives a rank that has files of its own the folders and checkpoints that rank 0 makes."""
+    on_main = names["on_main"]
+
+    def on_each_rank(function: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not helper.is_rehearsing:
+                context = copy_context()
+                context.run(names["_doing"].set, "an effect")
+                with suppress(OSError):
+                    context.run(function, *args, **kwargs)
+            return on_main(function)(*args, **kwargs)
+
+        makes_a_folder = getattr(function, "__name__", "") in ("mkdir", "makedirs")
+        return call if makes_a_folder or function is names["torch"].save else on_main(function)
+
+    names["on_main"] = on_each_rank
