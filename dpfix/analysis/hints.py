@@ -55,10 +55,4 @@ looks_like_layer = _hint(
     r"^(?:layer|conv|bn|block|stage|fc|norm|\w*pool|features|classifier|relu|stem|head"
     r"|encoder|decoder)_?\d*$"
 )
-looks_like_batches = _hint(
-    r"loader|batches|batch_?(?:iter|gen)|minibatch|(?:^|_)(?:iter(?:ator)?|dl)$"
-)
-looks_like_batch_maker = _hint(r"^(?:get|next|sample|make|random|load|fetch)_?\w*batch$")
-looks_like_checkpoint = _hint(r"model|net|ckpt|checkpoint|state|weights")
-looks_like_learning_rate = _hint(r"(?:^|_)(?:lr|learning_?rate)(?:_|$)")
 looks_like_batch_source = _hint(r"batch|loader|(?:^|_)dl$")
