@@ -13,15 +13,15 @@ from dpfix.analysis import interpreter, libraries
 from dpfix.analysis.domain.facts import Facts
 from dpfix.analysis.domain.values import Attribute, Module, Routine, options
 from dpfix.analysis.interpreter.frame import Frame
-from dpfix.analysis.libraries.quick_run import QuickRun
-from dpfix.analysis.libraries.rank_run import RankRun
-from dpfix.analysis.libraries.setup_run import SetupRun
 from dpfix.analysis.project.imports import Imports
 from dpfix.analysis.project.index import Index
 from dpfix.analysis.project.scopes import Class, File, Function, Lineage
 from dpfix.analysis.project.workspace import Workspace
 from dpfix.analysis.runs.classes import class_has_state, entry_as_seen, resolve_bases
+from dpfix.analysis.runs.quick_run import QuickRun
+from dpfix.analysis.runs.rank_run import RankRun
 from dpfix.analysis.runs.reach import outside_classes, visiting_children
+from dpfix.analysis.runs.setup_run import SetupRun
 from dpfix.analysis.runs.starts import (
     Blueprint,
     Summary,
@@ -33,10 +33,9 @@ from dpfix.analysis.runs.starts import (
 from dpfix.source.files import SourceFile
 
 # Importing these registers the meanings that they define.
-for _module in pkgutil.iter_modules(interpreter.__path__):
-    importlib.import_module(f"dpfix.analysis.interpreter.{_module.name}")
-for _module in pkgutil.iter_modules(libraries.__path__):
-    importlib.import_module(f"dpfix.analysis.libraries.{_module.name}")
+for _package in (interpreter, libraries):
+    for _module in pkgutil.walk_packages(_package.__path__, f"{_package.__name__}."):
+        importlib.import_module(_module.name)
 
 
 class Program(Index):

@@ -8,8 +8,8 @@ from pathlib import Path
 from dpfix import transforms
 from dpfix.batch.errors import BatchError
 from dpfix.engine.api import Result
-from dpfix.engine.git import Git, GitError
-from dpfix.engine.snapshot import copy_commit, empty_snapshot
+from dpfix.engine.projects.git import Git, GitError
+from dpfix.engine.projects.snapshot import copy_commit, empty_snapshot
 
 _FALLBACK_IDENTITY = {
     f"GIT_{role}_{field}": value

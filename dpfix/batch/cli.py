@@ -17,7 +17,7 @@ from dpfix.batch.repositories import list_repositories
 from dpfix.batch.summary import render_summary
 from dpfix.engine.api import SettingsError
 from dpfix.engine.overrides import Overrides
-from dpfix.engine.paths import real_path
+from dpfix.engine.projects.paths import real_path
 from dpfix.report.style import log_line
 from dpfix.source.errors import SourceError
 from dpfix.source.storage import write_atomically

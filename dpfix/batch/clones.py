@@ -6,7 +6,7 @@ from tempfile import TemporaryDirectory
 
 from dpfix.batch.errors import BatchError
 from dpfix.batch.repositories import without_credentials
-from dpfix.engine.git import Git, GitError
+from dpfix.engine.projects.git import Git, GitError
 
 _WITHOUT_LFS_FILES = {"GIT_LFS_SKIP_SMUDGE": "1"}
 

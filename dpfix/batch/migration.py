@@ -15,7 +15,7 @@ from dpfix.batch.output import CLONES
 from dpfix.batch.repositories import Repository, without_credentials
 from dpfix.batch.resume import Journal, digest_inputs
 from dpfix.engine.api import FileResult, Result, Settings, SettingsError, check
-from dpfix.engine.git import GitError
+from dpfix.engine.projects.git import GitError
 from dpfix.source.errors import SourceError
 from dpfix.source.storage import document_from
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from dpfix.batch.errors import BatchError
-from dpfix.engine.discovery import walk
+from dpfix.engine.projects.discovery import walk
 
 SUMMARY, PAGE, CLONES, STATE = "summary.json", "report.html", "clones", ".state"
 

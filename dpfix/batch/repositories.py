@@ -9,7 +9,7 @@ from pathlib import Path
 
 from dpfix.batch.errors import BatchError
 from dpfix.batch.output import is_only_output
-from dpfix.engine.paths import real_path
+from dpfix.engine.projects.paths import real_path
 
 # scheme://host/path, or ssh's user@host:path.
 _GIT_URL = re.compile(r"[a-z][a-z0-9+]*://.|\w[\w.-]*@[\w.-]+:.", re.IGNORECASE)

@@ -13,8 +13,8 @@ from pydantic import TypeAdapter, ValidationError
 import dpfix
 from dpfix.batch.outcome import Outcome, patch_name
 from dpfix.batch.output import STATE, in_the_way, is_foreign, require_own
-from dpfix.engine.project import Project
-from dpfix.engine.roots import RootFinder
+from dpfix.engine.projects.roots import RootFinder
+from dpfix.engine.projects.workspace import Project
 from dpfix.engine.settings import Settings
 from dpfix.source.storage import write_atomically
 from dpfix.source.written_modules import stored_path

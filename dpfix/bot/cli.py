@@ -15,8 +15,8 @@ from dpfix.bot.event import Event, read_event
 from dpfix.bot.publish import HeadMoved
 from dpfix.bot.pull import PullRequest
 from dpfix.bot.review import Review
-from dpfix.engine.git import GitError
 from dpfix.engine.overrides import Overrides
+from dpfix.engine.projects.git import GitError
 
 # Typer's tracebacks can show local variables, and one of them is the token.
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from dpfix import transforms
 from dpfix.bot.errors import BotError, first_problem
 from dpfix.engine.findings import Finding, Skipped
-from dpfix.engine.git import is_inside_repository
+from dpfix.engine.projects.git import is_inside_repository
 
 MAX_SAVED_BYTES = 10_000_000
 

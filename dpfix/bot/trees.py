@@ -8,10 +8,10 @@ from pathlib import Path
 from dpfix.bot.changes import ChangedFile
 from dpfix.bot.errors import BotError, Refused
 from dpfix.bot.pull import Details, PullRequest
-from dpfix.engine.discovery import SUFFIXES
-from dpfix.engine.git import Git, is_inside_repository
-from dpfix.engine.paths import real_path
-from dpfix.engine.snapshot import copy_commit, copy_folder, empty_snapshot, is_input
+from dpfix.engine.projects.discovery import SUFFIXES
+from dpfix.engine.projects.git import Git, is_inside_repository
+from dpfix.engine.projects.paths import real_path
+from dpfix.engine.projects.snapshot import copy_commit, copy_folder, empty_snapshot, is_input
 
 
 class Trees:

@@ -6,19 +6,19 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from dpfix.analysis import Imports
+from dpfix.analysis.project.imports import Imports
 from dpfix.engine.baseline import read_fingerprints
-from dpfix.engine.discovery import find_targets
 from dpfix.engine.findings import Skipped
 from dpfix.engine.guidance import Guidance
 from dpfix.engine.linking import check_jobs
 from dpfix.engine.new_files import with_new_files
-from dpfix.engine.paths import display_path, real_path
-from dpfix.engine.pins import pinned_torch
-from dpfix.engine.project import Project
+from dpfix.engine.projects.discovery import find_targets
+from dpfix.engine.projects.paths import display_path, real_path
+from dpfix.engine.projects.pins import pinned_torch
+from dpfix.engine.projects.roots import RootFinder
+from dpfix.engine.projects.workspace import Project
 from dpfix.engine.rejoining import rejoined
 from dpfix.engine.results import FileResult, Result
-from dpfix.engine.roots import RootFinder
 from dpfix.engine.settings import Settings, SettingsError, load_settings
 from dpfix.engine.tasks import Job, OnProgress
 from dpfix.source.rewriting import rewrite_together

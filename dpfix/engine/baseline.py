@@ -4,7 +4,7 @@ import json
 import os
 from pathlib import Path
 
-from dpfix.engine.paths import display_path, real_path
+from dpfix.engine.projects.paths import display_path, real_path
 from dpfix.engine.results import Result
 from dpfix.engine.settings import SettingsError
 from dpfix.source.errors import SourceError

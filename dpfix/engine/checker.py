@@ -7,16 +7,17 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from dpfix.analysis import Program, is_wrapped
+from dpfix.analysis.program import Program
+from dpfix.analysis.queries.wrappers.wrapping import is_wrapped
 from dpfix.engine.diagnosing import diagnose, may_skip_wrappers, other_files, with_allowed_fix
 from dpfix.engine.findings import Finding, MadeFix, Skipped
 from dpfix.engine.fix_loop import Repair, Wanted, repair
 from dpfix.engine.guidance import without_cheating
-from dpfix.engine.interpreter import with_room_for_frames
 from dpfix.engine.locating import locate
-from dpfix.engine.memory import Memory
 from dpfix.engine.passes import Diagnoses, Diagnostics, Sources
-from dpfix.engine.project import Project
+from dpfix.engine.processes.interpreter import with_room_for_frames
+from dpfix.engine.processes.memory import Memory
+from dpfix.engine.projects.workspace import Project
 from dpfix.engine.results import FileResult
 from dpfix.engine.tasks import Job, Links, Outcome, Task
 from dpfix.source.errors import SourceError

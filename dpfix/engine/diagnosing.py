@@ -4,12 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from dpfix import transforms
-from dpfix.analysis import Program
+from dpfix.analysis.program import Program
 from dpfix.engine.editable import Editable
 from dpfix.engine.fix_loop import by_hand
 from dpfix.engine.locating import fingerprints
 from dpfix.engine.passes import Diagnostics
-from dpfix.engine.paths import display_path, stored_name
+from dpfix.engine.projects.paths import display_path, stored_name
 from dpfix.engine.suppression import unsuppressed
 from dpfix.engine.tasks import Job
 from dpfix.source.comments import keeping_comments

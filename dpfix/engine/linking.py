@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dpfix.engine.editable import Editable
 from dpfix.engine.findings import Skipped
-from dpfix.engine.pool import run_tasks
+from dpfix.engine.processes.pool import run_tasks
 from dpfix.engine.results import FileResult
 from dpfix.engine.tasks import Job, Links, OnProgress, Outcome, Task
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dpfix import transforms
 from dpfix.engine.findings import Excerpt, Finding, ProposedFix, Related, TextEdit
-from dpfix.engine.paths import display_path, stored_name
+from dpfix.engine.projects.paths import display_path, stored_name
 from dpfix.source.edits import Edit
 from dpfix.source.files import SourceFile
 from dpfix.transforms.diagnostic import Diagnostic, Fix, Note

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from dpfix.engine.findings import Skipped
-from dpfix.engine.paths import display_path
+from dpfix.engine.projects.paths import display_path
 from dpfix.engine.results import FileResult
 from dpfix.source.edits import Edit
 from dpfix.source.storage import document_from

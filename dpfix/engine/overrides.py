@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from dpfix.engine.paths import real_path
+from dpfix.engine.projects.paths import real_path
 from dpfix.engine.settings import (
     Settings,
     SettingsError,

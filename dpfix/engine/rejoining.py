@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from dpfix.engine.findings import Finding, Related, Skipped, TextEdit
-from dpfix.engine.paths import display_path
+from dpfix.engine.projects.paths import display_path
 from dpfix.engine.results import FileResult
 from dpfix.source.documents import Document
 from dpfix.source.edits import Edit, apply_edits

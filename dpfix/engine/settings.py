@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dpfix import transforms
-from dpfix.engine.patterns import Patterns
+from dpfix.engine.projects.patterns import Patterns
 from dpfix.transforms.diagnostic import Destination, Options
 from dpfix.transforms.rule import Rule
 

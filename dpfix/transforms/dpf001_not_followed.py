@@ -3,7 +3,10 @@
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from dpfix.analysis import MAX_DEPTH, MAX_REPEATS, Facts, Happening, constant_of
+from dpfix.analysis.domain.events import Happening
+from dpfix.analysis.domain.facts import Facts
+from dpfix.analysis.domain.values import constant_of
+from dpfix.analysis.interpreter.functions import MAX_DEPTH, MAX_REPEATS
 from dpfix.transforms.diagnostic import Diagnostic
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target, once_per_node, quoted

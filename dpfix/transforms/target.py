@@ -6,28 +6,26 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from dpfix.analysis import (
-    Facts,
-    File,
-    Happening,
-    Job,
-    Program,
-    Site,
-    Summary,
-    Wrapper,
+from dpfix.analysis.domain.events import Happening
+from dpfix.analysis.domain.facts import Facts
+from dpfix.analysis.domain.values import Site, Wrapper
+from dpfix.analysis.libraries.distributed.parallel import wraps_in
+from dpfix.analysis.program import Program
+from dpfix.analysis.project import syntax
+from dpfix.analysis.project.scopes import File
+from dpfix.analysis.queries.devices.placement import spans_devices
+from dpfix.analysis.queries.ranks.jobs import Job, jobs_using
+from dpfix.analysis.queries.wrappers.assumed_wraps import scripts_as_if_wrapped
+from dpfix.analysis.queries.wrappers.checkpoint_keys import runs_that_load
+from dpfix.analysis.queries.wrappers.wrapping import (
     Wrapping,
     distributed_classes,
     files_run_by,
-    jobs_using,
-    runs_that_load,
-    scripts_as_if_wrapped,
-    spans_devices,
     split_dim,
-    syntax,
     uses_one_gpu,
     wrapping,
-    wraps_in,
 )
+from dpfix.analysis.runs.starts import Summary
 from dpfix.source.edits import Edit
 from dpfix.source.files import SourceFile
 from dpfix.transforms.diagnostic import Diagnostic, FileEdits, Fix, Note, Options, Safety

@@ -165,8 +165,8 @@ def verify(
     """
     # `dpfix run` has no use for the engine, so it is not imported until here.
     from dpfix.engine.api import Settings, SettingsError
-    from dpfix.engine.git import GitError
     from dpfix.engine.overrides import Overrides
+    from dpfix.engine.projects.git import GitError
     from dpfix.report.style import Style
     from dpfix.transforms.diagnostic import Destination
     from dpfix.verify.json_report import render_json

@@ -6,9 +6,9 @@ from pathlib import Path
 from dpfix.engine.api import Result, Settings, check_with_needed
 from dpfix.engine.findings import Finding
 from dpfix.engine.guidance import Guidance
-from dpfix.engine.paths import real_path
+from dpfix.engine.projects.paths import real_path
+from dpfix.engine.projects.roots import RootFinder
 from dpfix.engine.results import FileResult
-from dpfix.engine.roots import RootFinder
 from dpfix.verify.protocol import is_within
 
 _MIGRATIONS, _OBSTACLES = ("DPF701", "DPF711"), ("DPF702", "DPF712")

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from dpfix.engine.git import Git, GitError
-from dpfix.engine.paths import real_path
+from dpfix.engine.projects.git import Git, GitError
+from dpfix.engine.projects.paths import real_path
 
 
 @dataclass(frozen=True)

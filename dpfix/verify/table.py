@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from dpfix.engine.findings import Finding
-from dpfix.engine.paths import display_path, real_path
+from dpfix.engine.projects.paths import display_path, real_path
 from dpfix.report.style import BOLD, DIM, GREEN, RED, YELLOW, Style, printable
 from dpfix.verify.protocol import Report, describe_gpus
 from dpfix.verify.usage import count, some

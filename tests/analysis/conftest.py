@@ -5,9 +5,10 @@ from textwrap import dedent
 
 import pytest
 
-from dpfix.analysis import Program, force
+from dpfix.analysis.domain.values import force
 from dpfix.analysis.libraries.registry import models
-from dpfix.engine.project import Project
+from dpfix.analysis.program import Program
+from dpfix.engine.projects.workspace import Project
 from tests.rules.snippets import HEADER, model
 
 

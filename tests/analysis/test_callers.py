@@ -4,8 +4,8 @@ from textwrap import dedent
 
 import pytest
 
-from dpfix.analysis import Happening, force, options
-from dpfix.analysis.domain.values import UNKNOWN, constant_of, forced_leaves
+from dpfix.analysis.domain.events import Happening
+from dpfix.analysis.domain.values import UNKNOWN, constant_of, force, forced_leaves, options
 from dpfix.analysis.runs.parameters import MAX_CALLERS
 from tests.rules.snippets import HEADER, codes, model
 

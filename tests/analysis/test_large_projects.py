@@ -2,9 +2,9 @@
 
 import pytest
 
-from dpfix.analysis import Program
+from dpfix.analysis.program import Program
 from dpfix.analysis.project import imports
-from dpfix.engine.project import Project
+from dpfix.engine.projects.workspace import Project
 
 HEADER = "import torch\nfrom torch import nn\n\n\n"
 NET = f"""{HEADER}class Net(nn.Module):

@@ -1,7 +1,7 @@
 """Ordinary code reaches no limit, and a limit that is reached is reported."""
 
-from dpfix.analysis import MAX_DEPTH
 from dpfix.analysis.interpreter import functions
+from dpfix.analysis.interpreter.functions import MAX_DEPTH
 from tests.rules.snippets import codes, model
 
 FAULT = "def fault(x):\n    return x + torch.ones(4).to('cuda:0')\n"

@@ -4,9 +4,16 @@ from textwrap import dedent
 
 import pytest
 
-from dpfix.analysis import Module, Wrapper, options
-from dpfix.analysis.domain.values import Checkpoint, Distributed, Loader, Optimizer
-from dpfix.analysis.libraries.checkpoints import has_new_keys
+from dpfix.analysis.domain.values import (
+    Checkpoint,
+    Distributed,
+    Loader,
+    Module,
+    Optimizer,
+    Wrapper,
+    options,
+)
+from dpfix.analysis.libraries.modules.checkpoints import has_new_keys
 
 MAYBE_WRAPPED = """
 net = nn.Linear(2, 2)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dpfix.analysis import Place
+from dpfix.analysis.domain.values import Place
 
 
 @pytest.mark.parametrize(

@@ -24,9 +24,8 @@ def test_version():
     assert python("-m", "dpfix", "--version").stdout == f"dpfix {dpfix.__version__}\n"
 
 
-@pytest.mark.parametrize("module", ["dpfix.cli", "dpfix.commands"])
-def test_the_entry_point_of_each_release_starts_the_program(module):
-    run = python("-c", f"from {module} import main; main()", "--version")
+def test_the_entry_point_starts_the_program():
+    run = python("-c", "from dpfix.cli import main; main()", "--version")
     assert (run.returncode, run.stdout) == (0, f"dpfix {dpfix.__version__}\n")
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dpfix.analysis import Program
+from dpfix.analysis.program import Program
 
 NET = """\
 import torch

@@ -9,7 +9,8 @@ from itertools import permutations
 import pytest
 
 from dpfix import check
-from dpfix.engine import linking, pool
+from dpfix.engine import linking
+from dpfix.engine.processes import pool
 from dpfix.source.edits import Edit
 from dpfix.source.files import SourceFile
 from dpfix.transforms.diagnostic import FileEdits, Fix

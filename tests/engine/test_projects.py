@@ -3,9 +3,10 @@
 import pytest
 
 from dpfix import check
-from dpfix.engine import memory, roots
-from dpfix.engine.project import Project
-from dpfix.engine.roots import RootFinder
+from dpfix.engine.processes import memory
+from dpfix.engine.projects import roots
+from dpfix.engine.projects.roots import RootFinder
+from dpfix.engine.projects.workspace import Project
 from tests.toy_rules import make_rule
 
 

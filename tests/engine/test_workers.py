@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from dpfix import check
-from dpfix.engine import memory, pool
+from dpfix.engine.processes import memory, pool
 from tests.toy_rules import calls, make_rule
 
 

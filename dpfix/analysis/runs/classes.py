@@ -9,10 +9,10 @@ from dpfix.analysis.domain.values import External, Lazy, Module, Type, forced_le
 from dpfix.analysis.interpreter.frame import Frame
 from dpfix.analysis.interpreter.names import global_value
 from dpfix.analysis.libraries import torch_api
-from dpfix.analysis.libraries.layers import is_layer_class
-from dpfix.analysis.libraries.setup_run import SetupRun
+from dpfix.analysis.libraries.modules.layers import is_layer_class
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Class, Function, Lineage
+from dpfix.analysis.runs.setup_run import SetupRun
 
 if TYPE_CHECKING:
     from dpfix.analysis.program import Program

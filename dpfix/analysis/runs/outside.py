@@ -25,11 +25,11 @@ from dpfix.analysis.domain.values import (
 )
 from dpfix.analysis.interpreter.frame import Frame
 from dpfix.analysis.interpreter.functions import run_body
-from dpfix.analysis.libraries.replica_run import ReplicaRun
-from dpfix.analysis.libraries.summaries import is_unusual
+from dpfix.analysis.libraries.modules.summaries import is_unusual
 from dpfix.analysis.project.scopes import Class, File, Function
 from dpfix.analysis.runs.outside_starts import cpu_tensor_makers
 from dpfix.analysis.runs.parameters import forward_arguments, supplied_arguments
+from dpfix.analysis.runs.replica_run import ReplicaRun
 
 if TYPE_CHECKING:
     from dpfix.analysis.program import Program

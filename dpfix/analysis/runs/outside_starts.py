@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from dpfix.analysis.domain.values import Place
 from dpfix.analysis.libraries import torch_api
-from dpfix.analysis.libraries.mixing import CLASH
+from dpfix.analysis.libraries.tensors.mixing import CLASH
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Class, File, Function
 

@@ -33,11 +33,11 @@ from dpfix.analysis.domain.values import (
     shared,
 )
 from dpfix.analysis.interpreter.frame import Names
-from dpfix.analysis.libraries.layers import is_layer_class
-from dpfix.analysis.libraries.quick_run import QuickRun
-from dpfix.analysis.libraries.unknowns import or_guessed
+from dpfix.analysis.libraries.modules.layers import is_layer_class
+from dpfix.analysis.libraries.python.unknowns import or_guessed
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Class, File, Function
+from dpfix.analysis.runs.quick_run import QuickRun
 
 if TYPE_CHECKING:
     from dpfix.analysis.program import Program

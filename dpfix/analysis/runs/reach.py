@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from dpfix.analysis import hints
 from dpfix.analysis.libraries import torch_api
-from dpfix.analysis.libraries.rnn import PACK
+from dpfix.analysis.libraries.modules.rnn import PACK
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Class, File
 from dpfix.analysis.runs.starts import Summary

@@ -14,13 +14,13 @@ from dpfix.analysis.domain.strays import StaleUse
 from dpfix.analysis.domain.values import Module, Object, Place, Routine, Value, options
 from dpfix.analysis.interpreter.frame import Frame, Run
 from dpfix.analysis.interpreter.functions import run_body
-from dpfix.analysis.libraries.mixing import meet, parts
-from dpfix.analysis.libraries.replica_run import ReplicaRun
-from dpfix.analysis.libraries.rnn import PACK, UNPACK_SEQUENCE
-from dpfix.analysis.libraries.setup_run import SetupRun
+from dpfix.analysis.libraries.modules.rnn import PACK, UNPACK_SEQUENCE
+from dpfix.analysis.libraries.tensors.mixing import meet, parts
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Class, File, Function
 from dpfix.analysis.runs.parameters import forward_arguments, supplied_arguments
+from dpfix.analysis.runs.replica_run import ReplicaRun
+from dpfix.analysis.runs.setup_run import SetupRun
 
 if TYPE_CHECKING:
     from dpfix.analysis.program import Program

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from dpfix.analysis.domain.events import Arguments, Event
 from dpfix.analysis.domain.values import UNKNOWN, Site, Value
 from dpfix.analysis.interpreter.frame import Frame
-from dpfix.analysis.libraries.setup_run import SetupRun
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import File, Function
+from dpfix.analysis.runs.setup_run import SetupRun
 from dpfix.analysis.runs.starts import run_setup
 
 

@@ -1,1 +1,1 @@
-"""The patch of `--to ddp`, and the helper module that it adds."""
+"""DPF7xx: `--to ddp` and `--to dataparallel`."""

@@ -4,9 +4,13 @@ import ast
 from collections import defaultdict
 from collections.abc import Iterator
 
-from dpfix.analysis import Effect, File, Site, TrainingProgram, syntax
+from dpfix.analysis.domain.values import Site
+from dpfix.analysis.project import syntax
+from dpfix.analysis.project.scopes import File
+from dpfix.analysis.queries.migration.effects import Effect
+from dpfix.analysis.queries.migration.program import TrainingProgram
 from dpfix.source.edits import Edit, join_touching
-from dpfix.transforms.fixes import rewrite
+from dpfix.transforms.edits import rewrite
 
 _AROUND_THE_CALLEE = {
     Effect.ONCE: "on_main",

@@ -4,9 +4,11 @@ import ast
 from dataclasses import dataclass
 from pathlib import Path
 
-from dpfix.analysis import File, Program, syntax
+from dpfix.analysis.program import Program
+from dpfix.analysis.project import syntax
+from dpfix.analysis.project.scopes import File
 from dpfix.source.edits import Edit
-from dpfix.transforms.fixes import rewrite
+from dpfix.transforms.edits import rewrite
 
 NAMES = ("multi_gpu", "multi_gpu_support", "multi_gpu_support_2")
 

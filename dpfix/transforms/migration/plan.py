@@ -4,7 +4,10 @@ import os
 from dataclasses import dataclass, replace
 from functools import partial
 
-from dpfix.analysis import Code, Obstacle, Site, TrainingProgram, syntax, training_program
+from dpfix.analysis.domain.values import Site
+from dpfix.analysis.project import syntax
+from dpfix.analysis.queries.migration.code import Code
+from dpfix.analysis.queries.migration.program import Obstacle, TrainingProgram, training_program
 from dpfix.source.edits import join_touching
 from dpfix.transforms.diagnostic import Destination, Fix, NewFile
 from dpfix.transforms.migration import helper_file

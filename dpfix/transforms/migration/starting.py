@@ -2,9 +2,12 @@
 
 import ast
 
-from dpfix.analysis import Code, File, Site, is_main, syntax
+from dpfix.analysis.domain.values import Site
+from dpfix.analysis.project import syntax
+from dpfix.analysis.project.scopes import File
+from dpfix.analysis.queries.migration.code import Code, is_main
 from dpfix.source.edits import Edit
-from dpfix.transforms.fixes import rewrite
+from dpfix.transforms.edits import rewrite
 
 _SETTINGS = ("os.environ", "os.putenv", "sys.path")
 _IMPORTS = (ast.Import, ast.ImportFrom)

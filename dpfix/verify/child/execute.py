@@ -12,7 +12,7 @@ from dpfix.verify.child.reporting import run_and_report
 from dpfix.verify.child.results.reading import read_file
 from dpfix.verify.protocol import REPORT_FILE, Job, Report
 from dpfix.verify.results import Results
-from dpfix.verify.virtual import loopback
+from dpfix.verify.virtual.distributed import loopback
 
 
 def execute(job: Job, folder: Path) -> None:

@@ -34,7 +34,7 @@ from dpfix.verify.protocol import (
     Report,
     rank_folder,
 )
-from dpfix.verify.virtual import loopback
+from dpfix.verify.virtual.distributed import loopback
 
 
 def run_and_report(job: Job, kind: GpuKind, folder: Path) -> NoReturn:

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from dpfix.engine.findings import Finding
-from dpfix.engine.paths import real_path
+from dpfix.engine.projects.paths import real_path
 from dpfix.transforms import all_rules
 from dpfix.verify.patching import OwnFiles
 from dpfix.verify.protocol import Report

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from dpfix.engine.findings import Finding, MadeFix
-from dpfix.engine.paths import real_path
+from dpfix.engine.projects.paths import real_path
 from dpfix.source.files import SourceFile
 from dpfix.source.storage import document_from
 from dpfix.verify.protocol import Line, Survey

@@ -6,7 +6,7 @@ from typing import Literal
 
 from dpfix.engine.api import Result
 from dpfix.engine.findings import Finding, MadeFix
-from dpfix.engine.paths import display_path, real_path
+from dpfix.engine.projects.paths import display_path, real_path
 from dpfix.verify.repair import evidence
 from dpfix.verify.repair.advice import what_to_change
 from dpfix.verify.repair.attempts import Attempt

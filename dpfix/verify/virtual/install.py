@@ -11,19 +11,18 @@ from dpfix.verify.virtual import (
     backward,
     checkpoints,
     copies,
-    cuda_api,
     entry_points,
     legacy_types,
-    process_groups,
     self_check,
-    sync_batch_norm,
     threads,
     torchscript,
 )
+from dpfix.verify.virtual.cuda import api
+from dpfix.verify.virtual.cuda.randomness import Streams
+from dpfix.verify.virtual.distributed import process_groups, sync_batch_norm
 from dpfix.verify.virtual.machine import machine
 from dpfix.verify.virtual.mode import VirtualGpuMode
 from dpfix.verify.virtual.placement import placement_of
-from dpfix.verify.virtual.randomness import Streams
 
 
 def install(count: int, *, on_gpu: bool = False, allow_mixing: bool = False) -> None:
@@ -36,7 +35,7 @@ def install(count: int, *, on_gpu: bool = False, allow_mixing: bool = False) -> 
 
     streams = Streams()
     mode = VirtualGpuMode(streams)
-    cuda_api.install(streams)
+    api.install(streams)
     legacy_types.install()
     entry_points.install()
     copies.install()

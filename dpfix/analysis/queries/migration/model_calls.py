@@ -12,7 +12,7 @@ from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Function
 from dpfix.analysis.queries.migration.code import Code
-from dpfix.analysis.queries.trained_models import calls_of_models
+from dpfix.analysis.queries.training.trained_models import calls_of_models
 from dpfix.analysis.runs.traced import traced_runs
 
 _ONLY_MODELS_HAVE = ("eval", "parameters", "named_parameters")

@@ -9,7 +9,7 @@ from dpfix.analysis.domain.values import Site
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Function
 from dpfix.analysis.queries.ranks.guards import guards_at, local_parents
-from dpfix.analysis.queries.wrapping import named_arguments
+from dpfix.analysis.queries.wrappers.wrapping import named_arguments
 
 
 def is_a_dead_end(read: Site, forward: Function | None, calls: list[Event], hops: int = 4) -> bool:

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 from dpfix.analysis.domain.events import Event
 from dpfix.analysis.domain.values import UNKNOWN, External, Namespace, Routine, Site, Value
-from dpfix.analysis.libraries.rank_run import ENTERED, SPAWNED_RANK
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Class, File, Function
 from dpfix.analysis.queries.ranks.jobs import Job
+from dpfix.analysis.runs.rank_run import ENTERED, SPAWNED_RANK
 
 
 @dataclass(slots=True)

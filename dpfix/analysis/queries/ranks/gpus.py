@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from dpfix.analysis.domain.conditions import exclude_each_other
 from dpfix.analysis.domain.events import Event
 from dpfix.analysis.domain.values import Distributed, Module, Site, constant_of, options
-from dpfix.analysis.libraries.rank_run import SPAWN
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.ranks.dependence import may_differ, may_skip_ranks
 from dpfix.analysis.queries.ranks.jobs import Job, once_per_job
@@ -16,6 +15,7 @@ from dpfix.analysis.queries.ranks.local_rank import is_for_torchrun
 from dpfix.analysis.queries.ranks.loops import distributed_training, loops_around
 from dpfix.analysis.queries.ranks.per_rank import per_rank
 from dpfix.analysis.queries.ranks.sources import makers_of
+from dpfix.analysis.runs.rank_run import SPAWN
 
 _SELECT_GPU = ("torch.cuda.set_device", "torch.accelerator.set_device_index")
 _SELECTING = ("set_device", "set_device_index", "set_device_idx", "set_default_device")

@@ -13,14 +13,14 @@ from dpfix.analysis.domain.values import (
     Site,
     options,
 )
-from dpfix.analysis.libraries.module_methods import METHOD_CALL
-from dpfix.analysis.libraries.parallel import DISTRIBUTED_USE
-from dpfix.analysis.libraries.rank_run import HANDED_ON, PASSED_BY
+from dpfix.analysis.libraries.distributed.parallel import DISTRIBUTED_USE
+from dpfix.analysis.libraries.modules.methods import METHOD_CALL
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.ranks.jobs import Job, once_per_job
 from dpfix.analysis.queries.ranks.loops import loops_around
-from dpfix.analysis.queries.training import reaches_backward
-from dpfix.analysis.queries.wrapping import contents
+from dpfix.analysis.queries.training.training_calls import reaches_backward
+from dpfix.analysis.queries.wrappers.wrapping import contents
+from dpfix.analysis.runs.rank_run import HANDED_ON, PASSED_BY
 
 
 @once_per_job

@@ -11,12 +11,12 @@ from dpfix.analysis.domain.conditions import exclude_each_other, implies
 from dpfix.analysis.domain.evidence import Branch
 from dpfix.analysis.domain.facts import Facts
 from dpfix.analysis.domain.values import Distributed, Site
-from dpfix.analysis.libraries.parallel import DISTRIBUTE
-from dpfix.analysis.libraries.rank_run import PROCESSES, SPAWN
+from dpfix.analysis.libraries.distributed.parallel import DISTRIBUTE
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import File
 from dpfix.analysis.queries.ranks.guards import guards_on_the_way
+from dpfix.analysis.runs.rank_run import PROCESSES, SPAWN
 
 Found = TypeVar("Found")
 _WRAPPER = "DistributedDataParallel"

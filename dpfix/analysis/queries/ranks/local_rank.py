@@ -3,7 +3,6 @@
 import ast
 
 from dpfix.analysis.domain.values import Site
-from dpfix.analysis.libraries.rank_run import PROCESSES, SPAWN
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.ranks.definitions import definitions_of, library_name
 from dpfix.analysis.queries.ranks.dependence import may_differ
@@ -11,6 +10,7 @@ from dpfix.analysis.queries.ranks.guards import statements_before
 from dpfix.analysis.queries.ranks.jobs import Job
 from dpfix.analysis.queries.ranks.per_rank import RANKS, per_rank
 from dpfix.analysis.queries.ranks.sources import computed_from, reaching
+from dpfix.analysis.runs.rank_run import PROCESSES, SPAWN
 
 
 def is_for_torchrun(job: Job) -> bool:

@@ -17,19 +17,14 @@ from dpfix.analysis.domain.values import (
     is_none,
     options,
 )
-from dpfix.analysis.libraries.parallel import DISTRIBUTED_USE
-from dpfix.analysis.libraries.rank_run import (
-    BATCH_DRAWN,
-    DISTRIBUTED_SAMPLERS,
-    ENTERED,
-    TorchSampler,
-)
+from dpfix.analysis.libraries.distributed.parallel import DISTRIBUTED_USE
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.ranks.dependence import may_differ, may_skip_ranks
 from dpfix.analysis.queries.ranks.guards import local_parents
 from dpfix.analysis.queries.ranks.jobs import Job, once_per_job
 from dpfix.analysis.queries.ranks.sources import reaching
-from dpfix.analysis.queries.training import reaches_backward
+from dpfix.analysis.queries.training.training_calls import reaches_backward
+from dpfix.analysis.runs.rank_run import BATCH_DRAWN, DISTRIBUTED_SAMPLERS, ENTERED, TorchSampler
 
 _PASSING_ON = ("enumerate", "tqdm", "iter")
 

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from dpfix.analysis.domain.conditions import conditions_on
 from dpfix.analysis.domain.events import Event, Happening
 from dpfix.analysis.domain.values import Site, options
-from dpfix.analysis.libraries.parallel import DISTRIBUTED_USE
-from dpfix.analysis.libraries.rank_run import ENTERED
+from dpfix.analysis.libraries.distributed.parallel import DISTRIBUTED_USE
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.ranks.definitions import definitions_of
 from dpfix.analysis.queries.ranks.dependence import may_differ
@@ -29,6 +28,7 @@ from dpfix.analysis.queries.ranks.loops import (
 from dpfix.analysis.queries.ranks.per_rank import ranks_passing
 from dpfix.analysis.queries.ranks.sources import computed_from
 from dpfix.analysis.queries.ranks.waiting import COLLECTIVES, first_parting
+from dpfix.analysis.runs.rank_run import ENTERED
 
 _COMPARISONS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 

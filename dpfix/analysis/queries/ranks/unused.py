@@ -14,11 +14,11 @@ from dpfix.analysis.domain.values import (
 )
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Class, Function
+from dpfix.analysis.queries.modules.uses import is_without_gradients
 from dpfix.analysis.queries.ranks.dead_ends import is_a_dead_end
 from dpfix.analysis.queries.ranks.guards import guards_at, local_parents
 from dpfix.analysis.queries.ranks.jobs import Job
 from dpfix.analysis.queries.ranks.loops import distributed_training, loops_around
-from dpfix.analysis.queries.uses import is_without_gradients
 
 _REFLECTION = ("getattr", "children", "named_children", "modules", "named_modules", "_modules")
 _ALWAYS_WEIGHTED = (

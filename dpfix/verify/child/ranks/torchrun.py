@@ -20,7 +20,7 @@ from dpfix.verify.child.ranks.helper import BOOT
 from dpfix.verify.child.seeds import hash_seed
 from dpfix.verify.protocol import JOB_FILE, REPORT_FILE, Job, Rank, rank_folder
 from dpfix.verify.rank_faults import closing_lines, drift
-from dpfix.verify.virtual.loopback import ADDRESS, free_port
+from dpfix.verify.virtual.distributed.loopback import ADDRESS, free_port
 
 _POLL_SECONDS = 0.05
 _SECONDS_TO_END = 5

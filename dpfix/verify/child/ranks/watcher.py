@@ -25,7 +25,7 @@ from dpfix.verify.child.recording.layers import Layers
 from dpfix.verify.child.usage_counter import when_trained
 from dpfix.verify.child.wrapped_calls import BackwardPass, Observer, Perform, named_tensors, rows_of
 from dpfix.verify.rank_logs import RankLog
-from dpfix.verify.virtual import process_groups
+from dpfix.verify.virtual.distributed import process_groups
 from dpfix.verify.virtual.placement import unobserved
 
 _FIRST_STEPS, _THEN_EVERY = 20, 100

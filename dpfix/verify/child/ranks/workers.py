@@ -22,9 +22,9 @@ from dpfix.verify.child.ranks.watcher import Watcher
 from dpfix.verify.child.wrapped_calls import Observer, watch_wrapped_calls
 from dpfix.verify.protocol import GpuKind
 from dpfix.verify.rank_faults import closing_lines
+from dpfix.verify.virtual.distributed.process_groups import replace_in_distributed
 from dpfix.verify.virtual.install import install
 from dpfix.verify.virtual.machine import machine
-from dpfix.verify.virtual.process_groups import replace_in_distributed
 
 # The worker's Python need not have dpfix installed.
 _JOIN = """

@@ -40,9 +40,9 @@ from dpfix.verify.child.wrapped_calls import (
 from dpfix.verify.protocol import Recipe
 from dpfix.verify.records import CallRecord, StepRecord
 from dpfix.verify.virtual.calls import WrappedCall, active_calls
+from dpfix.verify.virtual.cuda.randomness import RANDOM_FUNCTIONS, generator_for
 from dpfix.verify.virtual.machine import machine
 from dpfix.verify.virtual.placement import unobserved
-from dpfix.verify.virtual.randomness import RANDOM_FUNCTIONS, generator_for
 
 _READERS = {Tensor.item, Tensor.__float__, Tensor.__format__}
 _MOST_READINGS = 8

@@ -1,0 +1,1 @@
+"""DataParallel and DistributedDataParallel."""

@@ -1,0 +1,1 @@
+"""`nn.Module`, torch's layers, optimizers and checkpoints."""

@@ -1,0 +1,1 @@
+"""Python's builtins and standard library, and values that cannot be read."""

@@ -1,0 +1,1 @@
+"""How a batch is split among replicas, and how their results are gathered."""

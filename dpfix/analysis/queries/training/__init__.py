@@ -1,0 +1,1 @@
+"""Which models a program trains, through which calls, and on which batches."""

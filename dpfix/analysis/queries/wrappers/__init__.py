@@ -1,0 +1,1 @@
+"""Where models are wrapped, and what that does to their checkpoints."""

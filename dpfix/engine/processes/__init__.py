@@ -1,0 +1,1 @@
+"""Runs the checks in one process or several."""

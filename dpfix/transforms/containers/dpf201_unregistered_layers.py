@@ -1,0 +1,104 @@
+"""DPF201: layers or Parameters in a plain container."""
+
+from collections.abc import Iterable
+
+from dpfix.analysis.queries.modules.hiding import reason_to_stay_hidden
+from dpfix.analysis.queries.modules.holders import (
+    Holder,
+    find_holders,
+    held_layers,
+    registration_of,
+)
+from dpfix.transforms.containers import registration
+from dpfix.transforms.diagnostic import Diagnostic
+from dpfix.transforms.rule import Rule
+from dpfix.transforms.target import Target, once_per_node
+
+CODE = "DPF201"
+
+
+def check(target: Target) -> Iterable[Diagnostic]:
+    found = [
+        diagnostic
+        for holder in find_holders(target.program, target.program.forward_paths(target.file))
+        if holder.is_container
+        and target.holds(holder.home)
+        and (diagnostic := _report(target, holder))
+    ]
+    # Each subclass sees the container for itself, and the most cautious one decides.
+    return once_per_node(
+        sorted(
+            found, key=lambda d: (d.fix is not None, d.fix is not None and d.fix.safety == "safe")
+        )
+    )
+
+
+def _report(target: Target, holder: Holder) -> Diagnostic | None:
+    program, attribute, home = target.program, holder.attribute, holder.home
+    cls = attribute.owner
+    assert cls and home
+    ways = [registration_of(program, cls, m) for m in held_layers(program, attribute)]
+    if "" not in ways or not program.lineage(cls).is_module:
+        return None
+    fix, advice = None, ""
+    try:
+        if any(ways):
+            raise registration.NotConvertibleError("some of its layers are registered already")
+        conversion = registration.convert(program, cls, attribute)
+        risk = conversion.risk or reason_to_stay_hidden(program, cls, holder)
+        keys = f"Checkpoints gain the keys `{attribute.name}.*`."
+        note = f"Make it an `nn.{conversion.levels[0]}`. {keys} {risk}".strip()
+        fix = target.fix("unsafe" if risk else "safe", note, conversion.edits)
+    except registration.NotConvertibleError as reason:
+        advice = (
+            f"There is no fix, because {reason}. "
+            "Register each layer, and have forward reach it through `self`."
+        )
+    what = "Parameters" if holder.reads and not holder.uses else "layers"
+    return target.report(
+        CODE,
+        home,
+        f"the {what} in `self.{attribute.name}` are not registered, so not moved, copied or saved",
+        related=[
+            *((a.site, "also assigned here") for a in attribute.assignments),
+            *((s, "used here") for s in holder.sites),
+        ],
+        fix=fix,
+        advice=advice,
+    )
+
+
+RULE = Rule(
+    code=CODE,
+    name="unregistered-layers",
+    summary="Layers or Parameters sit in a plain list, tuple or dict.",
+    why=(
+        "A module does not look inside plain containers. Their contents stay behind when it is "
+        "moved, are shared by all replicas, and are missing from `parameters()` and from "
+        "checkpoints."
+    ),
+    fix_safety=(
+        "Safe, though checkpoints gain the missing keys. Unsafe where the layers look hidden on "
+        "purpose: frozen, handed to an optimizer by hand, or given weights that a later "
+        "initialisation would overwrite. No fix where a module container would raise."
+    ),
+    before="""\
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.heads = [nn.Linear(4, 2) for _ in range(3)]
+
+    def forward(self, x):
+        return sum(head(x) for head in self.heads)
+""",
+    after="""\
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.heads = nn.ModuleList([nn.Linear(4, 2) for _ in range(3)])
+
+    def forward(self, x):
+        return sum(head(x) for head in self.heads)
+""",
+    check=check,
+)

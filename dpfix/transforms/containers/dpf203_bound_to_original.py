@@ -1,0 +1,216 @@
+"""DPF203: a method, lambda, hook or proxy that holds the original module."""
+
+import ast
+import re
+from collections.abc import Iterable, Iterator
+
+from dpfix.analysis.domain.events import Happening
+from dpfix.analysis.domain.values import (
+    Assignment,
+    Attribute,
+    Module,
+    Object,
+    Partial,
+    Routine,
+    Site,
+    Value,
+    forced_leaves,
+)
+from dpfix.analysis.libraries.distributed.parallel import wraps_in
+from dpfix.analysis.project import syntax
+from dpfix.analysis.queries.modules.holders import Holder, find_holders
+from dpfix.analysis.queries.modules.hooks import replicated_hooks
+from dpfix.analysis.queries.modules.uses import stores_outside_itself
+from dpfix.analysis.queries.wrappers.wrapping import contents
+from dpfix.transforms.containers import methods, subclassing
+from dpfix.transforms.diagnostic import Diagnostic, Fix, Safety
+from dpfix.transforms.rule import Rule
+from dpfix.transforms.target import Related, Target, once_per_node
+
+CODE = "DPF203"
+# The widely copied synchronized BatchNorm has this, and knows which replica may call what.
+_REPLICATION_CALLBACK = "__data_parallel_replicate__"
+_MAY_ASSIGN_FORWARD = re.compile(r"forward[ \t]*=")
+
+
+def check(target: Target) -> Iterable[Diagnostic]:
+    found = find_holders(target.program, target.program.forward_paths(target.file))
+    stored = [d for holder in found if not holder.is_container for d in _stored(target, holder)]
+    bound_in_lists = [
+        d for holder in found if holder.is_container for d in _routines_in(target, holder)
+    ]
+    return once_per_node(
+        [*stored, *bound_in_lists, *_borrowed(target), *_hooks(target), *_patches(target)]
+    )
+
+
+def _stored(target: Target, holder: Holder) -> Iterator[Diagnostic]:
+    attribute = holder.attribute
+    uses: list[Related] = [(site, "used here") for site in holder.sites]
+    if attribute.owner is None:
+        site = holder.sites[0]
+        # A constructor's closure is reported where it is stored.
+        outer = site.function.outer if site.function else None
+        if target.holds(site) and not (outer and outer.name == "__init__" and not holder.home):
+            advice = "Assign it to an attribute of the module, so that it is moved and copied."
+            message = f"`{attribute.name}` is a module from outside, which every replica shares"
+            yield target.report(
+                CODE, site, message, related=[(holder.home, "made here")], advice=advice
+            )
+        return
+    if target.program.lineage(attribute.owner).declares(_REPLICATION_CALLBACK):
+        return
+    sites = [step.site for step in attribute.assignments if _holds_the_original(step.value)]
+    yield from _bound(target, attribute, sites, uses)
+
+
+def _bound(
+    target: Target, attribute: Attribute, sites: list[Site], uses: list[Related]
+) -> Iterator[Diagnostic]:
+    for site in filter(target.holds, sites):
+        fix = _fix(target, attribute)
+        yield target.report(
+            CODE,
+            site,
+            f"`self.{attribute.name}` stays bound to the original module, "
+            "so replicas use its weights",
+            related=uses,
+            fix=fix,
+            advice=""
+            if fix
+            else "Make it an ordinary method that reaches the layers through `self`.",
+        )
+
+
+def _fix(target: Target, attribute: Attribute) -> Fix | None:
+    change = methods.as_member(target, attribute)
+    if change is None:
+        return None
+    note = f"Define `{attribute.name}` in the class, where it gets each replica as `self`."
+    safety: Safety = "unsafe" if change.risk else "safe"
+    return Fix(safety, f"{note} {change.risk}".strip(), tuple(change.edits))
+
+
+def _borrowed(target: Target) -> Iterator[Diagnostic]:
+    """`self.forward = self.inner.forward`, which leaves the class with no forward path to run."""
+    program = target.program
+    if not _MAY_ASSIGN_FORWARD.search(target.source.text):
+        return
+    for cls in target.file.classes:
+        if any(use.is_own and use.is_store for use in cls.mentions("forward")):
+            attribute = program.lineage(cls).is_module and program.attributes(cls).get("forward")
+            if attribute:
+                sites = [step.site for step in attribute.assignments if _is_a_childs(target, step)]
+                yield from _bound(target, attribute, sites, [])
+
+
+def _is_a_childs(target: Target, step: Assignment) -> bool:
+    method, constructor = getattr(step.site.node, "value", None), step.site.function
+    if step.late or not (isinstance(method, ast.Attribute) and constructor and constructor.owner):
+        return False
+    child = target.program.attributes(constructor.owner).get(syntax.last_name(method.value))
+    if child is None or syntax.is_self(method.value):
+        return False
+    return any(
+        target.program.has_state(value) if type(value) is Module else method.attr == "forward"
+        for value in forced_leaves(child.value)
+    )
+
+
+def _holds_the_original(value: Value) -> bool:
+    return any(isinstance(leaf, Routine | Object | Partial) for leaf in forced_leaves(value))
+
+
+def _routines_in(target: Target, holder: Holder) -> Iterator[Diagnostic]:
+    sites = [use.site for use in holder.uses if isinstance(use.value, Routine | Partial)]
+    if sites and holder.home and target.holds(holder.home):
+        fix = _fix(target, holder.attribute)
+        yield target.report(
+            CODE,
+            holder.home,
+            f"the functions in `self.{holder.attribute.name}` stay bound to the original module",
+            related=[(site, "used here") for site in sites],
+            fix=fix,
+            advice=""
+            if fix
+            else "Keep the methods' names, and look each one up with `getattr(self, name)`.",
+        )
+
+
+def _hooks(target: Target) -> Iterator[Diagnostic]:
+    """A hook that stores what it sees keeps one replica's share, or mixes devices."""
+    for site, hook in replicated_hooks(target.program, target.file, target.replicated_paths):
+        if target.holds(site) and stores_outside_itself(hook):
+            yield target.report(
+                CODE,
+                site,
+                "this hook runs once in each replica, and they all store into the same place",
+                related=[(Site(hook.file, hook.node), "the hook")],
+                advice="What it keeps is one replica's share of the batch. Return the "
+                "activation from forward, so that it is gathered.",
+            )
+
+
+def _patches(target: Target) -> Iterator[Diagnostic]:
+    for facts in target.scripts:
+        for patch in facts.of(Happening.REPLACE_FORWARD):
+            site, module = patch.site, patch.receiver
+            wrapped = (
+                m for wrapper in wraps_in(facts) for m in contents(target.program, wrapper.inner)
+            )
+            if target.holds(site) and (
+                module in wrapped if type(module) is Module else wraps_in(facts)
+            ):
+                fix = subclassing.override_forward(target.program, site)
+                yield target.report(
+                    CODE,
+                    site,
+                    "this `forward` stays bound to the original module, "
+                    "so replicas use its weights",
+                    fix=fix,
+                    advice=""
+                    if fix
+                    else "Override `forward` in a subclass, and put an instance of that in the "
+                    "layer's place or assign it to the layer's `__class__`.",
+                )
+
+
+RULE = Rule(
+    code=CODE,
+    name="bound-to-original",
+    summary="A bound method, lambda, hook or proxy holds the original module.",
+    why=(
+        "A replica is a shallow copy. What its attributes close over is still the original, so "
+        "calling them uses the first GPU's weights. Hooks that store activations are run by "
+        "every replica at once."
+    ),
+    fix_safety=(
+        "Safe. What the constructor stores becomes a method, or a property if it is a proxy or "
+        "a container of functions. Unsafe if the model is deep-copied or pickled whole, if other "
+        "code replaces what it uses, or if a variable that it needs may be a module. A `forward` "
+        "that is bound from outside goes into a subclass, which is unsafe. A hook has no fix."
+    ),
+    before="""\
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(4, 4)
+        self.step = lambda x: self.fc(x).relu()
+
+    def forward(self, x):
+        return self.step(x)
+""",
+    after="""\
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(4, 4)
+
+    def step(self, x):
+        return self.fc(x).relu()
+
+    def forward(self, x):
+        return self.step(x)
+""",
+    check=check,
+)

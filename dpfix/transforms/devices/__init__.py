@@ -1,0 +1,1 @@
+"""DPF1xx: tensors and devices that do not follow the replica."""

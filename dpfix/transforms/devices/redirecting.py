@@ -1,0 +1,255 @@
+"""Moves to a device that does not come from the replica, and how to redirect them."""
+
+import ast
+from collections import defaultdict
+from collections.abc import Iterator
+
+from dpfix.analysis.domain.events import Happening
+from dpfix.analysis.domain.strays import Move
+from dpfix.analysis.domain.values import Place, Site, Tensor
+from dpfix.analysis.program import Program
+from dpfix.analysis.project import syntax
+from dpfix.analysis.project.scopes import Function
+from dpfix.analysis.queries.devices.anchors import Context, anchor_for, is_sure_tensor
+from dpfix.analysis.queries.modules.callers import call_without_moving
+from dpfix.analysis.queries.modules.uses import attribute_uses, is_shared_helper
+from dpfix.analysis.runs.starts import Summary
+from dpfix.source.edits import Edit
+from dpfix.transforms.devices import legacy_types
+from dpfix.transforms.devices.device_parameter import pass_the_device
+from dpfix.transforms.diagnostic import Diagnostic, Fix
+from dpfix.transforms.edits import anchoring, rewrite
+from dpfix.transforms.target import Target, call_chain, once_per_node, quoted
+
+Sighting = tuple[Summary, Move]
+
+_NO_ANCHOR = (
+    "No tensor or weight here is certainly on the replica's device. Pass one in and use its "
+    "`.device`, or let the caller move the inputs."
+)
+
+
+def stale_moves(target: Target, code: str, *, fixed: bool, problem: str) -> Iterator[Diagnostic]:
+    """Reports the moves to a device with a `fixed` index, or all the others."""
+    groups = _by_node(target.forward_paths)
+    found: list[Diagnostic] = []
+    for sightings in groups.values():
+        move = sightings[0][1]
+        sites = (move.site, *(site for _, m in sightings for site, _ in m.exits))
+        is_fixed = any(m.device.place is Place.FIXED for _, m in sightings)
+        if is_fixed == fixed and any(target.holds(site) for site in sites):
+            if not target.holds(move.site):
+                everywhere = _by_node(target.program.forward_paths(move.site.file)).get(
+                    move.site.node, []
+                )
+                sightings = everywhere + [s for s in sightings if s not in everywhere]
+            found += _report(target, code, sightings, problem)
+    yield from once_per_node(found)
+
+
+def _by_node(paths: list[Summary]) -> dict[ast.AST, list[Sighting]]:
+    groups: dict[ast.AST, list[Sighting]] = defaultdict(list)
+    for summary in paths:
+        for move in () if summary.facts.has(Happening.WRAPPED_CALL) else summary.facts.moves:
+            if move.used_in or not move.superseded:
+                groups[move.site.node].append((summary, move))
+    return groups
+
+
+def _report(
+    target: Target, code: str, sightings: list[Sighting], problem: str
+) -> Iterator[Diagnostic]:
+    program, moves = target.program, [move for _, move in sightings]
+    first = moves[0]
+    source = next(
+        (move for move in moves if move.device.place is Place.FIXED), first
+    ).device.defined
+
+    def diagnostic(site: Site, fix: Fix | None) -> Diagnostic:
+        related = [
+            (source, "the device comes from here"),
+            (first.site, "moved here"),
+            *call_chain(site),
+        ]
+        advice = "" if fix else _NO_ANCHOR
+        return target.report(
+            code,
+            site,
+            f"{quoted(_subject(first))} {problem}",
+            related=related,
+            fix=fix,
+            advice=advice,
+            cause=source,
+        )
+
+    if fix := _in_place(program, sightings):
+        if target.holds(first.site):
+            yield diagnostic(first.site, fix)
+        return
+    calls: dict[ast.AST, list[Site]] = defaultdict(list)
+    stuck = False
+    for summary, move in sightings:
+        usable = [] if call_without_moving(program, summary.cls) else move.exits
+        exits = (site for site, value in usable if _can_move_result(program, move, site, value))
+        if site := next(exits, None):
+            calls[site.node].append(site)
+        else:
+            stuck = True
+    for node, sites in calls.items():
+        assert isinstance(node, ast.Call)
+        if target.holds(sites[0]):
+            yield diagnostic(sites[0], _at_the_call(program, sightings, node, sites))
+    if stuck and target.holds(first.site):
+        yield diagnostic(first.site, _in_place(program, sightings, unsafe=True))
+
+
+def _at_the_call(
+    program: Program, sightings: list[Sighting], call: ast.Call, sites: list[Site]
+) -> Fix | None:
+    """For a helper with no anchor of its own."""
+    anchor = anchoring.proved(program, [Context(site) for site in sites])
+    if anchor is None:
+        return None
+    path, first = sightings[0]
+    moves = [move for move in path.facts.moves if move.site.function is first.site.function]
+    if all(map(_moves_a_tensor, moves)) and (
+        edits := pass_the_device(program, moves, sites[0], anchor.device)
+    ):
+        return Fix("safe", f"Pass `{anchor.device}` to the helper.", (*edits, *anchor.definition))
+    edits = rewrite.append(sites[0].file.source, call, f".to({anchor.device})")
+    note = f"Move the helper's result to `{anchor.device}`."
+    return Fix("safe", note, (*edits, *anchor.definition))
+
+
+def _can_move_result(program: Program, move: Move, site: Site, value: object) -> bool:
+    if not isinstance(value, Tensor) or value.otherwise:
+        return False
+    is_movable = is_sure_tensor(value, site) or move.form == "argument"
+    return is_movable and anchor_for(program, [Context(site)]) is not None
+
+
+def _subject(move: Move) -> Site:
+    """The part of the code that a message quotes."""
+    if move.device_node is not None:
+        return move.site.at(move.device_node)
+    node = move.site.node
+    assert isinstance(node, ast.Call)
+    if move.form == "cuda":
+        return move.site
+    return move.site.at(
+        node.args[0] if syntax.last_name(node.func) == "type" and node.args else node.func
+    )
+
+
+def _in_place(program: Program, sightings: list[Sighting], unsafe: bool = False) -> Fix | None:
+    moves = [move for _, move in sightings]
+    function = moves[0].site.function
+    if function is None or any(move.inspected for move in moves):
+        return None
+    is_shared = is_shared_helper(program, function, (move.site for move in moves))
+    contexts = [Context(move.site) for move in moves]
+    anchor = anchoring.proved(program, contexts, any_argument=unsafe, weights_first=is_shared)
+    if anchor is None or (edits := _redirect(sightings, anchor.device, unsafe)) is None:
+        return None
+    risk = ""
+    if is_shared and not anchor.is_a_weight and not all(function in move.used_in for move in moves):
+        risk = "Callers outside the forward path may rely on getting a GPU tensor."
+    elif any(_feeds_an_attribute(program, summary, move) for summary, move in sightings):
+        risk = "The constructor calls this too, before the module is moved."
+    elif any(_borrows_the_gpu(summary, function) for summary, _ in sightings):
+        risk = "This code borrows a GPU for a module on the CPU, and would now run on the CPU."
+    elif any(
+        call_without_moving(program, summary.cls) and not _needs_a_gpu_tensor(move)
+        for summary, move in sightings
+    ):
+        risk = "A script calls this module without moving it, and may rely on this move."
+    elif unsafe:
+        risk = "Nothing proves that this is the model's device."
+    if risk and not unsafe:
+        return None
+    note = f"Use `{anchor.device}`. {risk}".strip()
+    return Fix("unsafe" if risk else "safe", note, (*edits, *anchor.definition))
+
+
+def _borrows_the_gpu(summary: Summary, function: Function) -> bool:
+    """Whether a function sends the module's own buffers to a GPU, and a result back."""
+    facts = summary.facts
+    moved = (move.moved for move in facts.moves if move.site.function is function)
+    return any(getattr(tensor, "tag", "") == "buffer" for tensor in moved) and any(
+        origin.kind == "sent" and origin.site.function is function and not origin.host_uses
+        for origin in facts.origins
+    )
+
+
+def _needs_a_gpu_tensor(move: Move) -> bool:
+    """A script that stays on the CPU never gets past `if x.is_cuda`."""
+    return any(passed and syntax.last_name(test) == "is_cuda" for test, passed in move.site.branch)
+
+
+def _feeds_an_attribute(program: Program, summary: Summary, move: Move) -> bool:
+    """Whether the constructor stores a result of this move that is read later."""
+    function = move.site.function
+    assert function
+    classes = [summary.cls, *(getattr(value, "cls", None) for value in move.site.names.values())]
+    callers = [
+        cls
+        for cls in classes
+        if cls
+        and program.lineage(cls).is_module
+        and function in program.blueprint(cls).facts.entered
+    ]
+    if callers and any(o.kind == "held" and o.meetings for o in summary.facts.origins):
+        return True
+    running = {entered.node for entered in summary.facts.entered}
+    return any(
+        not mention.is_store and mention.function not in running
+        for cls in callers
+        for name, attribute in program.attributes(cls).items()
+        if any(syntax.calls_in(a.site.node, function.name) for a in attribute.assignments)
+        for _, mention in attribute_uses(program, cls, name)
+    )
+
+
+def _redirect(sightings: list[Sighting], device: str, unsafe: bool) -> list[Edit] | None:
+    move = sightings[0][1]
+    source, node = move.site.file.source, move.site.node
+    if move.form == "argument":
+        assert move.device_node
+        return rewrite.replace(source, _definition(sightings, device) or move.device_node, device)
+    if move.form == "allocation":
+        runs = dict.fromkeys(summary.facts for summary, _ in sightings)
+        return legacy_types.on_device(runs, move.site, device) or (
+            rewrite.append(source, move.end, f".to({device})") if move.end else None
+        )
+    assert isinstance(node, ast.Call)
+    # Some batch classes have `cuda` and no `to`.
+    if unsafe or all(_moves_a_tensor(other) for _, other in sightings):
+        return rewrite.cuda_to(source, node, device)
+    return None
+
+
+def _definition(sightings: list[Sighting], device: str) -> ast.expr | None:
+    """What a local was set to, as in `device = torch.device("cuda")`, if only moves read it."""
+    path, move = sightings[0]
+    function, variable = move.site.function, move.device_node
+    if not (function and isinstance(variable, ast.Name)):
+        return None
+    uses = [use for use in function.mentions(variable.id) if not use.receiver]
+    moves = {m.device_node: m for m in reversed(path.facts.moves) if m.site.function is function}
+    if len(uses) < 2 or not all(use.node in moves for use in uses[1:]):
+        return None
+    statement, first = uses[0].parent, moves[uses[1].node]
+    if not (isinstance(statement, ast.Assign) and statement.targets == [uses[0].node]):
+        return None
+    # The anchor has to hold there as it does at the first move.
+    between = range(statement.lineno, first.site.node.lineno + 1)
+    root = device.partition(".")[0]
+    is_rebound = any(u.is_store and u.node.lineno in between for u in function.mentions(root))
+    is_tested = any(getattr(test, "lineno", 0) in between for test, _ in first.site.branch)
+    is_the_same = root in first.site.names and first.site.names[root] is move.site.names.get(root)
+    return statement.value if is_the_same and not (is_rebound or is_tested) else None
+
+
+def _moves_a_tensor(move: Move) -> bool:
+    is_computed_with = any(function is not None for function in move.used_in)
+    return is_computed_with or is_sure_tensor(move.moved, move.site)

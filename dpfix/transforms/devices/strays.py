@@ -1,0 +1,200 @@
+"""Tensors that do not follow the replica, and the ladder of ways to make them."""
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from dpfix.analysis.domain.strays import Origin
+from dpfix.analysis.domain.values import Site, Tensor
+from dpfix.analysis.program import Program
+from dpfix.analysis.project import syntax
+from dpfix.analysis.project.scopes import File
+from dpfix.analysis.queries.devices.placement import spans_devices
+from dpfix.analysis.runs.starts import Summary
+from dpfix.transforms.devices import moves
+from dpfix.transforms.diagnostic import Fix, Safety
+from dpfix.transforms.edits.plan import Plan, together
+from dpfix.transforms.state import buffers
+from dpfix.transforms.target import Related, Target, call_chain
+
+
+@dataclass(slots=True)
+class Stray:
+    """One creation or attribute, as every forward path sees it."""
+
+    home: Site
+    origins: list[Origin]
+    paths: list[Summary]
+
+    @property
+    def is_only_returned(self) -> bool:
+        return all(m.kind == "returned" for origin in self.origins for m in origin.meetings)
+
+    def uses(self) -> list[Related]:
+        meetings = [meeting for origin in self.origins for meeting in origin.meetings]
+        notes: list[Related] = [
+            (
+                m.operation,
+                "returned here, and gather rejects CPU tensors"
+                if m.kind == "returned"
+                else "fails here",
+            )
+            for m in meetings[:4]
+        ]
+        return notes + call_chain(next(origin for origin in self.origins if origin.meetings).site)
+
+
+def home_of(origin: Origin) -> Site:
+    attribute = origin.attribute
+    if attribute is None or not attribute.assignments:
+        return origin.site
+    tensors = (
+        a
+        for a in attribute.assignments
+        if getattr(a.value, "kind", "") in ("", "list", "tuple", "dict")
+    )
+    site = next(tensors, attribute.assignments[0]).site
+    # `self.mean, self.std = ...` makes two strays.
+    targets = getattr(getattr(site.node, "targets", [None])[0], "elts", ())
+    return next((site.at(t) for t in targets if getattr(t, "attr", "") == attribute.name), site)
+
+
+def _index(program: Program, file: File) -> dict[ast.AST, Stray]:
+    def build() -> dict[ast.AST, Stray]:
+        strays: dict[ast.AST, Stray] = {}
+        for summary in program.forward_paths(file):
+            if summary.facts.origins and not spans_devices(program, summary):
+                for origin in summary.facts.origins:
+                    home = home_of(origin)
+                    stray = strays.setdefault(home.node, Stray(home, [], []))
+                    stray.origins.append(origin)
+                    if summary not in stray.paths:
+                        stray.paths.append(summary)
+        return strays
+
+    return program.remember(("strays", file), build)
+
+
+def _complete(target: Target, origin: Origin) -> Stray:
+    """The stray as its own file's users see it, so that every target plans the same fix."""
+    home = home_of(origin)
+    local = _index(target.program, target.file).get(home.node, Stray(home, [origin], []))
+    whole = _index(target.program, home.file).get(home.node, local)
+    extra = [other for other in local.origins if other not in whole.origins]
+    return Stray(home, whole.origins + extra, whole.paths) if extra else whole
+
+
+def failing(target: Target, *, held: bool) -> Iterator[Stray]:
+    """The strays that meet a tensor of the replica's, where this file makes or uses them."""
+    if not target.forward_paths:
+        return
+    for stray in _index(target.program, target.file).values():
+        met = [
+            origin
+            for origin in stray.origins
+            if origin.meetings and (origin.kind == "held") == held
+        ]
+        sites = (s for o in met for m in o.meetings for s in (m.operation, *m.operation.callers()))
+        if met and (target.holds(stray.home) or any(target.holds(site) for site in sites)):
+            yield _complete(target, met[0])
+
+
+def _companions(target: Target, stray: Stray) -> list[Stray]:
+    """The stray, and the others that it is combined with before it meets the replica's tensors."""
+    group = {stray.home.node: stray}
+    queue = [stray]
+    for member in queue:
+        for peer in (peer for origin in member.origins for peer in origin.peers):
+            if home_of(peer).node not in group:
+                group[home_of(peer).node] = other = _complete(target, peer)
+                queue.append(other)
+    return queue
+
+
+def _as_buffer(target: Target, stray: Stray) -> Plan | None:
+    if stray.origins[0].kind != "held" or buffers.obstacle(
+        target.program, target.options, stray.origins
+    ):
+        return None
+    steps = [(assignment.site, edits) for assignment, edits in buffers.edits(stray.origins)]
+    return Plan(
+        "Register it as a buffer. It is not persistent, so checkpoints do not change.", steps
+    )
+
+
+def _at_source(target: Target, stray: Stray) -> Plan | None:
+    if stray.origins[0].kind == "held":
+        return _as_buffer(target, stray) or moves.at_reads(target.program, stray.origins)
+    return moves.at_creation(target.program, stray.origins, [path.facts for path in stray.paths])
+
+
+def plan_for(target: Target, stray: Stray) -> Plan | None:
+    """The first safe rung of the ladder, or else the first unsafe one."""
+    risky = None
+    for plan in filter(None, _ladder(target, stray)):
+        if not plan.risk:
+            return plan
+        risky = risky or plan
+    return risky
+
+
+def _ladder(target: Target, stray: Stray) -> Iterator[Plan | None]:
+    program, origins = target.program, stray.origins
+    group = _companions(target, stray)
+    if origins[0].kind == "held":
+        yield together([_as_buffer(target, member) for member in group])
+    elif len(group) == 1 and not any(origin.prefers_cpu or origin.moved for origin in origins):
+        yield _at_source(target, stray)
+        yield moves.at_exits(program, origins)
+    at_uses = moves.at_uses(program, origins)
+    at_source = together([_at_source(target, member) for member in group])
+    if at_uses and at_uses.files == {member.home.file for member in group} == {stray.home.file}:
+        yield _shortest(target, group, at_source)
+    yield at_uses
+    yield at_source
+    yield moves.at_exits(program, origins)
+    yield together([_at_source(target, member) for member in group], across_files=True)
+    yield moves.at_uses(program, origins, partly=True)
+
+
+def _shortest(target: Target, group: list[Stray], at_source: Plan | None) -> Plan | None:
+    """One plan for all of a group, so that their moves do not pile up on the same operands."""
+    origins = [origin for member in group for origin in member.origins]
+    origins.sort(key=lambda origin: (origin.site.node.lineno, origin.site.node.col_offset))
+    at_uses = moves.at_uses(target.program, origins)
+    if at_source is None or at_source.risk or any(origin.prefers_cpu for origin in origins):
+        return at_uses
+    if at_uses is None or any(map(_may_be_indexed_on_the_gpu, origins)):
+        return at_source
+    operands = {meeting.operand.node for origin in origins for meeting in origin.meetings}
+    # A table of which a few rows are used is better left where it is.
+    is_held = any(origin.kind == "held" for origin in origins)
+    is_shorter = len(at_source.steps) + is_held <= len(operands)
+    return at_source if is_shorter else at_uses
+
+
+def _may_be_indexed_on_the_gpu(origin: Origin) -> bool:
+    """`self.table[t]`, where the argument `t` may be a tensor. A later move would come too late."""
+    site = origin.site
+    parent = syntax.parents_of(site.file.source, site.node)[-1]
+    if not (isinstance(parent, ast.Subscript) and parent.value is site.node):
+        return False
+    indices = (site.names.get(name) for name in syntax.identifiers(parent.slice))
+    return any(type(i) is Tensor and i.subject and not i.subject.is_number for i in indices)
+
+
+def locate(
+    target: Target, stray: Stray, plan: Plan | None, safety: Safety = "safe", risk: str = ""
+) -> tuple[Site, Fix | None] | None:
+    """Where this file reports the stray, which is where it is edited, and its share of the fix."""
+    if plan is None:
+        return (stray.home, None) if target.holds(stray.home) else None
+    own = [(site, edits) for site, edits in plan.steps if target.holds(site)]
+    place = plan.handed_over_at or (own[0][0] if own else None)
+    if place is None or not target.holds(place):
+        return None
+    is_whole = plan.is_atomic or plan.handed_over_at
+    steps = ((site.file, edits) for site, edits in (plan.steps if is_whole else own))
+    note = " ".join(filter(None, (plan.note, plan.risk, risk)))
+    fix = target.fix("unsafe" if plan.risk else safety, note, steps)
+    return stray.home if target.holds(stray.home) else place, fix

@@ -1,0 +1,1 @@
+"""The edits that fixes of every family are made of."""

@@ -1,1 +1,0 @@
-"""How fixes are planned and written. Rules share these."""

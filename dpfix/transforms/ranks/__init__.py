@@ -1,0 +1,1 @@
+"""DPF6xx: faults in programs that use DistributedDataParallel."""

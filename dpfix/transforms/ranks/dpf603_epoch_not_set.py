@@ -1,0 +1,101 @@
+"""DPF603: a DistributedSampler that is never told the epoch."""
+
+import ast
+from collections.abc import Iterable, Iterator
+
+from dpfix.analysis.domain.values import Loader
+from dpfix.analysis.project import syntax
+from dpfix.analysis.queries.ranks.jobs import Job
+from dpfix.analysis.queries.ranks.loops import Feed, feeds_of, samplers_of, unchanging_samplers
+from dpfix.analysis.queries.ranks.sources import makers_of
+from dpfix.transforms.diagnostic import Diagnostic, Fix
+from dpfix.transforms.edits import rewrite, spelling
+from dpfix.transforms.ranks import rank_code
+from dpfix.transforms.ranks.examples import SELECT, WRAP, example
+from dpfix.transforms.rule import Rule
+from dpfix.transforms.target import Target, once_per_node
+
+CODE = "DPF603"
+
+
+def check(target: Target) -> Iterable[Diagnostic]:
+    return once_per_node(report for job in target.jobs for report in _reports(target, job))
+
+
+def _reports(target: Target, job: Job) -> Iterator[Diagnostic]:
+    for feed in feeds_of(job):
+        for loader, sampler in unchanging_samplers(job, feed):
+            if target.holds(sampler.built.site):
+                fix = _fix(target, job, feed, loader)
+                yield target.report(
+                    CODE,
+                    sampler.built.site,
+                    "nothing calls this sampler's `set_epoch`, so every epoch has the same batches",
+                    related=[(feed.outer[0], "the epochs are here")],
+                    fix=fix,
+                    advice="" if fix else "Call `sampler.set_epoch(epoch)` as each epoch starts.",
+                )
+
+
+def _fix(target: Target, job: Job, feed: Feed, loader: Loader) -> Fix | None:
+    """Tells the sampler the epoch just before the loader is iterated over."""
+    held = feed.held
+    source, statement = held.file.source, rank_code.statement_at(held)
+    if not (isinstance(held.node, ast.expr) and syntax.is_pure(held.node)):
+        return None
+    # A progress bar stands for its loader, but has no sampler.
+    is_a_bar = any(syntax.calls_in(maker.node, "tqdm") for maker in makers_of(job, held))
+    if is_a_bar or not rewrite.stands_alone(source, statement):
+        return None
+    inside = "batch_sampler.sampler" if loader.built.operand("batch_sampler") else "sampler"
+    sampler = f"{source.segment(held.node)}.{inside}"
+    lines = [f"{sampler}.set_epoch({_epoch_at(job, feed) or f'{sampler}.epoch + 1'})"]
+    is_certain = len(samplers_of(loader.built)) == len(feed.loaders) == 1
+    if not (is_certain and job.has_started(held)):
+        test = f"if hasattr({sampler}, {spelling.string(held, 'set_epoch')}):"
+        lines = [test, rewrite.indentation_step(source, statement) + lines[0]]
+    note = "Shuffle anew in each epoch. Seeded results change."
+    return target.fix(
+        "unsafe", note, [(held.file, rewrite.insert_before(source, statement, *lines))]
+    )
+
+
+def _epoch_at(job: Job, feed: Feed) -> str:
+    """The variable of the nearest loop over a range, or the parameter that is given it."""
+    place = feed.held
+    for outer in feed.outer:
+        loop = outer.node
+        if not isinstance(loop, ast.For):
+            break
+        if isinstance(loop.target, ast.Name) and syntax.calls_in(loop.iter, "range", "trange"):
+            if outer.function is place.function:
+                return loop.target.id if loop.target.id != "_" else ""
+            for name in place.function.parameter_names if place.function else ():
+                variable = ast.copy_location(ast.Name(name, ast.Load()), place.node)
+                if [maker.node for maker in makers_of(job, place.at(variable))] == [loop.iter]:
+                    return name
+            break
+    return ""
+
+
+_LOADER = """\
+data = torch.utils.data.TensorDataset(torch.ones(64, 4))
+loader = torch.utils.data.DataLoader(data, 8, sampler=torch.utils.data.DistributedSampler(data))
+for epoch in range(3):
+"""
+_LOOP = "    for (x,) in loader:\n        model(x.cuda()).sum().backward()\n"
+
+RULE = Rule(
+    code=CODE,
+    name="epoch-not-set",
+    severity="portability",
+    summary="A DistributedSampler shuffles, and is never told the epoch.",
+    why=(
+        "It seeds its order with the epoch, which stays 0. Each rank gets the same batches in "
+        "the same order in every epoch, and nothing raises."
+    ),
+    fix_safety="Unsafe: seeded results change.",
+    before=example(SELECT, WRAP, _LOADER, _LOOP),
+    after=example(SELECT, WRAP, _LOADER, "    loader.sampler.set_epoch(epoch)\n", _LOOP),
+    check=check,
+)

@@ -1,0 +1,118 @@
+"""DPF606: the local rank comes from an option that torchrun does not pass."""
+
+import ast
+from collections.abc import Iterable, Iterator
+
+from dpfix.analysis.domain.values import Site
+from dpfix.analysis.project import syntax
+from dpfix.analysis.queries.ranks.definitions import definitions_of
+from dpfix.analysis.queries.ranks.gpus import own_gpu
+from dpfix.analysis.queries.ranks.jobs import Job
+from dpfix.analysis.runs.rank_run import PROCESSES, SPAWN
+from dpfix.transforms.diagnostic import Diagnostic, Fix
+from dpfix.transforms.edits import rewrite, spelling
+from dpfix.transforms.ranks.examples import SELECT, WRAP
+from dpfix.transforms.rule import Rule
+from dpfix.transforms.target import Target, once_per_node
+
+CODE = "DPF606"
+
+
+def check(target: Target) -> Iterable[Diagnostic]:
+    return once_per_node(report for job in target.jobs for report in _reports(target, job))
+
+
+def _reports(target: Target, job: Job) -> Iterator[Diagnostic]:
+    uses = [
+        *syntax.strings(target.source, "local_rank"),
+        *syntax.strings(target.source, "local-rank"),
+    ]
+    flags = [use for use in uses if syntax.literal(use.node) in ("--local_rank", "--local-rank")]
+    for call in (use.parent for use in flags if isinstance(use.parent, ast.Call)):
+        if syntax.last_name(call.func) == "add_argument" and _is_the_only_source(job, call):
+            site = Site(
+                target.file, call, target.file.enclosing(syntax.parents_of(target.source, call))
+            )
+            fix = _fix(target, site, call)
+            yield target.report(
+                CODE,
+                site,
+                "torchrun passes no such option, so under it every rank gets the default",
+                related=[(job.wraps[0].site, "wrapped here")],
+                fix=fix,
+                advice="" if fix else 'Read `int(os.environ["LOCAL_RANK"])` where that is set.',
+            )
+
+
+def _is_the_only_source(job: Job, option: ast.Call) -> bool:
+    """Whether the option picks the GPU, and neither the environment nor the job itself sets it."""
+    if any(job.strings("LOCAL_RANK")) or job.facts.has(*SPAWN, *PROCESSES):
+        return False
+    if syntax.keyword(option, "dest") or not job.inits:
+        return False
+    default = syntax.keyword(option, "default")
+    if default and not isinstance(default, ast.Constant | ast.UnaryOp):
+        return False
+    uses = [(site, use) for site, use in job.mentions("local_rank") if use.receiver]
+    values = (getattr(use.statement, "value", None) for _, use in uses if use.is_store)
+    if any(syntax.last_name(v) != "local_rank" and not isinstance(v, ast.Constant) for v in values):
+        return False
+    devices = [own for wrap in job.wraps if (own := own_gpu(wrap))]
+    choices = job.facts.of("torch.cuda.set_device")
+    devices += (choice.site.at(choice.node) for choice in choices)
+    return any(_comes_from_the_option(job, device) for device in devices)
+
+
+def _comes_from_the_option(job: Job, device: Site, hops: int = 4) -> bool:
+    nodes = [n for n in ast.walk(device.node) if isinstance(n, ast.Name | ast.Attribute)]
+    if any(isinstance(node, ast.Attribute) and node.attr == "local_rank" for node in nodes):
+        return True
+    sources = (s for node in nodes for s in definitions_of(job, device.at(node)).values)
+    return hops > 0 and any(_comes_from_the_option(job, source, hops - 1) for source in sources)
+
+
+def _fix(target: Target, site: Site, option: ast.Call) -> Fix | None:
+    source, edits = target.source, spelling.standard_import(site, "os")
+    required, variable = syntax.keyword(option, "required"), spelling.string(site, "LOCAL_RANK")
+    if edits is None or syntax.literal(required, False) is ...:
+        return None
+    if required and syntax.literal(required):
+        edits += rewrite.replace(source, required, f"{variable} not in os.environ")
+    # argparse puts a default that is a string through `type`.
+    read = f"os.environ.get({variable}"
+    if default := syntax.keyword(option, "default"):
+        # With no `type`, the script may count on the default being a number.
+        cast = not syntax.keyword(option, "type") and not isinstance(
+            syntax.literal(default), str | None
+        )
+        edits += rewrite.surround(source, default, f"{'int(' * cast}{read}, ", ")" * (1 + cast))
+    else:
+        edits += rewrite.add_argument(source, option, f"default={read})")
+    return Fix("safe", "Take the default from `LOCAL_RANK`, which torchrun sets.", tuple(edits))
+
+
+_SCRIPT = """\
+import argparse
+import os
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--local_rank", type=int, default={})
+rank = parser.parse_args().local_rank
+torch.distributed.init_process_group("nccl")
+"""
+
+RULE = Rule(
+    code=CODE,
+    name="local-rank-option",
+    severity="portability",
+    summary="The local rank comes only from `--local_rank`, which torchrun does not pass.",
+    why=(
+        "torchrun sets `LOCAL_RANK` in the environment. Every rank keeps the option's default, so "
+        "all take the same GPU, or each trains alone. Only the deprecated "
+        "`torch.distributed.launch` passes an option, spelled `--local-rank` since torch 2.0."
+    ),
+    fix_safety="Safe: the option still wins, and without the variable the default is as it was.",
+    before=_SCRIPT.format("0") + SELECT + WRAP,
+    after=_SCRIPT.format('os.environ.get("LOCAL_RANK", 0)') + SELECT + WRAP,
+    check=check,
+)

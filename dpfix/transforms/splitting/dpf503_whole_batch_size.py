@@ -1,0 +1,308 @@
+"""DPF503: the whole batch's size, or a shard's longest length, in forward."""
+
+import ast
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+
+from dpfix.analysis import hints
+from dpfix.analysis.domain.events import Event, Happening
+from dpfix.analysis.domain.values import (
+    Plain,
+    Site,
+    Value,
+    Wrapper,
+    force,
+    stored_constant,
+    tensors_in,
+)
+from dpfix.analysis.libraries import torch_api
+from dpfix.analysis.libraries.modules.rnn import UNPACK_SEQUENCE
+from dpfix.analysis.libraries.tensors.sizes import is_longest
+from dpfix.analysis.project import syntax
+from dpfix.analysis.queries.batches.argument_sources import source_of
+from dpfix.analysis.queries.batches.argument_uses import passed_for
+from dpfix.analysis.queries.batches.size_sources import (
+    defaulted_parameter,
+    size_sources,
+    stored_value,
+)
+from dpfix.analysis.queries.modules.forward_calls import forward_calls
+from dpfix.analysis.queries.wrappers.wrapping import (
+    batch_rows,
+    called_paths,
+    named_arguments,
+    split_dim,
+    wrapped_calls,
+)
+from dpfix.analysis.runs.starts import Summary
+from dpfix.transforms.diagnostic import Diagnostic, Fix, Safety
+from dpfix.transforms.edits.attempts import NoFixError, Step, attempt
+from dpfix.transforms.rule import Rule
+from dpfix.transforms.splitting import replica_sizes
+from dpfix.transforms.target import Target, call_chain, once_per_node, quoted
+
+CODE = "DPF503"
+
+
+_WHOLE_BATCH = "uses the size of the whole batch, but a replica gets only a part of it"
+_LONGEST = (
+    "uses the longest length in this replica's part of the batch, which differs between replicas"
+)
+_ROWS_NOTE = "Take the batch's size from the input."
+_ROWS_RISK = " Results change if the size was meant to be another."
+_WIDTH_NOTE = "Use the padded input's width. Results get wider where the input has spare padding."
+_SIZED = {"view", "reshape", *torch_api.FACTORIES, *torch_api.RANDOM_FACTORIES, *torch_api.NEW}
+_MAXIMA = ("torch.max", "builtins.max")
+
+
+def check(target: Target) -> Iterable[Diagnostic]:
+    inside = [d for summary in target.replicated_paths for d in _reports(target, summary)]
+    inside += (d for summary, _ in target.outermost_paths for d in _padded(target, summary))
+    calls = wrapped_calls(target.calling_scripts)
+    return once_per_node([*inside, *(d for call in calls for d in _passed_in(target, *call))])
+
+
+def _padded(target: Target, summary: Summary) -> Iterator[Diagnostic]:
+    for returned, value in summary.facts.returns:
+        for tensor in tensors_in(value):
+            site = tensor.axis and tensor.axis.argument and tensor.axis.argument.padded_at
+            if site and target.holds(site):
+                yield target.report(
+                    CODE,
+                    site,
+                    f"{quoted(site)} {_LONGEST}",
+                    related=[(returned, "returned here, and cannot be gathered")],
+                    advice="Pad to a length that the caller passes in.",
+                )
+
+
+def _passed_in(target: Target, call: Event, wrapper: Wrapper) -> Iterator[Diagnostic]:
+    for summary in called_paths(target.program, wrapper) if target.holds(call.site) else ():
+        for name, node, value in named_arguments(call, summary.entry):
+            is_rows = _counts_the_batch(call.site, node, value, split_dim(wrapper))
+            if _is_used_as_a_size(summary, name) and (is_rows or _is_whole_batch(value, set())):
+                site = call.site.at(node)
+                plan = partial(replica_sizes.rows_for_passed, target, summary, name)
+                make = partial(_fix, target, "unsafe", _ROWS_NOTE + _ROWS_RISK, plan)
+                fix, advice = attempt(make, "Take the size from the input, inside forward.")
+                yield target.report(
+                    CODE,
+                    site,
+                    f"{quoted(site)} is the size of the whole batch, and is not split",
+                    fix=fix,
+                    advice=advice,
+                )
+
+
+def _counts_the_batch(call: Site, node: ast.expr, value: Value, dim: object) -> bool:
+    """`x.size(0)`, a variable that was given that, or a field such as `batch.batch_size`."""
+    source = source_of(call, node)
+    if isinstance(source, ast.Attribute) and stored_constant(value) is ...:
+        return hints.looks_like_batch_size(source.attr)
+    return syntax.size_query(source)[1] == dim
+
+
+def _is_used_as_a_size(summary: Summary, name: str) -> bool:
+    if subject := summary.facts.arguments.get(name):
+        return subject.is_number
+    # An annotation or a default has made it a plain number, whose uses leave no mark.
+    calls = summary.facts.of(*(f"torch.{function}" for function in _SIZED))
+    direct = (node for call in calls if not call.site.caller for node, _ in call.arguments.all())
+    return any(getattr(node, "id", "") == name for node in direct)
+
+
+def _fix(target: Target, safety: Safety, note: str, plan: Callable[[], list[Step]]) -> Fix:
+    return target.fix(safety, note, plan())
+
+
+def _reports(target: Target, summary: Summary) -> Iterator[Diagnostic]:
+    wrapper = target.wrapper_of(summary)
+    calls = [call for call, called in wrapped_calls(target.scripts) if called is wrapper]
+    batches = {batch_rows(call) for call in calls} - {1}  # One sample only warms the model up.
+    for event in [*summary.facts.of(Happening.SIZE), *_baked_in(target, summary)]:
+        site, size = event.site, event.receiver
+        is_whole = not is_longest(size)
+        if not target.holds(site):
+            continue
+        if is_whole:
+            if not _is_whole_batch(size, batches) or _is_a_coincidence(summary, event):
+                continue
+            if _is_shared_out(event):
+                continue
+            is_proved = _fits_every_call(target, wrapper, size)
+            plan = partial(_take_rows, target, summary, event, batches)
+            note = _ROWS_NOTE if is_proved else _ROWS_NOTE + _ROWS_RISK
+            make = partial(_fix, target, "safe" if is_proved else "unsafe", note, plan)
+        else:
+            maxima = _maxima_behind(summary, site)
+            needed = [pair for pair in maxima if not _is_overridden(pair[0], calls)]
+            if maxima and not needed:
+                continue
+            plan = partial(_take_width, target, summary, needed)
+            make = partial(_fix, target, "unsafe", _WIDTH_NOTE, plan)
+        advice = f"Take the size from the input, as in `x.size({0 if is_whole else 1})`."
+        fix, advice = attempt(make, advice)
+        stored = size.site if type(size) is Plain else None
+        yield target.report(
+            CODE,
+            site,
+            f"{quoted(site)} {_WHOLE_BATCH if is_whole else _LONGEST}",
+            related=[(stored, "the size comes from here"), *call_chain(site)],
+            fix=fix,
+            advice=advice,
+            cause=stored,
+        )
+
+
+def _fits_every_call(target: Target, wrapper: Wrapper | None, size: Value) -> bool:
+    """Whether the model, wrapped or bare, only ever gets batches of this size."""
+    if wrapper is None or split_dim(wrapper) != 0 or type(rows := stored_constant(size)) is not int:
+        return False
+    found = [forward_calls(target.program, p.cls) for p in called_paths(target.program, wrapper)]
+    inputs = (force(call.arguments.first) for calls in found for call in calls.calls)
+    is_complete = all(calls.is_complete for calls in found)
+    return is_complete and {getattr(tensor, "rows", None) for tensor in inputs} == {rows}
+
+
+def _is_shared_out(event: Event) -> bool:
+    """`batch_size // torch.cuda.device_count()`, where the size is stored or where it is used."""
+    stored = getattr(force(event.receiver), "site", None)
+    reads = (
+        syntax.mention_of(source.file.source, source.node).parent
+        for source in size_sources(event.site)
+        if isinstance(source.node, ast.expr)
+    )
+    divisors = (
+        node.right
+        for node in (*reads, *(ast.walk(stored.node) if stored else ()))
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.FloorDiv | ast.Div)
+    )
+    words = (word.lower() for divisor in divisors for word in syntax.identifiers(divisor))
+    return any("gpu" in word or "device" in word for word in words)
+
+
+def _is_a_coincidence(summary: Summary, event: Event) -> bool:
+    """A new tensor has its batch in dim 1 only if it is a recurrent layer's state."""
+    node = event.site.node
+    is_new = syntax.last_name(getattr(node, "func", None)) not in ("view", "reshape")
+    if not is_new or getattr(force(event.receiver), "role", "") == "batch size":
+        return False
+    states = (t for e in summary.facts.of(Happening.HIDDEN_STATE) for t in tensors_in(e.receiver))
+    sites = (s for t in states for s in (t.made, *(o.site for o in (*t.origins, *t.freed_from))))
+    return not any(site and site.node is node for site in sites)
+
+
+def _take_rows(
+    target: Target, summary: Summary, event: Event, batches: set[int | None]
+) -> list[Step]:
+    if event not in summary.facts.of(Happening.SIZE):
+        raise NoFixError("the constructor makes this tensor")
+    reads = {}
+    for source in size_sources(event.site):
+        value = stored_value(target.program, summary, source)
+        if value and _is_whole_batch(value, batches) and _home(value) is _home(event.receiver):
+            reads[ast.unparse(source.node)] = source
+    if len(reads) != 1:
+        raise NoFixError("the size does not come from one stored value")
+    return replica_sizes.rows_for_stored(target, summary, *reads.values())
+
+
+def _home(size: Value) -> ast.AST | None:
+    """Where a number is stored. Two that are equal need not be the same."""
+    size = force(size)
+    is_named = getattr(size, "role", "") == "batch size"
+    return size.site.node if type(size) is Plain and size.site and not is_named else None
+
+
+def _maxima_behind(summary: Summary, site: Site) -> list[tuple[Site, Event]]:
+    """Each `int(lengths.max())` or the like that a size comes from, with the `max` in it."""
+    maxima = {call.node: call for call in summary.facts.of(*_MAXIMA) if is_longest(call.result)}
+    return [
+        (source, maxima[call])
+        for source in size_sources(site)
+        for call in syntax.calls_in(source.node)
+        if call in maxima and _only_converts(source.node, call)
+    ]
+
+
+def _only_converts(node: ast.AST, maximum: ast.Call) -> bool:
+    outer = set(syntax.calls_in(node)) - set(syntax.calls_in(maximum))
+    return all(syntax.last_name(call.func) in ("int", "item", "long", "cpu") for call in outer)
+
+
+def _is_overridden(source: Site, calls: list[Event]) -> bool:
+    """Whether the longest length is only the default for a width that callers do pass."""
+    parameter = defaulted_parameter(source)
+    callers = [source.caller.node] if source.caller else [call.node for call in calls]
+    if not (parameter and source.function and callers):
+        return False
+    return all(passed_for(call, source.function, parameter) for call in callers)
+
+
+def _take_width(target: Target, summary: Summary, maxima: list[tuple[Site, Event]]) -> list[Step]:
+    if len(maxima) != 1:
+        raise NoFixError("the width does not come from one set of lengths")
+    if not all(call.operand("total_length") for call in summary.facts.of(UNPACK_SEQUENCE)):
+        raise NoFixError("an unpacked sequence has the same width, and needs `total_length` first")
+    return replica_sizes.width_for_longest(target, summary, *maxima[0])
+
+
+def _is_whole_batch(size: Value, batches: set[int | None]) -> bool:
+    """Its value decides where both it and the batches' sizes are known, and otherwise its name."""
+    if batches and None not in batches and type(constant := stored_constant(size)) is int:
+        return constant in batches
+    return getattr(force(size), "role", "") == "batch size"
+
+
+def _baked_in(target: Target, summary: Summary) -> Iterator[Event]:
+    """Tensors that the constructor sizes for the whole batch and that forward reads."""
+    read = {origin.attribute for origin in summary.facts.origins if origin.attribute}
+    assignments = [assignment.site for attribute in read for assignment in attribute.assignments]
+    for event in target.program.blueprint(summary.cls).facts.of(Happening.SIZE):
+        if any(event.site.node in ast.walk(assignment.node) for assignment in assignments):
+            yield event
+
+
+RULE = Rule(
+    code=CODE,
+    name="whole-batch-size",
+    summary="Forward uses the size of the whole batch, or the longest length of its own part.",
+    why=(
+        "A stored batch size is too large for a replica's share. A width taken from "
+        "`lengths.max()` differs between replicas, so it matches neither the padded input nor "
+        "the other replicas' outputs."
+    ),
+    fix_safety=(
+        "The size is taken from the input, and handed to a helper that has no tensor of its own. "
+        "Safe where a stored size is known to equal that of every batch, and otherwise unsafe. No "
+        "fix for a width that is computed from the data, or for a tensor that the constructor "
+        "makes. Needs a wrapped model, or `--assume-wrapped`."
+    ),
+    before="""\
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(4, 4)
+        self.batch_size = 8
+
+    def forward(self, x):
+        return self.fc(x.view(self.batch_size, 4))
+
+
+model = nn.DataParallel(Net().cuda())
+""",
+    after="""\
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(4, 4)
+        self.batch_size = 8
+
+    def forward(self, x):
+        return self.fc(x.view(x.size(0), 4))
+
+
+model = nn.DataParallel(Net().cuda())
+""",
+    check=check,
+)

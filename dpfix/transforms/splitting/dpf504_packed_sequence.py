@@ -1,0 +1,260 @@
+"""DPF504: packing with lengths on the GPU, or unpacking with no `total_length`."""
+
+import ast
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from dpfix.analysis.domain.conditions import implies
+from dpfix.analysis.domain.events import Event
+from dpfix.analysis.domain.values import UNKNOWN, Place, Site, Tensor, Value
+from dpfix.analysis.libraries.modules.rnn import PACK, UNPACK_SEQUENCE
+from dpfix.analysis.program import Program
+from dpfix.analysis.project import syntax
+from dpfix.analysis.queries.batches.argument_uses import passed_for
+from dpfix.analysis.queries.batches.inputs import is_python_data
+from dpfix.analysis.queries.batches.layouts import values_passed
+from dpfix.analysis.queries.devices.anchors import is_sure_tensor
+from dpfix.analysis.queries.modules.forward_calls import forward_calls
+from dpfix.analysis.runs.starts import Summary
+from dpfix.source.edits import Edit
+from dpfix.transforms.diagnostic import Diagnostic, Fix
+from dpfix.transforms.edits import rewrite, signatures, spelling
+from dpfix.transforms.rule import Rule
+from dpfix.transforms.splitting import call_results
+from dpfix.transforms.target import Target, call_chain, once_per_node, quoted
+
+CODE = "DPF504"
+_ASK_ONLY = ("size", "shape", "device", "dtype", "new_zeros")
+
+
+def check(target: Target) -> Iterable[Diagnostic]:
+    packings: dict[ast.AST, list[tuple[Summary, Event]]] = defaultdict(list)
+    for summary in target.forward_paths:
+        for packing in summary.facts.of(PACK):
+            if target.holds(packing.site) and packing.operand("lengths"):
+                packings[packing.site.node].append((summary, packing))
+    lengths = [d for group in packings.values() if (d := _lengths(target, group))]
+    unpackings = [d for summary in target.forward_paths for d in _unpackings(target, summary)]
+    return once_per_node([*lengths, *unpackings])
+
+
+def _lengths(target: Target, group: list[tuple[Summary, Event]]) -> Diagnostic | None:
+    values = [(packing["lengths"], packing.site) for _, packing in group]
+    # Where a parent's run has entered the child, it shows what the child's argument is.
+    from_a_parent = [
+        (v, site)
+        for v, site in values
+        if any(getattr(c.function, "name", "") == "forward" for c in site.callers())
+        and getattr(site.function, "name", "") == "forward"
+    ]
+    on_gpu = [
+        (v, s)
+        for v, s in from_a_parent or values
+        if type(v) is Tensor and not v.origins and v.place is not Place.UNKNOWN
+    ]
+    if not on_gpu:
+        return None
+    kinds = {k for path, p in group for k in _kinds_of(target.program, path, p["lengths"], p.site)}
+    if kinds == {"list"}:  # It stays on the host. That it is not split is for DPF501 to say.
+        return None
+    packing, source = group[0][1], target.source
+    node, _ = packing.operand("lengths") or (packing.node, None)
+    if kinds == {"tensor"}:
+        edits, doubt = rewrite.append(source, node, ".cpu()"), ""
+    else:
+        doubt = " if it is a tensor"
+        as_tensor, imports = spelling.spell(packing.site, "torch.as_tensor")
+        edits = imports + rewrite.surround(source, node, f"{as_tensor}(", ").cpu()")
+    site = packing.site.at(node)
+    return target.report(
+        CODE,
+        site,
+        f"{quoted(site)} arrives on the replica's GPU{doubt}, but packing needs lengths on the CPU",
+        related=call_chain(site),
+        fix=Fix("safe", "Copy the lengths to the CPU.", tuple(edits)),
+    )
+
+
+def _kinds_of(
+    program: Program, path: Summary | None, lengths: Value, site: Site, hops: int = 4
+) -> set[str]:
+    """Of `tensor`, `list` and `unknown`. For an argument of forward, all its callers decide."""
+    if is_sure_tensor(lengths, site):
+        return {"tensor"}
+    if is_python_data(lengths) or getattr(lengths, "kind", "") in ("list", "tuple"):
+        return {"list"}
+    subject = lengths.subject if type(lengths) is Tensor and not lengths.otherwise else None
+    if not (hops and path and subject and path.facts.arguments.get(subject.name) is subject):
+        return {"unknown"}
+    found = forward_calls(program, path.cls)
+    kinds = {"unknown"} if found.doubtful else set()
+    for call in found.calls:
+        owner = getattr([call.site, *call.site.callers()][-1].function, "owner", None)
+        parent = program.forward(owner) if owner and program.lineage(owner).is_module else None
+        node = passed_for(call.node, path.entry, subject.name)
+        if node and _is_moved(call.site, node):
+            kinds.add("tensor")
+        elif node:
+            for value in values_passed(call, path, subject.name) or [UNKNOWN]:
+                kinds |= _kinds_of(program, parent, value, call.site, hops - 1)
+    # A list stays one through few operations, and code that cannot be read may pass a tensor.
+    is_plain = getattr(lengths, "step", None) is None and found.is_complete
+    return kinds if kinds == {"tensor"} or (kinds and is_plain) else {"unknown"}
+
+
+def _is_moved(call: Site, argument: ast.expr) -> bool:
+    """`lengths.cuda()`, in the call or in the assignment before it."""
+    made = call_results.where_bound(call.at(argument)).node
+    return syntax.last_name(getattr(made, "func", None)) in ("cuda", "to")
+
+
+def _is_made_good(target: Target, call: Event) -> bool:
+    """Whether the result's length, which differs between replicas, goes no further."""
+    site = call.site
+    parents = syntax.parents_of(target.source, site.node)
+    statement = syntax.statement_among(parents)
+    result = next(syntax.stores(statement), None)
+    if not (site.function and isinstance(result, ast.Name)):
+        return False
+    uses = [
+        use
+        for use in site.function.mentions(result.id)
+        if use.node.lineno > (statement.end_lineno or 0) and not use.is_store
+    ]
+    reads = [use for use in uses if syntax.last_name(use.parent) not in _ASK_ONLY]
+    batch_first = call.constant("batch_first", False)
+    is_direct = parents[-1] is statement and isinstance(batch_first, bool)
+    return bool(reads) and (
+        _is_padded_by_hand(reads[0], parents)
+        or (is_direct and all(_drops_the_steps(use, int(batch_first is True)) for use in reads))
+    )
+
+
+def _drops_the_steps(use: syntax.Mention, time_dim: int) -> bool:
+    """`out.sum(1)` or `out[rows, lengths - 1]`. Unlike a mean, they do not see the padding."""
+    if isinstance(use.parent, ast.Subscript):
+        parts = getattr(use.parent.slice, "elts", [])[:2]
+        return len(parts) == 2 and all(
+            syntax.identifiers(part) and not isinstance(part, ast.Slice) for part in parts
+        )
+    call = use.outward().call if syntax.last_name(use.parent) == "sum" else None
+    return call is not None and syntax.literal(syntax.argument(call, 0, "dim")) == time_dim
+
+
+def _is_padded_by_hand(use: syntax.Mention, parents: tuple[ast.AST, ...]) -> bool:
+    """`pad(result)` or `canvas[:n] = result`. `parents` are those of the unpacking."""
+    tests = (p.test for p in use.parents if isinstance(p, ast.If) and p not in parents)
+    if not all(isinstance(test, ast.Compare) for test in tests):
+        return False
+    if isinstance(use.parent, ast.Call):
+        amounts = use.parent.args[1:2] if syntax.last_name(use.parent.func) == "pad" else []
+    else:
+        canvases = (
+            store for store in syntax.stores(use.parent) if isinstance(store, ast.Subscript)
+        )
+        slices = (part for canvas in canvases for part in ast.walk(canvas.slice))
+        amounts = [part.upper for part in slices if isinstance(part, ast.Slice) and part.upper]
+    # A constant amount makes no two lengths equal.
+    return any(map(syntax.identifiers, amounts))
+
+
+def _unpackings(target: Target, summary: Summary) -> Iterator[Diagnostic]:
+    for call in summary.facts.of(UNPACK_SEQUENCE):
+        site, has_length = call.site, call.operand("total_length") or call.arguments.open_ended
+        if has_length or not target.holds(site) or _is_made_good(target, call):
+            continue
+        note = "Unpack to the input's length. Results get longer where the input has spare padding."
+        edits = _with_total_length(target, summary, site)
+        yield target.report(
+            CODE,
+            site,
+            "each replica unpacks to its own longest sequence, so their outputs cannot be gathered",
+            related=call_chain(site),
+            fix=Fix("unsafe", note, tuple(edits)) if edits else None,
+            advice=""
+            if edits
+            else "Save the padded input's length before packing, and pass it as `total_length=`.",
+        )
+
+
+def _with_total_length(target: Target, summary: Summary, site: Site) -> list[Edit] | None:
+    """Passes the time dim of what was packed, saved first if its name is reused."""
+    source, function = target.source, site.function
+    assert isinstance(site.node, ast.Call) and function
+    earlier = [
+        p
+        for p in summary.facts.of(PACK)
+        if p.site.function is function and p.site.node.lineno < site.node.lineno
+    ]
+    if not earlier or not (padded := earlier[-1].operand("input")):
+        return None
+    packing, (node, value) = earlier[-1], padded
+    time_dim = _time_dim(target, packing)
+    if time_dim is None or isinstance(node, ast.Starred):
+        return None
+    if isinstance(node, ast.Name) and site.names.get(node.id) is value:
+        return rewrite.add_argument(source, site.node, f"total_length={node.id}.size({time_dim})")
+    parents = syntax.parents_of(source, packing.site.node)
+    statement = syntax.statement_among(parents)
+    is_direct = all(isinstance(p, ast.Call) for p in parents[parents.index(statement) + 1 :])
+    if not (isinstance(statement, ast.Assign) and is_direct):
+        return None
+    if not (implies(site.branch, packing.site.branch) and rewrite.stands_alone(source, statement)):
+        return None
+    padded_input = source.segment(node)
+    if not syntax.is_pure(node):  # It must not be computed twice.
+        padded_input = f"({padded_input})" if "\n" in padded_input else padded_input
+        name = signatures.free_name(function, "padded")
+        edits = rewrite.insert_before(source, statement, f"{name} = {padded_input}")
+        edits += rewrite.replace(source, node, name)
+        return edits + rewrite.add_argument(
+            source, site.node, f"total_length={name}.size({time_dim})"
+        )
+    name = signatures.free_name(function, "total_length")
+    edits = rewrite.insert_before(source, statement, f"{name} = {padded_input}.size({time_dim})")
+    return edits + rewrite.add_argument(source, site.node, f"total_length={name}")
+
+
+def _time_dim(target: Target, packing: Event) -> str | None:
+    batch_first, flag = packing.constant("batch_first", False), packing.operand("batch_first")
+    if batch_first is not ...:
+        return "1" if batch_first else "0"
+    is_readable = flag and syntax.is_pure(flag[0])
+    return f"1 if {target.source.segment(flag[0])} else 0" if flag and is_readable else None
+
+
+RULE = Rule(
+    code=CODE,
+    name="packed-sequence",
+    summary="A sequence is packed with lengths on the GPU, or unpacked with no `total_length`.",
+    why=(
+        "DataParallel moves a lengths tensor to the GPU, where `pack_padded_sequence` refuses "
+        "it. `pad_packed_sequence` pads to the longest sequence that it sees, and that differs "
+        "between replicas."
+    ),
+    fix_safety=(
+        "Safe for the lengths. Unsafe for `total_length=`, which lengthens the result when the "
+        "input has spare padding."
+    ),
+    before="""\
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn = nn.GRU(4, 8, batch_first=True)
+
+    def forward(self, x, lengths):
+        packed = nn.utils.rnn.pack_padded_sequence(x, lengths.long(), batch_first=True)
+        return self.rnn(packed)[1][-1]
+""",
+    after="""\
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn = nn.GRU(4, 8, batch_first=True)
+
+    def forward(self, x, lengths):
+        packed = nn.utils.rnn.pack_padded_sequence(x, lengths.long().cpu(), batch_first=True)
+        return self.rnn(packed)[1][-1]
+""",
+    check=check,
+)

@@ -1,0 +1,116 @@
+"""DPF508: forward combines different samples, and a replica has only some of them."""
+
+from collections.abc import Iterable
+
+from dpfix.analysis.domain.values import tensors_in
+from dpfix.analysis.libraries.tensors.switches import is_switched_off
+from dpfix.analysis.queries.batches.across_samples import sample_mixings
+from dpfix.analysis.queries.batches.inputs import inputs_of
+from dpfix.analysis.queries.wrappers.wrapping import (
+    called_paths,
+    split_dim,
+    uses_one_gpu,
+    wrapped_calls,
+)
+from dpfix.analysis.runs.starts import Summary
+from dpfix.transforms.diagnostic import Diagnostic
+from dpfix.transforms.rule import Rule
+from dpfix.transforms.target import Target, call_chain, once_per_node, quoted
+
+CODE = "DPF508"
+_PROBLEMS = {
+    "pairs": (
+        "pairs each sample only with those on its own GPU, so there are fewer negatives",
+        "Return the features from forward, and build the matrix and its loss after the call.",
+    ),
+    "statistic": (
+        "is taken over one GPU's part of the batch, so each sample's result depends on the split",
+        "Take it before or after the wrapped call. If a smaller group of samples will do, as it "
+        "does for batch norm, silence this finding.",
+    ),
+    "partner": (
+        "finds each sample a partner only among those on its own GPU",
+        "Mix the batch before the wrapped call, or pass the partners in as another argument.",
+    ),
+}
+
+
+def check(target: Target) -> Iterable[Diagnostic]:
+    return once_per_node(
+        target.report(
+            CODE,
+            mixing.site,
+            f"{quoted(mixing.site)} {_PROBLEMS[mixing.kind][0]}",
+            related=[(mixing.reaches, "reaches each sample here"), *call_chain(mixing.site)],
+            advice=_PROBLEMS[mixing.kind][1],
+        )
+        for path in _split_on_dim_0(target)
+        for mixing in sample_mixings(target.program, path)
+        if target.holds(mixing.site) and not is_switched_off(path.facts, mixing.site)
+    )
+
+
+def _split_on_dim_0(target: Target) -> list[Summary]:
+    """Also the models of other files, whose children or helpers may be in this one."""
+    paths = [path for path, dim in target.outermost_paths if dim == 0]
+    for cls, wrappers in target.wrapping.outermost.items():
+        if any(split_dim(wrapper) == 0 and not uses_one_gpu(wrapper) for wrapper in wrappers):
+            paths += filter(None, [target.program.forward(cls)])
+    return [path for path in dict.fromkeys(paths) if not _gets_other_rows(target, path)]
+
+
+def _gets_other_rows(target: Target, path: Summary) -> bool:
+    """An argument of another length, such as class prompts, holds no samples.
+
+    DPF501 reports it, unless the caller repeats it for each GPU.
+    """
+    return any(
+        len({t.rows for _, value in call.arguments.all() for t in tensors_in(value)} - {None}) > 1
+        or any(given.is_repeated for given in inputs_of(target.program, call, path))
+        for call, wrapper in wrapped_calls(target.scripts)
+        if path in called_paths(target.program, wrapper)
+    )
+
+
+RULE = Rule(
+    code=CODE,
+    name="samples-combined",
+    summary="Forward combines different samples, and a replica has only some of them.",
+    why=(
+        "A similarity matrix that is built in forward holds only one GPU's negatives. A mean or a "
+        "deviation over the batch, and a partner that is found by rolling or shuffling it, come "
+        "from one GPU's samples too. Nothing raises, and the results change with the number of "
+        "GPUs. torch's own batch-norm layers are not reported."
+    ),
+    fix_safety=(
+        "None: the step has to move out of forward. Needs a wrapped model, or `--assume-wrapped`."
+    ),
+    before="""\
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(4, 4)
+
+    def forward(self, queries, keys):
+        return self.fc(queries) @ self.fc(keys).t()
+
+
+model = nn.DataParallel(Net().cuda())
+scores = model(torch.ones(8, 4), torch.ones(8, 4))
+""",
+    after="""\
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(4, 4)
+
+    def forward(self, queries, keys):
+        return self.fc(queries), self.fc(keys)
+
+
+model = nn.DataParallel(Net().cuda())
+queries, keys = model(torch.ones(8, 4), torch.ones(8, 4))
+scores = queries @ keys.t()
+""",
+    check=check,
+)

@@ -1,0 +1,1 @@
+"""DPF3xx: tensors that a module keeps, and state that forward writes."""

@@ -1,0 +1,1 @@
+"""DPF4xx: how a script wraps its model, and uses the wrapper."""
