@@ -10,11 +10,12 @@ from functools import partial
 from pathlib import Path
 
 from dpfix.analysis import interpreter, libraries
-from dpfix.analysis.domain.facts import Facts
-from dpfix.analysis.domain.values import Attribute, Module, Routine, options
-from dpfix.analysis.interpreter.frame import Frame
+from dpfix.analysis.domain.events import Happening
+from dpfix.analysis.domain.facts import Blueprint, Facts, Summary
+from dpfix.analysis.domain.values import Module, Routine, options
+from dpfix.analysis.interpreter.frame import Analysis, Frame
+from dpfix.analysis.libraries.modules.rnn import PACK, UNPACK_SEQUENCE
 from dpfix.analysis.project.imports import Imports
-from dpfix.analysis.project.index import Index
 from dpfix.analysis.project.scopes import Class, File, Function, Lineage
 from dpfix.analysis.project.workspace import Workspace
 from dpfix.analysis.runs.classes import class_has_state, entry_as_seen, resolve_bases
@@ -23,8 +24,6 @@ from dpfix.analysis.runs.rank_run import RankRun
 from dpfix.analysis.runs.reach import outside_classes, visiting_children
 from dpfix.analysis.runs.setup_run import SetupRun
 from dpfix.analysis.runs.starts import (
-    Blueprint,
-    Summary,
     fill_blueprint,
     run_forward,
     run_setup,
@@ -38,7 +37,7 @@ for _package in (interpreter, libraries):
         importlib.import_module(_module.name)
 
 
-class Program(Index):
+class Program(Analysis):
     """Results are cached, so keep one for many targets."""
 
     def __init__(self, workspace: Workspace, imports: Imports | None = None) -> None:
@@ -66,14 +65,12 @@ class Program(Index):
         return program
 
     def is_settled(self, function: Function | None = None) -> bool:
-        """Whether a function outside forward, or every one, showed nothing before the fixes."""
         earlier = self._eventful_before
         if earlier is None:
             return False
         return function.qualified_name not in earlier if function else not earlier
 
     def top_level(self, file: File) -> Frame:
-        """A place to evaluate an expression that uses only a file's globals."""
         return Frame(SetupRun(self), file)
 
     def lineage(self, cls: Class) -> Lineage:
@@ -83,7 +80,6 @@ class Program(Index):
         return self._lineages[cls]
 
     def entry(self, cls: Class) -> Function | None:
-        """The method that calling an instance runs."""
         lineage = self.lineage(cls)
         method = lineage.method("forward") or lineage.method("__call__")
         if self.workspace.observed.forwards:
@@ -99,7 +95,6 @@ class Program(Index):
         return method
 
     def has_state(self, module: Module) -> bool:
-        """Whether a module has, or may have, parameters or buffers."""
         if module.cls:
             return self.remember(
                 ("state", module.cls), partial(class_has_state, self, module.cls), True
@@ -115,10 +110,6 @@ class Program(Index):
             fill_blueprint(run, cls)
         return self._blueprints[cls]
 
-    def attributes(self, cls: Class) -> dict[str, Attribute]:
-        """What a module's constructor assigns, by name."""
-        return self.blueprint(cls).module.attributes or {}
-
     def forward(self, cls: Class) -> Summary | None:
         if cls not in self._summaries:
             self._summaries[cls] = None
@@ -128,15 +119,13 @@ class Program(Index):
         return self._summaries[cls]
 
     def setup(self, start: Function | File, *, is_script: bool = False) -> Facts:
-        """What a function, or a file's top level, does outside any replica."""
         return self._run_once(start, SetupRun, is_script)
 
     def quick_setup(self, start: Function | File) -> Facts:
-        """The same, but with only those of its calls followed that have to be."""
         return self._run_once(start, QuickRun, False)
 
     def rank_setup(self, start: Function | File) -> Facts:
-        """The same, as each process of a DistributedDataParallel job runs it."""
+        """Run as `setup` does, but as one process of a DistributedDataParallel job."""
         return self._run_once(start, RankRun, True)
 
     def _run_once(self, start: Function | File, kind: type[SetupRun], is_script: bool) -> Facts:
@@ -151,8 +140,6 @@ class Program(Index):
         return self._setups[start, kind, is_script]
 
     def forward_paths(self, file: File, *, even_uneventful: bool = False) -> list[Summary]:
-        """The forward paths that can pass through a file: its own, and those of its users."""
-
         def find() -> list[Summary]:
             classes = dict.fromkeys([*file.classes, *outside_classes(self, file)])
             wanted = (cls for cls in classes if not settled or _identity(cls) not in settled)
@@ -167,6 +154,17 @@ def _identity(cls: Class) -> tuple[Path, str]:
     return cls.file.path, cls.name
 
 
+def _has_suspects(path: Summary) -> bool:
+    """Tell whether a forward path does anything that a rule might report, wrapped or not."""
+    facts = path.facts
+    events = (Happening.FIRST_PARAMETER, Happening.HOST_USE, Happening.LIMIT, PACK, UNPACK_SEQUENCE)
+    return (
+        bool(facts.moves or facts.stale_uses)
+        or facts.has(*events)
+        or any(origin.meetings for origin in facts.origins)
+    )
+
+
 def _uneventful(paths: list[Summary]) -> set[tuple[Path, str]]:
     """The classes that have no suspect, and share no stray with a class that has."""
 
@@ -176,6 +174,8 @@ def _uneventful(paths: list[Summary]) -> set[tuple[Path, str]]:
             for origin in path.facts.origins
         )
 
-    shared = {stray for path in paths if path.has_suspects for stray in strays(path)}
-    eventful = [path for path in paths if path.has_suspects or not shared.isdisjoint(strays(path))]
+    shared = {stray for path in paths if _has_suspects(path) for stray in strays(path)}
+    eventful = [
+        path for path in paths if _has_suspects(path) or not shared.isdisjoint(strays(path))
+    ]
     return {_identity(path.cls) for path in paths} - {_identity(path.cls) for path in eventful}

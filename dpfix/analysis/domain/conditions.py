@@ -5,7 +5,7 @@ import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from dpfix.analysis.domain.evidence import Branch
+from dpfix.analysis.domain.base import Branch
 from dpfix.analysis.domain.joins import join_all
 from dpfix.analysis.domain.values import (
     Attribute,

@@ -6,7 +6,7 @@ import ast
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dpfix.analysis.domain.values import UNKNOWN, Site, Value, constant_of
+from dpfix.analysis.domain.base import UNKNOWN, Site, Value
 
 Operand = tuple[ast.expr, Value]
 
@@ -96,7 +96,7 @@ class Event:
     def constant(self, parameter: str, default: object = None) -> object:
         """The constant that was passed, `default` if nothing was, and `...` if that is unknown."""
         if operand := self.operand(parameter):
-            return constant_of(operand[1])
+            return getattr(operand[1], "constant", ...)
         return ... if self.arguments.open_ended else default
 
 

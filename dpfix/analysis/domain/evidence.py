@@ -2,14 +2,8 @@
 
 from __future__ import annotations
 
-import ast
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from dpfix.analysis.domain.values import Site
-
-Branch = tuple[tuple[ast.AST, bool], ...]
-"""The tests passed on the way to a statement, each with its outcome."""
+from dpfix.analysis.domain.base import Branch as Branch
+from dpfix.analysis.domain.base import Site
 
 
 class Coverage:

@@ -6,13 +6,45 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from dpfix.analysis.domain.conditions import TestValues
-from dpfix.analysis.domain.events import Event
+from dpfix.analysis.domain.events import Event, Happening
 from dpfix.analysis.domain.evidence import Subject
-from dpfix.analysis.domain.strays import Move, Origin, StaleUse, Write
-from dpfix.analysis.domain.values import Site, Value
-from dpfix.analysis.project.scopes import Function
+from dpfix.analysis.domain.values import (
+    Attribute,
+    Module,
+    Move,
+    Origin,
+    Place,
+    Site,
+    Value,
+    tensors_in,
+)
+from dpfix.analysis.project.scopes import Class, Function
 
 Kind = TypeVar("Kind", bound=Value)
+
+
+@dataclass(slots=True, eq=False)
+class StaleUse:
+    site: Site
+    attribute: Attribute
+    value: Value
+    looked_up: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Write:
+    """An attribute assigned on the forward path."""
+
+    site: Site
+    owner: Module
+    name: str
+    value: Value
+
+    @property
+    def is_state(self) -> bool:
+        """Whether the value is computed from this call's data, and so is more than a cache."""
+        tensors = tensors_in(self.value)
+        return any(not (t.origins or t.made) and t.place is not Place.UNKNOWN for t in tensors)
 
 
 @dataclass(slots=True, eq=False)
@@ -52,3 +84,27 @@ class Facts:
 
     def has(self, *names: str) -> bool:
         return not self.events.keys().isdisjoint(names)
+
+
+@dataclass(slots=True, eq=False)
+class Blueprint:
+    """What a module's constructor builds."""
+
+    module: Module
+    facts: Facts
+
+
+@dataclass(slots=True, eq=False)
+class Summary:
+    """What a module's forward path does in a replica."""
+
+    cls: Class
+    entry: Function
+    facts: Facts
+    result: Value
+    uses_weights: bool
+
+    @property
+    def children(self) -> list[Class]:
+        """The project's modules that it calls."""
+        return [m.cls for _, m in self.facts.receivers(Module, Happening.MODULE_CALL) if m.cls]

@@ -2,20 +2,38 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
-from dpfix.analysis.domain.evidence import Branch, Coverage, Subject
-from dpfix.analysis.project.scopes import Class, File, Function
-from dpfix.analysis.project.syntax import Located
+from dpfix.analysis.domain.base import UNKNOWN as UNKNOWN
+from dpfix.analysis.domain.base import Site as Site
+from dpfix.analysis.domain.base import Value as Value
+from dpfix.analysis.domain.events import Arguments, Event
+from dpfix.analysis.domain.evidence import Coverage, Subject
+from dpfix.analysis.project.scopes import Class, Function
 
-if TYPE_CHECKING:
-    from dpfix.analysis.domain.events import Arguments, Event
-    from dpfix.analysis.domain.strays import Move, Origin
-    from dpfix.analysis.interpreter.frame import Frame, Run
+
+class Creator(Protocol):
+    """The interpreter's run that made a value."""
+
+    facts: Any
+
+
+class Closure(Protocol):
+    """The interpreter's frame in which a function was defined."""
+
+    names: dict[str, Value]
+    function: Function | None
+
+    @property
+    def run(self) -> Creator: ...
+
+    @property
+    def closure(self) -> Closure | None: ...
 
 
 class Place(Enum):
@@ -25,41 +43,6 @@ class Place(Enum):
     MODEL = "the replica's device, as its weights are"
     INPUT = "wherever an argument of forward is"
     UNKNOWN = "an unknown device"
-
-
-@dataclass(slots=True, eq=False)
-class Site:
-    """A node, as one path through the program reaches it."""
-
-    file: File
-    node: Located
-    function: Function | None = None
-    branch: Branch = ()
-    caller: Site | None = None
-    names: dict[str, Value] = field(default_factory=dict)
-    """The local names that are certainly bound here. Filled only where a fix may need them."""
-
-    def at(self, node: Located) -> Site:
-        return Site(self.file, node, self.function, self.branch, self.caller, self.names)
-
-    @property
-    def order(self) -> list[tuple[int | None, int | None]]:
-        """Sorts the sites of one run as they are passed, loops aside."""
-        chain = reversed([self, *self.callers()])
-        return [(step.node.end_lineno, step.node.end_col_offset) for step in chain]
-
-    def callers(self) -> Iterator[Site]:
-        site = self.caller
-        while site:
-            yield site
-            site = site.caller
-
-
-class Value:
-    __slots__ = ()
-
-
-UNKNOWN = Value()
 
 
 Role = Literal["", "rows", "batch size", "longest", "dotted", "cuda test"]
@@ -186,6 +169,65 @@ class Tensor(Value):
         )
 
 
+Need = Literal["tensor", "required", "optional", "written", "returned"]
+"""What an operation asks of an operand: a `tensor`, anything but None (`required`), or anything.
+A `written` one is changed in place."""
+
+
+@dataclass(slots=True, eq=False)
+class Origin:
+    """Where a tensor that does not follow the replica enters the forward path."""
+
+    kind: Literal["factory", "created", "sent", "held", "layer"]
+    """A factory accepts `device=`; `sent` is an explicit `.cpu()`; `held` outlives the call."""
+    site: Site
+    place: Place
+    attribute: Attribute | None = None
+    end: ast.expr | None = None
+    """The expression that a move can follow: the end of a chain such as `.normal_()`."""
+    meetings: list[Meeting] = field(default_factory=list)
+    peers: list[Origin] = field(default_factory=list)
+    """Other strays that it is combined with. They have to move together."""
+    host_uses: list[Site] = field(default_factory=list)
+    writes: list[Site] = field(default_factory=list)
+    exits: list[tuple[Site, Value]] = field(default_factory=list)
+    prefers_cpu: bool = False
+    """It feeds a random draw, or code that cannot be read."""
+    moved: bool = False
+    certain: bool = True
+
+
+@dataclass(slots=True, eq=False)
+class Meeting:
+    """An operation that needs a stray operand on the replica's device."""
+
+    operation: Site
+    operand: Site
+    value: Value
+    partners: list[tuple[ast.expr, Tensor]]
+    kind: Need
+    with_weights: bool = False
+    entry: Meeting | None = None
+    """The same value where it is handed to the helper in which this operation stands."""
+
+
+@dataclass(slots=True, eq=False)
+class Move:
+    """A tensor put on a device that does not come from the replica."""
+
+    site: Site
+    form: Literal["argument", "cuda", "allocation"]
+    device: Device
+    device_node: ast.expr | None
+    moved: Value | None = None
+    end: ast.expr | None = None
+    exits: list[tuple[Site, Value]] = field(default_factory=list)
+    used_in: list[Function | None] = field(default_factory=list)
+    superseded: bool = False
+    inspected: bool = False
+    """A helper compares the device, so it has to keep its type."""
+
+
 @dataclass(slots=True, eq=False)
 class Returned:
     """What a call to one of the project's modules gave: `value`, in the run of its forward."""
@@ -275,7 +317,7 @@ class Module(Value):
     escaped: bool = False
     """Code that cannot be read has had it, and may have moved it."""
     origin: Origin | None = None
-    made_by: Run | None = None
+    made_by: Creator | None = None
     """Only this run may change the marks above, so that results do not depend on order."""
 
 
@@ -285,7 +327,7 @@ class Object(Value):
 
     cls: Class
     site: Site | None
-    made_by: Run
+    made_by: Creator
     attributes: dict[str, Attribute] = field(default_factory=dict)
 
 
@@ -356,7 +398,7 @@ class Stale(Value):
 class Routine(Value):
     function: Function
     receiver: Value | None = None
-    closure: Frame | None = None
+    closure: Closure | None = None
 
 
 @dataclass(slots=True, eq=False)

@@ -4,8 +4,8 @@ import ast
 from itertools import compress
 from operator import is_not
 
+from dpfix.analysis.domain.base import Branch
 from dpfix.analysis.domain.conditions import may_be_wrapped, narrowed, simple_tests
-from dpfix.analysis.domain.evidence import Branch
 from dpfix.analysis.domain.joins import join
 from dpfix.analysis.domain.values import Choice, Distributed, Lazy, TypeTest, Value, Wrapper
 from dpfix.analysis.interpreter.frame import Frame, Names, Side

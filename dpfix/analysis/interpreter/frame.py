@@ -3,21 +3,30 @@
 from __future__ import annotations
 
 import ast
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
+from dpfix.analysis.domain.base import Branch
 from dpfix.analysis.domain.events import Arguments, Event, Operand
-from dpfix.analysis.domain.evidence import Branch
-from dpfix.analysis.domain.facts import Facts
+from dpfix.analysis.domain.facts import Blueprint, Facts, Summary
 from dpfix.analysis.domain.joins import join_all
-from dpfix.analysis.domain.strays import Meeting, Origin
-from dpfix.analysis.domain.values import UNKNOWN, Attribute, Module, Routine, Site, Value, shared
-from dpfix.analysis.project.scopes import Class, File, Function
+from dpfix.analysis.domain.values import (
+    UNKNOWN,
+    Attribute,
+    Closure,
+    Meeting,
+    Module,
+    Origin,
+    Routine,
+    Site,
+    Value,
+    shared,
+)
+from dpfix.analysis.project.index import Index
+from dpfix.analysis.project.scopes import Class, File, Function, Lineage
 from dpfix.analysis.project.syntax import Located
-
-if TYPE_CHECKING:
-    from dpfix.analysis.program import Program
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 Names = dict[str, Value]
@@ -46,18 +55,68 @@ def handles(*node_types: type[ast.AST]) -> Callable[[Handler], Handler]:
     return register
 
 
+class Analysis(Index, ABC):
+    """What one run may ask about the project, and about other runs. `Program` answers it."""
+
+    @abstractmethod
+    def top_level(self, file: File) -> Frame:
+        """Return a frame for evaluating an expression that uses only a file's globals."""
+
+    @abstractmethod
+    def lineage(self, cls: Class) -> Lineage:
+        """Resolve a class's bases."""
+
+    @abstractmethod
+    def entry(self, cls: Class) -> Function | None:
+        """Return the method that calling an instance runs."""
+
+    @abstractmethod
+    def has_state(self, module: Module) -> bool:
+        """Tell whether a module has, or may have, parameters or buffers."""
+
+    @abstractmethod
+    def blueprint(self, cls: Class) -> Blueprint:
+        """Run a module's constructor."""
+
+    @abstractmethod
+    def forward(self, cls: Class) -> Summary | None:
+        """Run a module's forward as a replica would. None if it has none, or is being run."""
+
+    @abstractmethod
+    def forward_paths(self, file: File, *, even_uneventful: bool = False) -> list[Summary]:
+        """Run the forward paths that can pass through a file: its own, and those of its users."""
+
+    @abstractmethod
+    def setup(self, start: Function | File, *, is_script: bool = False) -> Facts:
+        """Run a function, or a file's top level, outside any replica."""
+
+    @abstractmethod
+    def quick_setup(self, start: Function | File) -> Facts:
+        """Run as `setup` does, but follow only the calls that have to be followed."""
+
+    @abstractmethod
+    def is_settled(self, function: Function | None = None) -> bool:
+        """Tell whether a function outside forward, or every one, showed nothing before fixes."""
+
+    def attributes(self, cls: Class) -> dict[str, Attribute]:
+        """Return what a module's constructor assigns, by name."""
+        return self.blueprint(cls).module.attributes or {}
+
+
 @dataclass(slots=True, eq=False)
 class Run:
     """One interpretation of some code. Its methods are plain Python, for a subclass to add to."""
 
     in_replica: ClassVar[bool] = False
     """Whether this is a forward path. Constructors and scripts are not."""
+    is_rank: ClassVar[bool] = False
+    """Whether this is one process of a distributed job."""
     enters_children: ClassVar[bool] = False
     """Whether a child module's forward is run for each call, in place of its summary."""
     watched_methods: ClassVar[frozenset[str]] = frozenset()
     """Calls to these leave an event, such as `.backward`, even on a value that is unknown."""
 
-    program: Program
+    program: Analysis
     is_script: bool = False
     """Whether to look into the modules that it builds. A run that only supplies arguments must
     not, or it would come to depend on the very constructor that is waiting for them."""
@@ -151,7 +210,7 @@ class Frame:
     names: Names = field(default_factory=dict)
     branch: Branch = ()
     caller: Site | None = None
-    closure: Frame | None = None
+    closure: Closure | None = None
     returns: list[tuple[Site, Value]] = field(default_factory=list)
     yields: list[Value] = field(default_factory=list)
     global_names: list[str] = field(default_factory=list)

@@ -5,7 +5,7 @@ from functools import partial
 
 from dpfix.analysis.domain.events import Arguments, Happening
 from dpfix.analysis.domain.joins import join_results
-from dpfix.analysis.domain.values import NONE, UNKNOWN, Items, Plain, Routine, Value
+from dpfix.analysis.domain.values import NONE, UNKNOWN, Closure, Items, Plain, Routine, Value
 from dpfix.analysis.interpreter.behaviours import CALL
 from dpfix.analysis.interpreter.frame import Frame
 from dpfix.analysis.project.scopes import Function
@@ -21,7 +21,7 @@ def bind(
     function: Function,
     arguments: Arguments,
     receiver: Value | None,
-    closure: Frame | None = None,
+    closure: Closure | None = None,
 ) -> dict[str, Value]:
     """The value of each parameter in one call."""
     run, signature = frame.run, function.node.args

@@ -72,7 +72,8 @@ def global_value(run: Run, file: File, name: str, before: int | None = None) -> 
     if name not in file.values:
         file.values[name] = UNKNOWN
         file.values[name] = _evaluate(run, file, name, bindings)
-    return file.values[name]
+    value: Value = file.values[name]
+    return value
 
 
 def _evaluate(run: Run, file: File, name: str, bindings: list[Binding]) -> Value:

@@ -2,7 +2,7 @@
 
 import ast
 
-from dpfix.analysis.domain.evidence import Branch
+from dpfix.analysis.domain.base import Branch
 from dpfix.analysis.domain.values import NONE, UNKNOWN, Routine, Type
 from dpfix.analysis.interpreter.assignment import assign
 from dpfix.analysis.interpreter.behaviours import IN_PLACE

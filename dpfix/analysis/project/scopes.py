@@ -9,15 +9,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from operator import attrgetter
-from typing import TYPE_CHECKING
+from typing import Any
 
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.observed import SeenValues
 from dpfix.analysis.project.packages import CONVENTIONAL_NAMES, canonical
 from dpfix.source.files import SourceFile
-
-if TYPE_CHECKING:
-    from dpfix.analysis.domain.values import Value
 
 _BEFORE_A_CALL = re.compile(r"\.\s*(\w+)(?=[\s)]*[(#\\])")
 
@@ -40,7 +37,8 @@ class File:
         self.star_imports: list[ast.ImportFrom] = []
         self.declared_stars: list[ast.ImportFrom] = []
         """Those under `if TYPE_CHECKING`, which stand for what a package exports lazily."""
-        self.values: dict[str, Value] = {}
+        self.values: dict[str, Any] = {}
+        """The interpreter keeps the value of each top-level name here."""
         self._functions: dict[ast.AST, Function] = {}
         self._classes: dict[ast.ClassDef, Class] = {}
         self._mentions: dict[tuple[str, ast.AST | None], list[syntax.Mention]] = {}

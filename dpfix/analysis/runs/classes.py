@@ -1,12 +1,9 @@
 """What a class extends, and whether its instances hold weights."""
 
-from __future__ import annotations
-
 import ast
-from typing import TYPE_CHECKING
 
 from dpfix.analysis.domain.values import External, Lazy, Module, Type, forced_leaves, options
-from dpfix.analysis.interpreter.frame import Frame
+from dpfix.analysis.interpreter.frame import Analysis, Frame
 from dpfix.analysis.interpreter.names import global_value
 from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.libraries.modules.layers import is_layer_class
@@ -14,11 +11,8 @@ from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Class, Function, Lineage
 from dpfix.analysis.runs.setup_run import SetupRun
 
-if TYPE_CHECKING:
-    from dpfix.analysis.program import Program
 
-
-def resolve_bases(program: Program, cls: Class) -> Lineage:
+def resolve_bases(program: Analysis, cls: Class) -> Lineage:
     classes = [cls]
     libraries: list[str] = []
     frame = Frame(SetupRun(program), cls.file, cls.outer)
@@ -56,7 +50,7 @@ def _is_written_like_a_module(cls: Class) -> bool:
     return any(is_layer_class(External(cls.file.dotted(call.func))) for call in calls)
 
 
-def class_has_state(program: Program, cls: Class) -> bool:
+def class_has_state(program: Analysis, cls: Class) -> bool:
     module = program.blueprint(cls).module
     bases = (name for name in program.lineage(cls).external if not name.startswith("builtins."))
     if any(name != "torch.nn.Module" for name in bases):
@@ -72,7 +66,7 @@ def class_has_state(program: Program, cls: Class) -> bool:
     )
 
 
-def entry_as_seen(program: Program, cls: Class, declared: Function | None) -> Function | None:
+def entry_as_seen(program: Analysis, cls: Class, declared: Function | None) -> Function | None:
     """The method that a run showed to be forward, or to get all that forward is given."""
     if declared is None:
         forwards = program.workspace.observed.forwards.items()

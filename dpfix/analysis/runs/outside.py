@@ -1,18 +1,15 @@
 """Runs of the code that no forward reaches. They follow strays as a replica's run does."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from dpfix.analysis.domain.events import Arguments
 from dpfix.analysis.domain.evidence import Subject
 from dpfix.analysis.domain.facts import Facts
-from dpfix.analysis.domain.strays import Meeting
 from dpfix.analysis.domain.values import (
     UNKNOWN,
+    Meeting,
     Module,
     Object,
     Place,
@@ -23,16 +20,13 @@ from dpfix.analysis.domain.values import (
     Value,
     force,
 )
-from dpfix.analysis.interpreter.frame import Frame
+from dpfix.analysis.interpreter.frame import Analysis, Frame
 from dpfix.analysis.interpreter.functions import run_body
 from dpfix.analysis.libraries.modules.summaries import is_unusual
 from dpfix.analysis.project.scopes import Class, File, Function
 from dpfix.analysis.runs.outside_starts import cpu_tensor_makers
 from dpfix.analysis.runs.parameters import forward_arguments, supplied_arguments
 from dpfix.analysis.runs.replica_run import ReplicaRun
-
-if TYPE_CHECKING:
-    from dpfix.analysis.program import Program
 
 
 @dataclass(slots=True, eq=False)
@@ -75,7 +69,7 @@ class OutsideRun(ReplicaRun):
 
 
 def run_outside(
-    program: Program, start: Function | File, on_the_way: frozenset[Function] = frozenset()
+    program: Analysis, start: Function | File, on_the_way: frozenset[Function] = frozenset()
 ) -> Facts:
     run = OutsideRun(program, on_the_way=on_the_way)
     if isinstance(start, File):
@@ -123,7 +117,7 @@ def _constructed(run: OutsideRun, cls: Class, method: Function) -> Value:
     return run.program.quick_setup(constructor).names.get(constructor.positional[0].arg, UNKNOWN)
 
 
-def _gpu_arguments(program: Program, function: Function) -> Iterator[tuple[str, Tensor]]:
+def _gpu_arguments(program: Analysis, function: Function) -> Iterator[tuple[str, Tensor]]:
     supplied = supplied_arguments(program, function)
     for name in function.parameter_names[1:]:
         given = force(supplied[name])

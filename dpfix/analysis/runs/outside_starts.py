@@ -1,28 +1,23 @@
 """The functions that forward does not reach, and that may get hold of a CPU tensor."""
 
-from __future__ import annotations
-
 import ast
 import re
 from bisect import bisect_right
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from dpfix.analysis.domain.values import Place
+from dpfix.analysis.interpreter.frame import Analysis
 from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.libraries.tensors.mixing import CLASH
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Class, File, Function
-
-if TYPE_CHECKING:
-    from dpfix.analysis.program import Program
 
 _MAKERS = torch_api.FACTORIES | torch_api.RANDOM_FACTORIES | torch_api.LEGACY_TYPES | {"from_numpy"}
 _MAY_MAKE = re.compile(rf"\.(?:{'|'.join(_MAKERS)})\b(?=\s*[()])")
 _DATA_METHODS = ("__getitem__", "__iter__", "__next__")
 
 
-def outside_starts(program: Program, file: File) -> Iterator[Function]:
+def outside_starts(program: Analysis, file: File) -> Iterator[Function]:
     makers = {} if program.is_settled() else cpu_tensor_makers(program, file)
     if not makers:
         return
@@ -47,7 +42,7 @@ def outside_starts(program: Program, file: File) -> Iterator[Function]:
             yield function
 
 
-def cpu_tensor_makers(program: Program, file: File) -> dict[Function, None]:
+def cpu_tensor_makers(program: Analysis, file: File) -> dict[Function, None]:
     """The functions that call one of torch's factories, and say nothing about a device."""
 
     def find() -> dict[Function, None]:
@@ -72,7 +67,7 @@ def _stays_on_the_cpu(parents: tuple[ast.AST, ...]) -> bool:
     return isinstance(call, ast.Call) and not (is_moved or syntax.keyword(call, "device"))
 
 
-def _cpu_attributes(program: Program, cls: Class) -> set[str]:
+def _cpu_attributes(program: Analysis, cls: Class) -> set[str]:
     return {
         name
         for name, attribute in program.attributes(cls).items()
@@ -80,14 +75,14 @@ def _cpu_attributes(program: Program, cls: Class) -> set[str]:
     }
 
 
-def _belongs_to_the_constructor(program: Program, method: Function) -> bool:
+def _belongs_to_the_constructor(program: Analysis, method: Function) -> bool:
     """It runs before the module is moved, also if it is only handed to `apply`."""
     assert method.owner
     entered = program.blueprint(method.owner).facts.entered
     return any(function.mentions(method.name) for function in entered if function is not method)
 
 
-def is_data_code(program: Program, function: Function) -> bool:
+def is_data_code(program: Analysis, function: Function) -> bool:
     lineage = program.lineage(function.owner) if function.owner else None
     if lineage is None or lineage.is_module:
         return False

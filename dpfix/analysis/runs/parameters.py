@@ -1,12 +1,9 @@
 """The values of parameters where a run starts, and so has no caller."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 from dpfix.analysis import hints
 from dpfix.analysis.domain.evidence import Subject
@@ -32,15 +29,12 @@ from dpfix.analysis.domain.values import (
     forced_leaves,
     shared,
 )
-from dpfix.analysis.interpreter.frame import Names
+from dpfix.analysis.interpreter.frame import Analysis, Names
 from dpfix.analysis.libraries.modules.layers import is_layer_class
 from dpfix.analysis.libraries.python.unknowns import or_guessed
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Class, File, Function
 from dpfix.analysis.runs.quick_run import QuickRun
-
-if TYPE_CHECKING:
-    from dpfix.analysis.program import Program
 
 MAX_CALLERS = 6
 """What further callers pass is unknown, which makes no fix safe."""
@@ -102,7 +96,7 @@ def forward_arguments(function: Function, facts: Facts) -> dict[str, Value]:
     return names
 
 
-def supplied_arguments(program: Program, function: Function) -> Names:
+def supplied_arguments(program: Analysis, function: Function) -> Names:
     """What the project's own callers pass, looked up only if it turns out to matter."""
     names: Names = {}
     for parameter in function.parameters:
@@ -120,7 +114,7 @@ def supplied_arguments(program: Program, function: Function) -> Names:
     return names
 
 
-def _default_factory(program: Program, function: Function, name: str) -> Value | None:
+def _default_factory(program: Analysis, function: Function, name: str) -> Value | None:
     """`norm=nn.BatchNorm2d`: callers pass other layers, but layers all the same."""
     default = function.defaults.get(name)
     if default is None or not isinstance(default, ast.Name | ast.Attribute):
@@ -131,7 +125,7 @@ def _default_factory(program: Program, function: Function, name: str) -> Value |
     return None
 
 
-def _supplied(program: Program, function: Function, parameter: ast.arg) -> Value:
+def _supplied(program: Analysis, function: Function, parameter: ast.arg) -> Value:
     name = parameter.arg
     callers = program.remember(("callers", function), partial(_callers, program, function))
     values = [
@@ -150,7 +144,7 @@ def _supplied(program: Program, function: Function, parameter: ast.arg) -> Value
 
 
 def _passed(
-    program: Program, caller: Function | File, function: Function, name: str
+    program: Analysis, caller: Function | File, function: Function, name: str
 ) -> list[Value]:
     def within(facts: Facts) -> list[Value]:
         calls = tuple(facts.calls.get(function, ()))
@@ -188,7 +182,7 @@ def _annotated(function: Function, annotation: ast.expr | None) -> Value:
     )
 
 
-def _callers(program: Program, function: Function) -> list[Function | File]:
+def _callers(program: Analysis, function: Function) -> list[Function | File]:
     """The code that may call a function, up to the first that is one too many."""
     if function.owner and function.name == "__init__":
         found = _constructing(program, function.owner, 4)
@@ -203,14 +197,14 @@ def _callers(program: Program, function: Function) -> list[Function | File]:
     return list(callers)
 
 
-def _uses(program: Program, file: File, name: str) -> Iterator[tuple[File, syntax.Mention]]:
+def _uses(program: Analysis, file: File, name: str) -> Iterator[tuple[File, syntax.Mention]]:
     """In a crowd, each caller's own callers would lead through the whole package."""
     if program.imports.is_crowded(file.path):
         return ((file, mention) for mention in file.references(name))
     return program.references(file, name)
 
 
-def _constructing(program: Program, cls: Class, depth: int) -> Iterator[Function | File]:
+def _constructing(program: Analysis, cls: Class, depth: int) -> Iterator[Function | File]:
     for file, mention in _uses(program, cls.file, cls.name):
         parent = mention.parent
         if isinstance(parent, ast.ClassDef) and mention.node in parent.bases and depth:

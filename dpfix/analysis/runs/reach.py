@@ -1,21 +1,16 @@
 """Which classes of other files can bring a file's code onto their forward path."""
 
-from __future__ import annotations
-
 import ast
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from dpfix.analysis import hints
+from dpfix.analysis.domain.facts import Summary
+from dpfix.analysis.interpreter.frame import Analysis
 from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.libraries.modules.rnn import PACK
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Class, File
-from dpfix.analysis.runs.starts import Summary
-
-if TYPE_CHECKING:
-    from dpfix.analysis.program import Program
 
 MAX_IN_A_CROWD = 4
 _MAKERS = torch_api.FACTORIES | torch_api.RANDOM_FACTORIES | torch_api.LEGACY_TYPES
@@ -24,7 +19,7 @@ _PLACERS = frozenset(
 )
 
 
-def outside_classes(program: Program, file: File) -> list[Class]:
+def outside_classes(program: Analysis, file: File) -> list[Class]:
     dependents = program.imports.dependents(file.path)
     if not dependents:
         return []
@@ -50,7 +45,7 @@ def outside_classes(program: Program, file: File) -> list[Class]:
     return list(found)
 
 
-def _some_callers(program: Program, file: File, dependents: list[Path]) -> list[Class]:
+def _some_callers(program: Analysis, file: File, dependents: list[Path]) -> list[Class]:
     """A sample of a crowd. A fault in what they call mostly shows from any of them."""
     imports_any, defined = program.imports.imports_any, {node.name for node in file.definitions}
     importers = [p for p in dependents if imports_any(p, defined) and program.imports.bases(p)]
@@ -63,7 +58,7 @@ def _some_callers(program: Program, file: File, dependents: list[Path]) -> list[
     return list(islice(found, MAX_IN_A_CROWD))
 
 
-def visiting_children(program: Program, file: File, paths: list[Summary]) -> list[Summary]:
+def visiting_children(program: Analysis, file: File, paths: list[Summary]) -> list[Summary]:
     """Children that run the file's code without importing it, as their parent hands it over."""
     queue = [path for path in paths if path.cls.file is not file]
     seen, found = {path.cls for path in paths}, []
@@ -77,7 +72,7 @@ def visiting_children(program: Program, file: File, paths: list[Summary]) -> lis
     return found
 
 
-def _callable_from_outside(program: Program, file: File) -> set[str]:
+def _callable_from_outside(program: Analysis, file: File) -> set[str]:
     """The definitions about which the file's own forward paths do not tell everything."""
     names = set()
     for cls in file.classes:

@@ -5,14 +5,15 @@ from collections.abc import Callable, Sequence
 
 from dpfix.analysis.domain.events import Arguments, Operand
 from dpfix.analysis.domain.joins import join_all
-from dpfix.analysis.domain.strays import Meeting, Origin
 from dpfix.analysis.domain.values import (
     NONE,
     Attribute,
     Device,
     Items,
     Lazy,
+    Meeting,
     Module,
+    Origin,
     Place,
     Plain,
     Routine,

@@ -1,20 +1,14 @@
 """The places where interpretation starts: constructors, forward methods and scripts."""
 
-from __future__ import annotations
-
 import ast
-from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
 
-from dpfix.analysis.domain.events import Happening
-from dpfix.analysis.domain.facts import Facts
+from dpfix.analysis.domain.facts import Blueprint, StaleUse
+from dpfix.analysis.domain.facts import Summary as Summary
 from dpfix.analysis.domain.joins import join_results
-from dpfix.analysis.domain.strays import StaleUse
 from dpfix.analysis.domain.values import Module, Object, Place, Routine, Value, options
-from dpfix.analysis.interpreter.frame import Frame, Run
+from dpfix.analysis.interpreter.frame import Analysis, Frame, Run
 from dpfix.analysis.interpreter.functions import run_body
-from dpfix.analysis.libraries.modules.rnn import PACK, UNPACK_SEQUENCE
 from dpfix.analysis.libraries.tensors.mixing import meet, parts
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Class, File, Function
@@ -22,53 +16,10 @@ from dpfix.analysis.runs.parameters import forward_arguments, supplied_arguments
 from dpfix.analysis.runs.replica_run import ReplicaRun
 from dpfix.analysis.runs.setup_run import SetupRun
 
-if TYPE_CHECKING:
-    from dpfix.analysis.program import Program
-
 _NOT_SETUP = {"__init__", "forward", "__call__", "__setstate__"}
 
 
-@dataclass(slots=True, eq=False)
-class Blueprint:
-    """What a module's constructor builds."""
-
-    module: Module
-    facts: Facts
-
-
-@dataclass(slots=True, eq=False)
-class Summary:
-    """What a module's forward path does in a replica."""
-
-    cls: Class
-    entry: Function
-    facts: Facts
-    result: Value
-    uses_weights: bool
-
-    @property
-    def children(self) -> list[Class]:
-        """The project's modules that it calls."""
-        return [m.cls for _, m in self.facts.receivers(Module, Happening.MODULE_CALL) if m.cls]
-
-    @property
-    def has_suspects(self) -> bool:
-        """Whether it does anything that a rule might report, wrapped or not."""
-        facts = self.facts
-        return (
-            bool(facts.moves or facts.stale_uses)
-            or facts.has(
-                Happening.FIRST_PARAMETER,
-                Happening.HOST_USE,
-                Happening.LIMIT,
-                PACK,
-                UNPACK_SEQUENCE,
-            )
-            or any(origin.meetings for origin in facts.origins)
-        )
-
-
-def start_blueprint(program: Program, cls: Class) -> tuple[Blueprint, Run]:
+def start_blueprint(program: Analysis, cls: Class) -> tuple[Blueprint, Run]:
     run = SetupRun(program)
     run.root = Module(None, cls, attributes={}, made_by=run)
     return Blueprint(run.root, run.facts), run
@@ -119,7 +70,7 @@ def _assigns_an_attribute(method: Function) -> bool:
     return False
 
 
-def run_forward(program: Program, cls: Class, entry: Function) -> Summary:
+def run_forward(program: Analysis, cls: Class, entry: Function) -> Summary:
     module = program.blueprint(cls).module
     run = ReplicaRun(program, root=module)
     rebound = (module.attributes or {}).get("forward")

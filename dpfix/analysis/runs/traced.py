@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 
 from dpfix.analysis.domain.events import Arguments, Event
 from dpfix.analysis.domain.values import UNKNOWN, Site, Value
-from dpfix.analysis.interpreter.frame import Frame
-from dpfix.analysis.program import Program
+from dpfix.analysis.interpreter.frame import Analysis, Frame
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import File, Function
 from dpfix.analysis.runs.setup_run import SetupRun
@@ -47,7 +46,7 @@ class TracedRun(SetupRun):
                     yield Site(frame.file, use.call, frame.function, (), frame.caller)
 
 
-def traced_runs(program: Program, script: File) -> list[TracedRun]:
+def traced_runs(program: Analysis, script: File) -> list[TracedRun]:
     """Its top level. If that trains nothing, also the functions that a library may call."""
 
     def find() -> list[TracedRun]:
@@ -61,7 +60,7 @@ def traced_runs(program: Program, script: File) -> list[TracedRun]:
     return program.remember(("traced", script), find, [])
 
 
-def _entry_points(program: Program, script: File) -> Iterator[Function]:
+def _entry_points(program: Analysis, script: File) -> Iterator[Function]:
     """Such as the `main` in `fire.Fire(main)`, which no file of the project calls."""
     for node in reversed(script.definitions):
         if isinstance(node, ast.FunctionDef) and not any(program.calls(script, node.name)):
@@ -71,7 +70,7 @@ def _entry_points(program: Program, script: File) -> Iterator[Function]:
                 yield function
 
 
-def _run(program: Program, start: Function | File) -> TracedRun:
+def _run(program: Analysis, start: Function | File) -> TracedRun:
     run = TracedRun(program, is_script=True)
     run_setup(run, start)
     run.start = (

@@ -25,7 +25,9 @@ from dpfix.analysis.interpreter.frame import Frame
 from dpfix.analysis.libraries.data.mappings import TOKENIZER
 from dpfix.analysis.libraries.registry import models, within
 from dpfix.analysis.project import syntax
-from dpfix.analysis.runs.rank_run import BATCH_DRAWN, RankRun
+
+BATCH_DRAWN = "batch drawn"
+"""The event for iterating over a loader."""
 
 
 @models(
@@ -71,7 +73,7 @@ def _progress_bar(frame: Frame, call: Event) -> Value | None:
 @ELEMENT.of(Loader)
 def _batch(frame: Frame, node: ast.expr, loader: Loader) -> Value:
     call, dataset = loader.built, loader.built["dataset"]
-    if type(frame.run) is RankRun:
+    if frame.run.is_rank:
         frame.note(BATCH_DRAWN, node, loader)
     # Only a run that has wrapped a model needs to know which of its inputs are strings.
     if type(dataset) is Object and frame.run.has_choices and not call.operand("collate_fn"):

@@ -8,8 +8,8 @@ from dpfix.analysis import hints
 from dpfix.analysis.domain.conditions import narrowed, value_on
 from dpfix.analysis.domain.events import Arguments, Happening
 from dpfix.analysis.domain.evidence import passes_through
+from dpfix.analysis.domain.facts import Write
 from dpfix.analysis.domain.joins import join
-from dpfix.analysis.domain.strays import Write
 from dpfix.analysis.domain.values import (
     NUMBER,
     UNKNOWN,

@@ -3,8 +3,8 @@
 import ast
 
 from dpfix.analysis.domain.events import Arguments, Event
+from dpfix.analysis.domain.facts import StaleUse
 from dpfix.analysis.domain.joins import join_all
-from dpfix.analysis.domain.strays import StaleUse
 from dpfix.analysis.domain.values import (
     UNKNOWN,
     Module,

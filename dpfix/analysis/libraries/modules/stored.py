@@ -4,7 +4,6 @@ import ast
 
 from dpfix.analysis import hints
 from dpfix.analysis.domain.joins import join_all
-from dpfix.analysis.domain.strays import Origin
 from dpfix.analysis.domain.values import (
     UNKNOWN,
     Attribute,
@@ -15,6 +14,7 @@ from dpfix.analysis.domain.values import (
     Lazy,
     Module,
     Object,
+    Origin,
     Partial,
     Place,
     Plain,

@@ -1,28 +1,23 @@
 """Values that reach a model from a command line or a configuration object."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from dpfix.analysis import hints
 from dpfix.analysis.domain.joins import join_all
 from dpfix.analysis.domain.values import UNKNOWN, Lazy, Plain, Site, Value, constant_of
+from dpfix.analysis.interpreter.frame import Analysis
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import File
 
-if TYPE_CHECKING:
-    from dpfix.analysis.program import Program
 
-
-def setting(program: Program, file: File, name: str) -> Value:
+def setting(program: Analysis, file: File, name: str) -> Value:
     """The value of `args.<name>`: what the project assigns to it, else its argparse default."""
     value = Lazy(name, lambda: _look_up(program, file, name))
     return program.remember(("setting", file, name), lambda: value)
 
 
-def _look_up(program: Program, file: File, name: str) -> Value:
+def _look_up(program: Analysis, file: File, name: str) -> Value:
     assigned = [
         program.top_level(other).eval(mention.parent.value)
         for other, mention in program.references(file, name)
@@ -33,7 +28,7 @@ def _look_up(program: Program, file: File, name: str) -> Value:
     return join_all([*(assigned or _defaults(program, file, name)), UNKNOWN])
 
 
-def _defaults(program: Program, file: File, name: str) -> Iterator[Value]:
+def _defaults(program: Analysis, file: File, name: str) -> Iterator[Value]:
     flags = {f"--{name}", f"--{name.replace('_', '-')}", f"-{name}"}
     for other, call in program.calls(file, "add_argument"):
         default = syntax.keyword(call, "default")

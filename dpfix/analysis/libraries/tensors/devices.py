@@ -8,7 +8,6 @@ from typing import Literal
 from dpfix.analysis import hints
 from dpfix.analysis.domain.events import Event, Happening, Operand
 from dpfix.analysis.domain.joins import join_all, union
-from dpfix.analysis.domain.strays import Move
 from dpfix.analysis.domain.values import (
     DATA,
     TEXT,
@@ -18,6 +17,7 @@ from dpfix.analysis.domain.values import (
     External,
     Items,
     Lazy,
+    Move,
     Place,
     Plain,
     Site,

@@ -9,13 +9,15 @@ from dpfix.analysis import hints
 from dpfix.analysis.domain.events import Arguments, Happening, Operand
 from dpfix.analysis.domain.evidence import Subject
 from dpfix.analysis.domain.joins import union
-from dpfix.analysis.domain.strays import Meeting, Need, Origin
 from dpfix.analysis.domain.values import (
     UNKNOWN,
     Choice,
     Items,
     Lazy,
+    Meeting,
     Module,
+    Need,
+    Origin,
     Place,
     Plain,
     Tensor,
