@@ -76,7 +76,10 @@ class Facts:
 
     def of(self, *names: str) -> list[Event]:
         """The events with these names, such as `"torch.cat"` or `Happening.WRAPPED_CALL`."""
-        return [event for name in names for event in self.events.get(name, ())]
+        found: list[Event] = []
+        for name in names:
+            found += self.events.get(name, ())
+        return found
 
     def receivers(self, kind: type[Kind], name: str) -> list[tuple[Site, Kind]]:
         """Where an event happened to a value of one kind, and that value."""

@@ -186,7 +186,7 @@ class Origin:
     end: ast.expr | None = None
     """The expression that a move can follow: the end of a chain such as `.normal_()`."""
     meetings: list[Meeting] = field(default_factory=list)
-    peers: list[Origin] = field(default_factory=list)
+    peers: dict[Origin, None] = field(default_factory=dict)
     """Other strays that it is combined with. They have to move together."""
     host_uses: list[Site] = field(default_factory=list)
     writes: list[Site] = field(default_factory=list)

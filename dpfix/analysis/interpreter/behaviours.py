@@ -24,7 +24,7 @@ class Behaviour(dict[type, Handling]):
         self.choices: dict[type, Callable[..., Value | None]] = {}
 
     def __missing__(self, kind: type) -> Handling:
-        return self[Value]
+        return self.setdefault(kind, self[Value])
 
     def of(self, *kinds: type) -> Callable[[Specific], Specific]:
         def register(function: Any) -> Any:

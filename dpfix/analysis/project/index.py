@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.imports import Imports
 from dpfix.analysis.project.scopes import Class, File, Function
+from dpfix.analysis.project.texts import Text, whole_word
 from dpfix.analysis.project.workspace import Workspace
 from dpfix.observations import Definition
 from dpfix.source.files import SourceFile
@@ -32,6 +33,7 @@ class Index:
         self.imports = imports or Imports(workspace)
         self._replaced: dict[Path, SourceFile] = {}
         self._files: dict[Path, File | None] = {}
+        self._libraries: dict[File, bool] = {}
         self._answers: dict[Hashable, Any] = {}
 
     def remember(self, key: Hashable, compute: Callable[[], T], meanwhile: T | None = None) -> T:
@@ -47,6 +49,8 @@ class Index:
         return answer
 
     def file(self, path: Path) -> File | None:
+        if known := self._files.get(path):
+            return known
         if path not in self._files:
             source = self._replaced.get(path) or (
                 self.workspace.load(path) if path.suffix else None
@@ -77,10 +81,14 @@ class Index:
     def is_library_to(self, file: File, function: Function) -> bool:
         """Whether a function belongs to a framework within the project, which is not read."""
         home = function.file
-        return home is not file and (home.is_helper or self.imports.is_framework(home.path))
+        if home is file:
+            return False
+        if home not in self._libraries:
+            self._libraries[home] = home.is_helper or self.imports.is_framework(home.path)
+        return self._libraries[home]
 
     def may_mention(self, path: Path, word: str) -> bool:
-        """False spares parsing the file."""
+        """Look in a file's text, which spares parsing it."""
         return word in self.text(path)
 
     def paths_with(self, word: str) -> list[Path]:
@@ -92,7 +100,7 @@ class Index:
         """What `import ... as` calls something anywhere. Other files may import it by that name."""
 
         def find() -> set[str]:
-            renaming = re.compile(rf"\b{name}[\s\\]+as\b")
+            renaming = re.compile(rf"{whole_word(name)}[\s\\]+as\b")
             paths = (path for path in self.paths_with(name) if renaming.search(self.text(path)))
             pairs = (
                 pair for file in map(self.file, paths) if file for pair in file.aliases.items()
@@ -152,16 +160,16 @@ class Index:
     def _files_with(self, file: File, word: str, nearby: bool) -> Iterator[File]:
         if word in file.source.text:
             yield file
-        for path in self._nearby(file) if nearby else self.imports.dependents(file.path):
-            has_word = path in self._replaced or self.imports.has_word(path, word)
-            if has_word and (other := self.file(path)):
-                yield other
+        for text in self._nearby(file) if nearby else self.imports.dependent_texts(file.path):
+            if text.has_word(word) or (self._replaced and text.path in self._replaced):
+                if other := self.file(text.path):
+                    yield other
 
-    def _nearby(self, file: File) -> list[Path]:
-        def find() -> list[Path]:
+    def _nearby(self, file: File) -> list[Text]:
+        def find() -> list[Text]:
             dependents = self.imports.dependents(file.path)
             users = [file.path, *dependents]
             helpers = {path for user in users for path in self.imports.imported_by(user)}
-            return dependents + sorted(helpers.difference(users))
+            return list(map(self.imports.text, dependents + sorted(helpers.difference(users))))
 
         return self.remember(("nearby", file), find)

@@ -9,6 +9,7 @@ from pathlib import Path
 from dpfix.analysis.project.packages import HOST_LIBRARIES, TENSOR_LIBRARIES
 from dpfix.analysis.project.workspace import Workspace
 
+_INITIALISER = f"{os.sep}__init__.py"
 _NEVER_LOCAL = HOST_LIBRARIES | {"torch", "torchvision", "os", "sys", "math", "copy"}
 
 
@@ -28,20 +29,24 @@ class Modules:
 
     def member(self, package: Path, name: str) -> Path | None:
         """A package's submodule."""
-        folder = str(package).removesuffix(f"{os.sep}__init__.py")
+        folder = str(package).removesuffix(_INITIALISER)
         return self._modules.get(f"{folder}{os.sep}{name}")
 
     @cached_property
     def _modules(self) -> dict[str, Path]:
         """Importable things by their path without a suffix; a folder is a namespace package."""
-        files = [path for path in self._workspace.paths() if path.suffix == ".py"]
+        files = {
+            name: path for path in self._workspace.paths() if (name := str(path))[-3:] == ".py"
+        }
         modules: dict[str, Path] = {}
-        for folder in {path.parent for path in files}:
-            while folder != self._workspace.root.parent and str(folder) not in modules:
-                modules[str(folder)] = folder
-                folder = folder.parent
-        modules.update((str(path)[:-3], path) for path in files)
-        modules.update((str(path.parent), path) for path in files if path.name == "__init__.py")
+        above = str(self._workspace.root.parent)
+        for folder in set(map(os.path.dirname, files)):
+            while folder != above and folder not in modules:
+                modules[folder] = Path(folder)
+                folder = os.path.dirname(folder)
+        modules.update((name[:-3], path) for name, path in files.items())
+        packages = (name for name in files if name.endswith(_INITIALISER))
+        modules.update((os.path.dirname(name), files[name]) for name in packages)
         return modules
 
     @cached_property
@@ -63,11 +68,17 @@ class Modules:
         in_package = os.path.join(folder, "__init__") in self._modules
         if in_package and parts[0] in sys.stdlib_module_names:
             return None
-        for base in (Path(folder), *Path(folder).parents, self._workspace.root / "src"):
-            if found := self._modules.get(os.path.join(base, *parts)):
-                return found
+        tail = os.sep.join(["", *parts])
+        matches = [key for key in candidates if key.endswith(tail)]
+        # The nearest folder above the importer wins, and then the project's `src`.
+        above = [
+            key for key in matches if (folder + os.sep).startswith(key[: len(key) - len(tail) + 1])
+        ]
+        if above:
+            return self._modules[max(above, key=len)]
+        if found := self._modules.get(os.path.join(self._workspace.root, "src", *parts)):
+            return found
         if parts[0] in sys.stdlib_module_names or parts[0] in TENSOR_LIBRARIES:
             return None
         # Scripts often extend sys.path. Follow that only when one file can be meant.
-        matches = [key for key in candidates if key.endswith(os.sep.join(["", *parts]))]
         return self._modules[matches[0]] if len(matches) == 1 else None

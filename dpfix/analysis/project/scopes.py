@@ -54,8 +54,10 @@ class File:
 
     def references(self, name: str, within: syntax.Located | None = None) -> list[syntax.Mention]:
         """The mentions of something, also under the names that `import ... as` gives it."""
-        words = (name, *self._aliases_of.get(name, ()))
-        return [mention for word in words for mention in self.mentions(word, within)]
+        found = list(self.mentions(name, within))
+        for alias in self._aliases_of.get(name, ()):
+            found += self.mentions(alias, within)
+        return found
 
     def dotted(self, node: ast.expr) -> str:
         """What `nn.Linear` is imported as, such as `torch.nn.Linear`. Empty for anything else."""
@@ -116,6 +118,15 @@ class File:
                 if position >= 0 and line <= (nodes[position].end_lineno or 0)
             }
         return self._definitions_with[word]
+
+    @cached_property
+    def heirs(self) -> dict[str, list[int]]:
+        """For the last name of each base, the positions in `definitions` of its subclasses."""
+        found: dict[str, list[int]] = {}
+        for position, node in enumerate(self.definitions):
+            for base in getattr(node, "bases", ()):
+                found.setdefault(syntax.last_name(base), []).append(position)
+        return found
 
     @cached_property
     def classes(self) -> list[Class]:

@@ -5,7 +5,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import lru_cache
 from operator import attrgetter
 from typing import Any
 
@@ -18,6 +18,12 @@ _SHOWING = {"print", "debug", "info", "warn", "warning", "error", "critical", "e
 _LEAVES = {ast.Name, ast.Constant}
 _NEVER_CODE = {"ctx", "op", "ops", "attr", "arg", "name", "type_comment"}
 _SIMPLE_STATEMENTS = {ast.Assign, ast.AugAssign, ast.Expr, ast.Return}
+_ONE_PIECE = {*ast.expr.__subclasses__(), *_SIMPLE_STATEMENTS}
+_INNER_FIELDS = {
+    kind: tuple(name for name in kind._fields if name not in _NEVER_CODE)
+    for kind in vars(ast).values()
+    if isinstance(kind, type) and issubclass(kind, ast.AST)
+}
 _last_line = attrgetter("end_lineno")
 _ONLY_WORDS = re.sub(rb"[^\w\x80-\xff]", b" ", bytes(range(256)))
 _BLOCKS = ("body", "orelse", "finalbody", "handlers", "cases")
@@ -71,16 +77,19 @@ class Mention:
 
 def mentions(source: SourceFile, name: str, within: Located | None = None) -> list[Mention]:
     """Every name or attribute spelled `name`."""
-    lines = lines_with(source, name, within)
-    return [
-        Mention(source, node, parents)
-        for node, parents in (nodes_on(source.tree, lines) if lines else ())
-        if (
-            (type(node) is ast.Name and node.id == name)
-            or (type(node) is ast.Attribute and node.attr == name)
-        )
-        and (within is None or within in parents)
-    ]
+    found: list[Mention] = []
+
+    def search(node: Any, parents: tuple[ast.AST, ...]) -> None:
+        for child in _children_on(node, lines):
+            kind = type(child)
+            if (child.id if kind is ast.Name else kind is ast.Attribute and child.attr) == name:
+                found.append(Mention(source, child, parents))
+            if kind not in _LEAVES:
+                search(child, (*parents, child))
+
+    if lines := lines_with(source, name, within):
+        search(source.tree, (source.tree,))
+    return found if within is None else [use for use in found if within in use.parents]
 
 
 def unpacked_parts(target: ast.expr | None) -> list[ast.expr]:
@@ -122,9 +131,9 @@ def lines_with(source: SourceFile, word: str, within: Located | None = None) -> 
     start = text.find(word, first, last) if word else -1
     while start >= 0:
         end = start + len(word)
-        if not ("a" + text[max(start - 1, 0) : start]).isidentifier() or start == 0:
-            if end == len(text) or not ("a" + text[end]).isidentifier():
-                lines.append(bisect_right(source.line_starts, start))
+        if end == len(text) or not ("a" + text[end]).isidentifier():
+            if start == 0 or not ("a" + text[start - 1]).isidentifier():
+                lines.append(bisect_right(starts, start))
         start = text.find(word, end, last)
     return lines
 
@@ -147,12 +156,15 @@ def nodes_on(root: ast.Module, lines: list[int]) -> Iterator[tuple[ast.AST, tupl
 
 
 def _children_on(node: Any, lines: list[int]) -> list[Any]:
-    if isinstance(node, ast.expr) and node.lineno == node.end_lineno:
+    if type(node) in _ONE_PIECE and node.lineno == node.end_lineno:
         return _children(node)
     found: list[Any] = []
-    for name in _inner_fields(node._fields):
+    first = lines[0]
+    for name in _INNER_FIELDS[type(node)]:
         value = getattr(node, name)
-        if name == "body" and type(value) is list:
+        if not value:
+            continue
+        if name in ("body", "orelse", "finalbody") and type(value) is list:
             found += _statements_on(value, lines)
             continue
         for child in value if type(value) is list else (value,):
@@ -160,7 +172,7 @@ def _children_on(node: Any, lines: list[int]) -> list[Any]:
             if last is None:
                 if isinstance(child, ast.AST):  # Such as `arguments`, with no position.
                     found.append(child)
-            elif last >= lines[0] and lines[bisect_right(lines, last) - 1] >= first_line(child):
+            elif last >= first and lines[bisect_right(lines, last) - 1] >= child.lineno:
                 found.append(child)
     return found
 
@@ -174,20 +186,17 @@ def walk(root: ast.AST) -> list[ast.AST]:
     return nodes
 
 
-def _children(node: ast.AST) -> list[ast.AST]:
+def _children(node: ast.AST) -> list[Any]:
     found = []
-    for name in _inner_fields(node._fields):
+    for name in _INNER_FIELDS[type(node)]:
         value = getattr(node, name, None)
-        if isinstance(value, ast.AST):
+        if type(value) is list:
+            for child in value:
+                if isinstance(child, ast.AST):
+                    found.append(child)
+        elif isinstance(value, ast.AST):
             found.append(value)
-        elif value and type(value) is list:
-            found += [child for child in value if isinstance(child, ast.AST)]
     return found
-
-
-@cache
-def _inner_fields(fields: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(name for name in fields if name not in _NEVER_CODE)
 
 
 def _statements_on(body: list[ast.stmt], lines: list[int]) -> list[ast.stmt]:

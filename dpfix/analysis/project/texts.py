@@ -2,114 +2,107 @@
 
 import re
 import sys
-from collections import Counter
+from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
-from dpfix.analysis.project.modules import Modules
 from dpfix.analysis.project.syntax import words_of
 from dpfix.analysis.project.workspace import Workspace
 
 _SEARCHES_BEFORE_SPLITTING = 50
-_Statement = tuple[int, str | None, list[str]]
-"""An import's dots, the module after `from`, and its names."""
+_IN_BRACKETS = r"[^)#]*+(?:#.*[^)#]*+)*"
 # Starts with a literal, which makes scanning a whole project cheap.
-_IMPORT = re.compile(r"import[ \t]*(\((?:[^)#]|#.*)*\)|(?:[^\n\\#;]|\\\n)*)")
+_IMPORT = re.compile(rf"import[ \t]*(\({_IN_BRACKETS}\)|[^\n\\#;]*(?:\\\n[^\n\\#;]*)*)")
 _FROM = re.compile(r"\s*from[ \t]+(\.*)[ \t]*([\w.]*)[ \t]*$")
 _FROM_LIST = re.compile(rf"from[ \t]+[\w.]+[ \t]+{_IMPORT.pattern}")
 _DEFINITION = re.compile(r"(?:class|def)[ \t]+(\w+)")
 _ASSIGNED = re.compile(r"[\n;:][ \t]*+([\w, *]++(?=[=:])|[(\[].*=)")
 _DOCTEST = re.compile(r"\n[ \t]*>>> .*")
 _COMMENT = re.compile(r"#.*")
-_BASES = re.compile(r"class\s+\w+\s*\(((?:[^)#]|#.*)*)\)")
+_BASES = re.compile(rf"class\s+\w+\s*\(({_IN_BRACKETS})\)")
 
 
-def _has_word(text: str, word: str) -> bool:
-    return (
-        word in text
-        and re.search(rf"{re.escape(word)}\b(?<!\w{re.escape(word)})", text) is not None
-    )
+class Import(NamedTuple):
+    level: int
+    module: str | None
+    """What follows `from` and its dots. None for a plain `import`."""
+    names: list[str]
+    words: list[str]
+    """The last part of each dotted name in it. `from .. import x` has an empty one."""
 
 
-class Texts(Modules):
-    def __init__(self, workspace: Workspace) -> None:
-        super().__init__(workspace)
-        self._words: dict[Path, frozenset[str]] = {}
-        self._holders: dict[str, list[Path]] = {}
-        self._searches: Counter[Path] = Counter()
-        self._bases: dict[Path, frozenset[str]] = {}
-        self._statements_in: dict[Path, list[_Statement]] = {}
-        self._starred: dict[Path, set[Path]] = {}
-        self._bound: dict[tuple[Path, bool], frozenset[str]] = {}
-        self._without: dict[tuple[str, bool], set[Path]] = {}
+class Text:
+    """One file, unparsed."""
 
-    def words(self, path: Path) -> frozenset[str]:
-        if path not in self._words:
-            self._words[path] = frozenset(map(sys.intern, words_of(self._workspace.text(path))))
-        return self._words[path]
+    def __init__(self, workspace: Workspace, path: Path) -> None:
+        self.path = path
+        self._workspace = workspace
+        self._searches = 0
 
-    def has_word(self, path: Path, word: str) -> bool:
-        """Splitting a text into words pays only once many have been looked for."""
-        if path not in self._words:
-            self._searches[path] += 1
-            if self._searches[path] < _SEARCHES_BEFORE_SPLITTING:
-                return _has_word(self._workspace.text(path), word)
-        return word in self.words(path)
+    def read(self) -> str:
+        return self._workspace.text(self.path)
 
-    def paths_with(self, text: str) -> list[Path]:
-        """The project's files that hold a piece of text."""
-        if text not in self._holders:
-            read = self._workspace.text
-            self._holders[text] = [path for path in self._workspace.paths() if text in read(path)]
-        return self._holders[text]
+    @cached_property
+    def words(self) -> frozenset[str]:
+        self._searches = _SEARCHES_BEFORE_SPLITTING
+        return frozenset(map(sys.intern, words_of(self.read())))
 
-    def bases(self, path: Path) -> frozenset[str]:
-        """The words in a file's lists of base classes."""
-        if path not in self._bases:
-            lists = _BASES.findall(self._workspace.text(path))
-            self._bases[path] = words_of(" ".join(lists))
-        return self._bases[path]
+    def has_word(self, word: str) -> bool:
+        """Look for a whole word. Splitting the text pays only once many have been looked for."""
+        self._searches += 1
+        if self._searches >= _SEARCHES_BEFORE_SPLITTING:
+            return word in self.words
+        text = self.read()
+        return word in text and bool(re.search(rf"{whole_word(word)}\b", text))
 
-    def may_bind(self, path: Path, name: str, to_code: bool) -> bool:
-        """False if neither a file nor any that it star-imports gives the name a value.
+    @cached_property
+    def bases(self) -> frozenset[str]:
+        """The words in its lists of base classes."""
+        return words_of(" ".join(_BASES.findall(self.read())))
 
-        With `to_code`, that has to be a class or a function.
-        """
-        without = self._without.setdefault((name, to_code), set())
-        found, queue = {path}, [path]
-        for file in () if path in without else queue:
-            if name in self._workspace.text(file) and name in self._bound_words(file, to_code):
-                return True
-            fresh = self._starred_by(file) - found - without
-            found |= fresh
-            queue += fresh
-        without |= found
-        return False
+    @cached_property
+    def imports(self) -> list[Import]:
+        text = self.read()
+        found = (
+            _parse_import(text[text.rfind("\n", 0, start) + 1 : start], match[1])
+            for match in _IMPORT.finditer(text)
+            for start in [match.start()]
+        )
+        return list(filter(None, found))
 
-    def _bound_words(self, path: Path, to_code: bool) -> frozenset[str]:
-        if (path, to_code) not in self._bound:
-            text = _DOCTEST.sub("", f"\n{self._workspace.text(path)}")
-            places = _DEFINITION.findall(text) + _FROM_LIST.findall(text)
-            if not to_code:
-                places += _ASSIGNED.findall(text) + _IMPORT.findall(text)
-            self._bound[path, to_code] = words_of(" ".join(places))
-        return self._bound[path, to_code]
+    @cached_property
+    def imported_words(self) -> set[str]:
+        return set[str]().union(*[statement.words for statement in self.imports])
 
-    def _starred_by(self, path: Path) -> set[Path]:
-        if path not in self._starred:
-            stars = ((m, level) for level, m, names in self._statements(path) if names == ["*"])
-            found = (self.resolve(path, module or "", level) for module, level in stars)
-            self._starred[path] = {file for file in found if file and file.suffix == ".py"}
-        return self._starred[path]
+    @cached_property
+    def code_names(self) -> frozenset[str]:
+        """The words that may name one of its classes or functions, imported ones included."""
+        return self._words_in(_DEFINITION, _FROM_LIST)
 
-    def _statements(self, path: Path) -> list[_Statement]:
-        if path not in self._statements_in:
-            found = self._statements_in[path] = []
-            text = self._workspace.text(path)
-            for match in _IMPORT.finditer(text):
-                head = text[text.rfind("\n", 0, match.start()) + 1 : match.start()]
-                origin = _FROM.match(head)
-                if origin or not head.strip():
-                    listed = _COMMENT.sub("", match[1]).strip("()").split(",")
-                    names = [words[0] for words in map(str.split, listed) if words]
-                    found.append((len(origin[1]), origin[2], names) if origin else (0, None, names))
-        return self._statements_in[path]
+    @cached_property
+    def bound_names(self) -> frozenset[str]:
+        """The words that it may give any value."""
+        return self._words_in(_DEFINITION, _FROM_LIST, _ASSIGNED, _IMPORT)
+
+    def _words_in(self, *patterns: re.Pattern[str]) -> frozenset[str]:
+        text = _DOCTEST.sub("", f"\n{self.read()}")
+        return words_of(" ".join(found for pattern in patterns for found in pattern.findall(text)))
+
+
+def whole_word(word: str) -> str:
+    """Return a pattern for a word that no letter precedes. A leading `\\b` is 20 times as slow."""
+    return rf"{re.escape(word)}(?<!\w{re.escape(word)})"
+
+
+@lru_cache(maxsize=4096)
+def _parse_import(before: str, after: str) -> Import | None:
+    """Read the text on either side of the word `import`. Most such lines occur in many files."""
+    origin = _FROM.match(before)
+    if before.strip() and not origin:
+        return None
+    listed = _COMMENT.sub("", after).strip("()").split(",")
+    names = [words[0] for words in map(str.split, listed) if words]
+    words = [name.rpartition(".")[2] for name in ([origin[2], *names] if origin else names)]
+    if origin:
+        return Import(len(origin[1]), origin[2], names, words)
+    return Import(0, None, names, words)

@@ -1,8 +1,10 @@
 """Which classes of other files can bring a file's code onto their forward path."""
 
 import ast
+from collections.abc import Iterable, Sequence
+from functools import cache
+from heapq import heappop, heappush
 from itertools import islice
-from pathlib import Path
 
 from dpfix.analysis import hints
 from dpfix.analysis.domain.facts import Summary
@@ -11,6 +13,7 @@ from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.libraries.modules.rnn import PACK
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Class, File
+from dpfix.analysis.project.texts import Text
 
 MAX_IN_A_CROWD = 4
 _MAKERS = torch_api.FACTORIES | torch_api.RANDOM_FACTORIES | torch_api.LEGACY_TYPES
@@ -20,7 +23,7 @@ _PLACERS = frozenset(
 
 
 def outside_classes(program: Analysis, file: File) -> list[Class]:
-    dependents = program.imports.dependents(file.path)
+    dependents = program.imports.dependent_texts(file.path)
     if not dependents:
         return []
     if program.imports.is_crowded(file.path):
@@ -31,12 +34,9 @@ def outside_classes(program: Analysis, file: File) -> list[Class]:
     while called or extended:
         functions: set[str] = set()
         known = len(found)
-        for path in dependents:
-            used, bases = (
-                called & program.imports.words(path),
-                extended & program.imports.bases(path),
-            )
-            if (used or bases) and (user := program.file(path)):
+        for text in dependents:
+            used, bases = called and called & text.words, extended and extended & text.bases
+            if (used or bases) and (user := program.file(text.path)):
                 more_functions, classes = _users_in(user, used, bases)
                 functions |= more_functions - seen
                 found.update(dict.fromkeys(classes))
@@ -45,12 +45,12 @@ def outside_classes(program: Analysis, file: File) -> list[Class]:
     return list(found)
 
 
-def _some_callers(program: Analysis, file: File, dependents: list[Path]) -> list[Class]:
+def _some_callers(program: Analysis, file: File, dependents: Sequence[Text]) -> list[Class]:
     """A sample of a crowd. A fault in what they call mostly shows from any of them."""
-    imports_any, defined = program.imports.imports_any, {node.name for node in file.definitions}
-    importers = [p for p in dependents if imports_any(p, defined) and program.imports.bases(p)]
+    defined = {node.name for node in file.definitions}
+    importers = [text for text in dependents if defined & text.imported_words and text.bases]
     called = _callable_from_outside(program, file) if importers else set()
-    paths = (path for path in importers if imports_any(path, called))
+    paths = (text.path for text in importers if called & text.imported_words)
     users = filter(None, map(program.file, paths))
     found = (
         cls for user in islice(users, MAX_IN_A_CROWD) for cls in _users_in(user, called, set())[1]
@@ -105,17 +105,24 @@ def _users_in(file: File, called: set[str], extended: set[str]) -> tuple[set[str
     """The functions and plain classes that use a name, and the classes that use or extend one."""
     aliases = (alias for alias, name in file.aliases.items() if name in called)
     using = set[int]().union(*map(file.definitions_with, (*called, *aliases)))
+    using.update(position for name in extended for position in file.heirs.get(name, ()))
     functions: set[str] = set()
     classes: list[Class] = []
-    bases = set(extended)
-    for position, node in enumerate(file.definitions):
+    ahead = sorted(using)
+    while ahead:
+        position = heappop(ahead)
+        node = file.definitions[position]
+        further: Iterable[int]
         if isinstance(node, ast.FunctionDef):
-            if position in using:
-                functions.add(node.name)
-                using |= file.definitions_with(node.name)
-        elif position in using or not bases.isdisjoint(map(syntax.last_name, node.bases)):
+            functions.add(node.name)
+            further = file.definitions_with(node.name)
+        else:
             classes.append(file.class_at(node, None))
-            bases.add(node.name)
+            further = file.heirs.get(node.name, ())
+        for later in further:
+            if later > position and later not in using:
+                using.add(later)
+                heappush(ahead, later)
     return functions, classes
 
 
@@ -152,5 +159,6 @@ def _places_tensors(file: File, code: ast.stmt) -> bool:
     return False
 
 
+@cache
 def _is_a_device_word(word: str) -> bool:
     return "cuda" in word or hints.looks_like_device(word)

@@ -320,10 +320,6 @@ def defaults_to_gpu(index: Index, file: File) -> bool:
     """Whether a file or one of its users makes a GPU the place for new tensors."""
 
     def search() -> bool:
-        # Nearly every file asks, and nearly none has the word.
-        users = (file.path, *index.imports.dependents(file.path))
-        if not any(index.may_mention(path, "set_default_") for path in users):
-            return False
         for other, call in index.calls(file, "set_default_tensor_type"):
             for given in call.args[:1]:
                 if str(other.dotted(given) or syntax.literal(given)).startswith("torch.cuda"):

@@ -270,10 +270,10 @@ def _combine_strays(found: list[Part], strays: list[Part], roots: tuple[Subject,
         origins = union(origins, tensor.origins)
     has_unknown = any(not tensor.origins for _, _, tensor in found)
     for _, _, tensor in found:
+        own = set(tensor.origins)
+        others = dict.fromkeys(origin for origin in origins if origin not in own)
         for origin in tensor.origins:
-            origin.peers += [
-                o for o in origins if o not in tensor.origins and o not in origin.peers
-            ]
+            origin.peers |= others
             origin.prefers_cpu |= has_unknown
     places = [tensor.place for _, _, tensor in strays]
     place = next((p for p in places if p is not Place.CPU), Place.CPU) if places else Place.UNKNOWN

@@ -201,7 +201,7 @@ def _meets_index(frame: Frame, node: ast.Subscript, tensor: Tensor, key: Value) 
             move.used_in.append(frame.function)
         if tensor.origins:
             for origin in part[2].origins:
-                origin.peers += [o for o in tensor.origins if o not in origin.peers]
+                origin.peers |= dict.fromkeys(tensor.origins)
         elif part[2].origins and part[2].place in (Place.FIXED, Place.CURRENT):
             meet(frame, node, part, [(node.value, tensor)], "required")
     if tensor.origins and any(t.rank != 0 for _, t in on_device):
