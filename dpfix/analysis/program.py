@@ -52,7 +52,7 @@ class Program(Analysis):
         self._setups: dict[tuple[Function | File, type[SetupRun], bool], Facts] = {}
 
     def with_source(self, source: SourceFile, *, after_fixes: bool = False) -> Program:
-        """The same project with one file replaced.
+        """Return the same project with one file replaced.
 
         `after_fixes` says that dpfix's own edits are the only change. They cannot bring a fault
         to a forward path that had nothing of interest, so those are not run again.
@@ -166,7 +166,7 @@ def _has_suspects(path: Summary) -> bool:
 
 
 def _uneventful(paths: list[Summary]) -> set[tuple[Path, str]]:
-    """The classes that have no suspect, and share no stray with a class that has."""
+    """Return the classes that have no suspect, and share no stray with a class that has."""
 
     def strays(path: Summary) -> Iterator[object]:
         return (

@@ -44,7 +44,7 @@ class Condition:
 
 
 def simple_tests(branch: Branch) -> Iterator[tuple[ast.expr, bool]]:
-    """The parts of a branch's tests whose outcome is known, without `not`, `and` and `or`."""
+    """Split a branch's tests at `not`, `and` and `or`, and yield the parts of known outcome."""
     for test, result in branch:
         if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
             yield from simple_tests(((test.operand, not result),))
@@ -79,7 +79,7 @@ def implies(branch: Branch, other: Branch) -> bool:
 
 
 def may_be_wrapped(value: Value) -> bool:
-    """As far as is known without looking for callers."""
+    """Tell whether a value may be a wrapper, without looking for callers."""
     if type(value) is Lazy and value.compute is None:
         value = force(value)
     if type(value) is Choice:
@@ -88,7 +88,7 @@ def may_be_wrapped(value: Value) -> bool:
 
 
 def narrowed(value: Value, branch: Branch, tests: TestValues) -> Value:
-    """The value without what cannot be there on this branch. An absent wrapper leaves its model."""
+    """Drop the options that a branch rules out. A wrapper that is ruled out leaves its model."""
     if not (branch and may_be_wrapped(value)):
         return value
     known = force(value)
@@ -112,7 +112,7 @@ def narrowed(value: Value, branch: Branch, tests: TestValues) -> Value:
 
 
 def value_on(attribute: Attribute, branch: Branch, tests: TestValues) -> Value:
-    """What an attribute holds on a branch of the run that assigns it."""
+    """Return what an attribute holds on a branch of the run that assigns it."""
     steps = attribute.assignments
     if len(steps) < 2 or steps[-1].late or not attribute.name.isidentifier():
         return narrowed(attribute.value, branch, tests)
@@ -150,7 +150,7 @@ def _condition(test: ast.expr, result: bool) -> Condition:
 
 
 def _subject(node: ast.expr) -> str:
-    """The outcome is unknown, so `opt.fp16` and `self.opt.fp16` are taken to be one setting."""
+    """Name what a test asks about. `opt.fp16` and `self.opt.fp16` count as one setting."""
     if isinstance(node, ast.Call) and not node.keywords:
         owner = syntax.last_name(getattr(node.func, "value", None)) if node.args else ""
         return f"{owner}.{_subject(node.func)}({', '.join(map(_subject, node.args))})"

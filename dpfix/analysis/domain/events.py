@@ -83,7 +83,7 @@ class Event:
         return self.name.rpartition(".")[2]
 
     def operand(self, parameter: str) -> Operand | None:
-        """What was passed for a parameter, by position or by keyword."""
+        """Return what was passed for a parameter, by position or by keyword."""
         given, position = self.arguments, self.signature.positions.get(parameter)
         if position is not None and position < len(given.positional):
             return given.positional[position]
@@ -94,7 +94,7 @@ class Event:
         return operand[1] if operand else UNKNOWN
 
     def constant(self, parameter: str, default: object = None) -> object:
-        """The constant that was passed, `default` if nothing was, and `...` if that is unknown."""
+        """Return the constant that was passed, `default` if nothing was, and `...` if unknown."""
         if operand := self.operand(parameter):
             return getattr(operand[1], "constant", ...)
         return ... if self.arguments.open_ended else default

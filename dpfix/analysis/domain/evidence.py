@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
+
 from dpfix.analysis.domain.base import Branch as Branch
 from dpfix.analysis.domain.base import Site
 
@@ -28,65 +30,40 @@ class Coverage:
         return bool(self._branches)
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Subject:
     """A forward argument, a part of one, or the result of code that cannot be read.
 
     Evidence may come after the place that needs it, so ask only once the run is over.
     """
 
-    __slots__ = (
-        "all_of",
-        "any_of",
-        "array_like",
-        "fields",
-        "from_caller",
-        "has_methods",
-        "has_parts",
-        "holds_text",
-        "in_arithmetic",
-        "is_number",
-        "is_unbatched",
-        "iterated",
-        "name",
-        "on_device",
-        "padded_at",
-        "position",
-        "stays_behind",
-        "tensor_on",
-    )
-
-    def __init__(
-        self,
-        name: str = "",
-        position: int | None = None,
-        any_of: tuple[Subject, ...] = (),
-        all_of: tuple[Subject, ...] = (),
-    ) -> None:
-        self.name = name
-        self.position = position
-        self.from_caller = position is not None
-        """It is an argument, or a part of one."""
-        self.any_of = any_of
-        self.all_of = all_of
-        self.tensor_on = Coverage()
-        self.array_like = False
-        self.in_arithmetic = False
-        self.is_number = False
-        self.on_device = False
-        """It meets a weight, or something that was moved to the model's device."""
-        self.stays_behind = False
-        """Forward moves it or reads it on the host, so callers may pass a CPU tensor."""
-        self.has_methods = False
-        """Forward calls a method that tensors lack."""
-        self.has_parts = False
-        """Forward indexes, unpacks or iterates over it."""
-        self.holds_text = False
-        self.is_unbatched = False
-        """It is used as an attention mask or an adjacency matrix, which have no batch dim."""
-        self.padded_at: Site | None = None
-        """As a tensor's dim 0: where its rows were padded to the longest in this replica."""
-        self.iterated: Site | None = None
-        self.fields: dict[str, tuple[Subject, Site]] = {}
+    name: str = ""
+    position: int | None = None
+    any_of: tuple[Subject, ...] = ()
+    """It is a tensor if one of these is."""
+    all_of: tuple[Subject, ...] = ()
+    """It is a tensor if all of these are."""
+    from_caller: bool = False
+    """It is an argument, or a part of one."""
+    tensor_on: Coverage = field(default_factory=Coverage)
+    array_like: bool = False
+    in_arithmetic: bool = False
+    is_number: bool = False
+    on_device: bool = False
+    """It meets a weight, or something that was moved to the model's device."""
+    stays_behind: bool = False
+    """Forward moves it or reads it on the host, so callers may pass a CPU tensor."""
+    has_methods: bool = False
+    """Forward calls a method that tensors lack."""
+    has_parts: bool = False
+    """Forward indexes, unpacks or iterates over it."""
+    holds_text: bool = False
+    is_unbatched: bool = False
+    """It is used as an attention mask or an adjacency matrix, which have no batch dim."""
+    padded_at: Site | None = None
+    """As a tensor's dim 0: where its rows were padded to the longest in this replica."""
+    iterated: Site | None = None
+    fields: dict[str, tuple[Subject, Site]] = field(default_factory=dict)
 
     def is_tensor(self, branch: Branch, seen: dict[Subject, bool] | None = None) -> bool:
         if self.tensor_on.covers(branch):
@@ -104,5 +81,5 @@ class Subject:
 
 
 def passes_through(branch: Branch, outer: Branch) -> bool:
-    """Whether every path to `branch` also takes `outer`."""
+    """Tell whether every path to `branch` also takes `outer`."""
     return branch[: len(outer)] == outer

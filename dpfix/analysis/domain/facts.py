@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TypeVar
 
 from dpfix.analysis.domain.conditions import TestValues
@@ -75,14 +76,14 @@ class Facts:
             self.events[event.name] = [event]
 
     def of(self, *names: str) -> list[Event]:
-        """The events with these names, such as `"torch.cat"` or `Happening.WRAPPED_CALL`."""
+        """Return the events with these names, such as `"torch.cat"` or `Happening.WRAPPED_CALL`."""
         found: list[Event] = []
         for name in names:
             found += self.events.get(name, ())
         return found
 
     def receivers(self, kind: type[Kind], name: str) -> list[tuple[Site, Kind]]:
-        """Where an event happened to a value of one kind, and that value."""
+        """Return the site and receiver of each event of this name whose receiver is a `kind`."""
         return [(e.site, e.receiver) for e in self.of(name) if isinstance(e.receiver, kind)]
 
     def has(self, *names: str) -> bool:
@@ -97,7 +98,7 @@ class Blueprint:
     facts: Facts
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Summary:
     """What a module's forward path does in a replica."""
 
@@ -107,7 +108,7 @@ class Summary:
     result: Value
     uses_weights: bool
 
-    @property
+    @cached_property
     def children(self) -> list[Class]:
         """The project's modules that it calls."""
         return [m.cls for _, m in self.facts.receivers(Module, Happening.MODULE_CALL) if m.cls]

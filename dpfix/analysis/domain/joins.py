@@ -29,7 +29,6 @@ T = TypeVar("T")
 
 MAX_OPTIONS = 40
 
-
 # A device that is a GPU on any path is treated as that GPU.
 _PRECEDENCE = [Place.FIXED, Place.UNKNOWN, Place.CURRENT, Place.INPUT, Place.MODEL, Place.CPU]
 
@@ -37,6 +36,8 @@ _PRECEDENCE = [Place.FIXED, Place.UNKNOWN, Place.CURRENT, Place.INPUT, Place.MOD
 def union(first: tuple[T, ...], second: tuple[T, ...]) -> tuple[T, ...]:
     if not first or first is second:
         return second
+    if len(second) == 1:
+        return first if second[0] in first else first + second
     return tuple(dict.fromkeys(first + second)) if second else first
 
 
@@ -83,7 +84,7 @@ def join(a: Value, b: Value) -> Value:
 
 
 def join_results(values: list[Value]) -> Value:
-    """Like `join_all`, but tuples of one length merge member by member."""
+    """Join as `join_all` does, but merge tuples of one length member by member."""
     first = values[0] if values else UNKNOWN
     tuples = [v for v in values if type(v) is Items and v.exact and v.kind == "tuple"]
     if len(values) > 1 and len(tuples) == len(values) and isinstance(first, Items):
@@ -141,7 +142,7 @@ def _join_sources(a: Plain, b: Plain) -> Value | None:
 
 
 def distinct(choice: Choice) -> list[Value]:
-    """One option of each kind, as layers of one class behave alike."""
+    """Keep one option of each kind, as layers of one class behave alike."""
     found: dict[object, Value] = {}
     for option in choice.options:
         inner = option.value if type(option) is Stale else option

@@ -67,20 +67,10 @@ class Plain(Value):
 
 
 NONE = Plain("none", None)
-
-
 NUMBER = Plain("number")
-
-
 TEXT = Plain("text")
-
-
 SIZE = Plain("size")
-
-
 DTYPE = Plain("dtype")
-
-
 DATA = Plain("data")
 
 
@@ -115,16 +105,7 @@ class Axis:
     dim: int
 
 
-Tag = Literal[
-    "",
-    "parameter",
-    "buffer",
-    "trainable",
-    "packed",
-    "hidden",
-    "longest",
-    "distribution",
-]
+Tag = Literal["", "parameter", "buffer", "trainable", "packed", "hidden", "longest", "distribution"]
 
 
 @dataclass(slots=True, eq=False)
@@ -153,7 +134,7 @@ class Tensor(Value):
     """How it was computed. `queries/computation.py` reads these."""
 
     def derived(self, rank: int | None = None, keeps_dims: bool = False) -> Tensor:
-        """The result of an operation on this tensor alone."""
+        """Return the result of an operation on this tensor alone."""
         return Tensor(
             self.place,
             self.subject,
@@ -253,17 +234,24 @@ Step: TypeAlias = "Event | Returned | Gathered | Tensor | tuple[Value, ...] | No
 such a step that keeps the shape, or the values on different paths."""
 
 
+Kind = Literal["list", "tuple", "set", "dict", "iterator"]
+
+
 @dataclass(slots=True, eq=False)
 class Items(Value):
     """A list, tuple, set or dict. With `exact`, `members` is its content in order."""
 
-    kind: Literal["list", "tuple", "set", "dict", "iterator"]
+    kind: Kind
     members: list[Value]
     exact: bool = False
     keys: list[Value] = field(default_factory=list)
     parameters_of: Module | None = None
     head: int = 0
     """Without `exact`, how many of a tuple's first members are in their places all the same."""
+
+    def holding(self, members: list[Value]) -> Items:
+        """Return a container of the same form, with other members."""
+        return Items(self.kind, members, self.exact, list(self.keys), head=self.head)
 
 
 @dataclass(slots=True, eq=False)
@@ -288,6 +276,11 @@ class Attribute:
     registered_on: Coverage = field(default_factory=Coverage)
     registered: bool = False
     """It is a buffer or a Parameter, whatever its value looks like."""
+
+    @property
+    def defined(self) -> Site | None:
+        """Where it is first assigned."""
+        return self.assignments[0].site if self.assignments else None
 
 
 @dataclass(slots=True, eq=False)
@@ -460,7 +453,7 @@ def options(value: Value) -> tuple[Value, ...]:
 
 
 def leaves(value: Value, depth: int = 4) -> Iterable[Value]:
-    """Everything inside nested containers and choices."""
+    """Return everything inside nested containers and choices."""
     if type(value) is Items:
         return _leaves_of(value.members, depth)
     return _leaves_of(value.options, depth) if type(value) is Choice else (value,)
@@ -489,12 +482,12 @@ def tensors_in(value: Value) -> list[Tensor]:
 
 
 def constant_of(value: Value) -> object:
-    """The constant that a value is, or `...`."""
+    """Return the constant that a value is, or `...`."""
     return value.constant if type(value) is Plain else ...
 
 
 def stored_constant(value: Value) -> object:
-    """Like `constant_of`, but looks up what was stored or passed. Other code may change that."""
+    """Return a constant, also one that was stored or passed. Other code may change those."""
     found = [
         stored_constant(option.source)
         if type(option) is Plain and option.constant is ... and option.source
@@ -517,9 +510,7 @@ def any_wrappers_in(value: Value) -> list[Wrapper | Distributed]:
 
 
 def shared(value: Value) -> Value:
-    """A value of another run's, safe to change and to branch on."""
+    """Copy another run's value, so that it is safe to change and to branch on."""
     if type(value) is Items:
-        return Items(
-            value.kind, list(value.members), value.exact, list(value.keys), head=value.head
-        )
+        return value.holding(list(value.members))
     return Plain("none") if is_none(value) else value

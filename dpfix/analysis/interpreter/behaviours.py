@@ -34,7 +34,7 @@ class Behaviour(dict[type, Handling]):
         return register
 
     def of_choices_with(self, *kinds: type) -> Callable[[Specific], Specific]:
-        """For a function that gets a whole `Choice`. By returning None it leaves each option be."""
+        """Register a function that gets a whole `Choice`. With None, each option is tried."""
 
         def register(function: Any) -> Any:
             self.choices.update(dict.fromkeys(kinds, function))
@@ -57,7 +57,7 @@ def _nothing(*ignored: Any) -> None:
 
 
 def call_attribute(frame: Frame, node: ast.Attribute, owner: Value, arguments: Arguments) -> Value:
-    """A method that has no meaning of its own: the attribute is read, and then called."""
+    """Call a method that has no model: read the attribute, and then call that."""
     return call_value(frame, get_attribute(frame, node, owner, node.attr), arguments)
 
 
@@ -112,12 +112,12 @@ def call_method(frame: Frame, node: ast.Attribute, owner: Value, arguments: Argu
 
 
 def element(frame: Frame, node: ast.expr, value: Value) -> Value:
-    """Any one of the things that iterating over a value gives."""
+    """Return any one of the things that iterating over a value gives."""
     return ELEMENT[type(value)](frame, node, value)
 
 
 def unpack(frame: Frame, node: ast.expr, value: Value, names: list[str]) -> list[Value]:
-    """The values of `a, b, ... = value`."""
+    """Return the values of `a, b, ... = value`."""
     return UNPACK[type(value)](frame, node, value, names)
 
 

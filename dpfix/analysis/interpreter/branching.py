@@ -19,7 +19,7 @@ def evaluate_test(frame: Frame, test: ast.expr) -> Value:
 
 
 def outcome(frame: Frame, test: ast.expr, when_true: Side, when_false: Side) -> bool | None:
-    """Evaluates a test, and gives its result where only one side needs to be followed."""
+    """Evaluate a test, and return its result if only one side needs to be followed."""
     value = evaluate_test(frame, test)
     if type(value) is TypeTest and value.is_complete and not (value.passing and value.failing):
         return bool(value.passing)
@@ -27,7 +27,7 @@ def outcome(frame: Frame, test: ast.expr, when_true: Side, when_false: Side) -> 
 
 
 def take_side(frame: Frame, outer: Branch, test: ast.expr, result: bool) -> None:
-    """Continues on one side of a test. It may change the frame's names, so copy those first."""
+    """Continue on one side of a test. It may change the frame's names, so copy those first."""
     frame.branch = (*outer, (test, result))
     run = frame.run
     is_compound = type(test) in (ast.BoolOp, ast.UnaryOp)

@@ -40,7 +40,7 @@ def _element_of_choice(frame: Frame, node: ast.expr, choice: Choice) -> Value:
 
 
 def loop_over(frame: Frame, node: ast.expr, value: Value) -> Value:
-    """The variable of a `for` statement or a comprehension."""
+    """Return the value of the variable of a `for` statement or a comprehension."""
     LOOP[type(value)](frame, node, value)
     return element(frame, node, value)
 
@@ -72,17 +72,14 @@ def item_of(node: ast.Subscript, items: Items, key: Value) -> Value:
     if items.kind == "dict" and constant is not ...:
         pairs = zip(items.keys, items.members, strict=True)
         return join_all(value for held, value in pairs if constant_of(held) in (constant, ...))
-    if (
-        items.exact
-        and type(constant) is int
-        and -len(items.members) <= constant < len(items.members)
-    ):
+    length = len(items.members)
+    if items.exact and type(constant) is int and -length <= constant < length:
         return items.members[constant]
     return join_all(items.members)
 
 
 def _in_place(value: Value) -> int:
-    """How many of a tuple's first members are known."""
+    """Count how many of a tuple's first members are known."""
     if type(value) is not Items or value.kind != "tuple":
         return 0
     return len(value.members) if value.exact else value.head
@@ -132,14 +129,8 @@ def items_method(frame: Frame, items: Items, name: str, arguments: Arguments) ->
     if name in ("append", "add", "appendleft"):
         add_member(items, arguments.first)
     elif name in ("insert", "setdefault"):
-        add_member(
-            items,
-            arguments.positional[1][1] if arguments.positional[1:] else UNKNOWN,
-            arguments.first,
-        )
-    elif name == "extend":
-        extend(frame, node, items, arguments.first)
-    elif name == "update":
+        add_member(items, arguments.rest().first, arguments.first)
+    elif name in ("extend", "update"):
         extend(frame, node, items, arguments.first)
         for keyword, (_, value) in arguments.named.items():
             add_member(items, value, Plain("text", keyword))

@@ -11,6 +11,7 @@ from dpfix.analysis.domain.values import (
     NUMBER,
     UNKNOWN,
     Items,
+    Kind,
     Lazy,
     Plain,
     Routine,
@@ -39,6 +40,7 @@ from dpfix.analysis.project.syntax import Located
 
 EXPRESSIONS[ast.Name] = look_up
 
+_KINDS: dict[type, Kind] = {ast.Tuple: "tuple", ast.List: "list", ast.Set: "set"}
 _MOST_MEMBERS = 64
 _SHORT_STRING = 8
 """Only such a string may name a device, and a finding then says where it stands."""
@@ -98,9 +100,8 @@ def arithmetic(
         return plain_arithmetic(left, right)
     if type(left) is Items or type(right) is Items:
         return combine_sequences(frame, operator, first, second)
-    result = ARITHMETIC[type(left)](frame, node, operator, first, second) or ARITHMETIC[
-        type(right)
-    ](frame, node, operator, first, second)
+    result = ARITHMETIC[type(left)](frame, node, operator, first, second)
+    result = result or ARITHMETIC[type(right)](frame, node, operator, first, second)
     if result is None and Lazy in (type(left), type(right)):
         return _deferred(frame, node, operator, first, second)
     return result or UNKNOWN
@@ -109,7 +110,7 @@ def arithmetic(
 def _deferred(
     frame: Frame, node: Located, operator: ast.operator, first: Operand, second: Operand
 ) -> Lazy:
-    """Most arithmetic on what callers supply gives a size, whose value nothing needs."""
+    """Put off arithmetic on what callers supply. Mostly it gives a size that nothing needs."""
 
     def compute() -> Value:
         left, right = force(first[1]), force(second[1])
@@ -147,10 +148,9 @@ def _compare(frame: Frame, node: ast.Compare) -> Value:
     if asks_identity and right is NONE:
         known = left is NONE or IS_NONE[type(left)](frame, node.left, left)
         return NUMBER if known is None else TRUE if known == isinstance(operator, ast.Is) else FALSE
-    if result := COMPARE[type(left)](frame, node, *operands) or COMPARE[type(right)](
-        frame, node, *operands
-    ):
-        return result
+    for side in (left, right):
+        if result := COMPARE[type(side)](frame, node, *operands):
+            return result
     is_plain = type(left) is Plain and left.kind != "array"
     return NUMBER if is_plain or asks_identity else UNKNOWN
 
@@ -189,11 +189,7 @@ def _conditional(frame: Frame, node: ast.IfExp) -> Value:
 
 @handles(ast.Tuple, ast.List, ast.Set)
 def _sequence(frame: Frame, node: ast.Tuple | ast.List | ast.Set) -> Value:
-    items = Items(
-        "tuple" if type(node) is ast.Tuple else "list" if type(node) is ast.List else "set",
-        [],
-        True,
-    )
+    items = Items(_KINDS[type(node)], [], exact=True)
     for part in node.elts:
         if type(part) is ast.Starred:
             extend(frame, part, items, frame.eval(part.value))
@@ -236,9 +232,7 @@ def _comprehension(
     if isinstance(node, ast.DictComp):
         items = Items("dict", [frame.eval(node.value)], keys=[frame.eval(node.key)])
     else:
-        items = Items(
-            "list" if isinstance(node, ast.ListComp) else "iterator", [frame.eval(node.elt)]
-        )
+        items = Items("list" if type(node) is ast.ListComp else "iterator", [frame.eval(node.elt)])
     frame.names, frame.branch = outer_names, outer_branch
     return items
 

@@ -45,7 +45,7 @@ STATEMENTS: dict[type[ast.AST], Callable[[Frame, Any], bool | None]] = dict.from
 
 
 def handles(*node_types: type[ast.AST]) -> Callable[[Handler], Handler]:
-    """Registers the meaning of a node. A statement's handler returns True if control leaves."""
+    """Register the meaning of a node. A statement's handler returns True if control leaves."""
 
     def register(handler: Handler) -> Handler:
         for node_type in node_types:
@@ -145,60 +145,60 @@ class Run:
     snapshots: list[tuple[Frame, Site]] = field(default_factory=list)
 
     def read_shared(self, frame: Frame, node: ast.expr, attribute: Attribute) -> Value:
-        """A global, a class attribute or an enclosing function's variable."""
+        """Read a global, a class attribute or an enclosing function's variable."""
         return shared(attribute.value)
 
     def as_seen(self, frame: Frame, node: ast.expr | ast.arg, value: Value) -> Value:
-        """The value, with what a real run has shown about it."""
+        """Add to a value what a real run has shown about it."""
         return value
 
     def unknown_result(self, frame: Frame, operands: Sequence[Operand]) -> Value:
-        """What code that is not followed makes of these values."""
+        """Return what code that is not followed makes of these values."""
         return UNKNOWN
 
     def call_unknown(self, frame: Frame, arguments: Arguments) -> Value:
         return UNKNOWN
 
     def construct(self, frame: Frame, cls: Class, arguments: Arguments) -> Value | None:
-        """An instance of a class that extends a library's, or None for an ordinary one."""
+        """Build an instance of a class that extends a library's. Return None for any other."""
         return None
 
     def call_inherited(self, frame: Frame, owner: Value, name: str, arguments: Arguments) -> Value:
-        """`super().name(...)`, where no class of the project has that method."""
+        """Call `super().name(...)`, where no class of the project has that method."""
         return UNKNOWN
 
     def pass_argument(self, frame: Frame, call: ast.Call, operand: Operand) -> Value:
         return operand[1]
 
     def follows(self, frame: Frame, routine: Routine, arguments: Arguments) -> bool:
-        """Whether a call could matter at all."""
+        """Tell whether a call is worth interpreting."""
         return True
 
     def enter(
         self, frame: Frame, callee: Frame, arguments: Arguments, run: Callable[[], Value]
     ) -> Value:
-        """Surrounds the interpretation of a call."""
+        """Interpret a call by calling `run`. A subclass may act before it, after it, or instead."""
         return run()
 
     def summarise(self, frame: Frame, bound: Names, earlier: tuple[Names, Value]) -> Value | None:
-        """A call's result from that of an earlier one, or None if running it could show more."""
+        """Derive a call's result from an earlier one's. None if running it could show more."""
         return None
 
     def side_taken(self, frame: Frame, test: ast.expr, sides: tuple[Side, Side]) -> bool | None:
-        """The outcome of a test that has been evaluated, or None to follow both sides."""
+        """Return the outcome of a test that has been evaluated, or None to follow both sides."""
         return None
 
     def choose(self, node: ast.IfExp, values: list[Value]) -> Value:
         return join_all(values)
 
     def merged(self, frame: Frame, first: Names, second: Names) -> None:
-        """Follows the joining of two sides' variables into the frame's."""
+        """React to the joining of two sides' variables into the frame's."""
 
     def assigned(self, frame: Frame, node: ast.Assign, value: Value) -> None:
-        """Precedes the storing of a value."""
+        """React to an assignment, just before the value is stored."""
 
     def loop(self, frame: Frame, run_body: Callable[[], None]) -> None:
-        """A loop is taken to run at least once."""
+        """Run a loop's body. It is taken to run at least once."""
         run_body()
 
 
@@ -227,7 +227,7 @@ class Frame:
         return EXPRESSIONS[type(node)](self, node)
 
     def execute(self, body: list[ast.stmt]) -> bool:
-        """Runs statements, and tells whether control always leaves them early."""
+        """Run statements, and tell whether control always leaves them early."""
         for statement in body:  # noqa: SIM110 - a generator would slow every block down
             if STATEMENTS[type(statement)](self, statement):
                 return True
@@ -240,7 +240,7 @@ class Frame:
         self.run.facts.add(Event(name, self.site(node), receiver, result=result))
 
     def snapshot(self, node: Located) -> Site:
-        """A site that also knows the names in scope, so that a fix there can find an anchor."""
+        """Make a site that also knows the names in scope, for a fix that needs an anchor there."""
         names = self.names.copy()
         for name in self.maybe_unbound:
             names.pop(name, None)

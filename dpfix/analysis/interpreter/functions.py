@@ -23,7 +23,7 @@ def bind(
     receiver: Value | None,
     closure: Closure | None = None,
 ) -> dict[str, Value]:
-    """The value of each parameter in one call."""
+    """Return the value of each parameter in one call."""
     run, signature = frame.run, function.node.args
     values = [receiver] if receiver is not None and function.positional else []
     for given in arguments.positional:
@@ -67,9 +67,8 @@ def call_routine(frame: Frame, routine: Routine, arguments: Arguments) -> Value:
         if run.repeats >= EXACT_REPEATS and (summary := run.summarise(frame, bound, earlier)):
             return summary
         if run.repeats >= MAX_REPEATS:
-            return _give_up(
-                frame, routine, arguments, f"it comes after {MAX_REPEATS:,} other calls"
-            )
+            reason = f"it comes after {MAX_REPEATS:,} other calls"
+            return _give_up(frame, routine, arguments, reason)
         run.repeats += 1
     site = frame.snapshot(arguments.node) if run.in_replica else frame.site(arguments.node)
     callee = Frame(run, function.file, function, dict(bound), frame.branch, site, routine.closure)
@@ -103,7 +102,7 @@ def read_property(frame: Frame, node: ast.expr, function: Function, receiver: Va
 
 
 def run_body(frame: Frame) -> Value:
-    """Interprets the frame's function and gives what it returns."""
+    """Interpret the frame's function, and return its result."""
     run, function = frame.run, frame.function
     assert function
     run.facts.entered.setdefault(function, run.assignments)

@@ -29,7 +29,7 @@ _DECLARED = {External, Type, Routine, Namespace}
 
 
 def look_up(frame: Frame, node: ast.Name) -> Value:
-    """A name that is not one of the frame's own."""
+    """Resolve a name that is not one of the frame's own."""
     name, run, scope = node.id, frame.run, frame.closure
     while scope:
         if name in scope.names:
@@ -50,7 +50,7 @@ def look_up(frame: Frame, node: ast.Name) -> Value:
 
 
 def from_outside(frame: Frame, node: ast.expr, name: str, value: Value, file: File | None) -> Value:
-    """A global or enclosing variable, which every replica shares."""
+    """Read a global or enclosing variable, which every replica shares."""
     if type(value) in _DECLARED and not (type(value) is External and value.may_be_a_device):
         return value
     if not frame.run.in_replica:
@@ -64,7 +64,7 @@ def from_outside(frame: Frame, node: ast.expr, name: str, value: Value, file: Fi
 
 
 def global_value(run: Run, file: File, name: str, before: int | None = None) -> Value:
-    """The value of a top-level name, once the file has run or just `before` a line."""
+    """Return the value of a top-level name, once the file has run or just `before` a line."""
     bindings = file.bindings.get(name, [])
     if before is not None and bindings and bindings[-1].statement.lineno >= before:
         earlier = [binding for binding in bindings if binding.statement.lineno < before]
@@ -86,11 +86,7 @@ def _evaluate(run: Run, file: File, name: str, bindings: list[Binding]) -> Value
         and (path := run.program.imports.resolve(file.path, star.module or "", star.level))
         and run.program.may_bind(path, name, to_code=True)
     ]
-    if (
-        later_stars
-        and (starred := _from_stars(run, file, name, later_stars))
-        and type(starred) in (Type, Routine)
-    ):
+    if isinstance(starred := _from_stars(run, file, name, later_stars), Type | Routine):
         return starred
     last = max((i for i, binding in enumerate(bindings) if not binding.conditional), default=0)
     value: Value | None = None
@@ -132,22 +128,23 @@ def _from_stars(run: Run, file: File, name: str, stars: list[ast.ImportFrom]) ->
             continue
         if path and (origin := run.program.file(path)):
             value = global_value(run, origin, name)
-            if value is not UNKNOWN and not getattr(value, "name", "").startswith("builtins."):
+            if _is_defined(value):
                 return value
-        elif (
-            statement.module in CLASS_PACKAGES
-            and name[0].isupper()
-            and name not in CONVENTIONAL_NAMES
-        ):
-            return external(f"{statement.module}.{name}")
+        elif statement.module in CLASS_PACKAGES:
+            if name[0].isupper() and name not in CONVENTIONAL_NAMES:
+                return external(f"{statement.module}.{name}")
     return None
+
+
+def _is_defined(value: Value) -> bool:
+    is_a_builtin = type(value) is External and value.name.startswith("builtins.")
+    return value is not UNKNOWN and not is_a_builtin
 
 
 def _unbound(run: Run, file: File, name: str) -> Value:
     is_pythons = hasattr(builtins, name) or name.startswith("__")
-    if starred := _from_stars(
-        run, file, name, _real_stars(file) if is_pythons else file.star_imports
-    ):
+    stars = _real_stars(file) if is_pythons else file.star_imports
+    if starred := _from_stars(run, file, name, stars):
         return starred
     if not hasattr(builtins, name) and (
         hints.looks_like_device(name) or _global_stores(file, name)
@@ -172,14 +169,11 @@ def imported(
 
 
 def module_member(run: Run, path: Path, name: str) -> Value:
-    """`module.name`, for a module of the project."""
+    """Resolve `module.name`, for a module of the project."""
     file = run.program.file(path)
     submodule = run.program.imports.member(path, name)
     if file and (name in file.bindings or not submodule):
-        value = global_value(run, file, name)
-        if value is not UNKNOWN and not (
-            type(value) is External and value.name.startswith("builtins.")
-        ):
+        if _is_defined(value := global_value(run, file, name)):
             return value
     return Namespace(submodule) if submodule else UNKNOWN
 
@@ -206,7 +200,7 @@ def _is_this_module(node: ast.expr) -> bool:
 
 
 def _global_stores(file: File, name: str) -> list[ast.expr]:
-    """What functions assign to a name, after declaring it `global`."""
+    """Return what functions assign to a name, after declaring it `global`."""
     return [
         mention.parent.value
         for mention in (file.mentions(name) if name in file.global_words else ())

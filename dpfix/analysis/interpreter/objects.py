@@ -67,7 +67,7 @@ def _of_choice(frame: Frame, node: ast.expr, owner: Choice, name: str) -> Value:
 
 
 def is_property(frame: Frame, cls: Class, name: str) -> bool:
-    """A property comes before the instance's own attribute, and any other method after it."""
+    """Tell whether a name is a property, which hides the instance's own attribute."""
     method = frame.run.program.lineage(cls).method(name)
     return method is not None and method.is_property
 
@@ -125,7 +125,7 @@ def record_assignment(frame: Frame, node: Located, attribute: Attribute, value: 
 
 
 def _after_assignment(frame: Frame, attribute: Attribute, value: Value) -> Value:
-    """The value joined with those of the earlier assignments that it does not overwrite."""
+    """Join a value with those of the earlier assignments that it does not overwrite."""
     earlier, branch = attribute.assignments, frame.branch
     if not earlier:
         return value

@@ -77,7 +77,7 @@ def _unpack(frame: Frame, node: ast.expr, value: Plain, names: list[str]) -> lis
 
 
 def size_along(shape: Plain, dim: object) -> Value:
-    """`x.shape[dim]`, which knows it if it counts the rows of the batch."""
+    """Return `x.shape[dim]`, marked as `rows` if that is the batch's dim."""
     if shape.kind != "size":
         return TEXT if shape.kind == "text" else DATA
     axis = getattr(shape.source, "axis", None)
@@ -99,7 +99,7 @@ def plain_arithmetic(left: Plain, right: Plain) -> Value:
 
 
 def formatted(frame: Frame, node: ast.expr, template: Plain, fields: list[Value]) -> Value:
-    """`"layer%d" % n` and the like."""
+    """Return the string that `"layer%d" % n` or the like gives."""
     values = [leaf for field in fields for leaf in leaves(field)]
     if frame.run.facts.has(Happening.WRAPPED_CALL):
         frame.note(Happening.FORMAT, node, Items("tuple", fields), template)

@@ -78,7 +78,7 @@ def _assert(frame: Frame, node: ast.Assert) -> None:
 
 
 def _evaluate_aside(frame: Frame, test: ast.expr, message: ast.expr) -> None:
-    """A message is only built on the way out, so it proves nothing about the code that follows."""
+    """Evaluate an assertion's message on its own branch, as no code runs after it."""
     names, outer = frame.names, frame.branch
     frame.names = names.copy()
     take_side(frame, outer, test, False)
@@ -123,7 +123,7 @@ def _if(frame: Frame, node: ast.If) -> bool:
 
 
 def _follow_one_side(frame: Frame, node: ast.If, known: bool) -> bool:
-    """Other callers, or a machine with no GPU, take the other side and bind other names."""
+    """Run one side. Its new names may be unbound, as other callers take the other side."""
     outer, bound = frame.branch, set(frame.names)
     frame.branch = (*outer, (node.test, known))
     left = frame.execute(node.body if known else node.orelse)

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
+from typing import TypeVar
 
 from dpfix.analysis.domain.events import Arguments, Event, Signature
 from dpfix.analysis.domain.values import UNKNOWN, Value
 from dpfix.analysis.interpreter.frame import Frame
 
+Kind = TypeVar("Kind", bound=Value)
 Model = Callable[[Frame, Event], Value | None]
 """Gives a call's result, or None if it knows nothing about this call after all."""
 
@@ -26,7 +28,7 @@ _MODELS: dict[str, _Entry] = {}
 
 
 def models(*names: str, signature: str = "", with_names: bool = False) -> Callable[[Model], Model]:
-    """Registers what calling these dotted names does. See `Signature` for its notation.
+    """Register what calling these dotted names does. See `Signature` for its notation.
 
     `package.*` covers the package's other functions, and `package.**` its subpackages' too.
     `with_names` keeps the local names at the call, for a fix that has to write code there.
@@ -42,8 +44,32 @@ def models(*names: str, signature: str = "", with_names: bool = False) -> Callab
     return register
 
 
+def returns(result: Value, *names: str, signature: str = "") -> None:
+    """Register functions that always give one value, and have no effect that matters."""
+    models(*names, signature=signature)(lambda frame, call: result)
+
+
+def method_models(
+    kind: type[Kind], owner: str, names: Iterable[str], signature: str = ""
+) -> Callable[[Callable[[Frame, Event, Kind], Value | None]], Model]:
+    """Register what these methods of `owner` do. The model also gets the receiver, a `kind`."""
+
+    def register(meaning: Callable[[Frame, Event, Kind], Value | None]) -> Model:
+        @models(*within(owner, names), signature=signature)
+        def model(frame: Frame, call: Event) -> Value | None:
+            return meaning(frame, call, call.receiver) if type(call.receiver) is kind else None
+
+        return model
+
+    return register
+
+
+def has_own_model(name: str) -> bool:
+    return name in _MODELS
+
+
 def within(package: str, names: Iterable[str]) -> list[str]:
-    """`within("torch", "cat stack")` is `["torch.cat", "torch.stack"]`."""
+    """Qualify names: `within("torch", "cat stack")` is `["torch.cat", "torch.stack"]`."""
     return [f"{package}.{name}" for name in (names.split() if isinstance(names, str) else names)]
 
 

@@ -37,7 +37,7 @@ class Index:
         self._answers: dict[Hashable, Any] = {}
 
     def remember(self, key: Hashable, compute: Callable[[], T], meanwhile: T | None = None) -> T:
-        """Computes an answer once. A question that leads back to itself gets `meanwhile`."""
+        """Compute an answer once. A question that leads back to itself gets `meanwhile`."""
         if key not in self._answers:
             self._answers[key] = meanwhile
             try:
@@ -68,18 +68,18 @@ class Index:
         return File(source, self.workspace.observed.values_in(source))
 
     def definition(self, seen: Definition) -> Class | Function | None:
-        """The project's class or function that a run has named."""
+        """Find the project's class or function that a real run has named."""
         file = self.file(Path(seen.path)) if seen.path else None
         if file is None:
             return None
         return self.remember(("definition", seen), lambda: file.defined_as(seen.name))
 
     def is_time_major(self, cls: Class | None) -> bool:
-        """Whether a run is to try a model with its batch in dim 1."""
+        """Tell whether `verify --repair` is trying a model with its batch in dim 1."""
         return cls is not None and cls in map(self.definition, self.workspace.observed.time_major)
 
     def is_library_to(self, file: File, function: Function) -> bool:
-        """Whether a function belongs to a framework within the project, which is not read."""
+        """Tell whether a function belongs to a framework within the project, which is not read."""
         home = function.file
         if home is file:
             return False
@@ -92,12 +92,12 @@ class Index:
         return word in self.text(path)
 
     def paths_with(self, word: str) -> list[Path]:
-        """The files of the whole project that may mention a word."""
+        """Return the files of the whole project that may mention a word."""
         replaced = (path for path, source in self._replaced.items() if word in source.text)
         return sorted({*self.imports.paths_with(word), *replaced})
 
     def aliases(self, name: str) -> set[str]:
-        """What `import ... as` calls something anywhere. Other files may import it by that name."""
+        """Return the names that `import ... as` gives something in any file of the project."""
 
         def find() -> set[str]:
             renaming = re.compile(rf"{whole_word(name)}[\s\\]+as\b")
@@ -114,13 +114,13 @@ class Index:
         return (is_added and not to_code) or self.imports.may_bind(path, name, to_code)
 
     def text(self, path: Path) -> str:
-        """With the fixes that have been made so far."""
+        """Return a file's text, with the fixes that have been made so far."""
         file = self._files.get(path)
         source = file.source if file else self._replaced.get(path)
         return source.text if source else self.workspace.text(path)
 
     def references(self, file: File, *names: str, nearby: bool = False) -> Iterator[Reference]:
-        """Every name or attribute with one of these spellings, in a file's users."""
+        """Yield every name or attribute with one of these spellings, in a file's users."""
         for name in names:
             for other in self._files_with(file, name, nearby):
                 yield from ((other, mention) for mention in other.references(name))
@@ -132,7 +132,7 @@ class Index:
         return ((other, mention.call) for other, mention in found if mention.call)
 
     def names_ending(self, file: File, suffix: str) -> list[str]:
-        """Candidates for `references`, from the text of a file's users."""
+        """Return the words with a suffix in a file's users, as candidates for `references`."""
         users = (file.path, *self.imports.dependents(file.path))
         words = (self.imports.words(path) for path in users if self.may_mention(path, suffix))
         return sorted(
@@ -140,7 +140,7 @@ class Index:
         )
 
     def strings(self, file: File, word: str) -> Iterator[Reference]:
-        """The string constants with a word in them, in a file's users."""
+        """Yield the string constants with a word in them, in a file's users."""
         for other in self._files_with(file, word, nearby=False):
             yield from ((other, string) for string in syntax.strings(other.source, word))
 
@@ -154,7 +154,7 @@ class Index:
         return self.remember(("strings", file, text), find)
 
     def users(self, file: File, word: str) -> Iterator[File]:
-        """Those of a file's users that have a word."""
+        """Yield those of a file's users that have a word."""
         return self._files_with(file, word, nearby=False)
 
     def _files_with(self, file: File, word: str, nearby: bool) -> Iterator[File]:

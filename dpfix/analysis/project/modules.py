@@ -19,7 +19,7 @@ class Modules:
         self._resolved: dict[tuple[str, str, int], Path | None] = {}
 
     def resolve(self, importer: Path, name: str, level: int = 0) -> Path | None:
-        """The file or package folder that `name` means in `importer`, if the project has it."""
+        """Find the project's file or package folder that `name` means in `importer`."""
         if not level and name.partition(".")[0] in _NEVER_LOCAL:
             return None
         key = (os.path.dirname(importer), name, level)
@@ -28,7 +28,7 @@ class Modules:
         return self._resolved[key]
 
     def member(self, package: Path, name: str) -> Path | None:
-        """A package's submodule."""
+        """Find a package's submodule."""
         folder = str(package).removesuffix(_INITIALISER)
         return self._modules.get(f"{folder}{os.sep}{name}")
 

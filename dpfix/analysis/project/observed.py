@@ -51,7 +51,7 @@ class Observed:
         }
 
     def strays_in(self, source: SourceFile) -> Iterator[tuple[ast.expr, StrayOperand]]:
-        """An edit to its statement ends what is known about an operand."""
+        """Yield the operands that a run saw on the wrong device, in unedited statements."""
         strays = [stray for stray in self._strays if stray.holder.path == str(source.path)]
         for node, spot in spots_in(str(source.path), source.tree).items() if strays else ():
             yield from ((expressions_in(node)[s.position], s) for s in strays if s.holder == spot)

@@ -22,8 +22,6 @@ CONVENTIONAL_NAMES = {
     "np": "numpy",
     "Variable": "torch.autograd.Variable",
 }
-
-
 _CANONICAL = [
     (re.compile(r"^torch\.nn\.modules\.(?:[a-z_]+\.)?"), "torch.nn."),
     (
@@ -38,7 +36,7 @@ _CANONICAL = [
 
 @cache
 def canonical(name: str) -> str:
-    """The one spelling that dpfix uses for something torch exports in several places."""
+    """Return the one spelling that dpfix uses for something torch exports in several places."""
     for pattern, replacement in _CANONICAL:
         name = pattern.sub(replacement, name)
     return name

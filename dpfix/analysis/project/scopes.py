@@ -53,14 +53,14 @@ class File:
         return self._mentions[name, within]
 
     def references(self, name: str, within: syntax.Located | None = None) -> list[syntax.Mention]:
-        """The mentions of something, also under the names that `import ... as` gives it."""
+        """Return the mentions of something, also under the names that `import ... as` gives it."""
         found = list(self.mentions(name, within))
         for alias in self._aliases_of.get(name, ()):
             found += self.mentions(alias, within)
         return found
 
     def dotted(self, node: ast.expr) -> str:
-        """What `nn.Linear` is imported as, such as `torch.nn.Linear`. Empty for anything else."""
+        """Resolve an imported name: `nn.Linear` gives `torch.nn.Linear`, and anything else ""."""
         if isinstance(node, ast.Attribute):
             package = self.dotted(node.value)
             return package and canonical(f"{package}.{node.attr}")
@@ -108,7 +108,7 @@ class File:
         return frozenset(re.findall(r"\w+", " ".join(lines)))
 
     def definitions_with(self, word: str) -> set[int]:
-        """Positions in `definitions`. Comments count too, so it only chooses what to look at."""
+        """Return the positions in `definitions` whose text, comments included, has a word."""
         if word not in self._definitions_with:
             nodes = self.definitions
             self._definitions_with[word] = {
@@ -142,7 +142,7 @@ class File:
         return found
 
     def defined_as(self, qualified_name: str) -> Class | Function | None:
-        """The only class or function with this name, which leaves out `<locals>`."""
+        """Find the only class or function with this name, which leaves out `<locals>`."""
         *outer, name = qualified_name.split(".")
         scopes = (ast.ClassDef, ast.FunctionDef)
         defined = (node for node in syntax.walk(self.source.tree) if isinstance(node, scopes))
@@ -173,7 +173,7 @@ class File:
         return self._functions[node]
 
     def enclosing(self, parents: tuple[ast.AST, ...]) -> Function | None:
-        """The innermost named function among a node's parents."""
+        """Return the innermost named function among a node's parents."""
         function, owner = None, None
         for node in parents:
             if isinstance(node, ast.ClassDef):
@@ -231,11 +231,11 @@ class Scope:
         return [mention.call for mention in self.mentions(*names) if mention.call]
 
     def calls_own(self, name: str) -> bool:
-        """Whether it has `self.name(...)`."""
+        """Tell whether it has `self.name(...)`."""
         return name in self._maybe_called and any(m.is_own and m.call for m in self.mentions(name))
 
     def may_mention(self, *names: str) -> bool:
-        """False spares a look at the syntax tree."""
+        """Look for any of these names in its text, which spares a look at the syntax tree."""
         text = syntax.lines_text(self.file.source, self.node)
         return any(name in text for name in names)
 

@@ -70,13 +70,13 @@ class Mention:
         return statement_among(self.parents)
 
     def outward(self) -> "Mention":
-        """The enclosing expression, as a mention of its own."""
+        """Return the enclosing expression, as a mention of its own."""
         assert isinstance(self.parent, ast.expr)
         return Mention(self.source, self.parent, self.parents[:-1])
 
 
 def mentions(source: SourceFile, name: str, within: Located | None = None) -> list[Mention]:
-    """Every name or attribute spelled `name`."""
+    """Find every name or attribute spelled `name`."""
     found: list[Mention] = []
 
     def search(node: Any, parents: tuple[ast.AST, ...]) -> None:
@@ -93,13 +93,13 @@ def mentions(source: SourceFile, name: str, within: Located | None = None) -> li
 
 
 def unpacked_parts(target: ast.expr | None) -> list[ast.expr]:
-    """`a` and `b` in the target `a, b`. Empty if a star leaves their number open."""
+    """Return `a` and `b` for the target `a, b`. Empty if a star leaves their number open."""
     parts = target.elts if isinstance(target, ast.Tuple | ast.List) else []
     return [] if any(isinstance(part, ast.Starred) for part in parts) else parts
 
 
 def strings(source: SourceFile, word: str) -> list[Mention]:
-    """The string constants that contain a word, apart from docstrings and messages."""
+    """Find the string constants that contain a word, apart from docstrings and messages."""
     lines = lines_with(source, word)
     found = (
         Mention(source, node, parents)
@@ -124,7 +124,7 @@ def _is_only_shown(string: Mention) -> bool:
 
 
 def lines_with(source: SourceFile, word: str, within: Located | None = None) -> list[int]:
-    """The lines on which `word` stands whole. Only these need their nodes looked at."""
+    """Return the lines on which `word` stands as a whole word."""
     text, starts, lines = source.text, source.line_starts, []
     first = starts[first_line(within) - 1] if within else 0
     last = starts[within.end_lineno or within.lineno] if within else len(text)
@@ -139,12 +139,12 @@ def lines_with(source: SourceFile, word: str, within: Located | None = None) -> 
 
 
 def words_of(text: str) -> frozenset[str]:
-    """Every name in some code, and more. A regex takes several times as long."""
+    """Split code into words, which include every name. A regex takes several times as long."""
     return frozenset(text.encode(errors="replace").translate(_ONLY_WORDS).decode().split())
 
 
 def nodes_on(root: ast.Module, lines: list[int]) -> Iterator[tuple[ast.AST, tuple[ast.AST, ...]]]:
-    """The nodes that cover any of the sorted `lines`, each with its parents."""
+    """Yield the nodes that cover any of the sorted `lines`, each with its parents."""
     stack: list[tuple[ast.AST, tuple[ast.AST, ...]]] = [(root, ())]
     while stack:
         node, parents = stack.pop()
@@ -178,7 +178,7 @@ def _children_on(node: Any, lines: list[int]) -> list[Any]:
 
 
 def walk(root: ast.AST) -> list[ast.AST]:
-    """As `ast.walk`, less operators and contexts, in a third of the time."""
+    """List the nodes as `ast.walk` does, less operators and contexts, in a third of the time."""
     nodes = [root]
     for node in nodes:
         if type(node) not in _LEAVES:
@@ -200,7 +200,7 @@ def _children(node: ast.AST) -> list[Any]:
 
 
 def _statements_on(body: list[ast.stmt], lines: list[int]) -> list[ast.stmt]:
-    """A file or a class can have hundreds of others, so this leaps from line to line."""
+    """Pick the statements that cover any of `lines`. It bisects, as there can be hundreds."""
     found, index = [], 0
     while index < len(body):
         statement = body[index]
@@ -220,7 +220,7 @@ def parents_of(source: SourceFile, node: Located) -> tuple[ast.AST, ...]:
 
 
 def statement_among(parents: tuple[ast.AST, ...]) -> ast.stmt:
-    """The innermost one."""
+    """Return the innermost statement among a node's parents."""
     return next(parent for parent in reversed(parents) if isinstance(parent, ast.stmt))
 
 
@@ -233,7 +233,7 @@ def mention_of(source: SourceFile, node: ast.expr) -> Mention:
 
 
 def statements(node: ast.AST) -> Iterator[ast.AST]:
-    """Those within a node, at any depth. This is much quicker than visiting every expression."""
+    """Yield the statements within a node, at any depth, without visiting any expression."""
     for block in _BLOCKS:
         inner = getattr(node, block, None)
         for statement in inner if isinstance(inner, list) else ():
@@ -243,18 +243,18 @@ def statements(node: ast.AST) -> Iterator[ast.AST]:
 
 
 def calls_in(node: ast.AST, *names: str) -> list[ast.Call]:
-    """The calls within a node, or those to functions and methods with these names."""
+    """Return the calls within a node, or those to functions and methods with these names."""
     calls = (inner for inner in walk(node) if isinstance(inner, ast.Call))
     return [call for call in calls if not names or last_name(call.func) in names]
 
 
 def identifiers(node: ast.AST) -> set[str]:
-    """The names and attributes within a node, and keys such as `options["name"]`."""
+    """Return the names and attributes within a node, and keys such as `options["name"]`."""
     return {last_name(inner) for inner in walk(node)} - {""}
 
 
 def stores(statement: ast.AST) -> Iterator[ast.expr]:
-    """What a statement assigns to."""
+    """Yield what a statement assigns to."""
     targets = list(getattr(statement, "targets", ()))
     if isinstance(statement, ast.AugAssign | ast.AnnAssign) and statement.value:
         targets.append(statement.target)
@@ -271,12 +271,12 @@ def same_code(first: ast.AST, second: ast.AST) -> bool:
 
 @lru_cache(maxsize=4096)
 def normal_form(node: ast.AST) -> str:
-    """A node's code, whatever its layout and comments are."""
+    """Return a node's code, whatever its layout and comments are."""
     return ast.unparse(node)
 
 
 def size_query(node: ast.expr) -> tuple[ast.expr | None, object]:
-    """What `x.size(1)`, `x.shape[1]` or `len(x)` measures, and the dim. None is every dim."""
+    """Return what `x.size(1)`, `x.shape[1]` or `len(x)` measures, and the dim (None for all)."""
     if isinstance(node, ast.Subscript):
         measured, dim = size_query(node.value)
         return (measured, literal(node.slice)) if dim is None else (None, ...)
@@ -291,7 +291,7 @@ def size_query(node: ast.expr) -> tuple[ast.expr | None, object]:
 
 
 def is_in_place(source: SourceFile, node: ast.expr) -> bool:
-    """Python 3.11 gives wrong positions to some of the code in f-strings that span lines."""
+    """Tell whether a node's position is right. In Python 3.11's long f-strings it may not be."""
     try:
         return same_code(ast.parse(f"({source.segment(node)})", mode="eval").body, node)
     except (SyntaxError, ValueError):
@@ -305,13 +305,13 @@ def first_line(node: ast.AST) -> int:
 
 
 def lines_text(source: SourceFile, node: Located) -> str:
-    """The whole lines that a node stands on."""
+    """Return the whole lines that a node stands on."""
     starts = source.line_starts
     return source.text[starts[node.lineno - 1] : starts[node.end_lineno or node.lineno]]
 
 
 def last_name(node: ast.AST | None) -> str:
-    """`b` for `b`, `a.b` and `a["b"]`."""
+    """Return `b` for `b`, `a.b` and `a["b"]`."""
     if isinstance(node, ast.Name):
         return node.id
     if isinstance(node, ast.Attribute):
@@ -333,7 +333,7 @@ def argument(call: ast.Call, position: int, name: str) -> ast.expr | None:
 
 
 def literal(node: ast.expr | None, default: object = None) -> object:
-    """The constant that `node` spells, `default` if it is absent, and `...` otherwise."""
+    """Return the constant that `node` spells, `default` if it is absent, and `...` otherwise."""
     if node is None:
         return default
     return node.value if isinstance(node, ast.Constant) else ...
@@ -344,7 +344,7 @@ def is_self(node: ast.AST) -> bool:
 
 
 def is_pure(node: ast.expr) -> bool:
-    """Whether evaluating it twice is harmless and cheap."""
+    """Tell whether evaluating an expression twice is harmless and cheap."""
     if isinstance(node, ast.Attribute):
         return is_pure(node.value)
     if isinstance(node, ast.Subscript):
@@ -355,12 +355,12 @@ def is_pure(node: ast.expr) -> bool:
 
 
 def untouchable(node: ast.expr) -> ast.Starred:
-    """Stands for a value that has no expression of its own in a call, so that no fix edits it."""
+    """Make a stand-in for an argument with no expression of its own, so that no fix edits it."""
     return ast.copy_location(ast.Starred(node, ast.Load()), node)
 
 
 def assigned_value(statement: ast.AST, name: str) -> ast.expr | None:
-    """What a statement gives to the attribute `name` alone, also in `a.x, a.y = 1, 2`."""
+    """Return what a statement gives to the attribute `name`, also in `a.x, a.y = 1, 2`."""
     if isinstance(statement, ast.AnnAssign):
         return statement.value
     if not isinstance(statement, ast.Assign) or len(statement.targets) > 1:
@@ -372,6 +372,6 @@ def assigned_value(statement: ast.AST, name: str) -> ast.expr | None:
 
 
 def one_line(source: SourceFile, node: Located, limit: int = 60) -> str:
-    """A node's text, shortened for a message."""
+    """Return a node's text, shortened for a message."""
     text = re.sub(r"\s*\n\s*", " ", source.segment(node))
     return text if len(text) <= limit else text[: limit - 3] + "..."

@@ -18,10 +18,10 @@ class Workspace(Protocol):
     def observed(self) -> Observed: ...
 
     def paths(self) -> Sequence[Path]:
-        """Every Python file and notebook of the project, sorted."""
+        """Return every Python file and notebook of the project, sorted."""
 
     def text(self, path: Path) -> str:
-        """The file's Python text without parsing it, or "" if it cannot be read."""
+        """Return the file's Python text without parsing it, or "" if it cannot be read."""
 
     def load(self, path: Path) -> SourceFile | None:
-        """The parsed file, or None if it is missing or cannot be parsed."""
+        """Return the parsed file, or None if it is missing or cannot be parsed."""

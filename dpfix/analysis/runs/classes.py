@@ -67,7 +67,7 @@ def class_has_state(program: Analysis, cls: Class) -> bool:
 
 
 def entry_as_seen(program: Analysis, cls: Class, declared: Function | None) -> Function | None:
-    """The method that a run showed to be forward, or to get all that forward is given."""
+    """Find the method that a real run showed to be forward, or to get all its arguments."""
     if declared is None:
         forwards = program.workspace.observed.forwards.items()
         seen = [ran for owner, ran in forwards if program.definition(owner) is cls]
@@ -82,7 +82,7 @@ def entry_as_seen(program: Analysis, cls: Class, declared: Function | None) -> F
 
 
 def _handed_everything(method: Function) -> ast.expr | None:
-    """`f` in a method that ends in `return f(*args, **kwargs)`, and has no other parameters."""
+    """Find `f` in a method that ends in `return f(*args, **kwargs)` and takes nothing else."""
     body, extra = method.node.body, method.node.args.vararg
     last = body[-1] if isinstance(body, list) else None
     call = last.value if isinstance(last, ast.Return) else None

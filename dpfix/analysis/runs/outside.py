@@ -39,7 +39,7 @@ class OutsideRun(ReplicaRun):
     def enter(
         self, frame: Frame, callee: Frame, arguments: Arguments, run: Callable[[], Value]
     ) -> Value:
-        """Most calls neither make a stray nor get one."""
+        """Skip a call unless it may create or receive a stray, or is on the way to one."""
         function, given = callee.function, arguments.all()
         assert function
         if (
@@ -52,16 +52,16 @@ class OutsideRun(ReplicaRun):
         return self.call_unknown(frame, arguments)
 
     def follows(self, frame: Frame, routine: Routine, arguments: Arguments) -> bool:
-        """Nothing says where the weights of another module than the start's are."""
+        """Skip a module's methods unless the run started in a module, as its device is unknown."""
         return self.root is not None or not isinstance(routine.receiver, Module | Stale)
 
     def construct(self, frame: Frame, cls: Class, arguments: Arguments) -> Value | None:
-        """What a module does with its arguments is judged on its own forward path."""
+        """Leave a new module unknown. What it does is judged on its own forward path."""
         is_a_module = self.program.lineage(cls).is_module
         return UNKNOWN if is_a_module else ReplicaRun.construct(self, frame, cls, arguments)
 
     def call_unknown(self, frame: Frame, arguments: Arguments) -> Value:
-        """`model(x.cuda())` is on a GPU too."""
+        """Keep the result on the GPU if the first argument is, as in `model(x.cuda())`."""
         result, given = ReplicaRun.call_unknown(self, frame, arguments), arguments.first
         if type(result) is Tensor and type(given) is Tensor and given.place is Place.MODEL:
             return Tensor(Place.MODEL, result.subject, result.roots)
@@ -84,7 +84,7 @@ def run_outside(
 
 
 def _is_certain(meeting: Meeting) -> bool:
-    """A module that cannot be read may want some of its arguments on the CPU."""
+    """Tell whether a meeting must fail. An unreadable module may want an argument on the CPU."""
     site = meeting.operation
     is_torchs = isinstance(site.node, ast.Call) and site.file.dotted(site.node.func) != ""
     return is_torchs or meeting.with_weights or meeting.kind != "optional"
@@ -94,7 +94,7 @@ def _entry(run: OutsideRun, function: Function) -> Frame:
     program, cls = run.program, function.owner
     names = forward_arguments(function, run.facts)
     if not function.is_method and function.positional:
-        subject = Subject(function.positional[0].arg, 0)
+        subject = Subject(function.positional[0].arg, 0, from_caller=True)
         names[subject.name] = Tensor(Place.INPUT, subject, (subject,))
     if cls and function.is_method and function.positional:
         if program.lineage(cls).is_module:
@@ -110,7 +110,7 @@ def _entry(run: OutsideRun, function: Function) -> Frame:
 
 
 def _constructed(run: OutsideRun, cls: Class, method: Function) -> Value:
-    """An instance as its constructor leaves it, which tells where `self.device` is."""
+    """Return an instance as its constructor leaves it, which tells where `self.device` is."""
     constructor = run.program.lineage(cls).method("__init__")
     if constructor is None or constructor is method or not constructor.positional:
         return Object(cls, None, run)

@@ -12,7 +12,7 @@ from dpfix.analysis.libraries.tensors.mixing import CLASH
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Class, File, Function
 
-_MAKERS = torch_api.FACTORIES | torch_api.RANDOM_FACTORIES | torch_api.LEGACY_TYPES | {"from_numpy"}
+_MAKERS = torch_api.MAKERS | {"from_numpy"}
 _MAY_MAKE = re.compile(rf"\.(?:{'|'.join(_MAKERS)})\b(?=\s*[()])")
 _DATA_METHODS = ("__getitem__", "__iter__", "__next__")
 
@@ -43,7 +43,7 @@ def outside_starts(program: Analysis, file: File) -> Iterator[Function]:
 
 
 def cpu_tensor_makers(program: Analysis, file: File) -> dict[Function, None]:
-    """The functions that call one of torch's factories, and say nothing about a device."""
+    """Find the functions that call one of torch's factories, and name no device."""
 
     def find() -> dict[Function, None]:
         source = file.source
@@ -76,7 +76,7 @@ def _cpu_attributes(program: Analysis, cls: Class) -> set[str]:
 
 
 def _belongs_to_the_constructor(program: Analysis, method: Function) -> bool:
-    """It runs before the module is moved, also if it is only handed to `apply`."""
+    """Tell whether the constructor uses a method, if only by handing it to `apply`."""
     assert method.owner
     entered = program.blueprint(method.owner).facts.entered
     return any(function.mentions(method.name) for function in entered if function is not method)

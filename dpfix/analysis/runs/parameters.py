@@ -44,7 +44,7 @@ _TENSORS = {"Tensor", "FloatTensor", "LongTensor", "BoolTensor"}
 
 
 def _declared_types(annotation: ast.expr | None) -> set[str]:
-    """The alternatives in an annotation, apart from None."""
+    """Return the alternatives in an annotation, apart from None."""
     if isinstance(annotation, ast.BinOp):
         return _declared_types(annotation.left) | _declared_types(annotation.right)
     if isinstance(annotation, ast.Subscript) and syntax.last_name(annotation.value) == "Optional":
@@ -53,7 +53,7 @@ def _declared_types(annotation: ast.expr | None) -> set[str]:
 
 
 def _scalar(function: Function, parameter: ast.arg) -> Plain | None:
-    """A parameter that its default or annotation shows to be a number or a string."""
+    """Return a number or a string, if a parameter's default or annotation shows it to be one."""
     default = function.defaults.get(parameter.arg)
     if default is None and parameter.annotation is None:
         return None
@@ -67,7 +67,7 @@ def _scalar(function: Function, parameter: ast.arg) -> Plain | None:
 
 
 def _may_belie_its_annotation(function: Function, name: str) -> bool:
-    """Code that asks what a parameter is, or loops over it, takes more than tensors."""
+    """Tell whether a function tests a parameter's kind or loops over it, so takes non-tensors."""
     for use in function.mentions(name):
         callee = syntax.last_name(getattr(use.parent, "func", None))
         operators = getattr(use.parent, "ops", ())
@@ -78,14 +78,14 @@ def _may_belie_its_annotation(function: Function, name: str) -> bool:
 
 
 def forward_arguments(function: Function, facts: Facts) -> dict[str, Value]:
-    """What a replica is called with: things of unknown kind whose tensors are on its device."""
+    """Make a replica's arguments: values of unknown kind whose tensors are on its device."""
     names: dict[str, Value] = {}
     for position, parameter in enumerate(function.parameters[1:]):
         name = parameter.arg
         if scalar := _scalar(function, parameter):
             names[name] = scalar
             continue
-        subject = facts.arguments[name] = Subject(name, position)
+        subject = facts.arguments[name] = Subject(name, position, from_caller=True)
         if syntax.last_name(parameter.annotation) in _TENSORS and name not in function.defaults:
             if not _may_belie_its_annotation(function, name):
                 subject.tensor_on.add(())
@@ -97,7 +97,7 @@ def forward_arguments(function: Function, facts: Facts) -> dict[str, Value]:
 
 
 def supplied_arguments(program: Analysis, function: Function) -> Names:
-    """What the project's own callers pass, looked up only if it turns out to matter."""
+    """Return what the project's callers pass, to be looked up only if it turns out to matter."""
     names: Names = {}
     for parameter in function.parameters:
         name = parameter.arg
@@ -115,7 +115,7 @@ def supplied_arguments(program: Analysis, function: Function) -> Names:
 
 
 def _default_factory(program: Analysis, function: Function, name: str) -> Value | None:
-    """`norm=nn.BatchNorm2d`: callers pass other layers, but layers all the same."""
+    """Return "some layer class" for `norm=nn.BatchNorm2d`, as callers pass other layers."""
     default = function.defaults.get(name)
     if default is None or not isinstance(default, ast.Name | ast.Attribute):
         return None
@@ -155,7 +155,7 @@ def _passed(
 
 
 def _is_unfinished(value: Value) -> bool:
-    """Whether a call that was put off may have frozen, moved or changed something in it."""
+    """Tell whether a call that was put off may have frozen, moved or changed something in it."""
     return any(
         type(leaf) is Wrapper or type(getattr(leaf, "made_by", None)) is QuickRun
         for leaf in forced_leaves(value)
@@ -163,7 +163,7 @@ def _is_unfinished(value: Value) -> bool:
 
 
 def _looked_up(value: Value) -> Value:
-    """With nothing lazy left in it. A class that copies itself would else be its own source."""
+    """Force a value and its sources. A class that copies itself would else be its own source."""
     value = force(value)
     if type(value) is Plain and value.source and value.kind in ("number", "text"):
         return replace(value, source=_looked_up(value.source))
@@ -183,7 +183,7 @@ def _annotated(function: Function, annotation: ast.expr | None) -> Value:
 
 
 def _callers(program: Analysis, function: Function) -> list[Function | File]:
-    """The code that may call a function, up to the first that is one too many."""
+    """Find the code that may call a function, up to the first that is one too many."""
     if function.owner and function.name == "__init__":
         found = _constructing(program, function.owner, 4)
     else:
@@ -198,7 +198,7 @@ def _callers(program: Analysis, function: Function) -> list[Function | File]:
 
 
 def _uses(program: Analysis, file: File, name: str) -> Iterator[tuple[File, syntax.Mention]]:
-    """In a crowd, each caller's own callers would lead through the whole package."""
+    """Find a name's uses. In a crowd only the file's own count, or the search would never end."""
     if program.imports.is_crowded(file.path):
         return ((file, mention) for mention in file.references(name))
     return program.references(file, name)
@@ -213,8 +213,6 @@ def _constructing(program: Analysis, cls: Class, depth: int) -> Iterator[Functio
                 yield subclass.methods["__init__"]
             elif subclass is not cls:
                 yield from _constructing(program, subclass, depth - 1)
-        elif isinstance(parent, ast.Call) and syntax.last_name(parent.func) not in (
-            "super",
-            "isinstance",
-        ):
-            yield file.enclosing(mention.parents) or file
+        elif isinstance(parent, ast.Call):
+            if syntax.last_name(parent.func) not in ("super", "isinstance"):
+                yield file.enclosing(mention.parents) or file

@@ -58,7 +58,7 @@ class QuickRun(SetupRun):
 
 
 def _is_changeable(value: Value, depth: int = 2) -> bool:
-    """Whether it is, or holds, a list, a dict or an object."""
+    """Tell whether a value is, or holds, a list, a dict or an object."""
     if type(value) is Items and value.kind != "tuple":
         return True
     if depth and isinstance(value, Items | Choice):

@@ -49,10 +49,9 @@ class RankRun(SetupRun):
                 and model.attr == "module"
                 and syntax.is_pure(model)
             ):
-                for wrapper in (
-                    o for o in options(frame.eval(model.value)) if type(o) is Distributed
-                ):
-                    frame.note(PASSED_BY, arguments.node, wrapper)
+                for option in options(frame.eval(model.value)):
+                    if type(option) is Distributed:
+                        frame.note(PASSED_BY, arguments.node, option)
         return SetupRun.call_unknown(self, frame, arguments)
 
     def side_taken(self, frame: Frame, test: ast.expr, sides: tuple[Side, Side]) -> bool | None:

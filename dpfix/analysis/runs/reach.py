@@ -1,13 +1,13 @@
 """Which classes of other files can bring a file's code onto their forward path."""
 
 import ast
-from collections.abc import Iterable, Sequence
-from functools import cache
+from collections.abc import Iterable, Sequence, Set
+from functools import cache, partial
 from heapq import heappop, heappush
 from itertools import islice
 
 from dpfix.analysis import hints
-from dpfix.analysis.domain.facts import Summary
+from dpfix.analysis.domain.facts import Facts, Summary
 from dpfix.analysis.interpreter.frame import Analysis
 from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.libraries.modules.rnn import PACK
@@ -16,7 +16,7 @@ from dpfix.analysis.project.scopes import Class, File
 from dpfix.analysis.project.texts import Text
 
 MAX_IN_A_CROWD = 4
-_MAKERS = torch_api.FACTORIES | torch_api.RANDOM_FACTORIES | torch_api.LEGACY_TYPES
+_Users = tuple[set[str], list[Class]]
 _PLACERS = frozenset(
     ["cuda", "numpy", "from_numpy", "parameters", "pack_padded_sequence", "pad_packed_sequence"]
 )
@@ -29,24 +29,32 @@ def outside_classes(program: Analysis, file: File) -> list[Class]:
     if program.imports.is_crowded(file.path):
         return _some_callers(program, file, dependents)
     found: dict[Class, None] = {}
-    called, extended = _callable_from_outside(program, file), {cls.name for cls in file.classes}
+    called = frozenset(_callable_from_outside(program, file))
+    extended = frozenset(cls.name for cls in file.classes)
     seen = set(called)
     while called or extended:
         functions: set[str] = set()
         known = len(found)
         for text in dependents:
             used, bases = called and called & text.words, extended and extended & text.bases
-            if (used or bases) and (user := program.file(text.path)):
-                more_functions, classes = _users_in(user, used, bases)
-                functions |= more_functions - seen
+            if used or bases:  # The files that one user imports mostly lead to the same question.
+                search = partial(_users_in_text, program, text, used, bases)
+                more_functions, classes = program.remember((text, used, bases), search)
+                functions |= more_functions
                 found.update(dict.fromkeys(classes))
-        seen |= functions
-        called, extended = functions, {cls.name for cls in list(found)[known:]}
+        called = frozenset(functions - seen)
+        extended = frozenset(cls.name for cls in list(found)[known:])
+        seen |= called
     return list(found)
 
 
+def _users_in_text(program: Analysis, text: Text, called: Set[str], extended: Set[str]) -> _Users:
+    file = program.file(text.path)
+    return _users_in(file, called, extended) if file else (set(), [])
+
+
 def _some_callers(program: Analysis, file: File, dependents: Sequence[Text]) -> list[Class]:
-    """A sample of a crowd. A fault in what they call mostly shows from any of them."""
+    """Pick a few classes from a crowd. A fault in what they call mostly shows from any one."""
     defined = {node.name for node in file.definitions}
     importers = [text for text in dependents if defined & text.imported_words and text.bases]
     called = _callable_from_outside(program, file) if importers else set()
@@ -59,7 +67,7 @@ def _some_callers(program: Analysis, file: File, dependents: Sequence[Text]) -> 
 
 
 def visiting_children(program: Analysis, file: File, paths: list[Summary]) -> list[Summary]:
-    """Children that run the file's code without importing it, as their parent hands it over."""
+    """Find the child modules that run a file's code because their parent hands it over."""
     queue = [path for path in paths if path.cls.file is not file]
     seen, found = {path.cls for path in paths}, []
     for parent in queue:
@@ -73,36 +81,34 @@ def visiting_children(program: Analysis, file: File, paths: list[Summary]) -> li
 
 
 def _callable_from_outside(program: Analysis, file: File) -> set[str]:
-    """The definitions about which the file's own forward paths do not tell everything."""
+    """Name the definitions about which the file's own forward paths do not tell everything."""
     names = set()
     for cls in file.classes:
         summary = program.forward(cls)
-        facts = summary.facts if summary else None
-        entered = {
-            **(facts.entered if facts else {}),
-            **(program.blueprint(cls).facts.entered if facts else {}),
-        }
-        others = [m for m in cls.methods.values() if m not in entered and m.name != "__init__"]
-        strays = facts and (facts.has(PACK) or any(origin.meetings for origin in facts.origins))
-        if strays or (not facts and _places_tensors(file, cls.node)):
+        facts = summary and summary.facts
+        if _has_strays(facts) if facts else _places_tensors(file, cls.node):
             names.add(cls.name)
-        else:
-            placing = {
-                m.name
-                for m in others
-                if not m.name.startswith("__")
-                and isinstance(m.node, ast.stmt)
-                and _places_tensors(file, m.node)
-            }
-            # Whoever builds an instance may hand it to the code that calls these.
-            names |= placing | ({cls.name} if placing else set())
+            continue
+        entered = {*facts.entered, *program.blueprint(cls).facts.entered} if facts else ()
+        placing = {
+            name
+            for name, method in cls.methods.items()
+            if method not in entered and not name.startswith("__")
+            if isinstance(method.node, ast.stmt) and _places_tensors(file, method.node)
+        }
+        if placing:  # Whoever builds an instance may hand it to the code that calls these.
+            names |= {*placing, cls.name}
     functions = [node for node in file.source.tree.body if isinstance(node, ast.FunctionDef)]
     names.update(f.name for f in functions if _places_tensors(file, f))
     return names | _users_in(file, names, set())[0]
 
 
-def _users_in(file: File, called: set[str], extended: set[str]) -> tuple[set[str], list[Class]]:
-    """The functions and plain classes that use a name, and the classes that use or extend one."""
+def _has_strays(facts: Facts) -> bool:
+    return facts.has(PACK) or any(origin.meetings for origin in facts.origins)
+
+
+def _users_in(file: File, called: Set[str], extended: Set[str]) -> _Users:
+    """Find the functions that use a name, and the classes that use or extend one, in turn."""
     aliases = (alias for alias, name in file.aliases.items() if name in called)
     using = set[int]().union(*map(file.definitions_with, (*called, *aliases)))
     using.update(position for name in extended for position in file.heirs.get(name, ()))
@@ -127,36 +133,25 @@ def _users_in(file: File, called: set[str], extended: set[str]) -> tuple[set[str
 
 
 def _places_tensors(file: File, code: ast.stmt) -> bool:
-    """Code that names no device and makes no tensor is harmless, whoever calls it."""
+    """Tell whether code names a device or makes a tensor. Other code is harmless to call."""
     written = syntax.words_of(syntax.lines_text(file.source, code))
     words = written | {name for alias, name in file.aliases.items() if alias in written}
-    if (
-        words.isdisjoint(_MAKERS)
-        and words.isdisjoint(_PLACERS)
-        and not any(map(_is_a_device_word, words))
-    ):
-        return False
-    for node in syntax.walk(code):
-        if isinstance(node, ast.Call):
-            name = syntax.last_name(node.func)
+    may_place = words & torch_api.MAKERS or words & _PLACERS or any(map(_is_a_device_word, words))
+    return bool(may_place) and any(_places_a_tensor(file, node) for node in syntax.walk(code))
+
+
+def _places_a_tensor(file: File, node: ast.AST) -> bool:
+    match node:
+        case ast.Call(callee):
+            name = syntax.last_name(callee)
             name = file.aliases.get(name, name)
-            if (
-                name in _PLACERS
-                or name == "device"
-                or (name in _MAKERS and not syntax.keyword(node, "device"))
-            ):
-                return True
-        elif isinstance(node, ast.Constant):
-            if str(node.value).startswith("cuda"):
-                return True
-        elif isinstance(node, ast.Name) or (
-            isinstance(node, ast.Attribute) and syntax.is_self(node.value)
-        ):
-            if _is_a_device_word(syntax.last_name(node)):
-                return True
-        elif isinstance(node, ast.Attribute) and node.attr == "cuda":
-            return True
-    return False
+            is_made_on_cpu = name in torch_api.MAKERS and not syntax.keyword(node, "device")
+            return is_made_on_cpu or name in _PLACERS or name == "device"
+        case ast.Constant(value):
+            return str(value).startswith("cuda")
+        case ast.Name(name) | ast.Attribute(ast.Name("self"), name):
+            return _is_a_device_word(name)
+    return isinstance(node, ast.Attribute) and node.attr == "cuda"
 
 
 @cache

@@ -92,14 +92,14 @@ class ReplicaRun(Run):
         return side_for_gpus(frame, test, sides) if constant is ... else bool(constant)
 
     def choose(self, node: ast.IfExp, values: list[Value]) -> Value:
-        """`"cuda" if x.is_cuda else "cpu"` follows the tensor."""
+        """Join the two sides. `"cuda" if x.is_cuda else "cpu"` follows the tensor."""
         asks_a_tensor = isinstance(node.test, ast.Attribute) and node.test.attr == "is_cuda"
         if asks_a_tensor and type(values[0]) is not Tensor and as_device(values[0], certain=False):
             return FOLLOWING
         return join_all(values)
 
     def merged(self, frame: Frame, first: Names, second: Names) -> None:
-        """`device = bands.device` on one side, and `bands` made with `device=None` on the other."""
+        """Keep a tensor from the side that took its device, if the other side left that None."""
         for side, other in ((first, second), (second, first)):
             for name, device in side.items():
                 if type(device) is Device and other.get(name) is NONE:
@@ -114,7 +114,7 @@ class ReplicaRun(Run):
             note_shared_store(frame, node, value)
 
     def loop(self, frame: Frame, run_body: Callable[[], None]) -> None:
-        """A second round shows what a stray from the first meets."""
+        """Run the body, and again if it leaves a stray that the next round could meet."""
         before = frame.names.copy()
         first_snapshot, first_origin = len(self.snapshots), len(self.facts.origins)
         run_body()
@@ -125,7 +125,7 @@ class ReplicaRun(Run):
 
 
 def _moves_any_structure(function: Function) -> bool:
-    """The usual recursive `to_device(batch, device)`, whose last `return` is not for tensors."""
+    """Recognise the usual recursive `to_device(batch, device)`, which moves every tensor."""
     return bool(function.calls(function.name)) and any(
         isinstance(statement, ast.If)
         and not syntax.identifiers(statement.test).isdisjoint(("is_tensor", "Tensor"))
@@ -136,7 +136,7 @@ def _moves_any_structure(function: Function) -> bool:
 
 
 def _received(frame: Frame, site: Site, arguments: Arguments) -> dict[Origin, Meeting]:
-    """The strays that a call hands over, each with the outermost place that could move it."""
+    """Return the strays that a call hands over, each with the outermost place to move it."""
     operands = [op for op in arguments.all() if isinstance(op[1], Tensor | Items)]
     found = [part for operand in operands for part in parts(*operand)]
     strays = [part for part in found if part[2].origins]
@@ -152,7 +152,7 @@ def _received(frame: Frame, site: Site, arguments: Arguments) -> dict[Origin, Me
 
 
 def _note_exits(frame: Frame, site: Site, result: Value, origins: int, moves: int) -> None:
-    """Records the call as a place to move what the callee made and has not yet used."""
+    """Record the call as a place to move what the callee made and has not yet used."""
     facts = frame.run.facts
     for tensor in tensors_in(result):
         for origin in tensor.origins:
@@ -174,7 +174,7 @@ def _carries_a_stray(frame: Frame, before: Names, first_origin: int) -> bool:
 
 
 def _forget_rebound(frame: Frame, before: Names, first_snapshot: int) -> None:
-    """A name that the body rebinds to something else is no anchor on the next round."""
+    """Drop the names that a loop rebinds from its sites, as they are no anchors next round."""
     for name, value in before.items():
         after = frame.names.get(name)
         if after is not value and not (

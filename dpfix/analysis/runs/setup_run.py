@@ -48,7 +48,7 @@ class SetupRun(Run):
         return call_torchs_method(frame, owner, name, arguments)
 
     def follows(self, frame: Frame, routine: Routine, arguments: Arguments) -> bool:
-        """Most of what a script calls again and again only handles plain data."""
+        """Skip a call that only handles plain data, as most that a script repeats do."""
         home, given = routine.function.file, [value for _, value in arguments.all()]
         if self.uneventful.get(routine.function) == self._wraps:
             return not all(map(_holds_only_data, [routine.receiver or UNKNOWN, *given]))
@@ -99,14 +99,14 @@ class SetupRun(Run):
                     frame.note(Happening.UNWRAP, node, wrapper)
 
     def loop(self, frame: Frame, run_body: Callable[[], None]) -> None:
-        """A second round would wrap again what the first has wrapped."""
+        """Run the body, and again if it wrapped a model, as the next round would wrap it twice."""
         wraps = self._wraps
         run_body()
         if self._wraps > wraps:
             run_body()
 
     def _tests_a_given_flag(self, frame: Frame, test: ast.expr) -> bool:
-        """In a script, `build(parallel=False)` decides the branches of that one call."""
+        """Tell whether a script's call decides a test, as `build(parallel=False)` does."""
         flag = test.operand if isinstance(test, ast.UnaryOp) else test
         parameters = frame.function.parameters if frame.function and frame.caller else ()
         return self.is_script and any(p.arg == getattr(flag, "id", "") for p in parameters)
@@ -117,7 +117,7 @@ def _is_dull(value: Value) -> bool:
 
 
 def _holds_only_data(value: Value, depth: int = 2, *, lazy: bool = True) -> bool:
-    """Whether there is no model, tensor, device or function in it, as far as can be seen."""
+    """Tell whether a value holds no model, tensor, device or function, as far as can be seen."""
     for leaf in leaves(value):
         if type(leaf) is Object and depth:
             if not all(_holds_only_data(a.value, depth - 1) for a in leaf.attributes.values()):

@@ -11,7 +11,7 @@ from dpfix.analysis.interpreter.frame import Analysis, Frame, Run
 from dpfix.analysis.interpreter.functions import run_body
 from dpfix.analysis.libraries.tensors.mixing import meet, parts
 from dpfix.analysis.project import syntax
-from dpfix.analysis.project.scopes import Class, File, Function
+from dpfix.analysis.project.scopes import Class, File, Function, Lineage
 from dpfix.analysis.runs.parameters import forward_arguments, supplied_arguments
 from dpfix.analysis.runs.replica_run import ReplicaRun
 from dpfix.analysis.runs.setup_run import SetupRun
@@ -32,40 +32,37 @@ def fill_blueprint(run: Run, cls: Class) -> None:
         _enter(run, initialiser, run.root)
     elif run.root:
         run.root.layer = lineage.torch_layer or ""
-    # Methods such as `build` or `set_mask` that only other code calls finish the construction.
     run.late = run.initialised = True
-    is_crowded = run.program.imports.is_crowded
-    for ancestor in (
-        c for c in lineage.classes if c.file is cls.file or not is_crowded(c.file.path)
-    ):
-        for name, method in ancestor.methods.items():
-            if (
-                name in _NOT_SETUP
-                or method in run.facts.entered
-                or lineage.method(name) is not method
-            ):
-                continue
-            if method.is_method and run.program.remember(
-                ("assigns", method), partial(_assigns_an_attribute, method)
-            ):
-                if not any(use.is_own for other in lineage.classes for use in other.mentions(name)):
+    for ancestor in lineage.classes:
+        if ancestor.file is cls.file or not run.program.imports.is_crowded(ancestor.file.path):
+            for method in ancestor.methods.values():
+                if _finishes_construction(run, lineage, method):
                     _enter(run, method, run.root)
+
+
+def _finishes_construction(run: Run, lineage: Lineage, method: Function) -> bool:
+    """Tell whether a method assigns attributes and only other code calls it, as with `build`."""
+    name = method.name
+    return (
+        name not in _NOT_SETUP
+        and method not in run.facts.entered
+        and lineage.method(name) is method
+        and method.is_method
+        and run.program.remember(("assigns", method), partial(_assigns_an_attribute, method))
+        and not any(use.is_own for cls in lineage.classes for use in cls.mentions(name))
+    )
 
 
 def _assigns_an_attribute(method: Function) -> bool:
     for statement in syntax.statements(method.node):
-        call = statement.value if isinstance(statement, ast.Expr) else None
-        if isinstance(call, ast.Call):
+        if isinstance(statement, ast.Expr) and isinstance(call := statement.value, ast.Call):
             name = syntax.last_name(call.func)
-            if name in ("register_buffer", "add_module") or (
-                name == "setattr" and any(map(syntax.is_self, call.args[:1]))
-            ):
+            sets_own = name == "setattr" and any(map(syntax.is_self, call.args[:1]))
+            if sets_own or name in ("register_buffer", "add_module"):
                 return True
         elif not isinstance(statement, ast.AugAssign):
-            if any(
-                isinstance(t, ast.Attribute) and syntax.is_self(t.value)
-                for t in syntax.stores(statement)
-            ):
+            stores = (t for t in syntax.stores(statement) if isinstance(t, ast.Attribute))
+            if any(syntax.is_self(store.value) for store in stores):
                 return True
     return False
 
@@ -88,7 +85,7 @@ def run_forward(program: Analysis, cls: Class, entry: Function) -> Summary:
 
 
 def _gather(frame: Frame) -> None:
-    """DataParallel merges what the replicas return, and accepts no CPU tensor."""
+    """Report a CPU tensor in what forward returns as a meeting, as DataParallel accepts none."""
     frame.run.facts.returns += frame.returns
     for site, value in frame.returns:
         frame.names, frame.branch, frame.maybe_unbound = site.names, site.branch, frozenset()
@@ -99,7 +96,7 @@ def _gather(frame: Frame) -> None:
 
 
 def run_setup(run: Run, start: Function | File) -> None:
-    """A script's top level, or a function with whatever its callers supply."""
+    """Run a script's top level, or a function with whatever its callers supply."""
     if isinstance(start, File):
         run.top = Frame(run, start)
         run.top.execute(start.source.tree.body)

@@ -33,12 +33,12 @@ class TracedRun(SetupRun):
         return SetupRun.call_unknown(self, frame, arguments)
 
     def value_at(self, site: Site, node: ast.expr) -> Value:
-        """What a name or an attribute holds at the end of the call that a site is in."""
+        """Return what a name or an attribute holds at the end of the call that a site is in."""
         frame = self.frames.get(site.caller) if site.caller else self.start
         return frame.eval(node) if frame and syntax.is_pure(node) else UNKNOWN
 
     def calls_named(self, *names: str) -> Iterator[Site]:
-        """The calls by these names in the code that ran, whatever their receivers are."""
+        """Yield the calls by these names in the code that ran, whatever their receivers are."""
         for frame in filter(None, (self.start, *self.frames.values())):
             within = frame.function.node if frame.function else None
             for use in (use for name in names for use in frame.file.mentions(name, within)):
@@ -47,7 +47,7 @@ class TracedRun(SetupRun):
 
 
 def traced_runs(program: Analysis, script: File) -> list[TracedRun]:
-    """Its top level. If that trains nothing, also the functions that a library may call."""
+    """Run a script's top level, and if that trains nothing, the functions a library may call."""
 
     def find() -> list[TracedRun]:
         runs = [_run(program, script)]
@@ -61,7 +61,7 @@ def traced_runs(program: Analysis, script: File) -> list[TracedRun]:
 
 
 def _entry_points(program: Analysis, script: File) -> Iterator[Function]:
-    """Such as the `main` in `fire.Fire(main)`, which no file of the project calls."""
+    """Yield the functions that no file calls, such as the `main` in `fire.Fire(main)`."""
     for node in reversed(script.definitions):
         if isinstance(node, ast.FunctionDef) and not any(program.calls(script, node.name)):
             function = script.function_at(node, None, None)

@@ -83,7 +83,7 @@ def _batch(frame: Frame, node: ast.expr, loader: Loader) -> Value:
 
 
 def _with_strings_listed(sample: Value) -> Value:
-    """The default collation leaves strings in a list. Nothing is claimed about the rest."""
+    """Collate a sample's strings, which stay in a list. The rest becomes unknown."""
     if type(sample) is Plain and sample.kind == "text":
         return Items("list", [TEXT])
     if type(sample) is Items and sample.exact:

@@ -27,15 +27,16 @@ from dpfix.analysis.interpreter.behaviours import (
 )
 from dpfix.analysis.interpreter.frame import Frame
 from dpfix.analysis.libraries import torch_api
-from dpfix.analysis.libraries.registry import models, within
+from dpfix.analysis.libraries.registry import models, returns, within
 
 _SCALER = "torch.amp.GradScaler"
 _WRITER = "torch.utils.tensorboard.SummaryWriter"
+_OTHER_WRITERS = ("torch.utils.tensorboard.writer.SummaryWriter", "tensorboardX.SummaryWriter")
 ADD_SCALAR = f"{_WRITER}.add_scalar"
 
 
 def gather(call: Event) -> Value:
-    """Marks the result of a wrapped call. A scalar comes back with one value for each GPU."""
+    """Mark the result of a wrapped call. A scalar comes back with one value for each GPU."""
     if call.result is UNKNOWN or _may_be_a_container(call.result):
         return Gathered(call, call.result)
     for position, tensor in enumerate(dict.fromkeys(tensors_in(call.result))):
@@ -46,7 +47,7 @@ def gather(call: Event) -> Value:
 
 
 def _may_be_a_container(result: Value) -> bool:
-    """Forward hands on what a module that cannot be read gave it."""
+    """Tell whether forward only hands on what a module that cannot be read gave it."""
     if type(result) is not Tensor or type(result.step) is not Returned or result.freed_from:
         return False
     inner = result.step.value
@@ -91,22 +92,12 @@ def _method(frame: Frame, node: ast.Attribute, whole: Gathered, arguments: Argum
     return call_method(frame, node, owner, arguments)
 
 
-@models(*within("torch", "amp.GradScaler cuda.amp.GradScaler GradScaler"))
-def _scaler(frame: Frame, call: Event) -> Value:
-    return External(_SCALER)
-
-
 @models(f"{_SCALER}.scale", signature="outputs")
 def _scale(frame: Frame, call: Event) -> Value:
-    """Scaling changes nothing that is known about a loss."""
+    """Give the loss again, as scaling changes nothing that is known about it."""
     return Tensor(Place.UNKNOWN, step=call)
 
 
-@models(_WRITER, "torch.utils.tensorboard.writer.SummaryWriter", "tensorboardX.SummaryWriter")
-def _writer(frame: Frame, call: Event) -> Value:
-    return External(_WRITER)
-
-
-@models(ADD_SCALAR, signature="tag scalar_value")
-def _add_scalar(frame: Frame, call: Event) -> Value:
-    return UNKNOWN
+returns(External(_SCALER), *within("torch", "amp.GradScaler cuda.amp.GradScaler GradScaler"))
+returns(External(_WRITER), _WRITER, *_OTHER_WRITERS)
+returns(UNKNOWN, ADD_SCALAR, signature="tag scalar_value")

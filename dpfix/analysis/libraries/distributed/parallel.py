@@ -66,7 +66,7 @@ def _wrap(frame: Frame, call: Event) -> Value:
     signature="module",
 )
 def _replicate_by_hand(frame: Frame, call: Event) -> Value | None:
-    """DataParallel's functions replicate a module just as the wrapper does."""
+    """Note a wrap, as DataParallel's functions replicate a module just as the wrapper does."""
     model = force(call["module"])
     if not frame.run.in_replica and type(model) is Module and len(call.arguments.positional) < 4:
         frame.note(WRAP, call.node, UNKNOWN, Wrapper(call.site, model))
@@ -84,13 +84,13 @@ def _distribute(frame: Frame, call: Event) -> Value:
 
 
 def is_a_plain_wrapper(lineage: Lineage) -> bool:
-    """A subclass of DataParallel that splits, replicates and gathers as that does."""
+    """Tell whether a subclass of DataParallel splits, replicates and gathers as that does."""
     members = {name for cls in lineage.classes for name in (*cls.methods, *cls.constants)}
     return lineage.external == (WRAP,) and members <= {"__getattr__"}
 
 
 def wraps_in(facts: Facts) -> list[Wrapper]:
-    """Each time that a run wrapped a model in DataParallel."""
+    """Return a wrapper for each time that a run wrapped a model in DataParallel."""
     return [event.result for event in facts.of(WRAP) if type(event.result) is Wrapper]
 
 

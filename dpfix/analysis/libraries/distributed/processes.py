@@ -40,7 +40,7 @@ def _sampler(frame: Frame, call: Event) -> Value | None:
 
 @models(*within("torch.utils.data", "BatchSampler sampler.BatchSampler"), signature="sampler")
 def _batch_sampler(frame: Frame, call: Event) -> Value | None:
-    """It takes its order and its share from the sampler inside, which stands for it."""
+    """Give the sampler inside, from which this one takes its order and its share."""
     return call["sampler"] if frame.run.is_rank else None
 
 

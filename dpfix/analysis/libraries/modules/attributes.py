@@ -94,7 +94,7 @@ def _stored_attribute(frame: Frame, node: ast.expr, module: Module, name: str) -
 
 
 def _class_comes_first(frame: Frame, cls: Class, attribute: Attribute) -> bool:
-    """What a module registers is not in its `__dict__`, so Python looks in its class before."""
+    """Tell whether a method hides an attribute. What a module registers is not in `__dict__`."""
     if type(attribute.value) is Module or attribute.registered:
         return frame.run.program.lineage(cls).method(attribute.name) is not None
     return is_property(frame, cls, attribute.name)
@@ -160,7 +160,7 @@ def _assign(
 
 
 def _hidden_module(given: Lazy) -> Value:
-    """`self.net = [net]` keeps a module that has another parent from being registered twice."""
+    """Resolve `net` in `self.net = [net]`, which keeps it from being registered twice."""
     is_hinted = force(given) is UNKNOWN and hints.looks_like_model(given.name)
     return Module(None, certain=False, registered=True) if is_hinted else force(given)
 
@@ -200,7 +200,7 @@ def _write_in_replica(
 
 
 def _replaces_a_placeholder(frame: Frame, stored: Attribute) -> bool:
-    """A cache that starts as a tensor of no real size is rebuilt by every replica."""
+    """Recognise a cache that starts as a tensor of no real size. Every replica rebuilds it."""
     tensor = stored.value
     if type(tensor) is not Tensor or tensor.rows not in (0, 1) or tensor.made is None:
         return False

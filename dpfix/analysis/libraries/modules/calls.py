@@ -59,15 +59,15 @@ def _call_in_setup(frame: Frame, module: Module, arguments: Arguments) -> Value:
     if module.layer.endswith("Loss"):
         result = combine(frame, arguments.node, arguments.all()) or Tensor(Place.UNKNOWN)
         return replace(result, rank=reduced_rank(module.built) if module.built else None)
-    return (
-        Tensor(Place.UNKNOWN)
-        if module.weight and module.layer not in torch_api.TUPLE_LAYERS
-        else UNKNOWN
-    )
+    return Tensor(Place.UNKNOWN) if _gives_one_tensor(module) else UNKNOWN
+
+
+def _gives_one_tensor(layer: Module) -> bool:
+    return bool(layer.weight) and layer.layer not in torch_api.TUPLE_LAYERS
 
 
 def _call_fresh_layer(frame: Frame, module: Module, arguments: Arguments) -> Value:
-    """A layer that forward has just built is on the CPU, like any new tensor."""
+    """Call a layer that forward has just built. It is on the CPU, like any new tensor."""
     assert module.origin
     weights = Tensor(Place.CPU, origins=(module.origin,))
     operands = [(arguments.node.func, weights), *arguments.all()]
@@ -75,10 +75,7 @@ def _call_fresh_layer(frame: Frame, module: Module, arguments: Arguments) -> Val
         for tensor in tensors_in(arguments.first):
             prove(frame, tensor)
     result = combine(frame, arguments.node, operands) or weights
-    return replace(
-        result,
-        subject=None if module.weight and module.layer not in torch_api.TUPLE_LAYERS else Subject(),
-    )
+    return replace(result, subject=None if _gives_one_tensor(module) else Subject())
 
 
 def _call_sequence(frame: Frame, module: Module, arguments: Arguments) -> Value:
@@ -86,19 +83,13 @@ def _call_sequence(frame: Frame, module: Module, arguments: Arguments) -> Value:
         return call_unknown_module(frame, arguments, weights=True)
     node, value = arguments.positional[0]
     members = module.children.members
-    if (
-        type(value) is Tensor
-        and value.place is Place.MODEL
-        and not (value.subject or value.origins)
-    ):
+    if type(value) is Tensor and value.place is Place.MODEL:
+        layers = [member.layer if type(member) is Module else "" for member in members]
         # Torch's own layers cannot change anything that is known about this value.
-        if all(
-            type(m) is Module and m.layer and m.layer not in torch_api.TUPLE_LAYERS for m in members
-        ):
+        are_torchs = all(layers) and torch_api.TUPLE_LAYERS.isdisjoint(layers)
+        if are_torchs and not (value.subject or value.origins):
             combine(frame, arguments.node, [(node, value)], weights=True)
-            keeps = all(
-                torch_api.KEEPS_LEADING_DIMS.search(getattr(m, "layer", "")) for m in members
-            )
+            keeps = all(map(torch_api.KEEPS_LEADING_DIMS.search, layers))
             return Tensor(Place.MODEL, axis=value.axis if keeps else None)
     for member in members:
         step = Arguments(arguments.node, [(node, value)], {})
@@ -112,15 +103,12 @@ def _call_sequence(frame: Frame, module: Module, arguments: Arguments) -> Value:
 
 
 def call_unknown_module(frame: Frame, arguments: Arguments, *, weights: bool) -> Value:
-    """A module that cannot be read computes on one device, whatever else it does."""
+    """Call a module that cannot be read. It computes on one device, whatever else it does."""
+    lengths = [k.value for k in arguments.node.keywords if hints.looks_like_lengths(k.arg or "")]
     operands: list[Operand] = [
         (node, value)
         for node, value in arguments.all()
-        if not hints.looks_like_lengths(syntax.last_name(node))
-        and not any(
-            keyword.value is node and hints.looks_like_lengths(keyword.arg or "")
-            for keyword in arguments.node.keywords
-        )
+        if not (node in lengths or hints.looks_like_lengths(syntax.last_name(node)))
         and (weights or not _was_sent_to_the_cpu(value))
         and (type(value) is not Lazy or tensors_in(force(value)))
     ]
@@ -132,6 +120,6 @@ def call_unknown_module(frame: Frame, arguments: Arguments, *, weights: bool) ->
 
 
 def _was_sent_to_the_cpu(value: Value) -> bool:
-    """Whoever writes `.cpu()` knows what the module wants."""
+    """Recognise an explicit `.cpu()`, whose author knows what the module wants."""
     origins = value.origins if type(value) is Tensor else ()
     return bool(origins) and all(origin.kind == "sent" for origin in origins)

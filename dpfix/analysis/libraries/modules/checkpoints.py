@@ -23,7 +23,7 @@ from dpfix.analysis.interpreter.behaviours import (
     call_method,
 )
 from dpfix.analysis.interpreter.frame import Frame
-from dpfix.analysis.libraries.registry import models
+from dpfix.analysis.libraries.registry import models, returns
 from dpfix.analysis.libraries.tensors.mixing import note_escapes
 
 CHECKPOINT_METHODS = ("state_dict", "load_state_dict")
@@ -41,9 +41,7 @@ def _state_dict(frame: Frame, call: Event) -> Value:
     return Checkpoint(call.site, call.receiver)
 
 
-@models("torch.nn.Module.load_state_dict", signature="state_dict strict")
-def _load_state_dict(frame: Frame, call: Event) -> Value:
-    return UNKNOWN
+returns(UNKNOWN, "torch.nn.Module.load_state_dict", signature="state_dict strict")
 
 
 @models("torch.save", signature="obj f")
@@ -59,7 +57,7 @@ def _load(frame: Frame, call: Event) -> Value | None:
 
 @models("torch.hub.load_state_dict_from_url", "torch.utils.model_zoo.load_url")
 def _download(frame: Frame, call: Event) -> Value:
-    """Its keys need not be those that the project saves."""
+    """Give a checkpoint whose keys need not be those that the project saves."""
     return Checkpoint(call.site, is_rekeyed=True)
 
 
@@ -78,7 +76,7 @@ def _key(frame: Frame, node: ast.expr, checkpoint: Checkpoint) -> Value:
 
 @METHOD.of(Key)
 def _rename(frame: Frame, node: ast.Attribute, key: Key, arguments: Arguments) -> Value:
-    """`key.replace("gamma", "weight")` leaves the prefix as it is."""
+    """Keep a key's link to its state dict if the prefix stays, as in `replace("gamma", "w")`."""
     texts = [constant_of(value) for _, value in arguments.positional[:2]]
     is_unrelated = all(isinstance(text, str) and "module" not in text for text in texts)
     if node.attr in ("replace", "removeprefix", "removesuffix") and texts and is_unrelated:
@@ -93,7 +91,7 @@ def _unpack(frame: Frame, node: ast.expr, checkpoint: Checkpoint, names: list[st
 
 @ITEM.of(Checkpoint)
 def _part(frame: Frame, node: ast.Subscript, checkpoint: Checkpoint, key: Value) -> Value:
-    """A file may hold a record, with the state dict as one of its fields."""
+    """Take a file's field for the checkpoint, as a record may hold the state dict in one."""
     is_field = checkpoint.owner is None and isinstance(constant_of(key), str)
     return checkpoint if is_field else UNKNOWN
 
@@ -112,9 +110,8 @@ def _method(
 ) -> Value:
     key = _key(frame, node, checkpoint)
     if node.attr in ("keys", "items"):
-        return Items(
-            "iterator", [key if node.attr == "keys" else Items("tuple", [key, UNKNOWN], True)]
-        )
+        pair = Items("tuple", [key, UNKNOWN], exact=True)
+        return Items("iterator", [key if node.attr == "keys" else pair])
     return checkpoint if node.attr == "copy" else call_method(frame, node, UNKNOWN, arguments)
 
 
@@ -123,7 +120,7 @@ def _is_as_saved(key: Value) -> bool:
 
 
 def sources_of(value: Value) -> list[Value]:
-    """What a value can be, with a filtered or renamed copy taken for the state dict it is from."""
+    """Return a value's options, with a filtered or renamed copy taken for its state dict."""
     found: list[Value] = []
     for option in options(value):
         keys = [k for key in option.keys for k in options(key)] if type(option) is Items else []
@@ -132,7 +129,7 @@ def sources_of(value: Value) -> list[Value]:
 
 
 def has_new_keys(value: Value) -> bool:
-    """Whether a state dict's keys have been computed, and so are not those that were saved."""
+    """Tell whether a state dict's keys have been computed, and so are not those that were saved."""
     return any(
         option.is_rekeyed
         if type(option) is Checkpoint

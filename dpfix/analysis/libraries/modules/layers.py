@@ -55,16 +55,13 @@ _CONTAINERS = ("Sequential", "ModuleList", "ModuleDict", "ParameterList", "Param
 
 
 def is_layer_class(value: Value) -> bool:
-    return (
-        type(value) is External
-        and value.name.startswith("torch.nn.")
-        and value.name[9:10].isupper()
-    )
+    name = value.name if type(value) is External else ""
+    return name.startswith("torch.nn.") and name[9:10].isupper()
 
 
 @models("torch.nn.*", "torch.nn.Embedding.from_pretrained")
 def _construct(frame: Frame, call: Event) -> Value | None:
-    """With a receiver, a subclass is calling its base's constructor."""
+    """Build one of torch's layers. With a receiver, a subclass is calling its base's `__init__`."""
     name = call.name.split(".")[2]
     if name == "Module" and call.receiver is UNKNOWN:
         kinds = _recurrent_kinds(frame, call)
@@ -97,7 +94,7 @@ for _names, _signature in _SIGNATURES.items():
 
 
 def _weighs_classes(loss: Event) -> bool:
-    """A `pos_weight` on the CPU that has no dims works from there."""
+    """Tell whether a loss holds weights to move. A CPU `pos_weight` with no dims needs no move."""
     positive = tensors_in(force(loss["pos_weight"]))
     return bool(tensors_in(force(loss["weight"]))) or any(
         tensor.rank != 0 or tensor.place is not Place.CPU for tensor in positive
@@ -105,7 +102,7 @@ def _weighs_classes(loss: Event) -> bool:
 
 
 def _recurrent_kinds(frame: Frame, call: Event) -> list[str]:
-    """What `getattr(nn, kind)(...)` builds, where a test or a keyword shows that it is an RNN."""
+    """Name what `getattr(nn, kind)(...)` builds, if a test or a keyword shows it is an RNN."""
     if syntax.last_name(getattr(call.node.func, "func", None)) != "getattr":
         return []
     passed = (test for test, result in simple_tests(frame.branch) if result)
@@ -129,7 +126,7 @@ def _members(frame: Frame, name: str, arguments: Arguments) -> Items:
 
 
 def foreign_module(frame: Frame, arguments: Arguments, *, certain: bool) -> Module:
-    """One of a library that dpfix cannot read. Without `certain`, it may be no module at all."""
+    """Make a module of a library that cannot be read. Without `certain`, it may be no module."""
     site = frame.site(arguments.node)
     return Module(
         site, certain=certain, built=Event("", site, arguments=arguments), made_by=frame.run
@@ -137,7 +134,7 @@ def foreign_module(frame: Frame, arguments: Arguments, *, certain: bool) -> Modu
 
 
 def note_if_fresh(frame: Frame, module: Module, arguments: Arguments) -> Module:
-    """A layer that forward builds is on the CPU, like any new tensor."""
+    """Mark a layer that forward builds as being on the CPU, like any new tensor."""
     if not frame.run.in_replica or module.layer.endswith("Loss"):
         return module
     members = [leaf for leaf in leaves(module.children or UNKNOWN) if type(leaf) is Module]
@@ -172,7 +169,7 @@ def register(frame: Frame, node: Located, value: Value, *, direct: bool) -> None
     signature="module",
 )
 def _reparametrize(frame: Frame, call: Event) -> Value:
-    """The layer's `.weight` becomes a plain attribute."""
+    """Forget the layer's `.weight`, which becomes a plain attribute."""
     for option in options(force(call["module"])):
         if type(option) is Module and option.made_by is frame.run:
             option.weight = None
@@ -180,7 +177,8 @@ def _reparametrize(frame: Frame, call: Event) -> Value:
 
 
 @models("torch.compile", "torch.jit.script", "torch.nn.SyncBatchNorm.convert_sync_batchnorm")
-def _same_model(frame: Frame, call: Event) -> Value:
+@models("torch.nn.Identity.forward")
+def _unchanged(frame: Frame, call: Event) -> Value:
     return call.arguments.first
 
 
@@ -192,7 +190,7 @@ def apply_layer(
     proves: bool = True,
     operands: list[Operand] | None = None,
 ) -> Tensor | None:
-    """Lets a layer's arguments meet its weights. The first `required` of them are tensors."""
+    """Let a layer's arguments meet its weights. The first `required` of them are tensors."""
     layer = call.receiver
     assert type(layer) is Module
     operands = call.arguments.all() if operands is None else operands
@@ -213,11 +211,6 @@ def apply_layer(
     if result is not None:
         result.subject = None
     return result
-
-
-@models("torch.nn.Identity.forward")
-def _identity(frame: Frame, call: Event) -> Value:
-    return call.arguments.first
 
 
 @models("torch.nn.**", signature="input")

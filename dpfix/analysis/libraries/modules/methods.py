@@ -1,8 +1,8 @@
 """The methods that every `nn.Module` has, and those of the module containers."""
 
 import ast
-from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 
 from dpfix.analysis.domain.events import Arguments, Event, Happening, Operand
 from dpfix.analysis.domain.joins import join_all
@@ -39,7 +39,7 @@ from dpfix.analysis.libraries.modules.calls import call_module
 from dpfix.analysis.libraries.modules.hooks import note_hook
 from dpfix.analysis.libraries.modules.layers import register
 from dpfix.analysis.libraries.modules.stale import OWN_LAYER
-from dpfix.analysis.libraries.registry import Model, apply_model, models, within
+from dpfix.analysis.libraries.registry import apply_model, method_models
 from dpfix.analysis.libraries.tensors.devices import Form, destination, move_tensor
 from dpfix.analysis.project import syntax
 
@@ -49,6 +49,7 @@ METHOD_CALL = "method call"
 INSPECT = "inspect wrapper"
 """The event for a question that a wrapper answers about itself. The result is what was asked."""
 
+_module_model = partial(method_models, Module, "torch.nn.Module")
 _LISTINGS = ("children", "named_children", "named_modules", "named_parameters")
 
 
@@ -69,7 +70,7 @@ def _method(frame: Frame, node: ast.Attribute, module: Module, arguments: Argume
 
 
 def module_method(frame: Frame, module: Module, name: str, arguments: Arguments) -> Value | None:
-    """The result, or None if `name` is no method of `nn.Module` or of its containers."""
+    """Call a method of `nn.Module` or of its containers. Return None if `name` is no such one."""
     if name in _LISTINGS and frame.run.has_choices:
         # A wrapper hands these calls on to its model, so only the expression still shows it.
         receiver = getattr(arguments.node.func, "value", None)
@@ -81,19 +82,6 @@ def module_method(frame: Frame, module: Module, name: str, arguments: Arguments)
 def note_inspection(frame: Frame, node: ast.Call, value: Value, asked: Value = UNKNOWN) -> None:
     if wrappers_in(value):
         frame.note(INSPECT, node, value, asked)
-
-
-def _module_model(
-    names: Iterable[str], signature: str = ""
-) -> Callable[[Callable[[Frame, Event, Module], Value | None]], Model]:
-    def register(meaning: Callable[[Frame, Event, Module], Value | None]) -> Model:
-        @models(*within("torch.nn.Module", names), signature=signature)
-        def model(frame: Frame, call: Event) -> Value | None:
-            return meaning(frame, call, call.receiver) if type(call.receiver) is Module else None
-
-        return model
-
-    return register
 
 
 @_module_model("forward __call__")
@@ -140,9 +128,8 @@ def _weights(frame: Frame, call: Event, module: Module) -> Value:
 @_module_model("children named_children")
 def _children(frame: Frame, call: Event, module: Module) -> Value:
     child = _any_child(module)
-    return Items(
-        "iterator", [child if call.function == "children" else Items("tuple", [TEXT, child], True)]
-    )
+    is_named = call.function == "named_children"
+    return Items("iterator", [Items("tuple", [TEXT, child], exact=True) if is_named else child])
 
 
 @_module_model("register_buffer register_parameter add_module register_module", "name")
@@ -189,7 +176,7 @@ def _other(frame: Frame, call: Event, module: Module) -> Value | None:
 
 
 def _any_child(module: Module) -> Value:
-    """Any one of a container module's members."""
+    """Return any one of a container module's members."""
     if module.layer.startswith("Parameter"):
         return Tensor(Place.MODEL, tag="parameter")
     members = module.children.members if module.children else []

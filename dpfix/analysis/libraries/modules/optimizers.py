@@ -7,22 +7,19 @@ from dpfix.analysis.domain.events import Arguments, Event
 from dpfix.analysis.domain.values import UNKNOWN, Items, Module, Optimizer, Routine, Value, options
 from dpfix.analysis.interpreter.behaviours import METHOD, call_value
 from dpfix.analysis.interpreter.frame import Frame
-from dpfix.analysis.libraries.registry import apply_model, models
+from dpfix.analysis.libraries.registry import apply_model, models, returns
 
 
 @models("torch.optim.**", signature="params")
 def _optimizer(frame: Frame, call: Event) -> Value | None:
-    if (
-        ".lr_scheduler." in call.name
-        or ".swa_utils." in call.name
-        or not call.function[0].isupper()
-    ):
+    is_a_helper = ".lr_scheduler." in call.name or ".swa_utils." in call.name
+    if is_a_helper or not call.function[0].isupper():
         return None
     return Optimizer(call, list(dict.fromkeys(_owners(call["params"]))))
 
 
 def _owners(value: Value, depth: int = 4) -> Iterator[Module]:
-    """Those of `model.parameters()`, also inside parameter groups."""
+    """Yield the `model` of each `model.parameters()`, also inside parameter groups."""
     for option in options(value):
         if type(option) is Items and option.parameters_of:
             yield option.parameters_of
@@ -39,13 +36,9 @@ def _method(frame: Frame, node: ast.Attribute, optimizer: Optimizer, arguments: 
 @models("torch.optim.Optimizer.step", signature="closure")
 def _step(frame: Frame, call: Event) -> Value:
     closure = call["closure"]
-    return (
-        call_value(frame, closure, Arguments(call.node, [], {}))
-        if type(closure) is Routine
-        else UNKNOWN
-    )
+    if type(closure) is not Routine:
+        return UNKNOWN
+    return call_value(frame, closure, Arguments(call.node, [], {}))
 
 
-@models("torch.optim.Optimizer.*")
-def _other(frame: Frame, call: Event) -> Value:
-    return UNKNOWN
+returns(UNKNOWN, "torch.optim.Optimizer.*")

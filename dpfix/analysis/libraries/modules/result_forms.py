@@ -26,7 +26,7 @@ def form_taken(result: Choice, call: Site) -> Value:
 
 
 def longest_form(forms: Iterable[Value]) -> Value:
-    """Training asks for the longest, which is the one with the loss."""
+    """Pick the longest form, which is the one with the loss that training asks for."""
     return max(forms, key=_length)
 
 

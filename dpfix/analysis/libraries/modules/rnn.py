@@ -73,7 +73,7 @@ def _note_sequence(frame: Frame, call: Event, sequence: Value) -> None:
 
 
 def _batch_first(layer: Value) -> object:
-    """True, False, or `...` where the constructor's call does not show it."""
+    """Return a layer's `batch_first`, or `...` where its constructor's call does not show it."""
     if type(layer) is not Module or layer.built is None:
         return ...
     if layer.layer in ("TransformerEncoder", "TransformerDecoder"):
@@ -92,14 +92,11 @@ def _pack(frame: Frame, call: Event) -> Value:
 
 
 @models(
-    UNPACK_SEQUENCE,
-    signature="sequence batch_first padding_value total_length",
-    with_names=True,
+    UNPACK_SEQUENCE, signature="sequence batch_first padding_value total_length", with_names=True
 )
 def _unpack(frame: Frame, call: Event) -> Value:
-    return Items(
-        "tuple", [replace(_data(frame, call).derived(), subject=None), UNKNOWN], exact=True
-    )
+    padded = replace(_data(frame, call).derived(), subject=None)
+    return Items("tuple", [padded, UNKNOWN], exact=True)
 
 
 @models("torch.nn.utils.rnn.*")
@@ -107,9 +104,7 @@ def _other(frame: Frame, call: Event) -> Value:
     data = _data(frame, call)
     result = replace(data.derived(), subject=None)
     if call.function == "pad_sequence" and frame.run.in_replica and not data.origins:
-        rows = Subject()
-        rows.padded_at = call.site
-        result.axis = Axis(rows, 0)
+        result.axis = Axis(Subject(padded_at=call.site), 0)
     elif call.function in ("pack_sequence", "PackedSequence"):
         result.tag = "packed"
     return result
@@ -117,9 +112,6 @@ def _other(frame: Frame, call: Event) -> Value:
 
 def _data(frame: Frame, call: Event) -> Tensor:
     given = call.arguments
-    first = (
-        given.positional[0]
-        if given.positional
-        else given.named.get("input") or given.named.get("sequence")
-    )
+    named = given.named.get("input") or given.named.get("sequence")
+    first = given.positional[0] if given.positional else named
     return as_tensor(frame, first) if first else Tensor(Place.UNKNOWN)

@@ -139,7 +139,7 @@ def _own_layer(frame: Frame, call: Event) -> Value | None:
 
 @models("torch.jit.trace", signature="func")
 def _trace(frame: Frame, call: Event) -> Value | None:
-    """Tracing runs the module, and the trace shares its weights."""
+    """Note a stale layer that is traced, as tracing runs it and the trace shares its weights."""
     node, traced = call.operand("func") or (call.node, UNKNOWN)
     for layer in options(force(traced)) if frame.run.in_replica else ():
         if type(layer) is Stale:

@@ -35,7 +35,7 @@ _MAX_DEPTH = 4
 
 
 def read_stored(frame: Frame, node: ast.expr, attribute: Attribute, *, replicated: bool) -> Value:
-    """`replicated` says that the attribute is a module's, whose registered values are copied."""
+    """Read an attribute in a replica. With `replicated` it is a module's, so weights are copied."""
     value = attribute.value
     if type(value) is Module and replicated:
         return value
@@ -43,7 +43,7 @@ def read_stored(frame: Frame, node: ast.expr, attribute: Attribute, *, replicate
         if type(value) is not Tensor:
             return Tensor(Place.MODEL)
         return Tensor(Place.MODEL, rank=value.rank, tag="buffer" if value.tag == "buffer" else "")
-    defined = attribute.assignments[0].site if attribute.assignments else None
+    defined = attribute.defined
     if hints.looks_like_device(attribute.name):
         value = stored_device(value, defined, certain=True)
     elif hints.looks_like_batch_size(attribute.name) and _may_be_a_number(value):
@@ -61,16 +61,10 @@ def _held(
     if type(value) is Plain:
         # Other code may assign the attribute, so its first value decides no branch.
         constant = value.constant if value.kind == "text" else ...
-        defined = attribute.assignments[0].site if attribute.assignments else site
-        if (
-            type(
-                device := stored_device(value, defined, certain=False)
-                if constant is not ...
-                else None
-            )
-            is Device
-        ):
-            return device
+        defined = attribute.defined or site
+        if constant is not ...:
+            if type(device := stored_device(value, defined, certain=False)) is Device:
+                return device
         source = value if value.kind in ("number", "text") else None
         return Plain(value.kind, constant, value.site or defined, value.role, source)
     if type(value) is Tensor:
@@ -106,16 +100,11 @@ def held_tensor(
     frame: Frame, site: Site, attribute: Attribute, stored: Tensor, *, whole: bool = False
 ) -> Tensor:
     place = Place.UNKNOWN if stored.place in (Place.MODEL, Place.INPUT) else stored.place
-    if (
-        stored.tag == "parameter"
-        and attribute.owner
-        and not frame.run.program.lineage(attribute.owner).is_module
-    ):
+    owner = attribute.owner
+    if stored.tag == "parameter" and owner and not frame.run.program.lineage(owner).is_module:
         # A helper object shares it with the module, which takes it along to the first GPU.
         place = Place.FIXED
-    elif (
-        place is Place.CURRENT and attribute.owner and _is_built_by_replicas(frame, attribute.owner)
-    ):
+    elif place is Place.CURRENT and owner and _is_built_by_replicas(frame, owner):
         return Tensor(Place.MODEL, rank=stored.rank, otherwise=stored.otherwise)
     end = site.node if whole and isinstance(site.node, ast.expr) else None
     origin = Origin("held", site, place, attribute, end)
@@ -132,7 +121,7 @@ def held_tensor(
 
 
 def presume_tensor(frame: Frame, node: ast.expr, value: Value) -> Tensor | None:
-    """A constructor argument that no caller shows, used where only a tensor can stand."""
+    """Take a constructor argument that no caller shows for a tensor, where only one can stand."""
     if type(value) is Lazy and value.attribute and value.attribute.owner and frame.run.in_replica:
         if force(value) is UNKNOWN and isinstance(node, ast.Attribute):
             tensor = held_tensor(
@@ -144,8 +133,7 @@ def presume_tensor(frame: Frame, node: ast.expr, value: Value) -> Tensor | None:
 
 
 def _looked_up(value: Lazy, attribute: Attribute) -> Value:
-    defined = attribute.assignments[0].site if attribute.assignments else None
-    return force(stored_device(value, defined, certain=False))
+    return force(stored_device(value, attribute.defined, certain=False))
 
 
 def _may_be_a_number(value: Value) -> bool:
@@ -158,7 +146,7 @@ def _may_be_a_number(value: Value) -> bool:
 
 
 def _is_built_by_replicas(frame: Frame, cls: Class) -> bool:
-    """If only forward methods construct it, its current GPU is the replica's."""
+    """Tell whether only forward methods build a class, so its current GPU is the replica's."""
     program = frame.run.program
 
     def check() -> bool:

@@ -16,7 +16,7 @@ from dpfix.analysis.project.scopes import Class
 
 
 def construct_subclass(frame: Frame, cls: Class, arguments: Arguments) -> Value | None:
-    """All the instances of one of the project's modules share one run of its constructor."""
+    """Build a module, a wrapper or a record. A module's instances share one constructor run."""
     lineage = frame.run.program.lineage(cls)
     if not lineage.is_module:
         is_a_function = any(name.endswith("Function") for name in lineage.external)
@@ -39,7 +39,7 @@ def construct_subclass(frame: Frame, cls: Class, arguments: Arguments) -> Value 
 
 
 def call_torchs_method(frame: Frame, owner: Value, name: str, arguments: Arguments) -> Value:
-    """`super().name(...)`, or the `apply` of an autograd function."""
+    """Call `super().name(...)`, or the `apply` of an autograd function."""
     run = frame.run
     if type(owner) is Type:
         return apply_function(frame, owner.cls, arguments)

@@ -59,7 +59,7 @@ def call_forward(frame: Frame, module: Module, forward: Function, arguments: Arg
 
 
 def is_unusual(value: Value) -> bool:
-    """Whether it holds anything that a run with ordinary arguments says nothing about."""
+    """Tell whether a value holds a stray, a device or a stale layer, which no summary covers."""
     if type(value) is Tensor:
         return bool(value.origins)
     return any(
@@ -69,7 +69,7 @@ def is_unusual(value: Value) -> bool:
 
 
 def replayed(bound: Names, earlier: Names, result: Value) -> Value | None:
-    """A helper's result from an earlier call, if both calls have ordinary and equal arguments."""
+    """Reuse a helper's earlier result, if both calls have ordinary and equal arguments."""
     if is_unusual(result) or any(tensor.moves for tensor in tensors_in(result)):
         return None
     if not all(is_alike(value, earlier.get(name, UNKNOWN)) for name, value in bound.items()):
@@ -79,7 +79,7 @@ def replayed(bound: Names, earlier: Names, result: Value) -> Value | None:
 
 
 def is_alike(first: Value, second: Value) -> bool:
-    """Whether a function that is given one does all that it would do with the other."""
+    """Tell whether a function that is given one value does all that it would with the other."""
     if type(first) is Tensor and type(second) is Tensor:
         return not (first.origins or second.origins)
     if type(first) is Items and type(second) is Items and len(first.members) == len(second.members):
@@ -108,7 +108,7 @@ def _replay(frame: Frame, facts: Facts, bound: Names) -> None:
 
 
 def _argument_behind(tensor: Tensor, facts: Facts, bound: Names) -> Tensor | None:
-    """The caller's tensor whose dim 0 a callee's tensor still has."""
+    """Return the caller's tensor whose dim 0 a callee's tensor still has."""
     parameter = tensor.axis.argument if tensor.axis else None
     is_a_parameter = parameter and facts.arguments.get(parameter.name) is parameter
     source = bound.get(parameter.name) if parameter and is_a_parameter else None
@@ -116,7 +116,7 @@ def _argument_behind(tensor: Tensor, facts: Facts, bound: Names) -> Tensor | Non
 
 
 def _composed(argument: Tensor, in_callee: Axis | None) -> Axis | None:
-    """Where the caller's split dim is, given where the callee has put the argument's dim 0."""
+    """Find the caller's split dim, given where the callee has put the argument's dim 0."""
     if argument.axis is None or in_callee is None:
         return None
     if argument.axis.dim == 0:
@@ -132,7 +132,7 @@ def _instantiate(
     depth: int,
     call: Event | None = None,
 ) -> Value:
-    """A summary's result, in terms of one caller's arguments."""
+    """Restate a summary's result in terms of one caller's arguments."""
     if type(value) is Tensor:
         source = _argument_behind(value, facts, bound)
         result = Tensor(value.place, rank=value.rank, otherwise=value.otherwise, tag=value.tag)
@@ -153,18 +153,18 @@ def _instantiate(
         members = [_instantiate(member, facts, bound, inputs, depth - 1, call) for member in inner]
         if isinstance(value, Choice):
             return join_all(members)
-        return Items(value.kind, members, value.exact, list(value.keys), head=value.head)
+        return value.holding(members)
     return Plain(value.kind, site=value.site) if type(value) is Plain else UNKNOWN
 
 
 def _outside(value: Value, call: Event, depth: int = 3) -> Value:
-    """A summary's result as a script sees it."""
+    """Restate a summary's result as a script sees it."""
     if type(value) is Tensor:
         step = Returned(call, value)
         return Tensor(Place.UNKNOWN, rank=value.rank, freed_from=value.origins, step=step)
     if depth and type(value) is Items:
         members = [_outside(member, call, depth - 1) for member in value.members]
-        return Items(value.kind, members, value.exact, list(value.keys), head=value.head)
+        return value.holding(members)
     if depth and type(value) is Choice:
         return _outside(longest_form(value.options), call, depth - 1)
     return UNKNOWN

@@ -2,7 +2,6 @@
 
 import ast
 from dataclasses import replace
-from typing import Literal
 
 from dpfix.analysis.domain.events import Arguments, Event, Happening
 from dpfix.analysis.domain.joins import join_all
@@ -15,6 +14,7 @@ from dpfix.analysis.domain.values import (
     External,
     Gathered,
     Items,
+    Kind,
     Lazy,
     Module,
     Partial,
@@ -51,7 +51,7 @@ from dpfix.analysis.libraries.tensors.mixing import combine, opaque
 from dpfix.analysis.libraries.tensors.sizes import holds_lengths, is_longest
 from dpfix.analysis.project import syntax
 
-_COPIES: dict[str, Literal["list", "tuple", "set", "iterator"]] = {
+_COPIES: dict[str, Kind] = {
     "list": "list",
     "sorted": "list",
     "tuple": "tuple",
@@ -176,7 +176,7 @@ def _fold(frame: Frame, call: Event) -> Value:
 
 
 def _measures_samples(frame: Frame, lengths: ast.expr) -> bool:
-    """`len(row) for row in rows`, over rows of this call's input."""
+    """Recognise `len(row) for row in rows`, over rows of this call's input."""
     if not isinstance(lengths, ast.GeneratorExp | ast.ListComp):
         return False
     rows = frame.names.get(syntax.last_name(lengths.generators[0].iter), UNKNOWN)
@@ -232,7 +232,7 @@ def _method(frame: Frame, node: ast.Attribute, items: Items, arguments: Argument
 
 
 def _is_shared_list(frame: Frame, node: ast.expr) -> bool:
-    """An attribute that this call has not replaced is the same list in every replica."""
+    """Tell whether all replicas share a list: an attribute that this call has not replaced."""
     owner = frame.names.get("self")
     if not (isinstance(node, ast.Attribute) and syntax.is_self(node.value)):
         return False

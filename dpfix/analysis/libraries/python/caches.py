@@ -44,7 +44,7 @@ def _is_the_replicas(value: Value) -> bool:
 
 
 def _is_shared(frame: Frame, target: ast.expr) -> bool:
-    """A replica has attributes of its own, but not what those refer to."""
+    """Tell whether all replicas share a target. They copy attributes, but not what those hold."""
     if isinstance(target, ast.Name):
         return _is_global(frame, target.id)
     holder = getattr(target, "value", None)

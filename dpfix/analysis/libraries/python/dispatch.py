@@ -15,7 +15,7 @@ _FIELD = re.compile(r"%\w|\{\w*\}")
 
 
 def methods_named(frame: Frame, call: Event) -> list[str]:
-    """Those that fit a computed name, on the forward path."""
+    """Return the methods that fit a computed name, on the forward path."""
     owner, name, function = call["object"], call.operand("name"), frame.function
     if not (frame.run.in_replica and type(owner) is Module and owner.cls and name and function):
         return []
@@ -33,7 +33,7 @@ def methods_named(frame: Frame, call: Event) -> list[str]:
 
 
 def _fits(frame: Frame, cls: Class, method: Function, pattern: str) -> bool:
-    """A pattern such as `_*` fits nearly anything, so a string has to spell the rest."""
+    """Match a method's name. `_*` fits nearly anything, so some string has to spell the rest."""
     if not fnmatchcase(method.name, pattern):
         return False
     if pattern.strip("_*"):
@@ -45,7 +45,7 @@ def _fits(frame: Frame, cls: Class, method: Function, pattern: str) -> bool:
 
 
 def _patterns(node: ast.expr, function: Function, depth: int = 3) -> list[str]:
-    """The strings that an expression can give, with `*` for what is unknown."""
+    """Return the strings that an expression can give, with `*` for what is unknown."""
     if isinstance(node, ast.Constant):
         return [_FIELD.sub("*", str(node.value))]
     if isinstance(node, ast.JoinedStr):

@@ -44,7 +44,7 @@ _SIMPLE = {"number": NUMBER, "text": TEXT, "array": Plain("array")}
 
 
 def as_seen(frame: Frame, node: ast.expr | ast.arg, value: Value) -> Value:
-    """What reading knows stands. None and constants are left out, as they would decide branches."""
+    """Fill in what is unknown about a value. Constants would decide branches, so are not used."""
     seen = frame.file.seen.get((node, frame.run.in_replica))
     if not seen or all(option.kind in ("none", "other") for option in seen):
         return value
@@ -77,7 +77,7 @@ def _note_if_time_major(frame: Frame, parameter: ast.arg, argument: Tensor) -> N
 
 
 def _is_any_attribute(node: ast.AST, value: Value) -> bool:
-    """For a computed name, reading guesses whatever `setattr` has stored."""
+    """Tell whether a value is only the guess for a computed name: all that `setattr` stored."""
     is_computed = getattr(getattr(node, "func", None), "id", "") == "getattr"
     return is_computed and all(isinstance(option, Module | Tensor) for option in options(value))
 
@@ -91,7 +91,7 @@ def _is_unknown(value: Value) -> bool:
 def _in_place_of_tensor(
     frame: Frame, node: ast.expr | ast.arg, value: Tensor, seen: list[Seen]
 ) -> Value:
-    """A subject may turn out to be a tensor on the replica's device, a stray, or no tensor."""
+    """Settle whether a subject is a tensor on the replica's device, a stray, or no tensor."""
     if value.origins or value.moves:
         return value
     is_opaque = value.step is None and not (value.subject and value.subject.from_caller)
@@ -146,14 +146,14 @@ def _tensor(frame: Frame, node: ast.expr | ast.arg, seen: list[Seen]) -> Value:
 
 
 def _may_depend_on_options(frame: Frame, node: ast.expr | ast.arg) -> bool:
-    """What a model is built with may be None or a number in another run. Its inputs are not."""
+    """Tell whether another run may have None or a number here, as with a model's settings."""
     if frame.run.in_replica:
         return isinstance(node, ast.Attribute)
     return not frame.run.is_script
 
 
 def _stray(frame: Frame, node: ast.expr | ast.arg, tensor: Tensor) -> Value:
-    """It enters the forward path here, unless it is made from something that is astray too."""
+    """Make a stray that enters the forward path here, unless it is made from another one."""
     parts = (part for part in ast.walk(node) if part is not node)
     given = (seen for part in parts for seen in frame.file.seen.get((part, True), ()))
     if any(seen.is_tensor and seen.device != OWN_DEVICE for seen in given):

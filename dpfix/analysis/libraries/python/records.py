@@ -46,7 +46,7 @@ def _make_tuple(frame: Frame, cls: TupleClass, arguments: Arguments) -> Value:
 
 
 def construct_record(frame: Frame, cls: Class, arguments: Arguments) -> Value | None:
-    """An instance of a `NamedTuple` or a dataclass. None for any other class."""
+    """Build an instance of a `NamedTuple` or a dataclass. Return None for any other class."""
     lineage = frame.run.program.lineage(cls)
     is_a_tuple = "typing.NamedTuple" in lineage.external and not cls.methods
     decorators = (getattr(node, "func", node) for node in cls.node.decorator_list)

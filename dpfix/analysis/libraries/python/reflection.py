@@ -82,12 +82,12 @@ def _is_tensor(frame: Frame, call: Event) -> Value:
 
 
 def _is_converted(value: Value) -> bool:
-    """The result of `tolist()` or the like. Other plain values may stand for a setting."""
+    """Recognise the result of `tolist()` or the like. Other plain values may be settings."""
     return type(value) is Plain and value.kind == "data" and value.site is not None
 
 
 def _class_name(value: Value) -> str:
-    """Empty if it cannot be told."""
+    """Return a class's name, or "" if it cannot be told."""
     if type(value) is Type:
         return value.cls.name
     is_known = type(value) is External and value.name.startswith(("torch.", *_NOT_MODULES))
@@ -95,7 +95,7 @@ def _class_name(value: Value) -> str:
 
 
 def _test_tensor(tensor: Tensor, asked: set[str]) -> Value:
-    """A helper that takes tensors or arrays follows only the side that this caller needs."""
+    """Answer `isinstance` for a tensor, so that a helper follows only the side that it needs."""
     if not (tensor.subject or tensor.otherwise or tensor.tag):
         if "torch.Tensor" in asked or asked <= _NOT_TENSORS:
             return TRUE if "torch.Tensor" in asked else FALSE

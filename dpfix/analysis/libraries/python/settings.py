@@ -12,7 +12,7 @@ from dpfix.analysis.project.scopes import File
 
 
 def setting(program: Analysis, file: File, name: str) -> Value:
-    """The value of `args.<name>`: what the project assigns to it, else its argparse default."""
+    """Return what the project assigns to `args.<name>`, or else its argparse default."""
     value = Lazy(name, lambda: _look_up(program, file, name))
     return program.remember(("setting", file, name), lambda: value)
 

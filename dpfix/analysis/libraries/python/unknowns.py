@@ -80,7 +80,7 @@ def _supplied_attribute(frame: Frame, node: ast.expr, owner: Lazy, name: str) ->
 
 
 def or_guessed(value: Value, name: str) -> Value:
-    """The value, with what its name suggests in place of what is unknown about it."""
+    """Replace what is unknown about a value with what its name suggests."""
     value = force(value)
     if hints.looks_like_batch_size(name) and all(
         option is UNKNOWN or type(option) is Plain for option in options(value)
@@ -100,7 +100,7 @@ def _is_setting(node: ast.expr, name: str) -> bool:
 
 
 def setting_by_name(frame: Frame, node: ast.expr, name: str) -> Value | None:
-    """`args.device` or `config.batch_size`, where the object itself cannot be read."""
+    """Guess `args.device` or `config.batch_size`, where the object itself cannot be read."""
     if not _is_setting(node, name):
         return None
     if hints.looks_like_batch_size(name):
@@ -168,7 +168,7 @@ def _call(frame: Frame, callee: Value, arguments: Arguments) -> Value:
 
 
 def _is_built_by_a_factory(frame: Frame, call: ast.Call) -> bool:
-    """`return classes[name](**options)` in `get_model`: every caller gets one kind of model."""
+    """Recognise `return classes[name](**options)` in a function such as `get_model`."""
     function = frame.function
     if function is None or not hints.looks_like_model(function.name):
         return False
@@ -189,7 +189,7 @@ def _call_supplied(frame: Frame, callee: Lazy, arguments: Arguments) -> Value:
     note_escapes(frame, arguments)
 
     def construct() -> Value:
-        """`block(...)`, where a caller supplies `block`."""
+        """Call `block(...)`, where a caller supplies `block`."""
         known = [v for v in options(force(callee)) if isinstance(v, Type | External | Routine)]
         built = [call_value(frame, option, arguments) for option in known]
         return join_all(built) if built else foreign_module(frame, arguments, certain=False)

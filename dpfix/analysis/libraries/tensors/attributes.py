@@ -1,8 +1,8 @@
 """The attributes and methods of a tensor, or of a value that may be one."""
 
 import ast
-from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 
 from dpfix.analysis import hints
 from dpfix.analysis.domain.events import Arguments, Event, Happening
@@ -28,7 +28,7 @@ from dpfix.analysis.interpreter.behaviours import ATTRIBUTE, METHOD, SET_ATTRIBU
 from dpfix.analysis.interpreter.frame import Frame
 from dpfix.analysis.interpreter.plain import size_along
 from dpfix.analysis.libraries import torch_api
-from dpfix.analysis.libraries.registry import Model, apply_model, models, within
+from dpfix.analysis.libraries.registry import apply_model, has_own_model, method_models
 from dpfix.analysis.libraries.tensors.autograd import run_gradient_hook
 from dpfix.analysis.libraries.tensors.devices import (
     CUDA_TEST,
@@ -50,14 +50,15 @@ from dpfix.analysis.libraries.tensors.mixing import (
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.syntax import Located
 
-_NO_FUNCTIONS: set[str] = set()
+_tensor_method = partial(method_models, Tensor, "torch.Tensor")
+"""For the methods that are not also functions of `torch`."""
 
 
 def part_of(tensor: Tensor, name: str = "", *, inherits_kind: bool = True) -> Tensor:
-    """An element, a field or a slice of a value of unknown kind."""
+    """Make an element, a field or a slice of a value of unknown kind."""
     assert tensor.subject
-    subject = Subject(name, any_of=(tensor.subject,) if inherits_kind else ())
-    subject.from_caller = tensor.subject.from_caller
+    wholes = (tensor.subject,) if inherits_kind else ()
+    subject = Subject(name, any_of=wholes, from_caller=tensor.subject.from_caller)
     tensor.subject.has_parts = True
     roots = (*tensor.roots, subject) if tensor.roots and inherits_kind else (subject,)
     return Tensor(tensor.place, subject, roots, tensor.origins, moves=tensor.moves)
@@ -77,7 +78,7 @@ def _others_have(method: str) -> bool:
 
 
 def shows_a_tensor(receiver: Value, method: str, arguments: Arguments) -> bool:
-    """False where the receiver of a method could as well be a NumPy array or the like."""
+    """Tell whether a method call proves its receiver a tensor, and not an array or the like."""
     if type(receiver) is not Tensor or not receiver.subject or not _others_have(method):
         return True
     return "dim" in arguments.named or "keepdim" in arguments.named
@@ -132,7 +133,7 @@ def _set_attribute(frame: Frame, node: Located, tensor: Tensor, name: str, value
 
 
 def _stores_input_in_a_weight(node: syntax.Located, target: Value, value: Value) -> bool:
-    """`self.bias.data = -x.mean(0)` rebinds only the replica's view of the Parameter."""
+    """Recognise `self.bias.data = -x.mean(0)`, which changes only the replica's Parameter."""
     stored = node.targets[0] if isinstance(node, ast.Assign) else None
     weight = stored.value if isinstance(stored, ast.Attribute) else None
     return (
@@ -161,7 +162,7 @@ def _method(frame: Frame, node: ast.Attribute, tensor: Tensor, arguments: Argume
             prove(frame, tensor)
         elif subject and name not in ("split", "sort"):
             note_array_use(frame, subject, arithmetic=False)
-    if name in _NO_FUNCTIONS or name.startswith("is_"):
+    if has_own_model(f"torch.Tensor.{name}") or name.startswith("is_"):
         return apply_model(frame, f"torch.Tensor.{name}", arguments, tensor) or UNKNOWN
     result = apply_model(frame, f"torch.{name}", arguments.after((receiver, tensor)), tensor)
     return result or Tensor(Place.UNKNOWN)
@@ -170,7 +171,7 @@ def _method(frame: Frame, node: ast.Attribute, tensor: Tensor, arguments: Argume
 def _foreign_method(
     frame: Frame, receiver: ast.expr, tensor: Tensor, name: str, arguments: Arguments
 ) -> Value:
-    """A method that tensors lack: the value is a container, an array or some other object."""
+    """Call a method that tensors lack: the value is a container, an array or another object."""
     assert tensor.subject
     tensor.subject.has_methods = True
     if name in torch_api.STRING_METHODS:
@@ -184,23 +185,6 @@ def _foreign_method(
         pair = Items("tuple", [DATA, member], exact=True)
         return Items("iterator", [{"items": pair, "values": member, "keys": DATA}[name]])
     return opaque(frame, [(receiver, tensor), *arguments.all()])
-
-
-def _tensor_method(
-    names: Iterable[str], signature: str = ""
-) -> Callable[[Callable[[Frame, Event, Tensor], Value]], Model]:
-    """For the methods that are not also functions of `torch`."""
-
-    def register(meaning: Callable[[Frame, Event, Tensor], Value]) -> Model:
-        _NO_FUNCTIONS.update(names.split() if isinstance(names, str) else names)
-
-        @models(*within("torch.Tensor", names), signature=signature)
-        def model(frame: Frame, call: Event) -> Value | None:
-            return meaning(frame, call, call.receiver) if type(call.receiver) is Tensor else None
-
-        return model
-
-    return register
 
 
 @_tensor_method("to cuda cpu", "device")
@@ -252,7 +236,7 @@ def _copy_into(frame: Frame, call: Event, tensor: Tensor) -> Value:
 
 @_tensor_method("type type_as")
 def _convert(frame: Frame, call: Event, tensor: Tensor) -> Value:
-    """These change the device along with the type."""
+    """Model `type` and `type_as`, which change the device along with the type."""
     tensor = replace(tensor, subject=None)
     if not call.arguments.all():
         return device_of(tensor)

@@ -57,7 +57,7 @@ def _method(
 
 
 def apply_function(frame: Frame, cls: Class, arguments: Arguments) -> Value:
-    """Both passes are static, and their first argument is `ctx`."""
+    """Run an autograd function's two passes. Both are static, and take `ctx` first."""
     lineage = frame.run.program.lineage(cls)
     forward, backward = lineage.method("forward"), lineage.method("backward")
     if forward is None:

@@ -10,7 +10,7 @@ _LATE = 100
 
 
 def dim_index(tensor: Tensor, dim: object, extra: int = 0) -> int | None:
-    """A dim as counted from the start. `extra` is 1 where it names the place of a new dim."""
+    """Count a dim from the start. `extra` is 1 where it names the place of a new dim."""
     if type(dim) is not int or tensor.axis is None:
         return None
     if dim >= 0:
@@ -49,7 +49,7 @@ def after_swap(tensor: Tensor, first: object, second: object) -> int | None:
 
 
 def position_of_rows(sizes: Sequence[Value]) -> Axis | None:
-    """Where the sizes of a new shape put the batch, as in `view(steps, x.size(0), -1)`."""
+    """Find where the sizes of a new shape put the batch, as in `view(steps, x.size(0), -1)`."""
     for dim, size in enumerate(sizes):
         if type(size) is Plain and size.role == "rows" and type(size.source) is Tensor:
             return size.source.axis and Axis(size.source.axis.argument, dim)

@@ -30,7 +30,7 @@ from dpfix.analysis.interpreter.behaviours import ATTRIBUTE, COMPARE
 from dpfix.analysis.interpreter.frame import Frame
 from dpfix.analysis.interpreter.plain import FORMATTERS
 from dpfix.analysis.libraries import torch_api
-from dpfix.analysis.libraries.registry import models
+from dpfix.analysis.libraries.registry import models, returns
 from dpfix.analysis.libraries.tensors.mixing import new_origin
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.index import Index
@@ -40,8 +40,6 @@ Form = Literal["argument", "cuda", "allocation"]
 
 
 CPU = Device(Place.CPU)
-
-
 FOLLOWING = Device(Place.INPUT)
 
 CUDA_TEST = Plain("number", role="cuda test")
@@ -49,7 +47,7 @@ _CUDA_TEXT = re.compile(r"cuda(?:(:)(\d+)?|$|\{)")
 
 
 def as_device(value: Value, *, certain: bool, site: Site | None = None) -> Device | None:
-    """The device that a value names. With `certain`, it stands where only a device can."""
+    """Return the device that a value names. With `certain`, it stands where only a device can."""
     stored = value.attribute if type(value) is Lazy else None
     found = [d for option in options(force(value)) if (d := _device(force(option), certain, site))]
     if found:
@@ -60,9 +58,7 @@ def as_device(value: Value, *, certain: bool, site: Site | None = None) -> Devic
         assert isinstance(device, Device)
         return device
     if certain and stored and force(value) is UNKNOWN:
-        return Device(
-            Place.UNKNOWN, defined=stored.assignments[0].site if stored.assignments else site
-        )
+        return Device(Place.UNKNOWN, defined=stored.defined or site)
     return None
 
 
@@ -100,7 +96,7 @@ def device_of(tensor: Tensor) -> Device:
 
 
 def stored_device(value: Value, site: Site | None, *, certain: bool) -> Value:
-    """A global or an attribute as a device, if that is what it is. Otherwise the value itself.
+    """Read a global or an attribute as a device, if it is one. Otherwise return it as it is.
 
     With `certain`, its name or its use says so, and a number or an unknown value will do.
     What a caller supplies may be a GPU, even if every caller in sight passes the CPU.
@@ -151,9 +147,7 @@ def _current_device(frame: Frame, call: Event) -> Value:
     return Device(Place.CURRENT if frame.run.in_replica else Place.FIXED, defined=call.site)
 
 
-@models("torch.cuda.is_available")
-def _is_available(frame: Frame, call: Event) -> Value:
-    return CUDA_TEST
+returns(CUDA_TEST, "torch.cuda.is_available")
 
 
 @ATTRIBUTE.of(Device)
@@ -169,7 +163,7 @@ def _compare(frame: Frame, node: ast.Compare, left: Operand, right: Operand) -> 
 
 
 def _formatted_device(frame: Frame, node: ast.expr, fields: list[Value]) -> Value:
-    """`f"cuda:{n}"`."""
+    """Return the device that `f"cuda:{n}"` names."""
     for value in fields:
         if type(value) is Device:
             return value
@@ -182,7 +176,7 @@ FORMATTERS["cuda:"] = _formatted_device
 
 
 def destination(frame: Frame, call: Event) -> tuple[Device, ast.expr | None] | None:
-    """Where `.to`, `.cuda` or `.cpu` sends its receiver, and the argument that says so."""
+    """Return where `.to`, `.cuda` or `.cpu` sends its receiver, and the argument that says so."""
     method, given = call.function, call.arguments
     if method == "cpu":
         return CPU, None
@@ -223,19 +217,15 @@ def move_tensor(
         made=device.defined or tensor.made,
     )
     if not frame.run.in_replica:
-        if (
-            tensor.tag == "parameter"
-            and tensor.place is Place.CPU
-            and device.place is not Place.CPU
-        ):
+        leaves_the_cpu = tensor.place is Place.CPU and device.place is not Place.CPU
+        if tensor.tag == "parameter" and leaves_the_cpu:
             frame.note(Happening.MOVE_PARAMETER, call, tensor, result)
         result.made = tensor.made if tensor.tag == "parameter" else result.made or frame.site(call)
         return result
 
     result.freed_from = union(tensor.freed_from, tensor.origins)
-    result.made = (
-        frame.site(call) if result.freed_from or tensor.moves or tensor.place is Place.CPU else None
-    )
+    has_no_input = result.freed_from or tensor.moves or tensor.place is Place.CPU
+    result.made = frame.site(call) if has_no_input else None
     for origin in tensor.origins:
         origin.moved = True
     if device.place is Place.CPU and not device.of:
@@ -261,7 +251,7 @@ def move_tensor(
 
 
 def arrived(value: Value, depth: int = 3) -> Value:
-    """The value once every tensor in it is on the replica's device."""
+    """Return the value once every tensor in it is on the replica's device."""
     if type(value) is Tensor and value.origins:
         for origin in value.origins:
             origin.moved = True
@@ -276,7 +266,7 @@ def arrived(value: Value, depth: int = 3) -> Value:
 
 
 def hand_over(frame: Frame, call: ast.Call, operand: Operand) -> Value:
-    """Marks a stored device as it is passed to a helper, so that its moves lead back here."""
+    """Mark a stored device that is passed to a helper, so that its moves lead back here."""
     node, value = operand
     if isinstance(node, ast.Starred):
         return value
@@ -287,17 +277,14 @@ def hand_over(frame: Frame, call: ast.Call, operand: Operand) -> Value:
 
 
 def _handed_over(site: Site, node: ast.expr, value: Value) -> Value:
-    if type(value) is not Device or value.of or value.passed or value is FOLLOWING:
+    if type(value) is not Device or value.of or value.passed:
         return value
-    return (
-        value
-        if value.place is Place.CPU
-        else replace(value, passed=Move(site, "argument", value, node))
-    )
+    is_harmless = value is FOLLOWING or value.place is Place.CPU
+    return value if is_harmless else replace(value, passed=Move(site, "argument", value, node))
 
 
 def legacy_type(value: Value) -> str:
-    """`torch.FloatTensor`, `torch.cuda.LongTensor` or the like, for a class or its name.
+    """Name the type that a class or a string stands for, such as `torch.cuda.LongTensor`.
 
     A choice is a CUDA type if any option is, and a plain `Tensor` if their dtypes may differ.
     """
@@ -317,7 +304,7 @@ def legacy_type_place(value: Value) -> Place | None:
 
 
 def defaults_to_gpu(index: Index, file: File) -> bool:
-    """Whether a file or one of its users makes a GPU the place for new tensors."""
+    """Tell whether a file or one of its users makes a GPU the place for new tensors."""
 
     def search() -> bool:
         for other, call in index.calls(file, "set_default_tensor_type"):

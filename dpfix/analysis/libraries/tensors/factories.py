@@ -29,12 +29,19 @@ from dpfix.analysis.libraries.modules.stored import presume_tensor
 from dpfix.analysis.libraries.registry import apply_model, models, within
 from dpfix.analysis.libraries.tensors.devices import (
     FOLLOWING,
+    Form,
     as_device,
     defaults_to_gpu,
     legacy_type,
     move_tensor,
 )
-from dpfix.analysis.libraries.tensors.mixing import new_origin, opaque, parts, prove
+from dpfix.analysis.libraries.tensors.mixing import (
+    is_known_tensor,
+    new_origin,
+    opaque,
+    parts,
+    prove,
+)
 from dpfix.analysis.libraries.tensors.sizes import note_sizes, sizes_in
 from dpfix.analysis.project import syntax
 
@@ -52,14 +59,14 @@ _STATE_DIMS = 3
 
 @models(*within("torch", torch_api.FACTORIES | torch_api.RANDOM_FACTORIES), signature="data")
 def create(frame: Frame, call: Event) -> Value:
-    """`torch.zeros(...)` and its relatives."""
+    """Model `torch.zeros(...)` and its relatives."""
     name, arguments = call.function, call.arguments
     rank, rows = _shape(call)
     tensor = Tensor(Place.CPU, rank=rank, rows=rows)
     takes_device = name in torch_api.FACTORIES and "out" not in arguments.named
     if name in _FROM_DATA:
         data = force(call["data"])
-        if type(data) is Tensor and (name != "tensor" or _is_known_tensor(data)):
+        if type(data) is Tensor and (name != "tensor" or is_known_tensor(data)):
             tensor = replace(data, subject=None, tag="", otherwise="")
             return on_requested_device(frame, arguments, tensor) or tensor
         takes_device = type(data) is not Tensor
@@ -82,12 +89,8 @@ def create(frame: Frame, call: Event) -> Value:
 
 
 def _follows_the_replica(context: Value) -> bool:
-    """`with torch.device(x.device):`"""
+    """Recognise a context such as `with torch.device(x.device):`."""
     return type(context) is Device and context.place not in (Place.CPU, Place.FIXED)
-
-
-def _is_known_tensor(tensor: Tensor) -> bool:
-    return not tensor.subject or tensor.subject.is_tensor_somewhere()
 
 
 @models("torch.from_numpy")
@@ -97,7 +100,7 @@ def _from_numpy(frame: Frame, call: Event) -> Value:
 
 @models("torch.onnx.operators.shape_as_tensor", "torch._shape_as_tensor")
 def _shape_as_tensor(frame: Frame, call: Event) -> Value:
-    """It is on the CPU, wherever the measured tensor is."""
+    """Give a CPU tensor, wherever the measured tensor is."""
     return made_on_cpu(frame, call.node, Tensor(Place.CPU, rank=1))
 
 
@@ -109,7 +112,7 @@ def _reshape_from_tensor(frame: Frame, call: Event) -> Value | None:
 
 @models(*within("torch", torch_api.LEGACY_TYPES), *within("torch.cuda", torch_api.LEGACY_TYPES))
 def _allocate(frame: Frame, call: Event) -> Value:
-    """`torch.FloatTensor(...)`, `torch.cuda.FloatTensor(...)` and their relatives."""
+    """Model `torch.FloatTensor(...)`, `torch.cuda.FloatTensor(...)` and their relatives."""
     given = call.arguments
     note_sizes(frame, call.node, sizes_in(given.positional))
     are_sizes = all(getattr(value, "kind", "") == "number" for _, value in given.positional)
@@ -124,7 +127,7 @@ def _allocate(frame: Frame, call: Event) -> Value:
 
 @CALL.of_choices_with(External, Plain)
 def _allocate_either(frame: Frame, choice: Choice, arguments: Arguments) -> Value | None:
-    """`torch.cuda.FloatTensor if gpu else torch.FloatTensor` is one type, not two calls."""
+    """Call `torch.cuda.FloatTensor if gpu else torch.FloatTensor` once, as one type."""
     name = legacy_type(choice)
     return apply_model(frame, name, arguments) if name else None
 
@@ -133,7 +136,7 @@ def _allocate_either(frame: Frame, choice: Choice, arguments: Arguments) -> Valu
 def _allocate_in_either(
     frame: Frame, node: ast.Attribute, choice: Choice, arguments: Arguments
 ) -> Value | None:
-    """`(torch.cuda if gpu else torch).FloatTensor(...)`."""
+    """Call `(torch.cuda if gpu else torch).FloatTensor(...)` once, as one type."""
     is_type = node.attr in torch_api.LEGACY_TYPES
     return call_attribute(frame, node, choice, arguments) if is_type else None
 
@@ -182,7 +185,7 @@ def _wrapped_data(frame: Frame, call: Event) -> Tensor:
 
 
 def as_tensor(frame: Frame, operand: Operand) -> Tensor:
-    """The tensor that an operand has to be."""
+    """Take an operand for a tensor, where nothing else can stand."""
     value = operand[1]
     if type(value) is not Tensor:
         found = [tensor for _, _, tensor in parts(*operand)]
@@ -201,7 +204,7 @@ def made_on_cpu(frame: Frame, call: ast.Call, tensor: Tensor, takes_device: bool
 
 
 def on_requested_device(frame: Frame, arguments: Arguments, tensor: Tensor) -> Tensor | None:
-    """The tensor after a `device=` argument, if the call has one."""
+    """Return the tensor after a `device=` argument, if the call has one."""
     if "device" not in arguments.named:
         return None
     node, value = arguments.named["device"]
@@ -210,10 +213,8 @@ def on_requested_device(frame: Frame, arguments: Arguments, tensor: Tensor) -> T
         if type(value) is Plain and value.constant is None:
             return None
         device = FOLLOWING if frame.run.in_replica else Device(Place.UNKNOWN)
-    tied = "generator" in arguments.named
-    return move_tensor(
-        frame, arguments.node, tensor, device, "allocation" if tied else "argument", node
-    )
+    form: Form = "allocation" if "generator" in arguments.named else "argument"
+    return move_tensor(frame, arguments.node, tensor, device, form, node)
 
 
 def _with_gradient(tensor: Tensor, call: Event) -> Tensor:
@@ -222,7 +223,7 @@ def _with_gradient(tensor: Tensor, call: Event) -> Tensor:
 
 
 def _shape(call: Event) -> tuple[int | None, int | None]:
-    """The rank and the size of dim 0, where they are plain to see."""
+    """Return the rank and the size of dim 0, where they are plain to see."""
     name, arguments = call.function, call.arguments
     if name in _RANKS:
         size = constant_of(arguments.first) if name == "eye" else None

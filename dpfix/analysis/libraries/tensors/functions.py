@@ -20,7 +20,7 @@ from dpfix.analysis.interpreter.behaviours import call_value
 from dpfix.analysis.interpreter.frame import Frame
 from dpfix.analysis.interpreter.plain import FALSE
 from dpfix.analysis.libraries import torch_api
-from dpfix.analysis.libraries.registry import models, within
+from dpfix.analysis.libraries.registry import models, returns, within
 from dpfix.analysis.libraries.tensors.axes import after_insertion, after_removal, with_axis_at
 from dpfix.analysis.libraries.tensors.factories import create
 from dpfix.analysis.libraries.tensors.operations import mix, on_tensors, with_in_place
@@ -63,18 +63,14 @@ on_tensors("stft istft", "input! n_fft hop_length win_length window?")
 @models("torch.mm", "torch.spmm", signature="input! mat2!")
 def _product(frame: Frame, call: Event) -> Value:
     node, matrix = call.operand("input") or (None, UNKNOWN)
-    if (
-        type(matrix) is Tensor
-        and matrix.subject
-        and hints.looks_like_adjacency(syntax.last_name(node))
-    ):
-        matrix.subject.is_unbatched = True
+    if type(matrix) is Tensor and matrix.subject:
+        matrix.subject.is_unbatched |= hints.looks_like_adjacency(syntax.last_name(node))
     return mix(frame, call)
 
 
 @models(*with_in_place("clamp clip clamp_min clamp_max"), signature="input! min^ max^")
 def _clamp(frame: Frame, call: Event) -> Value:
-    """Beside a bound that is a number, torch reads the other as a number too."""
+    """Let the bounds meet the input. If one is a number, torch reads the other as a number too."""
     if any(type(constant_of(call[bound])) in (int, float) for bound in ("min", "max")):
         call.signature = Signature("input!~ min max")
     return mix(frame, call)
@@ -93,13 +89,9 @@ def _join(frame: Frame, call: Event) -> Value:
     if not members or call.operand("axis") or not all(member.axis for member in members):
         return result
     first = members[0]
-    if first.axis and call.function == "stack":
+    if call.function == "stack":
         result.axis = with_axis_at(first, None, after_insertion(first, dim)).axis
-    elif (
-        first.axis
-        and call.function in ("cat", "concat")
-        and after_removal(first, [dim]) is not None
-    ):
+    elif call.function in ("cat", "concat") and after_removal(first, [dim]) is not None:
         result.axis = first.axis
     return result
 
@@ -144,14 +136,14 @@ def _loss(frame: Frame, call: Event) -> Value:
 
 
 def reduced_rank(call: Event) -> int | None:
-    """0 for a loss, or a loss layer, that is reduced to one number."""
+    """Return 0 for a loss, or a loss layer, that is reduced to one number, and else None."""
     reduces = call.constant("reduction", "mean") in ("mean", "sum", "batchmean")
     return 0 if reduces and not call.operand("reduce") else None
 
 
 @models("torch.*")
 def _other(frame: Frame, call: Event) -> Value | None:
-    """The first argument is a tensor, and any other that is surely one is an operand."""
+    """Model any other function: its first argument and all sure tensors must share a device."""
     name = call.function
     if call.receiver is UNKNOWN and torch_api.NOT_TENSORS.match(name):
         return NUMBER if name.startswith("is_") or name == "numel" else None
@@ -165,24 +157,16 @@ def _other(frame: Frame, call: Event) -> Value | None:
     return result
 
 
-@models(*within("torch.sparse", torch_api.LEGACY_TYPES))
-def _sparse(frame: Frame, call: Event) -> Value:
-    return mix(frame, call)
+models(*within("torch.sparse", torch_api.LEGACY_TYPES))(mix)
 
 
-@models("torch.finfo", "torch.iinfo")
-def _limits(frame: Frame, call: Event) -> Value:
-    return DATA
-
-
-@models("torch.Size")
-def _size(frame: Frame, call: Event) -> Value:
-    return SIZE
+returns(DATA, "torch.finfo", "torch.iinfo")
+returns(SIZE, "torch.Size")
 
 
 @models("torch.jit.is_tracing", "torch.onnx.is_in_onnx_export")
 def _is_exporting(frame: Frame, call: Event) -> Value:
-    """A replica is trained, and never exported."""
+    """Give False in a replica, which is trained and never exported."""
     return FALSE if frame.run.in_replica else NUMBER
 
 

@@ -40,8 +40,6 @@ CLASH = "clash"
 """Outside a replica, this CPU tensor met one on a GPU."""
 
 _GPUS = (Place.FIXED, Place.CURRENT)
-
-
 _FOLLOWING = (Place.MODEL, Place.INPUT)
 
 
@@ -50,8 +48,12 @@ def prove(frame: Frame, tensor: Tensor) -> None:
         tensor.subject.tensor_on.add(frame.branch)
 
 
+def is_known_tensor(tensor: Tensor) -> bool:
+    return not tensor.subject or tensor.subject.is_tensor_somewhere()
+
+
 def note_array_use(frame: Frame, subject: Subject, *, arithmetic: bool) -> None:
-    """Only a tensor both looks like an array and does arithmetic with a tensor."""
+    """Note one of two uses that together prove a tensor: as an array, and in arithmetic."""
     if arithmetic:
         subject.in_arithmetic = True
     else:
@@ -85,7 +87,7 @@ def new_origin(
 
 
 def opaque(frame: Frame, operands: Sequence[Operand]) -> Value:
-    """The result of code that cannot be read. It is presumed to stay on its arguments' device."""
+    """Return the result of code that cannot be read, presumed to be on its arguments' device."""
     follows = False
     for _, value in operands:
         for tensor in tensors_in(value):
@@ -110,13 +112,10 @@ def parts(node: ast.expr, value: Value) -> Iterator[Part]:
 
 
 def _elements(node: ast.expr, items: Items) -> list[ast.expr] | None:
-    elements = getattr(node, "elts", None) or getattr(node, "values", None)
-    is_literal = isinstance(node, ast.Tuple | ast.List | ast.Dict)
-    return (
-        elements
-        if is_literal and items.exact and elements and (len(elements) == len(items.members))
-        else None
-    )
+    if not (items.exact and isinstance(node, ast.Tuple | ast.List | ast.Dict)):
+        return None
+    elements = node.values if isinstance(node, ast.Dict) else node.elts
+    return elements if len(elements) == len(items.members) else None
 
 
 def combine(
@@ -130,7 +129,7 @@ def combine(
     weights: bool = False,
     cpu_scalars: Collection[ast.expr] | None = None,
 ) -> Tensor | None:
-    """The result of an operation that needs its tensors, and any `weights`, on one device.
+    """Let an operation's tensors, and any `weights`, meet on one device, and return its result.
 
     `cpu_scalars` are the operands that may be on the CPU if they have no dims. By default that is
     all those of a `pointwise` operation.
@@ -144,11 +143,8 @@ def combine(
     if pointwise and len(found) > 1:
         found = [part for part in found if not _is_probably_a_number(part[2])] or found
     if not weights and len(found) < 2:
-        return (
-            found[0][2].derived(found[0][2].rank if pointwise else None, pointwise)
-            if found
-            else None
-        )
+        only = found[0][2] if found else None
+        return only and only.derived(only.rank if pointwise else None, pointwise)
     if frame.run.in_replica:
         if cpu_scalars is None:
             cpu_scalars = [part[0] for part in found] if pointwise else ()
@@ -184,7 +180,7 @@ def _is_probably_a_number(tensor: Tensor) -> bool:
 
 
 def _settle_kind(frame: Frame, found: list[Part], result: Tensor) -> None:
-    """Arithmetic gives a tensor if any operand is one."""
+    """Decide whether arithmetic gives a tensor, which it does if any operand is one."""
     subjects = tuple(tensor.subject for _, _, tensor in found if tensor.subject)
     if any(not tensor.subject and tensor.otherwise != "other" for _, _, tensor in found):
         for subject in subjects:
@@ -257,11 +253,9 @@ def _combine_in_replica(
     for part in strays:
         meet(frame, node, part, partners, need(part[0]), weights)
     made = None if weights or not all(tensor.made for _, _, tensor in found) else found[0][2].made
-    return (
-        Tensor(Place.MODEL, made=made)
-        if settled
-        else Tensor(Place.INPUT, roots=roots, origins=carried, made=made)
-    )
+    if settled:
+        return Tensor(Place.MODEL, made=made)
+    return Tensor(Place.INPUT, roots=roots, origins=carried, made=made)
 
 
 def _combine_strays(found: list[Part], strays: list[Part], roots: tuple[Subject, ...]) -> Tensor:
@@ -298,7 +292,7 @@ def meet(
 
 
 def note_escapes(frame: Frame, arguments: Arguments) -> None:
-    """Code that cannot be read gets these modules."""
+    """Mark the modules among the arguments as handed to code that cannot be read."""
     for _, value in arguments.all():
         for leaf in () if type(value) in (Plain, Lazy) else leaves(value):
             for module in options(leaf.inner) if type(leaf) is Wrapper else (leaf,):

@@ -11,7 +11,7 @@ from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.libraries.registry import SAME_FUNCTIONS, Model, models, within
 from dpfix.analysis.libraries.tensors.attributes import shows_a_tensor
 from dpfix.analysis.libraries.tensors.factories import as_tensor
-from dpfix.analysis.libraries.tensors.mixing import combine, parts, prove
+from dpfix.analysis.libraries.tensors.mixing import combine, is_known_tensor, parts, prove
 
 Reshaping = Callable[[Frame, Event, Tensor], Value]
 
@@ -30,7 +30,7 @@ def with_in_place(names: Iterable[str]) -> list[str]:
 
 
 def on_one_tensor(names: Iterable[str], signature: str = "input") -> Callable[[Reshaping], Model]:
-    """For functions whose first argument is the only tensor."""
+    """Register a model for functions whose first argument is the only tensor."""
 
     def register(meaning: Reshaping) -> Model:
         @models(*with_in_place(names), signature=signature)
@@ -59,7 +59,7 @@ def apply_to_one_tensor(frame: Frame, call: Event, meaning: Reshaping) -> Value:
 
 
 def on_tensors(names: Iterable[str], signature: str, rank: int | None = None) -> None:
-    """For functions whose marked parameters must be on one device. See `Signature`."""
+    """Register functions whose marked parameters must be on one device. See `Signature`."""
 
     @models(*with_in_place(names), signature=signature)
     def model(frame: Frame, call: Event) -> Value:
@@ -69,7 +69,7 @@ def on_tensors(names: Iterable[str], signature: str, rank: int | None = None) ->
 
 
 def mix(frame: Frame, call: Event) -> Tensor:
-    """Lets a call's operands meet, and gives a tensor on their device."""
+    """Let a call's operands meet, and return a tensor on their device."""
     proves = _proves(call)
     operands: list[Operand] = []
     required: list[ast.expr] = []
@@ -134,14 +134,14 @@ def _proves(call: Event) -> bool:
 
 
 def _is_surely_data(value: Value) -> bool:
-    """In an optional position, an unproved argument is more often a size or a flag."""
+    """Tell whether an optional argument is an operand. An unproved one is mostly a size."""
     if type(value) is Tensor:
-        return not value.subject or bool(value.origins) or value.subject.is_tensor_somewhere()
+        return bool(value.origins) or is_known_tensor(value)
     return type(value) is not Plain
 
 
 def _note_effects(frame: Frame, call: Event, first: Operand) -> None:
-    """Where a move can go in a chain such as `.normal_().float()`, and what is changed in place."""
+    """Note changes in place, and where a move can go in a chain such as `.normal_().float()`."""
     name, (node, value) = call.function, first
     draws, in_place = name in torch_api.DRAWS, name[-1] == "_"
     if not (draws or in_place or name in _BEFORE_A_MOVE):

@@ -36,6 +36,7 @@ from dpfix.analysis.libraries.tensors.attributes import part_of
 from dpfix.analysis.libraries.tensors.axes import axis_after_index
 from dpfix.analysis.libraries.tensors.mixing import (
     combine,
+    is_known_tensor,
     meet,
     note_array_use,
     parts,
@@ -134,8 +135,9 @@ def _bound(frame: Frame, node: ast.expr, value: Tensor | Plain) -> None:
 def _element(frame: Frame, node: ast.expr, tensor: Tensor) -> Value:
     if tensor.subject:
         tensor.subject.iterated = tensor.subject.iterated or frame.site(node)
-        return record(frame, ROW, node, [(node, tensor)], part_of(tensor))
-    row = tensor.derived(tensor.rank - 1 if tensor.rank else None)
+        row = part_of(tensor)
+    else:
+        row = tensor.derived(tensor.rank - 1 if tensor.rank else None)
     return record(frame, ROW, node, [(node, tensor)], row)
 
 
@@ -160,10 +162,9 @@ def _indexed(frame: Frame, node: ast.Subscript, tensor: Tensor, key: Value) -> T
     if subject and not multiple and not isinstance(node.slice, ast.Slice):
         name = getattr(key, "constant", ...)
         if type(key) is not Tensor or key.subject:
-            is_field = isinstance(name, str)
-            return part_of(
-                tensor, name if isinstance(name, str) else "", inherits_kind=not is_field
-            )
+            if isinstance(name, str):
+                return part_of(tensor, name, inherits_kind=False)
+            return part_of(tensor)
     if subject and multiple:
         note_array_use(frame, subject, arithmetic=False)
     if _meets_index(frame, node, tensor, key):
@@ -189,12 +190,10 @@ def _indexed_rank(node: ast.Subscript, rank: int | None, keys: list[Value]) -> i
 
 
 def _meets_index(frame: Frame, node: ast.Subscript, tensor: Tensor, key: Value) -> bool:
-    """For reading, an index may be on the CPU or on the device of what it indexes."""
+    """Check a read's index, which may be on the CPU or with the tensor. True if they clash."""
     if not frame.run.in_replica or not isinstance(key, Tensor | Items):
         return False
-    indices = [
-        p for p in parts(node.slice, key) if not p[2].subject or p[2].subject.is_tensor_somewhere()
-    ]
+    indices = [part for part in parts(node.slice, key) if is_known_tensor(part[2])]
     on_device = [(n, t) for n, _, t in indices if not t.origins and t.place is not Place.UNKNOWN]
     for part in indices:
         for move in part[2].moves:
@@ -205,13 +204,7 @@ def _meets_index(frame: Frame, node: ast.Subscript, tensor: Tensor, key: Value) 
         elif part[2].origins and part[2].place in (Place.FIXED, Place.CURRENT):
             meet(frame, node, part, [(node.value, tensor)], "required")
     if tensor.origins and any(t.rank != 0 for _, t in on_device):
-        meet(
-            frame,
-            node,
-            (node.value, tensor, tensor),
-            on_device,
-            "required",
-        )
+        meet(frame, node, (node.value, tensor, tensor), on_device, "required")
         return True
     return False
 
@@ -222,7 +215,7 @@ def _store(frame: Frame, node: ast.Subscript, target: Tensor, key: Value, stored
         origin.writes.append(frame.site(node))
     if target.tag == "buffer" and frame.run.in_replica and target.place is Place.MODEL:
         frame.note(Happening.STORE_IN_WEIGHT, node, target, stored[1])
-    indices = [t for t in tensors_in(key) if not t.subject or t.subject.is_tensor_somewhere()]
+    indices = list(filter(is_known_tensor, tensors_in(key)))
     for move in (move for index in indices for move in index.moves):
         move.used_in.append(frame.function)
     # With a tensor as the index this is `index_put_`. It takes its indices from anywhere, and a
@@ -230,10 +223,5 @@ def _store(frame: Frame, node: ast.Subscript, target: Tensor, key: Value, stored
     values = [t for t in tensors_in(force(stored[1])) if t.rank != 0]
     if any(index.rank != 0 for index in indices) and values:
         if target.origins or any(value.origins for value in values):
-            combine(
-                frame,
-                node,
-                [(node.value, target), stored],
-                pointwise=True,
-                written=node.value if target.origins else None,
-            )
+            written = node.value if target.origins else None
+            combine(frame, node, [(node.value, target), stored], pointwise=True, written=written)

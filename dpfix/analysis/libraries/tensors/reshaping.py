@@ -44,12 +44,10 @@ def _elementwise(frame: Frame, call: Event, tensor: Tensor) -> Value:
     name, result = call.function, tensor.derived(tensor.rank, keeps_dims=True)
     if name == "requires_grad_" and call.constant("requires_grad", True) is not False:
         tensor.tag = result.tag = tensor.tag or ("" if frame.run.in_replica else "trainable")
-    elif (
-        name[-1] == "_"
-        or name == "float"
-        or (name in torch_api.CASTS and tensor.tag != "parameter")
-    ):
-        result.tag = "" if tensor.tag == "buffer" and name[-1] != "_" else tensor.tag
+    elif name[-1] == "_":
+        result.tag = tensor.tag
+    elif name == "float" or (name in torch_api.CASTS and tensor.tag != "parameter"):
+        result.tag = "" if tensor.tag == "buffer" else tensor.tag
     return result
 
 
@@ -66,18 +64,15 @@ def _like(frame: Frame, call: Event, tensor: Tensor) -> Value:
 def _reduce(frame: Frame, call: Event, tensor: Tensor) -> Tensor:
     if not (call.operand("dim") or call.operand("axis")):
         return tensor.derived(0)
+    if call.function == "norm" or _is_padded(tensor):  # The second argument of `norm` is its order.
+        return tensor.derived()
     dims = [constant_of(dim) for dim in leaves(call["dim"])]
-    # The second argument of `norm` is its order.
-    dim = (
-        None
-        if call.function == "norm"
-        else after_removal(tensor, dims, kept=call.constant("keepdim", False))
-    )
-    return with_axis_at(tensor, None, None if _is_padded(tensor) else dim)
+    dim = after_removal(tensor, dims, kept=call.constant("keepdim", False))
+    return with_axis_at(tensor, None, dim)
 
 
 def _is_padded(tensor: Tensor) -> bool:
-    """To this replica's longest row. A reduction, or more padding, is taken to undo that."""
+    """Tell whether a tensor is padded to this replica's longest row."""
     return bool(tensor.axis and tensor.axis.argument and tensor.axis.argument.padded_at)
 
 
@@ -130,10 +125,8 @@ def _transpose(frame: Frame, call: Event, tensor: Tensor) -> Value:
 @on_one_tensor("permute")
 def _permute(frame: Frame, call: Event, tensor: Tensor) -> Value:
     order = [constant_of(dim) for dim in sizes_in(call.arguments.positional[1:])]
-    is_listed = tensor.axis and tensor.axis.dim in order
-    return with_axis_at(
-        tensor, tensor.rank, order.index(tensor.axis.dim) if tensor.axis and is_listed else None
-    )
+    dim = order.index(tensor.axis.dim) if tensor.axis and tensor.axis.dim in order else None
+    return with_axis_at(tensor, tensor.rank, dim)
 
 
 @on_one_tensor("unsqueeze", "input dim")

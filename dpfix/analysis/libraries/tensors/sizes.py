@@ -16,7 +16,7 @@ def is_longest(value: Value) -> bool:
 
 
 def holds_lengths(node: ast.expr) -> bool:
-    """Whether an expression gives the lengths of this call's sequences."""
+    """Tell whether an expression gives the lengths of this call's sequences."""
     if not isinstance(node, ast.Call):
         return isinstance(node, ast.Name) and hints.looks_like_lengths(node.id)
     # `(ids != 0).sum(1)` or `mask.sum(1)`
@@ -29,7 +29,7 @@ def holds_lengths(node: ast.expr) -> bool:
 
 
 def sizes_in(operands: Sequence[Operand]) -> list[Value]:
-    """The sizes of a shape, whether it is given as arguments or as a tuple."""
+    """Return the sizes of a shape, whether it is given as arguments or as a tuple."""
     return [
         size
         for _, value in operands
@@ -40,7 +40,7 @@ def sizes_in(operands: Sequence[Operand]) -> list[Value]:
 def note_sizes(
     frame: Frame, node: ast.Call, sizes: list[Value], batch_dim: int | None = None
 ) -> None:
-    """`batch_dim` is where this shape has its batch, if that is known."""
+    """Note the sizes that may not fit a replica's share. `batch_dim` is the batch's, if known."""
     has_rows = any(getattr(size, "role", "") == "rows" for size in sizes)
     for dim, size in enumerate(sizes):
         if type(size) is Tensor and size.subject:
@@ -58,7 +58,7 @@ def note_sizes(
 
 
 def note_time_major(frame: Frame, node: ast.Assign) -> None:
-    """`batch = x.size(1)` or `steps, batch, width = x.shape` suggests a time-major tensor."""
+    """Note a time-major tensor, as `batch = x.size(1)` or `steps, batch, _ = x.shape` shows."""
     target = node.targets[0]
     is_unpacked = isinstance(target, ast.Tuple) and len(target.elts) > 1
     name = syntax.last_name(

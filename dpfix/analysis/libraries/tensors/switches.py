@@ -23,7 +23,7 @@ from dpfix.analysis.project.syntax import Located
 
 
 def asks_for_cuda(facts: Facts, test: ast.expr) -> bool:
-    """Whether a test that has been evaluated asks if there is a GPU, or what is on it."""
+    """Tell whether a test that has been evaluated asks if there is a GPU, or what is on it."""
     if isinstance(test, ast.UnaryOp):
         return asks_for_cuda(facts, test.operand)
     if isinstance(test, ast.BoolOp):
@@ -37,7 +37,7 @@ def asks_for_cuda(facts: Facts, test: ast.expr) -> bool:
 
 
 def known_outcome(facts: Facts, test: ast.expr) -> bool | None:
-    """A flag's outcome, if all the code that sets it agrees."""
+    """Return a flag's outcome, if all the code that sets it agrees."""
     if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
         known = known_outcome(facts, test.operand)
         return None if known is None else not known
@@ -46,14 +46,14 @@ def known_outcome(facts: Facts, test: ast.expr) -> bool | None:
 
 
 def is_switched_off(facts: Facts, site: Site) -> bool:
-    """Whether the flags, as the project sets them, never lead to a site."""
+    """Tell whether the flags, as the project sets them, never lead to a site."""
     return any(
         known_outcome(facts, test) is (not result) for test, result in simple_tests(site.branch)
     )
 
 
 def side_for_gpus(frame: Frame, test: ast.expr, sides: tuple[Side, Side]) -> bool | None:
-    """If only one side of a CUDA test moves anything, the other is meant for the CPU."""
+    """Pick the side of a CUDA test that runs on GPUs: the only one that moves anything."""
     first, second = (_moves_something(frame.file, side) for side in sides)
     facts = frame.run.facts
     if first == second:
@@ -62,7 +62,7 @@ def side_for_gpus(frame: Frame, test: ast.expr, sides: tuple[Side, Side]) -> boo
 
 
 def _fetches_from_a_gpu(facts: Facts, test: ast.expr, side: Side) -> bool:
-    """After `if x.is_cuda: x = x.cpu()`, it is on the CPU either way."""
+    """Recognise `if x.is_cuda: x = x.cpu()`, which leaves `x` on the CPU either way."""
     # A comparison or a stored flag may mean either outcome.
     asks = syntax.last_name(getattr(test, "func", test)) in ("is_cuda", "is_available")
     is_on_a_gpu = asks and _is_cuda_test(facts.tests.get(test, UNKNOWN))
