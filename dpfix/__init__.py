@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from dpfix.engine.api import Settings, check
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = ["Settings", "check"]
 
 

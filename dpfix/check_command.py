@@ -1,43 +1,65 @@
-"""What `dpfix`, `dpfix --diff` and `dpfix --fix` do with their arguments."""
+"""`dpfix`, `dpfix --diff` and `dpfix --fix`."""
 
 import sys
-from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
-from importlib import import_module
+from dataclasses import dataclass, replace
+from enum import StrEnum
 from pathlib import Path
-from typing import TextIO
+from typing import Annotated, TextIO
 
+import typer
+from typer import Option
+
+from dpfix import __version__, options
 from dpfix.engine import api
-from dpfix.engine.api import Result, Settings, SettingsError
+from dpfix.engine.api import Result, SettingsError
 from dpfix.engine.baseline import write_baseline
 from dpfix.engine.findings import Finding
 from dpfix.engine.overrides import Overrides
-from dpfix.report import summary, text
+from dpfix.engine.settings import SettingsFor
+from dpfix.report import github, gitlab, json, sarif, summary, text
 from dpfix.report.progress import progress_line
 from dpfix.report.style import Style, log_line, without_commands
+from dpfix.source.errors import SourceError
 
-CLEAN, FINDINGS, ERROR = 0, 1, 2
-_SMALL_NUMBERS = {str(number) for number in range(1, 100)}
+_FINDINGS, _ERROR = 1, 2
+_JSON_FORMATS = {"json": json.render, "gitlab": gitlab.render, "sarif": sarif.render}
+_EPILOG = """\b
+Other commands, each with its own --help:
+  dpfix explain  Describe a rule, or list them all.
+  dpfix run      Run a script on several GPUs, real or virtual.
+  dpfix verify   Run code before and after its patch.
+  dpfix batch    Write a patch for each of many repositories.
+  dpfix bot      Review a pull request on GitHub.
+
+Exit status: 0, nothing found or nothing left; 1, findings remain;
+2, a usage error, or a file could not be analysed."""
+
+app = options.new_app()
+
+
+class Format(StrEnum):
+    FULL = "full"
+    CONCISE = "concise"
+    JSON = "json"
+    GITHUB = "github"
+    GITLAB = "gitlab"
+    SARIF = "sarif"
 
 
 @dataclass(frozen=True)
-class Request:
-    paths: Sequence[str]
-    overrides: Overrides = field(default_factory=Overrides)
-    diff: bool = False
-    fix: bool = False
-    write_baseline: Path | None = None
-    output_format: str = "full"
-    statistics: bool = False
-    exit_zero: bool = False
-    stdin_filename: str | None = None
-    jobs: int | None = None
-    quiet: bool = False
+class _Request:
+    """The options that are not settings."""
 
-    @property
-    def targets(self) -> Sequence[str]:
-        return self.paths or ["."]
+    paths: list[str]
+    stdin_filename: str | None
+    diff: bool
+    fix: bool
+    new_baseline: Path | None
+    output_format: Format
+    statistics: bool
+    jobs: int | None
+    quiet: bool
 
     @property
     def reads_stdin(self) -> bool:
@@ -45,46 +67,99 @@ class Request:
 
     @property
     def for_people(self) -> bool:
-        return self.output_format in ("full", "concise")
+        return self.output_format in (Format.FULL, Format.CONCISE)
 
 
-def everyday_request(arguments: Sequence[str]) -> Request | None:
-    """None for any but the commonest options. Starting typer takes longer than checking a file."""
-    rest, jobs = list(arguments), None
-    if "-j" in rest[:-1] and rest[(at := rest.index("-j")) + 1] in _SMALL_NUMBERS:
-        jobs = int(rest[at + 1])
-        del rest[at : at + 2]
-    flags = {argument for argument in rest if argument.startswith("-")}
-    if not flags <= {"--diff", "--fix", "--force-exclude"}:
-        return None
-    paths = [argument for argument in rest if argument not in flags]
-    overrides = Overrides(force_exclude="--force-exclude" in flags)
-    return Request(paths, overrides, diff="--diff" in flags, fix="--fix" in flags, jobs=jobs)
-
-
-def run(request: Request) -> int:
-    """Returns the exit status."""
+@app.command(epilog=_EPILOG, context_settings=options.HELP)
+def check(
+    paths: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="PATH", help="Files and folders (default .); - is stdin."),
+    ] = None,
+    diff: Annotated[bool, Option("--diff", help="Print the patch, and change nothing.")] = False,
+    fix: Annotated[bool, Option("--fix", help="Write the patch to the files.")] = False,
+    to: options.To = None,
+    unsafe_fixes: options.UnsafeFixes = None,
+    select: options.Select = None,
+    ignore: options.Ignore = None,
+    exclude: Annotated[
+        list[str] | None, Option(metavar="PATTERNS", help="Leave out these files and folders.")
+    ] = None,
+    force_exclude: Annotated[
+        bool, Option("--force-exclude", help="Leave out excluded files even if they are named.")
+    ] = False,
+    assume_wrapped: options.AssumeWrapped = False,
+    torch_version: options.TorchVersion = None,
+    baseline: Annotated[
+        Path | None, Option(metavar="FILE", help="Pass over the findings recorded in this file.")
+    ] = None,
+    new_baseline: Annotated[
+        Path | None,
+        Option("--write-baseline", metavar="FILE", help="Record the findings in this file."),
+    ] = None,
+    output_format: Annotated[Format, Option(help="How to print findings.")] = Format.FULL,
+    statistics: Annotated[bool, Option("--statistics", help="Count findings by rule.")] = False,
+    exit_zero: options.ExitZero = False,
+    config: Annotated[
+        Path | None, Option(metavar="FILE", help="Read settings from this TOML file.")
+    ] = None,
+    isolated: Annotated[bool, Option("--isolated", help="Read no settings file.")] = False,
+    stdin_filename: Annotated[
+        str | None, Option(metavar="PATH", help="Where the code on stdin belongs.")
+    ] = None,
+    jobs: options.Jobs = None,
+    quiet: Annotated[bool, Option("-q", "--quiet", help="Print findings and errors only.")] = False,
+    version: Annotated[bool, Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Repair PyTorch code that breaks on several GPUs, or migrate a script to them with --to."""
+    if version:
+        print(f"dpfix {__version__}")
+        return
+    overrides = Overrides(
+        config=config,
+        isolated=isolated,
+        select=select,
+        ignore=ignore,
+        exclude=exclude,
+        force_exclude=force_exclude,
+        unsafe_fixes=unsafe_fixes,
+        assume_wrapped=assume_wrapped,
+        torch_version=torch_version,
+        baseline=baseline,
+        to=to,
+    )
+    request = _Request(
+        paths or [], stdin_filename, diff, fix, new_baseline, output_format, statistics, jobs, quiet
+    )
     try:
-        _check_usage(request)
-        if request.write_baseline:
-            return _record_baseline(request, request.write_baseline)
-        result = _check_stdin(request) if request.reads_stdin else _check_files(request)
-    except SettingsError as error:
+        result = _run(request, overrides)
+    except (SettingsError, SourceError) as error:
         _say(str(error))
-        return ERROR
-    _report(request, result)
+        raise typer.Exit(_ERROR) from None
     if result.skipped:
-        return ERROR
-    standing = result.remaining if request.fix else result.findings
-    return FINDINGS if standing and not request.exit_zero else CLEAN
+        raise typer.Exit(_ERROR)
+    if (result.remaining if fix else result.findings) and not (exit_zero or new_baseline):
+        raise typer.Exit(_FINDINGS)
 
 
-def _check_usage(request: Request) -> None:
-    if request.diff + request.fix + bool(request.write_baseline) > 1:
+def _run(request: _Request, overrides: Overrides) -> Result:
+    _check_usage(request)
+    if request.new_baseline:
+        return _record_baseline(request, overrides.resolve(), request.new_baseline)
+    if request.reads_stdin:
+        result = _check_stdin(request, overrides)
+    else:
+        result = _check_files(request, overrides.resolve())
+    _report(request, result)
+    return result
+
+
+def _check_usage(request: _Request) -> None:
+    if request.diff + request.fix + bool(request.new_baseline) > 1:
         raise SettingsError("choose one of --diff, --fix and --write-baseline")
     if request.reads_stdin and set(request.paths) - {"-"}:
         raise SettingsError("standard input cannot be checked together with other paths")
-    if request.reads_stdin and request.write_baseline:
+    if request.reads_stdin and request.new_baseline:
         raise SettingsError("--write-baseline needs files, not standard input")
     if request.statistics and not request.for_people:
         raise SettingsError(f"--statistics has no {request.output_format} format")
@@ -92,27 +167,19 @@ def _check_usage(request: Request) -> None:
         raise SettingsError("a path is empty")
 
 
-def _check_files(request: Request) -> Result:
-    patch = request.diff or request.fix
-    result = _check(request, request.overrides.resolve(), patch)
+def _check_files(request: _Request, settings_for: SettingsFor) -> Result:
+    paths, patch = request.paths or ["."], request.diff or request.fix
+    with nullcontext() if request.quiet else progress_line(sys.stderr) as progress:
+        result = api.check(paths, settings_for, jobs=request.jobs, patch=patch, progress=progress)
     return api.write_fixes(result) if request.fix else result
 
 
-def _check(request: Request, settings_for: Callable[[Path], Settings], patch: bool) -> Result:
-    with nullcontext() if request.quiet else progress_line(sys.stderr) as progress:
-        return api.check(
-            request.targets, settings_for, jobs=request.jobs, patch=patch, progress=progress
-        )
-
-
-def _check_stdin(request: Request) -> Result:
+def _check_stdin(request: _Request, overrides: Overrides) -> Result:
     if sys.stdin is None:
         raise SettingsError("standard input is closed")
-    data = sys.stdin.buffer.read()
-    patch = request.diff or request.fix
+    data, patch = sys.stdin.buffer.read(), request.diff or request.fix
     try:
-        settings_for = request.overrides.resolve()
-        result = api.check_source(data, request.stdin_filename, settings_for, patch=patch)
+        result = api.check_source(data, request.stdin_filename, overrides.resolve(), patch=patch)
         data = next((file.patched for file in result.files if file.patch), data)
     finally:
         if request.fix:  # an editor replaces its buffer with this, whatever went wrong
@@ -120,22 +187,17 @@ def _check_stdin(request: Request) -> Result:
     return result
 
 
-def _record_baseline(request: Request, path: Path) -> int:
-    settings_for = request.overrides.resolve()
-
-    def without_baseline(folder: Path) -> Settings:
-        return replace(settings_for(folder), baseline=None)
-
-    result = _check(request, without_baseline, patch=False)
+def _record_baseline(request: _Request, settings_for: SettingsFor, path: Path) -> Result:
+    result = _check_files(request, lambda folder: replace(settings_for(folder), baseline=None))
     write_baseline(path, result)
     _report_skipped(result)
     if not request.quiet:
         recorded = summary.tally(result.findings_and_notes) or "0 findings"
         print(f"Recorded {recorded} in {path}.", file=sys.stderr)
-    return ERROR if result.skipped else CLEAN
+    return result
 
 
-def _report(request: Request, result: Result) -> None:
+def _report(request: _Request, result: Result) -> None:
     if request.diff:
         _write_bytes(text.colour_patch(result.patch, Style.of(sys.stdout)))
     stdout_is_taken = request.diff or (request.fix and request.reads_stdin)
@@ -143,9 +205,7 @@ def _report(request: Request, result: Result) -> None:
     talkative = request.for_people and not request.quiet
 
     if talkative and not request.statistics:
-        added = {file.path for file in result.files if file.is_new}
-        fixes = text.render_fixed(result.fixed, added, Style.of(sys.stderr))
-        sys.stderr.write(without_commands(fixes))
+        sys.stderr.write(without_commands(text.render_fixed(result, Style.of(sys.stderr))))
     findings = result.remaining_and_notes if request.fix else result.unfixed
     if request.diff and (request.statistics or not request.for_people):
         findings = result.findings_and_notes
@@ -157,17 +217,17 @@ def _report(request: Request, result: Result) -> None:
         print(summary.render(result, diff=request.diff, fix=request.fix), file=sys.stderr)
 
 
-def _render(request: Request, findings: list[Finding], result: Result, stream: TextIO) -> str:
+def _render(request: _Request, findings: list[Finding], result: Result, stream: TextIO) -> str:
     if request.statistics:
         return summary.render_statistics(findings)
-    if request.output_format == "full":
-        return without_commands(text.render_full(findings, Style.of(stream)))
-    if request.output_format == "concise":
-        return without_commands(text.render_concise(findings, Style.of(stream)))
-    module = import_module(f"dpfix.report.{request.output_format}")
-    report = str(module.render(findings, result.skipped))
-    # The others are JSON, where an escape keeps the value and hides `##[name]` from a CI runner.
-    return report if request.output_format == "github" else report.replace("##", "#\\u0023")
+    if request.for_people:
+        render = text.render_full if request.output_format is Format.FULL else text.render_concise
+        return without_commands(render(findings, Style.of(stream)))
+    if request.output_format is Format.GITHUB:
+        return github.render(findings, result.skipped)
+    # In JSON, an escape keeps the value and hides `##[name]` from a CI runner.
+    report = _JSON_FORMATS[request.output_format](findings, result.skipped)
+    return report.replace("##", "#\\u0023")
 
 
 def _report_skipped(result: Result) -> None:
@@ -180,6 +240,6 @@ def _say(problem: str) -> None:
 
 
 def _write_bytes(data: bytes) -> None:
-    """Code and patches keep the file's encoding and line ends, so they bypass the text layer."""
+    """Write past the text layer, so that code keeps its encoding and line ends."""
     sys.stdout.buffer.write(data)
     sys.stdout.buffer.flush()

@@ -1,4 +1,4 @@
-"""The one door to the command line. A command is imported only when it is the one asked for."""
+"""The entry point. It imports only the command that is asked for."""
 
 import gc
 import io
@@ -7,43 +7,28 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-# A command's module, its typer app there, and its line in `dpfix --help`.
-COMMANDS = {
-    "explain": ("dpfix.explain_command", "app", "Describe a rule, or list them all."),
-    "run": ("dpfix.verify.cli", "run_app", "Run a script on several GPUs, real or virtual."),
-    "verify": ("dpfix.verify.cli", "verify_app", "Run code before and after its patch."),
-    "batch": ("dpfix.batch.cli", "app", "Write a patch for each of many repositories."),
-    "bot": ("dpfix.bot.cli", "app", "Review a pull request on GitHub."),
+# Each command's module, and its typer app there. Any other first word is a path to check.
+_COMMANDS = {
+    "explain": ("dpfix.explain_command", "app"),
+    "run": ("dpfix.verify.cli", "run_app"),
+    "verify": ("dpfix.verify.cli", "verify_app"),
+    "batch": ("dpfix.batch.cli", "app"),
+    "bot": ("dpfix.bot.cli", "app"),
 }
-
-_EPILOG = "\n".join(
-    [
-        "\b\nOther commands, each with its own --help:",
-        *(f"  dpfix {name:<8} {summary}" for name, (_, _, summary) in COMMANDS.items()),
-        "\nExit status: 0, nothing found or nothing left; 1, findings remain;",
-        "2, a usage error, or a file could not be analysed.",
-    ]
-)
 _INTERRUPTED = 130
 
 
 def dispatch(arguments: Sequence[str]) -> None:
-    """Runs a command line, and ends by raising `SystemExit`."""
-    if arguments and arguments[0] in COMMANDS:
-        module, app, _ = COMMANDS[arguments[0]]
+    """Run a command line, and end by raising `SystemExit`."""
+    if arguments and arguments[0] in _COMMANDS:
+        module, app = _COMMANDS[arguments[0]]
         getattr(import_module(module), app)(arguments[1:], prog_name=f"dpfix {arguments[0]}")
-        return
-    from dpfix.check_command import everyday_request, run
-
-    if request := everyday_request(arguments):
-        sys.exit(run(request))
-    from dpfix.check_options import build_app
-
-    build_app(_EPILOG)(arguments, prog_name="dpfix")
+    else:
+        import_module("dpfix.check_command").app(arguments, prog_name="dpfix")
 
 
 def _discard_output() -> None:
-    """Python would try to flush it, and complain again, as it exits."""
+    """Drop what is left for standard output, or Python would complain again as it exits."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
@@ -51,8 +36,8 @@ def main() -> None:
     arguments = sys.argv[1:]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # users' text may not fit the terminal
-    if not arguments or arguments[0] not in COMMANDS:
-        gc.disable()  # the engine collects when that is worth it
+    if not arguments or arguments[0] not in _COMMANDS:
+        gc.disable()  # or the collector would scan the whole analysis once the check ends
     try:
         dispatch(arguments)
     except KeyboardInterrupt:

@@ -5,14 +5,14 @@ from typing import Annotated
 
 import typer
 
-from dpfix import transforms
+from dpfix import options, transforms
 from dpfix.report.explain import render_index, render_rule
 from dpfix.report.style import Style
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = options.new_app()
 
 
-@app.command(context_settings={"help_option_names": ["-h", "--help"]})
+@app.command(context_settings=options.HELP)
 def explain(
     code: Annotated[
         str | None, typer.Argument(metavar="CODE", help="A rule's code or name.")

@@ -1,32 +1,31 @@
-"""`dpfix batch`."""
+"""`dpfix batch`, and its line of progress for each repository."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
 
-from dpfix.batch.branch import check_branch_name
-from dpfix.batch.errors import BatchError
-from dpfix.batch.migration import Migration
+from dpfix import options
+from dpfix.batch.git import check_branch_name
 from dpfix.batch.outcome import Outcome
-from dpfix.batch.output import PAGE, SUMMARY, check_reports_are_own
-from dpfix.batch.page import render_page
-from dpfix.batch.progress import Progress
+from dpfix.batch.output import PAGE, SUMMARY, BatchError, check_reports_are_own
+from dpfix.batch.reports import render_page, render_summary
 from dpfix.batch.repositories import list_repositories
-from dpfix.batch.summary import render_summary
+from dpfix.batch.runner import Runner
 from dpfix.engine.api import SettingsError
 from dpfix.engine.overrides import Overrides
 from dpfix.engine.projects.paths import real_path
 from dpfix.report.style import log_line
 from dpfix.source.errors import SourceError
-from dpfix.source.storage import write_atomically
-from dpfix.transforms.diagnostic import Destination
+from dpfix.source.rewriting import write_atomically
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = options.new_app()
+
+_FAILURES = {"incomplete", "failed"}
+_COLOURS = {"clean": "green", "patched": "green", "manual": "yellow"}
 
 
-@app.command(context_settings={"help_option_names": ["-h", "--help"]})
+@app.command(context_settings=options.HELP)
 def batch(
     repos: Annotated[
         list[str],
@@ -36,36 +35,14 @@ def batch(
     branch: Annotated[
         str | None, typer.Option(metavar="NAME", help="Also commit the fixes on this new branch.")
     ] = None,
-    unsafe_fixes: Annotated[
-        bool | None,
-        typer.Option(
-            "--unsafe-fixes/--no-unsafe-fixes", help="Include fixes that may change behaviour."
-        ),
-    ] = None,
-    select: Annotated[
-        list[str] | None, typer.Option(metavar="CODES", help="Only these rules.")
-    ] = None,
-    ignore: Annotated[
-        list[str] | None, typer.Option(metavar="CODES", help="Not these rules.")
-    ] = None,
-    to: Annotated[
-        Destination | None,
-        typer.Option(help="Migrate training scripts to several GPUs.", show_default=False),
-    ] = None,
-    assume_wrapped: Annotated[
-        bool,
-        typer.Option("--assume-wrapped", help="Treat models as if DataParallel wrapped them."),
-    ] = False,
-    torch_version: Annotated[
-        str | None, typer.Option(metavar="X.Y", help="The oldest torch that fixes must run on.")
-    ] = None,
-    exit_zero: Annotated[
-        bool, typer.Option("--exit-zero", help="Exit 0 despite findings.")
-    ] = False,
-    jobs: Annotated[
-        int | None,
-        typer.Option("-j", "--jobs", min=1, metavar="N", help="Processes (default: all cores)."),
-    ] = None,
+    unsafe_fixes: options.UnsafeFixes = None,
+    select: options.Select = None,
+    ignore: options.Ignore = None,
+    to: options.To = None,
+    assume_wrapped: options.AssumeWrapped = False,
+    torch_version: options.TorchVersion = None,
+    exit_zero: options.ExitZero = False,
+    jobs: options.Jobs = None,
     quiet: Annotated[bool, typer.Option("-q", "--quiet", help="Print failures only.")] = False,
 ) -> None:
     """Write a patch for each of many repositories, with a summary and a report."""
@@ -84,41 +61,74 @@ def batch(
             check_branch_name(branch)
         check_reports_are_own(out)
         out.mkdir(parents=True, exist_ok=True)
-        progress = Progress(len(repositories), quiet=quiet)
-        migration = Migration(real_path(out), settings_for, jobs, branch, progress.note)
+        progress = _Progress(len(repositories), quiet=quiet)
+        runner = Runner(real_path(out), settings_for, jobs, branch, progress.note)
         outcomes = []
         for repository in repositories:
             progress.start(repository.name)
-            outcomes.append(migration.run(repository))
+            outcomes.append(runner.run(repository))
             progress.finish(outcomes[-1])
-        _write(out / SUMMARY, render_summary(outcomes))
-        _write(out / PAGE, render_page(outcomes))
+        write_atomically(out / SUMMARY, render_summary(outcomes).encode())
+        write_atomically(out / PAGE, render_page(outcomes).encode(errors="replace"))
     except KeyboardInterrupt:
         typer.echo(err=True)
         _stop("dpfix: interrupted; the same command carries on from here", 130)
     except OSError as error:
         _stop(f"dpfix: {error.filename}: {error.strerror}", 2)
-    except (BatchError, SettingsError) as error:
+    except (BatchError, SettingsError, SourceError) as error:
         _stop(f"dpfix: {error}", 2)
     if not quiet:
         typer.echo(f"The report is {out / PAGE}", err=True)
-    raise typer.Exit(_exit_status(outcomes, exit_zero))
-
-
-def _write(path: Path, text: str) -> None:
-    try:
-        write_atomically(path, text.encode(errors="replace"))
-    except SourceError as error:
-        raise BatchError(f"{path}: {error}") from None
-
-
-def _exit_status(outcomes: Sequence[Outcome], exit_zero: bool) -> int:
     statuses = {outcome.status for outcome in outcomes}
-    if statuses & {"failed", "incomplete"}:
-        return 2
-    return 0 if exit_zero or statuses == {"clean"} else 1
+    if statuses & _FAILURES:
+        raise typer.Exit(2)
+    raise typer.Exit(0 if exit_zero or statuses == {"clean"} else 1)
 
 
 def _stop(message: str, status: int) -> NoReturn:
     typer.echo(log_line(message), err=True)
     raise typer.Exit(status)
+
+
+class _Progress:
+    """Prints one line for each repository on standard error, begun when its work begins."""
+
+    def __init__(self, total: int, *, quiet: bool) -> None:
+        self._total = total
+        self._quiet = quiet
+        self._started = 0
+        self._notes: list[str] = []
+
+    def start(self, name: str) -> None:
+        self._started += 1
+        self._notes = []
+        if not self._quiet:
+            self._begin(name)
+
+    def note(self, text: str) -> None:
+        self._notes.append(f" ({log_line(text)})")
+
+    def finish(self, outcome: Outcome) -> None:
+        if self._quiet:
+            if outcome.status not in _FAILURES:
+                return
+            self._begin(outcome.name)
+        result = typer.style(log_line(_describe(outcome)), fg=_COLOURS.get(outcome.status, "red"))
+        typer.echo(result + "".join(self._notes), err=True)
+
+    def _begin(self, name: str) -> None:
+        counter = f"{self._started:>{len(str(self._total))}}/{self._total}"
+        typer.echo(f"[{counter}] {log_line(name)}: ", nl=False, err=True)
+
+
+def _describe(outcome: Outcome) -> str:
+    counts = {
+        "fixed by the patch": len(outcome.fixed),
+        "left for a person": len(outcome.faults),
+        "not checked in full": len(outcome.warnings),
+        f"of {outcome.files} files not read": len(outcome.skipped),
+    }
+    parts = [f"{count} {label}" for label, count in counts.items() if count]
+    if outcome.error:
+        parts.append(outcome.error)
+    return ", ".join(parts) or ("no findings" if outcome.files else "no Python files")

@@ -49,7 +49,7 @@ class Outcome:
 
     @property
     def status(self) -> Status:
-        """The worst that applies."""
+        """The worst status that applies."""
         if self.error:
             return "failed"
         if self.skipped:

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from dpfix.batch.errors import BatchError
 from dpfix.engine.projects.discovery import walk
 
 SUMMARY, PAGE, CLONES, STATE = "summary.json", "report.html", "clones", ".state"
@@ -16,13 +15,17 @@ _SIGNATURES = {
 }
 
 
+class BatchError(Exception):
+    """A failure whose message is shown to the user as it is."""
+
+
 def check_reports_are_own(out: Path) -> None:
     for name, signature in _SIGNATURES.items():
         require_own(out / name, signature)
 
 
 def require_own(path: Path, signature: bytes) -> None:
-    """Raises unless the name is free, or its file has `signature` near the start."""
+    """Raise unless the name is free, or its file has `signature` near the start."""
     if is_foreign(path, lambda content: signature in content[:_HEAD_SIZE]):
         raise in_the_way(path)
 
@@ -38,7 +41,7 @@ def in_the_way(path: Path) -> BatchError:
 
 
 def is_only_output(path: Path, out: Path) -> bool:
-    """Whether `path` is what `dpfix batch *` picks up from an earlier run."""
+    """Tell whether `path` is what `dpfix batch *` picks up from an earlier run."""
     if path == out:
         return out.is_dir() and not any(walk(out, lambda below, _: below == out / CLONES))
     if path.parent != out or not (out / STATE).is_dir():

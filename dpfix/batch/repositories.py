@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
-from dpfix.batch.errors import BatchError
-from dpfix.batch.output import is_only_output
+from dpfix.batch.output import BatchError, is_only_output
 from dpfix.engine.projects.paths import real_path
 
 # scheme://host/path, or ssh's user@host:path.
@@ -39,7 +38,7 @@ def without_credentials(text: str) -> str:
 
 
 def list_repositories(arguments: Sequence[str], out: Path) -> list[Repository]:
-    """In the order given, each once. Later ones with the same name become NAME-2, NAME-3."""
+    """List each once, in the order given. Later ones of the same name become NAME-2, NAME-3."""
     out = real_path(out)
     named: list[Path | str] = []
     problems: dict[Path | str, str] = {}
@@ -95,7 +94,7 @@ def _read_list(path: Path) -> list[Path | str]:
 
 
 def _entry(line: str, folder: Path) -> Path | str:
-    """A folder's name may itself hold quotes or a `#`."""
+    """Read a line of a list. A folder's name may itself hold quotes or a `#`."""
     match = _ENTRY.fullmatch(line)
     return _locate(match["text"] if match and not os.path.isdir(folder / line) else line, folder)
 
@@ -103,8 +102,8 @@ def _entry(line: str, folder: Path) -> Path | str:
 def _locate(text: str, folder: Path) -> Path | str:
     if _GIT_URL.match(text):
         return text
-    # Unlike Path's own methods, these accept an unknown ~user and a symlink loop.
-    return Path(os.path.realpath(folder / os.path.expanduser(text)))
+    # Unlike `Path.expanduser`, this accepts an unknown ~user.
+    return real_path(folder / os.path.expanduser(text))
 
 
 def _name(location: Path | str) -> str:

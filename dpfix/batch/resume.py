@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
@@ -15,8 +14,8 @@ from dpfix.batch.outcome import Outcome, patch_name
 from dpfix.batch.output import STATE, in_the_way, is_foreign, require_own
 from dpfix.engine.projects.roots import RootFinder
 from dpfix.engine.projects.workspace import Project
-from dpfix.engine.settings import Settings
-from dpfix.source.storage import write_atomically
+from dpfix.engine.settings import SettingsFor
+from dpfix.source.rewriting import write_atomically
 from dpfix.source.written_modules import stored_path
 
 
@@ -36,7 +35,7 @@ class Journal:
         self._folder = out / STATE
 
     def recall(self, name: str, inputs: str) -> Outcome | None:
-        """None unless the record is readable, current, and its patch is still there."""
+        """Return the stored outcome, if it is current and its patch is still there."""
         record, path = self._read(name), self._out / patch_name(name)
         if record is None or record.inputs != inputs:
             return None
@@ -46,7 +45,7 @@ class Journal:
         return record.outcome if is_intact else None
 
     def record(self, outcome: Outcome, inputs: str, patch: bytes) -> None:
-        """Stores the patch too, or removes an earlier run's if this one is empty."""
+        """Store the outcome and its patch, or remove an earlier run's patch if this is empty."""
         name = outcome.name
         require_own(self._path(name), b'{"version": ')
         if not patch:
@@ -64,7 +63,7 @@ class Journal:
             (self._out / patch_name(name)).unlink(missing_ok=True)
 
     def has_foreign_patch(self, name: str, new: bytes | None = None) -> bool:
-        """Whether the patch file holds something else than the recorded patch, or the `new` one."""
+        """Tell whether the patch file holds neither the recorded patch nor the `new` one."""
         record = self._read(name)
         recorded = record.patch if record else None
         path = self._out / patch_name(name)
@@ -84,8 +83,8 @@ def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def digest_inputs(source: str, folder: Path, settings_for: Callable[[Path], Settings]) -> str:
-    """Changes when the outcome could: with the code, its context, the settings or dpfix itself."""
+def digest_inputs(source: str, folder: Path, settings_for: SettingsFor) -> str:
+    """Hash all that could change the outcome: the code, its context, the settings and dpfix."""
     root = RootFinder(folder, [folder]).root_of(folder)
     code = set(map(stored_path, [*Project(root).paths(), *Project(folder).paths()]))
     folders = sorted({path.parent for path in code if path.is_relative_to(folder)})

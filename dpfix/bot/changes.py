@@ -19,7 +19,7 @@ class ChangedFile:
 
     @cached_property
     def hunks(self) -> list[Hunk]:
-        """Empty when there is no patch that can be read."""
+        """The hunks of the patch, or none if it cannot be read."""
         if not self.patch:
             return []
         # GitHub sends hunks with no file header and no final newline.
@@ -42,19 +42,19 @@ class ChangedFile:
         return self.previous_filename or self.filename
 
     @property
-    def is_spelled_out(self) -> bool:
+    def has_full_patch(self) -> bool:
         """Whether `hunks` hold the whole change to the text, so that lines can be traced back."""
         return bool(self.hunks) or (self.status == "renamed" and not self.changes)
 
     def shows(self, first: int, last: int) -> bool:
-        """Whether one hunk holds these lines of the new file, as a review comment requires."""
+        """Tell whether one hunk holds these lines of the new file, as a review comment requires."""
         return any(
             hunk.target_start <= first <= last < hunk.target_start + hunk.target_length
             for hunk in self.hunks
         )
 
     def old_line(self, line: int) -> int:
-        """The number that a line had before the change, if the change did not add it."""
+        """Return the number that a line had before the change, if the change did not add it."""
         old = line - sum(added < line for added in self.added_lines)
         for hunk in self.hunks:
             for removed in hunk:
@@ -63,7 +63,7 @@ class ChangedFile:
         return old
 
     def describes(self, content: bytes) -> bool:
-        """Whether the lines that the patch shows are at their places in `content`."""
+        """Tell whether the lines that the patch shows are at their places in `content`."""
         lines = [line.rstrip(b"\r") for line in content.split(b"\n")]
         return all(
             lines[hunk.target_start - 1 :][: hunk.target_length]
@@ -72,7 +72,7 @@ class ChangedFile:
         )
 
     def revert(self, content: bytes) -> bytes:
-        """The file before the change. This spares the bot the history that CI does not fetch."""
+        """Return the file before the change. This needs none of the history that CI leaves out."""
         numbered = enumerate(io.BytesIO(content), start=1)
         lines = [line for number, line in numbered if number not in self.added_lines]
         for hunk in self.hunks:

@@ -7,9 +7,8 @@ from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
 import httpx
-from pydantic import TypeAdapter, ValidationError
 
-from dpfix.bot.errors import BotError, OutcomeUnknown, Refused, first_problem
+from dpfix.bot.errors import BotError, OutcomeUnknown, Refused, parse_json
 
 ATTEMPTS = 4
 _MAX_PAGES = 100
@@ -44,22 +43,21 @@ class Client:
         self._http.close()
 
     def get(self, path: str, shape: type[_T]) -> _T:
-        return _parse(self._request("GET", self._url(path)), TypeAdapter(shape))
+        return _parse(self._request("GET", self._url(path)), shape)
 
     def get_all(self, path: str, shape: type[_T]) -> Iterator[_T]:
-        """The items of every page of a list."""
-        adapter = TypeAdapter(list[shape])  # type: ignore[valid-type]
+        """Yield the items of every page of a list."""
         url = self._url(path).copy_add_param("per_page", 100)
         for _ in range(_MAX_PAGES):
             response = self._request("GET", url)
-            yield from _parse(response, adapter)
+            yield from _parse(response, list[shape])  # type: ignore[valid-type]
             if "next" not in response.links:
                 return
             url = self._follow(response, response.links["next"]["url"])
         raise BotError(f"GET {url.path} has more than {_MAX_PAGES} pages")
 
     def write(self, method: str, path: str, body: Mapping[str, object] | None = None) -> None:
-        """A POST raises OutcomeUnknown where others are retried: a second one could duplicate."""
+        """Send a change. A POST is not retried, as it could duplicate: it raises OutcomeUnknown."""
         if self._has_written:
             time.sleep(_SECONDS_BETWEEN_WRITES)
         self._has_written = True
@@ -86,7 +84,7 @@ class Client:
         raise failure
 
     def _diagnose(self, response: httpx.Response, attempt: int) -> tuple[BotError, float]:
-        """A passing failure and the seconds to wait for it. A lasting one is raised."""
+        """Return a temporary failure and the seconds to wait for it, or raise a lasting one."""
         request, status = response.request, response.status_code
         detail = self._redact(_error_message(response))
         answer = f"GitHub answered {status} to {request.method} {request.url.path}: {detail}"
@@ -138,13 +136,9 @@ def _parse_api_url(api_url: str) -> httpx.URL:
     return url
 
 
-def _parse(response: httpx.Response, adapter: TypeAdapter[_T]) -> _T:
-    try:
-        return adapter.validate_json(response.content)
-    except ValidationError as error:
-        raise BotError(
-            f"the answer to GET {response.url.path} is not GitHub's ({first_problem(error)})"
-        ) from None
+def _parse(response: httpx.Response, shape: type[_T]) -> _T:
+    complaint = f"the answer to GET {response.url.path} is not GitHub's"
+    return parse_json(response.content, shape, complaint)
 
 
 def _error_message(response: httpx.Response) -> str:
@@ -158,7 +152,7 @@ def _error_message(response: httpx.Response) -> str:
 
 
 def _rate_limit_wait(response: httpx.Response, attempt: int) -> float | None:
-    """Seconds to wait, in the order that GitHub prescribes, or None if this is no rate limit."""
+    """Return the seconds to wait, as GitHub prescribes, or None if this is no rate limit."""
     if response.status_code not in (403, 429):
         return None
     headers = response.headers

@@ -7,7 +7,7 @@ from urllib.parse import quote
 from dpfix.bot.markdown import block, code, prose
 from dpfix.bot.review import Remark, Review
 from dpfix.engine.findings import Finding, ProposedFix, Related
-from dpfix.report.summary import ABOUT_WARNINGS, tally
+from dpfix.report.summary import ABOUT_WARNINGS, count, tally
 
 MAX_BODY = 60_000
 """GitHub refuses a body of more than 65,536 characters."""
@@ -21,14 +21,14 @@ _MAX_RELATED = 5
 
 
 def remark_key(body: str) -> str | None:
-    """The key that a comment starts with. One further down could be quoted code."""
+    """Return the key that a comment starts with. One further down could be quoted code."""
     marker = _REMARK_MARKER.match(body)
     return marker[1] if marker else None
 
 
 def review_body(remarks: Sequence[Remark]) -> str:
-    count = tally([finding for remark in remarks for finding in remark.findings])
-    return f"dpfix has {count} about running this change on several GPUs."
+    found = tally([finding for remark in remarks for finding in remark.findings])
+    return f"dpfix has {found} about running this change on several GPUs."
 
 
 class Writer:
@@ -73,7 +73,7 @@ class Writer:
             reasons = [f"{code(file.path)}: {_text(file.reason)}" for file in review.skipped]
             parts += ["Not analysed:", _bullets(reasons, MAX_BODY // 12)]
         if review.unlisted_files:
-            unlisted = _count(review.unlisted_files, "changed file")
+            unlisted = count(review.unlisted_files, "changed file")
             parts.append(f"GitHub cut its list short, so {unlisted} went unreviewed.")
         if review.patches:
             parts += self._patch(MAX_BODY - len("\n\n".join(parts)))
@@ -111,7 +111,7 @@ class Writer:
         return f"{listing}\n  {_text(finding.advice)}" if finding.advice else listing
 
     def _patch(self, room: int) -> list[str]:
-        """As many whole patches as there is room for, so that what is shown still applies."""
+        """Show as many whole patches as there is room for, so that what is shown still applies."""
         patches = self._review.patches
         shown = _fit(filter(None, patches), room)
         while shown and len(block("".join(shown), "diff")) > room:
@@ -121,7 +121,7 @@ class Writer:
             opening = "<details><summary>The patch, for <code>git apply</code></summary>"
             parts += [opening, block("".join(shown), "diff"), "</details>"]
         if len(shown) < len(patches):
-            missing = _count(_files_in(patches) - _files_in(shown), "file")
+            missing = count(_files_in(patches) - _files_in(shown), "file")
             parts.append(f"The patch for {missing} cannot be shown. `dpfix --diff` prints it.")
         return parts
 
@@ -154,14 +154,10 @@ def _bullets(items: Sequence[str], room: int) -> str:
 
 
 def _fit(parts: Iterable[str], room: int) -> list[str]:
-    """The parts that fit in `room` characters, separators included. None is cut."""
+    """Keep the parts that fit in `room` characters, separators included. None is cut."""
     kept = []
     for part in parts:
         if len(part) + 2 <= room:
             kept.append(part)
             room -= len(part) + 2
     return kept
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

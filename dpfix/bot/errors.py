@@ -1,10 +1,14 @@
 """The failures that end a run of the bot with one line and exit status 2."""
 
-from pydantic import ValidationError
+from typing import TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+_T = TypeVar("_T")
 
 
 class BotError(Exception):
-    """Its message is shown to the user as it is."""
+    """A failure whose message is shown to the user as it is."""
 
 
 class Refused(BotError):
@@ -16,7 +20,7 @@ class Refused(BotError):
 
     @property
     def lacks_access(self) -> bool:
-        """GitHub answers 404 as well as 403 to a token that may not do something."""
+        """Whether the token may not do this, which GitHub answers with 404 as well as 403."""
         return self.status in (403, 404)
 
 
@@ -24,8 +28,12 @@ class OutcomeUnknown(BotError):
     """The request failed in a way that does not tell whether GitHub carried it out."""
 
 
-def first_problem(error: ValidationError) -> str:
-    """One line about a document of the wrong shape, with none of its values."""
-    problem = error.errors()[0]
-    field = ".".join(map(str, problem["loc"]))
-    return f"{field}: {problem['msg']}" if field else problem["msg"]
+def parse_json(content: bytes, shape: type[_T], complaint: str, *, strict: bool = False) -> _T:
+    """Read JSON as `shape`, or raise `complaint` with the first problem and none of the values."""
+    try:
+        return TypeAdapter(shape).validate_json(content, strict=strict)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        field = ".".join(map(str, problem["loc"]))
+        detail = f"{field}: {problem['msg']}" if field else problem["msg"]
+        raise BotError(f"{complaint} ({detail})") from None

@@ -10,7 +10,7 @@ _LIVE_WORD = re.compile(r"(\S*(?:@|#\d|GH-\d|://|www\.|:\w+:)\S*)", re.IGNORECAS
 
 
 def code(text: str) -> str:
-    """Inline code on one line."""
+    """Format text as inline code on one line."""
     # A file name need not be valid UTF-8, but a request's body must.
     text = " ".join(text.encode(errors="replace").decode().splitlines())
     fence = "`" * (_longest_backtick_run(text) + 1)
@@ -19,14 +19,14 @@ def code(text: str) -> str:
 
 
 def block(text: str, language: str) -> str:
-    """A fenced block. Empty text gives a block with no lines, which as a suggestion deletes."""
+    """Format a fenced block. Empty text gives one with no lines, which as a suggestion deletes."""
     fence = "`" * max(3, _longest_backtick_run(text) + 1)
     last_line_end = "\n" if text and not text.endswith("\n") else ""
     return f"{fence}{language}\n{text}{last_line_end}{fence}"
 
 
 def prose(text: str) -> str:
-    """A message on one line. Its `quoted code` stays code, and nothing else in it is markup."""
+    """Format a message on one line. Its `quoted code` stays code, and nothing else is markup."""
     runs: list[tuple[bool, str]] = []
     for is_code, part in _split(_CODE_SPAN, " ".join(text.split())):
         runs += [(True, part)] if is_code else _split(_LIVE_WORD, part)
@@ -40,7 +40,7 @@ def prose(text: str) -> str:
 
 
 def _split(pattern: re.Pattern[str], text: str) -> list[tuple[bool, str]]:
-    """The pieces of the text, each with whether the pattern captured it."""
+    """Split the text into pieces, each with whether the pattern captured it."""
     return [(index % 2 == 1, part) for index, part in enumerate(pattern.split(text)) if part]
 
 

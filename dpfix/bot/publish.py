@@ -2,9 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
-from dpfix.bot.changes import ChangedFile
 from dpfix.bot.client import ATTEMPTS
 from dpfix.bot.comments import SUMMARY_MARKER, SUPERSEDED, Writer, remark_key, review_body
 from dpfix.bot.errors import OutcomeUnknown, Refused
@@ -19,22 +17,14 @@ class HeadMoved(Exception):
     """A newer commit has its own run, and this run's line numbers may be wrong for it."""
 
 
-@dataclass
-class Tally:
-    posted: int = 0
-    rejected: int = 0
-    cleared: int = 0
-
-
-def inline_remarks(review: Review, changes: Sequence[ChangedFile]) -> list[Remark]:
-    """The remarks that GitHub will take. Checked here because a saved review may claim any line."""
-    files = {change.filename: change for change in changes}
+def inline_remarks(review: Review, pull: PullRequest) -> list[Remark]:
+    """List the remarks that GitHub will take. A saved review may claim any line."""
     return [
         remark
         for remark in review.remarks
         if (anchor := remark.anchor)
-        and anchor.path in files
-        and files[anchor.path].shows(anchor.first, anchor.last)
+        and anchor.path in pull.changes
+        and pull.changes[anchor.path].shows(anchor.first, anchor.last)
     ]
 
 
@@ -43,11 +33,11 @@ class Publisher:
         self._pull = pull
         self._review = review
         self._writer = writer
-        self._tally = Tally()
+        self.posted = self.rejected = self.cleared = 0
 
-    def publish(self, remarks: Sequence[Remark]) -> Tally:
+    def publish(self) -> None:
         self._check_head()
-        wanted = {remark.key: remark for remark in remarks}
+        wanted = {remark.key: remark for remark in inline_remarks(self._review, self._pull)}
         comments = self._pull.comments("pulls")
         marked = self._marked(comments)
         present = {key for key, _ in marked} & wanted.keys()
@@ -60,7 +50,6 @@ class Publisher:
         for key, comment in marked:
             if key not in wanted and comment.path not in unread:
                 self._clear(comment, has_replies=comment.id in answered)
-        return self._tally
 
     def _post_inline(self, remarks: Sequence[Remark]) -> None:
         if not remarks:
@@ -79,7 +68,7 @@ class Publisher:
             self._check_head()
             for remark in self._unposted(remarks):
                 self._post_alone(remark)
-        self._tally.posted = len(remarks) - self._tally.rejected
+        self.posted = len(remarks) - self.rejected
 
     def _post_alone(self, remark: Remark) -> None:
         fields = {"commit_id": self._review.head_sha, **self._fields(remark)}
@@ -89,7 +78,7 @@ class Publisher:
                 landed=lambda: not self._unposted([remark]),
             )
         except Refused:
-            self._tally.rejected += 1
+            self.rejected += 1
 
     def _write_summary(self) -> None:
         body = self._writer.summary()
@@ -109,10 +98,10 @@ class Publisher:
             self._pull.edit_comment("pulls", comment, SUPERSEDED)
         else:
             self._pull.delete_comment("pulls", comment)
-        self._tally.cleared += 1
+        self.cleared += 1
 
     def _check_head(self) -> None:
-        if self._pull.details().head.sha != self._review.head_sha:
+        if self._pull.current_head() != self._review.head_sha:
             raise HeadMoved
 
     def _find_summary(self) -> Comment | None:
@@ -147,7 +136,7 @@ class Publisher:
 
 
 def _post_once(post: Callable[[], None], landed: Callable[[], bool]) -> None:
-    """GitHub can answer 502 to a post that it carried out, so look before posting again."""
+    """Post, and before each retry look whether it landed: GitHub can answer 502 to a success."""
     for attempt in range(ATTEMPTS):
         try:
             post()

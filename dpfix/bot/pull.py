@@ -1,4 +1,4 @@
-"""One pull request, and everything that the bot asks of GitHub about it."""
+"""One pull request: GitHub's data about it, and the requests that the bot makes."""
 
 import base64
 from collections.abc import Mapping, Sequence
@@ -36,6 +36,26 @@ class Details:
 
 
 @dataclass(frozen=True)
+class PullRequestEvent:
+    number: int
+    head: Tip
+
+
+@dataclass(frozen=True)
+class WorkflowRunEvent:
+    head_sha: str
+    head_repository: Repository
+
+
+@dataclass(frozen=True)
+class Event:
+    """The event that started the workflow."""
+
+    pull_request: PullRequestEvent | None = None
+    workflow_run: WorkflowRunEvent | None = None
+
+
+@dataclass(frozen=True)
 class User:
     login: str
 
@@ -70,15 +90,21 @@ class PullRequest:
         self._client = client
         self._repository = f"/repos/{repository}"
         self._pull = f"{self._repository}/pulls/{number}"
+        self.details = client.get(self._pull, Details)
+        """As they were when the run began."""
 
-    def details(self) -> Details:
-        return self._client.get(self._pull, Details)
+    @cached_property
+    def changes(self) -> dict[str, ChangedFile]:
+        files = self._client.get_all(f"{self._pull}/files", ChangedFile)
+        return {file.filename: file for file in files}
 
-    def changed_files(self) -> list[ChangedFile]:
-        return list(self._client.get_all(f"{self._pull}/files", ChangedFile))
+    def current_head(self) -> str:
+        return self._client.get(self._pull, Details).head.sha
 
-    def merge_base(self, details: Details) -> str:
-        path = f"{self._repository}/compare/{details.base.sha}...{details.head.sha}?per_page=1"
+    @cached_property
+    def merge_base(self) -> str:
+        commits = f"{self.details.base.sha}...{self.details.head.sha}"
+        path = f"{self._repository}/compare/{commits}?per_page=1"
         return self._client.get(path, _Comparison).merge_base_commit.sha
 
     def download(self, commit: str, path: str) -> bytes:

@@ -5,12 +5,11 @@ from dataclasses import dataclass, replace
 
 from dpfix.bot.changes import ChangedFile
 from dpfix.bot.review import Anchor, Remark
-from dpfix.engine.conflicts import Batch
 from dpfix.engine.findings import Finding, TextEdit
 from dpfix.engine.results import FileResult
 from dpfix.source.diffs import unified_diff
 from dpfix.source.documents import BOM, Document
-from dpfix.source.edits import Edit, apply_edits, join_touching, split_lines
+from dpfix.source.edits import Edit, EditSet, apply_edits, join_touching, shared_ends, split_lines
 from dpfix.source.storage import document_from
 
 MAX_SUGGESTED_LINES = 60
@@ -29,7 +28,7 @@ class _Proposal:
 
 
 def remarks_on(group: Sequence[FileResult], changes: Mapping[str, ChangedFile]) -> list[Remark]:
-    """The remarks on one file, or on several that fixes link."""
+    """Make the remarks on one file, or on several that fixes link."""
     documents = {
         file.path: document_from(file.absolute_path, file.original)
         for file in group
@@ -67,7 +66,7 @@ def _number_twins(remarks: list[Remark]) -> list[Remark]:
 
 
 def _suggestions(file: FileResult, document: Document, change: ChangedFile) -> list[_Proposal]:
-    """Suggestions are accepted one at a time, so each is a whole fix and no two share a line."""
+    """Choose suggestions. They are accepted one by one, so each is whole and none share a line."""
 
     def fits(proposal: _Proposal) -> bool:
         # GitHub stores a suggestion as UTF-8 text, which would damage other encodings and a BOM.
@@ -95,13 +94,15 @@ def _suggestions(file: FileResult, document: Document, change: ChangedFile) -> l
 
 
 def _propose(findings: Sequence[Finding], document: Document) -> _Proposal | None:
-    """None if the fixes collide."""
-    batch = Batch()
-    if not all(f.fix and batch.add(_edits(f.fix.edits, document)) for f in findings):
+    """Combine the findings' fixes into one replacement, or return None if they collide."""
+    together = EditSet()
+    if not all(f.fix and together.add(_edits(f.fix.edits, document)) for f in findings):
         return None
-    old, new = split_lines(document.stored), split_lines(apply_edits(document.stored, batch.edits))
-    head = _common_length(old, new)
-    tail = _common_length(old[head:][::-1], new[head:][::-1])
+    old, new = (
+        split_lines(document.stored),
+        split_lines(apply_edits(document.stored, together.edits)),
+    )
+    head, tail = shared_ends(old, new)
     if head + tail == len(old):
         # An insertion has to repeat a neighbouring line: the one on the finding's side.
         if findings[0].line > head and tail:
@@ -115,11 +116,6 @@ def _propose(findings: Sequence[Finding], document: Document) -> _Proposal | Non
         old="".join(old[head : len(old) - tail]),
         new="".join(new[head : len(new) - tail]),
     )
-
-
-def _common_length(old: list[str], new: list[str]) -> int:
-    shortest = min(len(old), len(new))
-    return next((index for index in range(shortest) if old[index] != new[index]), shortest)
 
 
 def _edits(edits: Iterable[TextEdit], document: Document) -> list[Edit]:
@@ -140,7 +136,7 @@ def _diff(finding: Finding, documents: Mapping[str, Document]) -> str:
 
 
 def _anchors(finding: Finding, changes: Mapping[str, ChangedFile]) -> Iterator[Anchor]:
-    """The places in the diff for a comment, best first: the finding, then an added cause of it."""
+    """Yield the places in the diff for a comment, best first: the finding, then an added cause."""
     if change := changes.get(finding.path):
         lines = range(finding.line, finding.end_line + 1)
         for first, last in [(finding.line, finding.end_line), *zip(lines, lines, strict=True)]:

@@ -6,10 +6,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
 
-from pydantic import TypeAdapter, ValidationError
-
 from dpfix import transforms
-from dpfix.bot.errors import BotError, first_problem
+from dpfix.bot.errors import BotError, parse_json
 from dpfix.engine.findings import Finding, Skipped
 from dpfix.engine.projects.git import is_inside_repository
 
@@ -27,7 +25,7 @@ class Anchor:
 
 @dataclass(frozen=True)
 class Remark:
-    """One comment's worth of findings. Several share one when their fixes share lines."""
+    """The findings of one comment. Several share one when their fixes share lines."""
 
     findings: tuple[Finding, ...]
     anchor: Anchor | None
@@ -41,7 +39,7 @@ class Remark:
 
     @property
     def key(self) -> str:
-        """Survives a rebase. Changes with the suggestion, since an old one could break the code."""
+        """An identity that survives a rebase. It changes with the suggestion, which may age."""
         # Not fingerprints: those count like expressions, so they shift when one is fixed.
         places = [
             (f.path, f.scope, f.code, f.excerpt.text.split() if f.excerpt else [])
@@ -84,7 +82,7 @@ def save_review(review: Review, path: Path) -> None:
 
 
 def load_review(path: Path) -> Review:
-    """Reads a file that a fork's code could have written, so trusts nothing in it."""
+    """Read a saved review. A fork's code could have written it, so nothing in it is trusted."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_SAVED_BYTES + 1)
@@ -92,10 +90,7 @@ def load_review(path: Path) -> Review:
         raise BotError(f"cannot read {path}: {error.strerror}") from None
     if len(content) > MAX_SAVED_BYTES:
         raise BotError(f"{path} is larger than {MAX_SAVED_BYTES:,} bytes")
-    try:
-        review = TypeAdapter(Review).validate_json(content, strict=True)
-    except ValidationError as error:
-        raise BotError(f"{path} is not a saved review ({first_problem(error)})") from None
+    review = parse_json(content, Review, f"{path} is not a saved review", strict=True)
     if problem := _inconsistency(review):
         raise BotError(f"{path} is not a saved review ({problem})")
     return review

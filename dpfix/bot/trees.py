@@ -1,13 +1,13 @@
 """The project's code at a pull request's head and before it, whatever CI has checked out."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from dpfix.bot.changes import ChangedFile
 from dpfix.bot.errors import BotError, Refused
-from dpfix.bot.pull import Details, PullRequest
+from dpfix.bot.pull import PullRequest
 from dpfix.engine.projects.discovery import SUFFIXES
 from dpfix.engine.projects.git import Git, is_inside_repository
 from dpfix.engine.projects.paths import real_path
@@ -15,29 +15,24 @@ from dpfix.engine.projects.snapshot import copy_commit, copy_folder, empty_snaps
 
 
 class Trees:
-    def __init__(
-        self, pull: PullRequest, details: Details, changes: Sequence[ChangedFile], folder: Path
-    ) -> None:
+    def __init__(self, pull: PullRequest, folder: Path) -> None:
         self._pull = pull
-        self._details = details
         self._git = Git(folder)
         self._checkout = real_path(Path(self._git.query("rev-parse", "--show-toplevel") or folder))
-        self._merge_base = ""
         self._changes = [
             change
-            for change in changes
+            for change in pull.changes.values()
             if is_inside_repository(change.filename)
             and is_inside_repository(change.old_path or change.filename)
         ]
 
     @contextmanager
     def head(self) -> Iterator[Path]:
-        sha = self._details.head.sha
+        """Yield a temporary copy of the code at the head."""
+        sha = self._pull.details.head.sha
+        kind = re.fullmatch("[0-9a-f]+", sha) and self._git.query("cat-file", "-t", sha)
         with empty_snapshot() as tree:
-            if (
-                re.fullmatch("[0-9a-f]+", sha)
-                and self._git.query("cat-file", "-t", sha) == "commit"
-            ):
+            if kind == "commit":
                 copy_commit(self._git, sha, tree)
             else:
                 # The default checkout is a shallow test merge, whose line numbers can differ.
@@ -47,7 +42,7 @@ class Trees:
 
     @contextmanager
     def base(self, head: Path) -> Iterator[Path]:
-        """The head with its changes to code undone. It keeps the head's settings."""
+        """Yield a copy of the head with its changes to code undone, but with its settings."""
         with empty_snapshot() as tree:
             copy_folder(head, tree)
             for change in self._changes:
@@ -74,7 +69,7 @@ class Trees:
         if local is not None and change.hunks and change.describes(local):
             return local
         try:
-            return self._pull.download(self._details.head.sha, change.filename)
+            return self._pull.download(self._pull.details.head.sha, change.filename)
         except Refused as error:
             if local is not None and not change.hunks:
                 return local  # With no patch it gets no inline comment, so lines may be off.
@@ -83,11 +78,10 @@ class Trees:
             ) from None
 
     def _old_content(self, change: ChangedFile, head: Path) -> bytes:
-        if change.is_spelled_out:
+        if change.has_full_patch:
             removed = change.status == "removed"
             return change.revert(b"" if removed else (head / change.filename).read_bytes())
-        self._merge_base = self._merge_base or self._pull.merge_base(self._details)
-        return self._pull.download(self._merge_base, change.old_path or change.filename)
+        return self._pull.download(self._pull.merge_base, change.old_path or change.filename)
 
 
 def _write(path: Path, content: bytes) -> None:

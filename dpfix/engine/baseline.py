@@ -7,8 +7,7 @@ from pathlib import Path
 from dpfix.engine.projects.paths import display_path, real_path
 from dpfix.engine.results import Result
 from dpfix.engine.settings import SettingsError
-from dpfix.source.errors import SourceError
-from dpfix.source.storage import write_atomically
+from dpfix.source.rewriting import write_atomically
 
 VERSION = 1
 _FIELDS = ("path", "code", "fingerprint")
@@ -21,7 +20,7 @@ def read_fingerprints(path: Path) -> frozenset[str]:
 
 
 def write_baseline(path: Path, result: Result) -> None:
-    """Records the findings in `result`, and keeps the entries of files that it does not cover."""
+    """Record the findings in `result`, and keep the entries of files that it does not cover."""
     folder = real_path(path).parent
     names = {display_path(file.absolute_path, folder): file for file in result.files}
     entries: list[_Entry] = [
@@ -33,10 +32,7 @@ def write_baseline(path: Path, result: Result) -> None:
         entries += [e for e in _read(path) if e[0] not in names and os.path.exists(folder / e[0])]
     findings = [dict(zip(_FIELDS, entry, strict=True)) for entry in sorted(entries)]
     text = json.dumps({"version": VERSION, "findings": findings}, indent=2) + "\n"
-    try:
-        write_atomically(path, text.encode())
-    except SourceError as error:
-        raise SettingsError(f"{path}: {error}") from None
+    write_atomically(path, text.encode())
 
 
 def _read(path: Path) -> list[_Entry]:

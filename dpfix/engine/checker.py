@@ -1,9 +1,9 @@
-"""Does one task after another, in one process."""
+"""Checks one task after another, in one process."""
 
 import gc
 import os
+import traceback
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,18 +11,17 @@ from dpfix.analysis.program import Program
 from dpfix.analysis.queries.wrappers.wrapping import is_wrapped
 from dpfix.engine.diagnosing import diagnose, may_skip_wrappers, other_files, with_allowed_fix
 from dpfix.engine.findings import Finding, MadeFix, Skipped
-from dpfix.engine.fix_loop import Repair, Wanted, repair
-from dpfix.engine.guidance import without_cheating
+from dpfix.engine.fix_loop import Diagnoses, Diagnostics, Patched, Sources, Wanted, apply_fixes
+from dpfix.engine.guidance import protect_checks
 from dpfix.engine.locating import locate
-from dpfix.engine.passes import Diagnoses, Diagnostics, Sources
-from dpfix.engine.processes.interpreter import with_room_for_frames
-from dpfix.engine.processes.memory import Memory
+from dpfix.engine.memory import Memory, with_room_for_frames
 from dpfix.engine.projects.workspace import Project
 from dpfix.engine.results import FileResult
 from dpfix.engine.tasks import Job, Links, Outcome, Task
+from dpfix.source.diffs import unified_diff
 from dpfix.source.errors import SourceError
 from dpfix.source.files import SourceFile
-from dpfix.source.limits import TOO_DEEP
+from dpfix.source.parsing import TOO_DEEP
 from dpfix.source.storage import document_from
 from dpfix.transforms.diagnostic import Diagnostic
 
@@ -42,7 +41,7 @@ class Checker:
 
     def check(self, task: Task) -> Outcome:
         try:
-            return with_room_for_frames(partial(self._check, task, *self._open(task)))
+            return with_room_for_frames(partial(_check, task, *self._open(task)))
         except _LinksFound as found:
             return found.links
         except SourceError as error:
@@ -55,7 +54,7 @@ class Checker:
             self.memory.spend(task.size)
 
     def prepare(self, task: Task) -> None:
-        """Scans the task's project for imports, so that forked workers need not each do it."""
+        """Scan the task's project for imports, so that forked workers need not each do it."""
         with suppress(Exception):  # `check` will meet the same error, and report it
             self._open(task)[1].imports.dependents(task.first.path)
 
@@ -70,42 +69,37 @@ class Checker:
             self.memory.start_over()
         return self._project, self._program
 
-    def _check(self, task: Task, project: Project, program: Program) -> list[FileResult]:
-        # Linked files may belong to nested projects, and each is seen within its own.
-        programs = {project.root: program}
-        projects = {project.root: project}
-        for root in {job.root for job in task.jobs} - {project.root}:
-            projects[root] = _project_for(task, root)
-            programs[root] = Program(projects[root])
-        originals = {job.path: _read(job, projects[job.root]) for job in task.jobs}
-        if task.first.data is not None:
-            programs = _with_sources(programs, originals)
-        needs: dict[Path, set[Path]] = {path: set() for path in originals}
 
-        def diagnose_patched(sources: Sources) -> Diagnoses:
-            patched = {p: source for p, source in sources.items() if source is not originals[p]}
-            job, is_alone = task.first, len(sources) == 1
-            seen = _with_sources(programs, patched, after_fixes=is_alone)
-            skips = is_alone and may_skip_wrappers(
-                job, programs[job.root], originals[job.path], found[job.path]
-            )
-            return _diagnose_all(task, seen, sources, needs, skips_wrappers=skips)
+def _check(task: Task, project: Project, program: Program) -> list[FileResult]:
+    # Linked files may belong to nested projects, and each is seen within its own.
+    programs = {project.root: program}
+    projects = {project.root: project}
+    for root in {job.root for job in task.jobs} - {project.root}:
+        projects[root] = _project_for(task, root)
+        programs[root] = Program(projects[root])
+    originals = {job.path: _read(job, projects[job.root]) for job in task.jobs}
+    if task.first.data is not None:
+        programs = _with_sources(programs, originals)
+    needs: dict[Path, set[Path]] = {path: set() for path in originals}
 
-        found = _diagnose_all(task, programs, originals, needs)
-        if task.first.patch and any(found.values()):
-            wants, is_guided = _wanted(task), task.first.guidance is not None
-            repairs = repair(originals, found, diagnose_patched, wants, keeps_history=is_guided)
-        else:
-            repairs = {p: Repair(found[p], originals[p], [], set(), found[p]) for p in originals}
-        linked = task.paths if len(task.jobs) > 1 else ()
-        return [
-            replace(
-                _result(job, originals[job.path], repairs[job.path], linked, needs[job.path]),
-                is_wrapped=_is_wrapped(job, programs[job.root], originals[job.path]),
-                is_to_migrate=job.settings.to is not None,
-            )
-            for job in task.jobs
-        ]
+    def diagnose_patched(sources: Sources) -> Diagnoses:
+        patched = {p: source for p, source in sources.items() if source is not originals[p]}
+        job, is_alone = task.first, len(sources) == 1
+        seen = _with_sources(programs, patched, after_fixes=is_alone)
+        skips = is_alone and may_skip_wrappers(
+            job, programs[job.root], originals[job.path], found[job.path]
+        )
+        return _diagnose_all(task, seen, sources, needs, skips_wrappers=skips)
+
+    found = _diagnose_all(task, programs, originals, needs)
+    files = apply_fixes(
+        originals, found, diagnose_patched, _wanted(task), task.first.guidance is not None
+    )
+    linked = task.paths if len(task.jobs) > 1 else ()
+    return [
+        _result(job, programs[job.root], originals[path], files[path], linked, needs[path])
+        for job, path in zip(task.jobs, task.paths, strict=True)
+    ]
 
 
 def _project_for(task: Task, root: Path) -> Project:
@@ -119,14 +113,10 @@ def _wanted(task: Task) -> Wanted:
 
     def wants(path: Path, key: str, diagnostic: Diagnostic) -> bool:
         is_safe = diagnostic.fix is not None and diagnostic.fix.safety == "safe"
-        return (is_safe or path in unsafe_in) and (not guidance or guidance.wants(key, diagnostic))
+        is_allowed = task.first.patch and (is_safe or path in unsafe_in)
+        return is_allowed and (not guidance or guidance.wants(key, diagnostic))
 
     return wants
-
-
-def _is_wrapped(job: Job, program: Program, source: SourceFile) -> bool | None:
-    is_assumed = job.settings.assume_wrapped or job.settings.to is not None
-    return is_assumed or is_wrapped(program, program.file_of(source))
 
 
 def _read(job: Job, project: Project) -> SourceFile:
@@ -153,7 +143,7 @@ def _diagnose_all(
     needs: dict[Path, set[Path]],
     skips_wrappers: bool = False,
 ) -> Diagnoses:
-    """Adds to `needs` the other files that each file's fixes would change, if they were allowed."""
+    """Diagnose the task's files, and add to `needs` the other files that their fixes ask for."""
     diagnoses: Diagnoses = {}
     linked: set[Path] = set()
     for job in task.jobs:
@@ -161,9 +151,9 @@ def _diagnose_all(
         found = diagnoses[job.path] = diagnose(job, program, source, skips_wrappers=skips_wrappers)
         for key, diagnostic in found.items():
             needs[job.path].update(other_files(diagnostic))
-            found[key] = with_allowed_fix(diagnostic, job, task.editable)
+            found[key] = with_allowed_fix(diagnostic, job, task.policy)
             if job.guidance:
-                found[key] = without_cheating(found[key], source)
+                found[key] = protect_checks(found[key], source)
             linked.update(other_files(found[key]))
     # An unsafe fix that is only listed links too: its edits must fit the other file as patched.
     if task.first.patch and (missing := linked - sources.keys()):
@@ -172,43 +162,42 @@ def _diagnose_all(
 
 
 def _result(
-    job: Job, source: SourceFile, repaired: Repair, linked: tuple[Path, ...], needs: set[Path]
+    job: Job,
+    program: Program,
+    source: SourceFile,
+    patched: Patched,
+    linked: tuple[Path, ...],
+    needs: set[Path],
 ) -> FileResult:
-    result = FileResult(job.name, job.path, linked=linked, needs=frozenset(needs))
-    if not (repaired.found or linked):
-        return result
-    findings = _findings(job, repaired.found, source)
-    original = source.document.encode()
-    result = replace(
-        result, findings=findings, remaining=findings, original=original, patched=original
-    )
-    if not (repaired.stored_edits or linked):
-        return result
+    def located(diagnostics: Diagnostics, source: SourceFile) -> tuple[Finding, ...]:
+        return tuple(locate(d, key, source, job) for key, d in diagnostics.items())
 
-    from dpfix.source.diffs import unified_diff
-
-    edits = repaired.stored_edits
-    return replace(
-        result,
-        fixed=tuple(finding for finding in findings if finding.fingerprint in repaired.fixed),
-        remaining=_findings(job, repaired.remaining, repaired.source),
-        patched=repaired.source.document.encode(),
+    is_to_migrate = job.settings.to is not None
+    is_assumed_wrapped = job.settings.assume_wrapped or is_to_migrate
+    findings, edits = located(patched.found, source), patched.stored_edits
+    original = source.document.encode() if findings or linked else b""
+    return FileResult(
+        job.name,
+        job.path,
+        findings=findings,
+        fixed=tuple(finding for finding in findings if finding.fingerprint in patched.fixed),
+        remaining=located(patched.remaining, patched.source) if edits or linked else findings,
+        original=original,
+        patched=patched.source.document.encode() if edits else original,
         patch=unified_diff(job.name, source.document, edits) if edits else b"",
-        created=repaired.created,
+        linked=linked,
+        needs=frozenset(needs),
+        is_wrapped=is_assumed_wrapped or is_wrapped(program, program.file_of(source)),
+        is_to_migrate=is_to_migrate,
         made=tuple(
-            MadeFix(locate(fix.diagnostic, fix.key, fix.source, job.name, job.cwd), fix.ranges)
-            for fix in repaired.made
+            MadeFix(locate(fix.diagnostic, fix.key, fix.source, job), fix.ranges)
+            for fix in patched.made
         ),
+        created=patched.created,
     )
-
-
-def _findings(job: Job, diagnostics: Diagnostics, source: SourceFile) -> tuple[Finding, ...]:
-    return tuple(locate(d, key, source, job.name, job.cwd) for key, d in diagnostics.items())
 
 
 def _describe(error: Exception) -> str:
-    import traceback
-
     if os.environ.get("DPFIX_TRACEBACK"):
         traceback.print_exception(error, limit=-30)
     if isinstance(error, MemoryError):

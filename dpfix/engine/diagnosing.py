@@ -5,13 +5,11 @@ from pathlib import Path
 
 from dpfix import transforms
 from dpfix.analysis.program import Program
-from dpfix.engine.editable import Editable
-from dpfix.engine.fix_loop import by_hand
+from dpfix.engine.fix_loop import Diagnostics, by_hand
 from dpfix.engine.locating import fingerprints
-from dpfix.engine.passes import Diagnostics
 from dpfix.engine.projects.paths import display_path, stored_name
 from dpfix.engine.suppression import unsuppressed
-from dpfix.engine.tasks import Job
+from dpfix.engine.tasks import EditPolicy, Job
 from dpfix.source.comments import keeping_comments
 from dpfix.source.edits import Edit
 from dpfix.source.errors import SourceError
@@ -26,7 +24,7 @@ _WITHIN_MODELS = ("DPF1", "DPF2", "DPF3")
 def diagnose(
     job: Job, program: Program, source: SourceFile, *, skips_wrappers: bool = False
 ) -> Diagnostics:
-    """A fix's `elsewhere` then names only other files that it changes, once each and in order."""
+    """Run the rules. Each fix's `elsewhere` then lists the other files once each, in order."""
     options = replace(job.settings.options, cwd=job.cwd)
     target = Target(program, source, options, transforms.all_rules(), skips_wrappers=skips_wrappers)
     found = [diagnostic for rule in job.settings.rules for diagnostic in rule.check(target)]
@@ -43,21 +41,21 @@ def diagnose(
 
 
 def may_skip_wrappers(job: Job, program: Program, source: SourceFile, found: Diagnostics) -> bool:
-    """Fixes that stay within models which nothing wraps can uncover no fault in a script."""
+    """Tell whether the fixes stay within models that nothing wraps, and so affect no script."""
     target = Target(program, source, job.settings.options, transforms.all_rules())
     is_within_models = all(d.code.startswith(_WITHIN_MODELS) for d in found.values())
     return is_within_models and target.is_beyond_wrappers
 
 
-def with_allowed_fix(diagnostic: Diagnostic, job: Job, editable: Editable) -> Diagnostic:
-    """Turns a fix into advice if it needs a file that it may not change."""
+def with_allowed_fix(diagnostic: Diagnostic, job: Job, policy: EditPolicy) -> Diagnostic:
+    """Turn a fix into advice if it needs a file that it may not change."""
     fix = diagnostic.fix
     if fix is None:
         return diagnostic
     objections = [
         f"`{stored_name(path, job.cwd)}`, {objection}"
         for path in other_files(diagnostic)
-        if (objection := editable.objection(job.path, path, diagnostic.code, fix.safety))
+        if (objection := policy.objection(job.path, path, diagnostic.code, fix.safety))
     ]
     if objections:
         return by_hand(diagnostic, fix, f"it changes {', and '.join(objections)}")
@@ -65,12 +63,12 @@ def with_allowed_fix(diagnostic: Diagnostic, job: Job, editable: Editable) -> Di
 
 
 def other_files(diagnostic: Diagnostic) -> list[Path]:
-    """The files that a diagnostic's fix changes, besides its own."""
+    """List the files that a diagnostic's fix changes, besides its own."""
     return [other.source.path for other in diagnostic.fix.elsewhere] if diagnostic.fix else []
 
 
 def _with_storable_fix(diagnostic: Diagnostic, source: SourceFile, job: Job) -> Diagnostic:
-    """Sees to what every fix owes its files: comments are kept, and the edits can be stored."""
+    """Make a fix keep comments, or turn it into advice if its edits cannot be stored."""
     fix = diagnostic.fix
     if fix is None:
         return diagnostic
@@ -93,7 +91,7 @@ def _with_storable_fix(diagnostic: Diagnostic, source: SourceFile, job: Job) -> 
 
 
 def _by_file(fix: Fix, own: SourceFile) -> list[tuple[SourceFile, list[Edit]]]:
-    """The diagnostic's own file first. A rule may name a file twice, or its own as another."""
+    """Group a fix's edits by file, with `own` first. A rule may name any file twice."""
     files = {own.path: (own, list(fix.edits))}
     for other in fix.elsewhere:
         files.setdefault(other.source.path, (other.source, []))[1].extend(other.edits)

@@ -1,4 +1,4 @@
-"""Results, as plain data that can cross processes. Fields mirror the JSON output."""
+"""Findings, as plain data that can cross processes. Fields mirror the JSON output."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -2,16 +2,20 @@
 
 import ast
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from dpfix.engine.conflicts import Batch
-from dpfix.engine.passes import Candidate, Diagnoses, Diagnostics, History, Made, Sources
-from dpfix.source.edits import Edit, compose, moved_range
+from dpfix.engine.findings import Ranges
+from dpfix.source.edits import Edit, EditSet, compose, moved_range
 from dpfix.source.errors import SourceError
 from dpfix.source.files import SourceFile
 from dpfix.source.parsing import compiles
 from dpfix.transforms.diagnostic import Diagnostic, Fix, NewFile
+
+Diagnostics = dict[str, Diagnostic]
+"""By fingerprint, in the order of the text."""
+Diagnoses = dict[Path, Diagnostics]
+Sources = dict[Path, SourceFile]
 
 MAX_PASSES = 10
 """For one file. Each linked file adds one, as its fixes may wait for those of the others."""
@@ -22,38 +26,112 @@ _Problems = dict[tuple[Path, str, str], str]
 """What is wrong with the fixes of a rule, by file, rule and function."""
 
 
+@dataclass(frozen=True)
+class _Candidate:
+    """A fix that the settings allow."""
+
+    path: Path
+    key: str
+    diagnostic: Diagnostic
+    edits: dict[Path, tuple[Edit, ...]]
+
+
+@dataclass(frozen=True)
+class AppliedFix:
+    """A fix that some pass made."""
+
+    key: str
+    diagnostic: Diagnostic
+    source: SourceFile
+    """The file as that pass found it."""
+    ranges: Ranges
+    """What it wrote, in the latest text."""
+
+
+class _History:
+    """A record of each fix made, and of each finding left, for `verify --repair`."""
+
+    def __init__(self) -> None:
+        self.made: list[AppliedFix] = []
+        self._passes = 0
+        self._left: dict[str, tuple[Path, str, int, int]] = {}
+        """The file, rule and range of each finding that the last pass did not fix."""
+
+    def record(self, sources: Sources, found: Diagnoses, applied: list[_Candidate]) -> None:
+        edits = {
+            path: sorted({edit for fix in applied for edit in fix.edits.get(path, ())})
+            for path in sources
+        }
+
+        def moved(ranges: Iterable[tuple[Path, int, int]]) -> Ranges:
+            # An insertion's empty range comes back reversed, around the new text.
+            ends = ((path, moved_range(start, end, edits[path])) for path, start, end in ranges)
+            return tuple((path, min(both), max(both)) for path, both in ends)
+
+        for fix in applied:
+            ranges = tuple((p, e.start, e.end) for p, own in fix.edits.items() for e in own)
+            self.made.append(AppliedFix(fix.key, fix.diagnostic, sources[fix.path], ranges))
+        self.made = [replace(fix, ranges=moved(fix.ranges)) for fix in self.made]
+        fixed = {fix.key for fix in applied}
+        self._left = {
+            key: (path, d.code, *moved_range(d.start, d.end, edits[path]))
+            for path, diagnostics in found.items()
+            for key, d in diagnostics.items()
+            if key not in fixed
+        }
+        self._passes += 1
+
+    def with_lasting_keys(self, found: Diagnoses) -> Diagnoses:
+        """Key findings as earlier passes did. Fixing one changes the fingerprints of its equals."""
+        left = dict(self._left)
+
+        def key_of(path: Path, fingerprint: str, new: Diagnostic) -> str:
+            for key, (old_path, code, start, end) in left.items():
+                if (old_path, code) == (path, new.code) and start < new.end and new.start < end:
+                    del left[key]
+                    return key
+            return f"{fingerprint}-{self._passes}"
+
+        return {
+            path: {key_of(path, key, new): new for key, new in diagnostics.items()}
+            for path, diagnostics in found.items()
+        }
+
+
 class _BadFixes(Exception):
     """The fixes of some rules have gone wrong. That is a bug in those rules."""
 
-    def __init__(self, fixes: Iterable[Candidate], problem: str) -> None:
+    def __init__(self, fixes: Iterable[_Candidate], problem: str) -> None:
         self.problems: _Problems = {
             (fix.path, fix.diagnostic.code, fix.diagnostic.scope): problem for fix in fixes
         }
 
 
-@dataclass(frozen=True)
-class Repair:
+@dataclass
+class Patched:
+    """One file, after the passes so far."""
+
     found: Diagnostics
     """The original's diagnostics, less any fix that had to be withdrawn."""
     source: SourceFile
-    stored_edits: list[Edit]
-    """From the original's stored text to that of `source`."""
-    fixed: set[str]
     remaining: Diagnostics
-    made: tuple[Made, ...] = ()
+    stored_edits: list[Edit] = field(default_factory=list)
+    """From the original's stored text to that of `source`."""
+    fixed: set[str] = field(default_factory=set)
+    made: list[AppliedFix] = field(default_factory=list)
     created: tuple[NewFile, ...] = ()
 
 
-def repair(
+def apply_fixes(
     originals: Sources,
     found: Diagnoses,
     diagnose: Callable[[Sources], Diagnoses],
     wants: Wanted,
-    keeps_history: bool = False,
-) -> dict[Path, Repair]:
-    """Where a rule's fixes for a function go wrong, starts again without them, and says so.
+    keeps_history: bool,
+) -> dict[Path, Patched]:
+    """Patch `originals`, which holds every file that a fix changes.
 
-    `originals` holds every file that a fix changes.
+    If a rule's fixes for a function go wrong, turn them into advice and start again.
     """
     problems: _Problems = {}
     while True:
@@ -63,7 +141,7 @@ def repair(
                 _withdraw(found, problems),
                 lambda sources: _withdraw(diagnose(sources), problems),
                 wants,
-                keeps_history,
+                _History() if keeps_history else None,
             )
         except _BadFixes as bad:
             problems.update(bad.problems)
@@ -74,77 +152,70 @@ def _run_passes(
     found: Diagnoses,
     diagnose: Callable[[Sources], Diagnoses],
     wants: Wanted,
-    keeps_history: bool = False,
-) -> dict[Path, Repair]:
+    history: _History | None,
+) -> dict[Path, Patched]:
+    files = {path: Patched(found[path], source, found[path]) for path, source in originals.items()}
     sources, current = originals, found
-    totals: dict[Path, list[Edit]] = {path: [] for path in originals}
-    first_applied: list[Candidate] = []
-    created: dict[Path, tuple[NewFile, ...]] = dict.fromkeys(originals, ())
-    history = History() if keeps_history else None
-    for _ in range(MAX_PASSES + len(originals) - 1):
+    for number in range(MAX_PASSES + len(originals) - 1):
         stored_edits, applied = _plan(sources, _candidates(sources, current, wants))
         if not stored_edits:
             break
         for fix in applied:
-            created[fix.path] += fix.diagnostic.fix.created if fix.diagnostic.fix else ()
+            files[fix.path].created += fix.diagnostic.fix.created if fix.diagnostic.fix else ()
+            if number == 0:
+                files[fix.path].fixed.add(fix.key)
         if history:
             history.record(sources, current, applied)
-        sources = dict(sources)
         for path, edits in stored_edits.items():
-            patched = _patched(sources[path], edits)
+            file, patched = files[path], _patched(sources[path], edits)
             if patched is None:
                 raise _BadFixes(_culprits(sources[path], applied), "would not compile")
-            sources[path] = patched
-            totals[path] = compose(totals[path], edits, patched.document.stored)
-        first_applied = first_applied or applied
+            file.source = patched
+            file.stored_edits = compose(file.stored_edits, edits, patched.document.stored)
+        sources = {path: file.source for path, file in files.items()}
         # A fix can uncover a fault: a tensor that it moves meets one that it did not.
         current = history.with_lasting_keys(diagnose(sources)) if history else diagnose(sources)
     else:
         raise _BadFixes(applied, "would be needed again after each pass")
 
-    def repair_of(path: Path) -> Repair:
-        fixed = {fix.key for fix in first_applied if fix.path == path}
-        if first_applied:
-            fixed |= _vanished(
-                originals[path], found[path], sources[path], current[path], totals[path]
-            )
-        own = tuple(fix for fix in history.made if fix.source.path == path) if history else ()
-        return Repair(
-            found[path], sources[path], totals[path], fixed, current[path], own, created[path]
-        )
-
-    return {path: repair_of(path) for path in originals}
+    if sources is originals:
+        return files
+    for path, file in files.items():
+        file.remaining = current[path]
+        file.fixed |= _vanished(originals[path], file)
+        file.made = [fix for fix in history.made if fix.source.path == path] if history else []
+    return files
 
 
-def _candidates(sources: Sources, diagnoses: Diagnoses, wants: Wanted) -> Iterable[Candidate]:
+def _candidates(sources: Sources, diagnoses: Diagnoses, wants: Wanted) -> Iterable[_Candidate]:
     for path, diagnostics in diagnoses.items():
         for key, diagnostic in diagnostics.items():
             fix = diagnostic.fix
             if fix and wants(path, key, diagnostic):
                 others = {other.source.path: other.edits for other in fix.elsewhere}
-                candidate = Candidate(path, key, diagnostic, {path: fix.edits, **others})
+                candidate = _Candidate(path, key, diagnostic, {path: fix.edits, **others})
                 if any(o.source.text != sources[o.source.path].text for o in fix.elsewhere):
                     raise _BadFixes([candidate], "would edit an outdated version of another file")
                 yield candidate
 
 
 def _plan(
-    sources: Sources, candidates: Iterable[Candidate]
-) -> tuple[dict[Path, list[Edit]], list[Candidate]]:
-    """The stored edits of one pass. A fix that overlaps an earlier one, in any file, waits."""
-    batches = {path: Batch() for path in sources}
+    sources: Sources, candidates: Iterable[_Candidate]
+) -> tuple[dict[Path, list[Edit]], list[_Candidate]]:
+    """Choose one pass's fixes and their stored edits. One that overlaps an earlier fix waits."""
+    edit_sets = {path: EditSet() for path in sources}
     applied = []
     for fix in candidates:
-        if all(batches[path].has_room_for(edits) for path, edits in fix.edits.items()):
+        if all(edit_sets[path].has_room_for(edits) for path, edits in fix.edits.items()):
             applied.append(fix)
             for path, edits in fix.edits.items():
-                batches[path].add(edits)
-    stored = {path: sources[path].document.stored_edits(batches[path].edits) for path in sources}
+                edit_sets[path].add(edits)
+    stored = {path: sources[path].document.stored_edits(edit_sets[path].edits) for path in sources}
     return {path: edits for path, edits in stored.items() if edits}, applied
 
 
 def _patched(source: SourceFile, stored_edits: list[Edit]) -> SourceFile | None:
-    """The file after the edits, or None if they break it."""
+    """Return the file after the edits, or None if they break it."""
     try:
         patched = SourceFile(source.path, source.document.edited(stored_edits), earlier=source)
     except SourceError:
@@ -156,7 +227,7 @@ def _patched(source: SourceFile, stored_edits: list[Edit]) -> SourceFile | None:
 
 
 def _changed(source: SourceFile, other: SourceFile) -> list[ast.stmt]:
-    """The top-level statements that `other` lacks, and those whose place in the file matters."""
+    """List the top-level statements that `other` lacks, and the `__future__` imports."""
     kept = set(other.tree.body)
     moved = {other.segment(statement) for statement in kept.difference(source.tree.body)}
     return [
@@ -167,8 +238,8 @@ def _changed(source: SourceFile, other: SourceFile) -> list[ast.stmt]:
     ]
 
 
-def _culprits(source: SourceFile, applied: list[Candidate]) -> list[Candidate]:
-    """The fixes that break the file by themselves. If none does, all that edit it are to blame."""
+def _culprits(source: SourceFile, applied: list[_Candidate]) -> list[_Candidate]:
+    """Find the fixes that break the file by themselves. If none does, blame all that edit it."""
     stored_edits = source.document.stored_edits
     editing = [fix for fix in applied if fix.edits.get(source.path)]
     alone = [fix for fix in editing if not _patched(source, stored_edits(fix.edits[source.path]))]
@@ -190,18 +261,12 @@ def _withdraw(diagnoses: Diagnoses, problems: _Problems) -> Diagnoses:
 
 
 def by_hand(diagnostic: Diagnostic, fix: Fix, why: str) -> Diagnostic:
-    """The diagnostic without a fix that cannot be made, and with that fix as its advice."""
+    """Turn a fix that cannot be made into advice."""
     return replace(diagnostic, fix=None, advice=f"{fix.note} Do that by hand ({why}).")
 
 
-def _vanished(
-    original: SourceFile,
-    found: Diagnostics,
-    patched: SourceFile,
-    remaining: Diagnostics,
-    stored_edits: list[Edit],
-) -> set[str]:
-    """The diagnostics whose code, after the patch, has no diagnostic of the same rule."""
+def _vanished(original: SourceFile, patched: Patched) -> set[str]:
+    """Find the diagnostics whose code, after the patch, has no diagnostic of the same rule."""
 
     def stored_range(source: SourceFile, diagnostic: Diagnostic) -> tuple[int, int]:
         offset = source.document.stored_offset
@@ -211,10 +276,10 @@ def _vanished(
         ranges = survivors.get(diagnostic.code)
         if not ranges:
             return False
-        start, end = moved_range(*stored_range(original, diagnostic), stored_edits)
+        start, end = moved_range(*stored_range(original, diagnostic), patched.stored_edits)
         return any(start < other_end and other_start < end for other_start, other_end in ranges)
 
     survivors: dict[str, list[tuple[int, int]]] = {}
-    for diagnostic in remaining.values():
-        survivors.setdefault(diagnostic.code, []).append(stored_range(patched, diagnostic))
-    return {key for key, diagnostic in found.items() if not survives(diagnostic)}
+    for diagnostic in patched.remaining.values():
+        survivors.setdefault(diagnostic.code, []).append(stored_range(patched.source, diagnostic))
+    return {key for key, diagnostic in patched.found.items() if not survives(diagnostic)}

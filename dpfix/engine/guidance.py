@@ -11,7 +11,7 @@ from dpfix.source.files import SourceFile
 from dpfix.transforms.diagnostic import Diagnostic, FileEdits
 
 _MIGRATION = "DPF701"
-"""It only wraps what it edits, and its verdict checks that the work is divided."""
+"""It may edit protected code: it only wraps it, and its verdict checks that work is divided."""
 
 
 @dataclass(frozen=True)
@@ -27,13 +27,16 @@ class Guidance:
         return (is_an_error or self.portability) and fingerprint not in self.withheld
 
 
-def without_cheating(diagnostic: Diagnostic, source: SourceFile) -> Diagnostic:
-    """A run proves nothing about a fix that changes what it checks, or the GPUs that it uses."""
+def protect_checks(diagnostic: Diagnostic, source: SourceFile) -> Diagnostic:
+    """Turn a fix into advice if it edits an assertion or `device_ids`.
+
+    A run proves nothing about a fix that changes what it checks, or the GPUs that it uses.
+    """
     fix = diagnostic.fix
     if fix is None or diagnostic.code == _MIGRATION:
         return diagnostic
     for file in (FileEdits(source, fix.edits), *fix.elsewhere):
-        for node, what in _untouchable(file.source):
+        for node, what in _protected(file.source):
             start, end = file.source.span(node)
             # What is inserted at its end, such as `.item()`, becomes a part of it.
             added = (e for e in file.edits if not e.text.startswith(("\n", ",", ")")))
@@ -44,7 +47,7 @@ def without_cheating(diagnostic: Diagnostic, source: SourceFile) -> Diagnostic:
     return diagnostic
 
 
-def _untouchable(source: SourceFile) -> Iterator[tuple[ast.stmt | ast.keyword, str]]:
+def _protected(source: SourceFile) -> Iterator[tuple[ast.stmt | ast.keyword, str]]:
     for node in ast.walk(source.tree):
         if isinstance(node, ast.Assert):
             yield node, "an assertion"

@@ -4,54 +4,65 @@ Links are only found by checking, so the work goes in rounds. Without a link the
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from dpfix.engine.editable import Editable
 from dpfix.engine.findings import Skipped
-from dpfix.engine.processes.pool import run_tasks
+from dpfix.engine.projects.paths import display_path
 from dpfix.engine.results import FileResult
-from dpfix.engine.tasks import Job, Links, OnProgress, Outcome, Task
+from dpfix.engine.tasks import EditPolicy, Job, Links, OnProgress, Outcome, Task
+from dpfix.engine.workers import run_tasks
+from dpfix.source.diffs import creating_diff, unified_diff
+from dpfix.source.edits import Edit
+from dpfix.source.storage import document_from
+from dpfix.transforms.migration.helper_text import helper_text
+
+Groups = dict[Path, tuple[Path, ...]]
+"""The files that each file is linked with, itself among them."""
 
 
 def check_jobs(
     jobs: Sequence[Job], processes: int | None, on_progress: OnProgress | None = None
 ) -> list[FileResult | Skipped]:
-    """One result for each job. None depends on the jobs' order, or on the number of processes."""
-    progress = _Progress(jobs)
-    done: set[Path] = set()
+    """Return one result for each job, whatever the jobs' order and the number of processes."""
+    rounds = _Rounds(jobs)
+    checked: set[Path] = set()
 
-    def on_done(task: Task) -> None:
-        done.update(task.paths)
+    def count(paths: Iterable[Path]) -> None:
+        checked.update(paths)
         if on_progress:
-            on_progress(len(done), len(jobs))
+            on_progress(len(checked), len(jobs))
 
-    if on_progress:
-        on_progress(0, len(jobs))
-    while tasks := progress.tasks():
-        progress.record(list(zip(tasks, run_tasks(tasks, processes, on_done), strict=True)))
-    return list(progress.done.values())
-
-
-def _turn(job: Job) -> tuple[Path, int, Path]:
-    """A checker holds one project at a time. Neighbours share their context, as do a package's
-    top levels, which the deeper files import."""
-    return job.root, len(job.path.parts), job.path
+    count([])
+    while tasks := rounds.tasks():
+        outcomes = run_tasks(tasks, processes, lambda task: count(task.paths))
+        rounds.record(list(zip(tasks, outcomes, strict=True)))
+    return list(rounds.done.values())
 
 
-class _Progress:
+def link(groups: Groups, paths: Iterable[Path]) -> tuple[Path, ...]:
+    """Merge the groups of these files into one, and return it."""
+    group = tuple(sorted({member for path in paths for member in (path, *groups.get(path, ()))}))
+    groups.update(dict.fromkeys(group, group))
+    return group
+
+
+class _Rounds:
     def __init__(self, jobs: Sequence[Job]) -> None:
         self.done: dict[Path, FileResult | Skipped] = {}
         self._jobs = {job.path: job for job in jobs}
-        self._groups: dict[Path, tuple[Path, ...]] = {path: (path,) for path in self._jobs}
+        self._groups: Groups = {path: (path,) for path in self._jobs}
         self._failures: dict[Path, str] = {}
 
     def tasks(self) -> list[Task]:
-        """What is left to do."""
+        """List what is left to do."""
         settings = {path: job.settings for path, job in self._jobs.items()}
-        editable = Editable(settings, dict(self._failures))
+        policy = EditPolicy(settings, dict(self._failures))
         groups = {group for path, group in self._groups.items() if path not in self.done}
-        tasks = (Task(tuple(self._jobs[path] for path in group), editable) for group in groups)
-        return sorted(tasks, key=lambda task: _turn(task.first))
+        tasks = (Task(tuple(self._jobs[path] for path in group), policy) for group in groups)
+        # A checker holds one project at a time. Neighbours share their context, as do a package's
+        # top levels, which the deeper files import.
+        return sorted(tasks, key=lambda t: (t.first.root, len(t.first.path.parts), t.first.path))
 
     def record(self, outcomes: Sequence[tuple[Task, Outcome]]) -> None:
         failed: set[Path] = set()
@@ -60,7 +71,12 @@ class _Progress:
                 self.done.update(zip(task.paths, outcome, strict=True))
             elif isinstance(outcome, Skipped):
                 failed.update(task.paths)
-                self._record_failure(task, outcome)
+                # Linked files are checked again one by one, to skip only the one at fault.
+                for path in task.paths:
+                    self._failures[path], self._groups[path] = outcome.reason, (path,)
+                    self.done.pop(path, None)
+                if len(task.jobs) == 1:
+                    self.done[task.first.path] = outcome
         # A result that offers to change one of those files no longer holds.
         self.done = {
             path: result
@@ -69,19 +85,30 @@ class _Progress:
         }
         for task, outcome in outcomes:
             if isinstance(outcome, Links) and failed.isdisjoint(outcome.paths):
-                self._join([task.first.path, *outcome.paths])
+                for path in link(self._groups, [task.first.path, *outcome.paths]):
+                    self.done.pop(path, None)
 
-    def _record_failure(self, task: Task, skipped: Skipped) -> None:
-        """Linked files are checked again one by one, so that only the one at fault is skipped."""
-        for path in task.paths:
-            self._failures[path] = skipped.reason
-            self._groups[path] = (path,)
-            self.done.pop(path, None)
-        if len(task.jobs) == 1:
-            self.done[task.first.path] = skipped
 
-    def _join(self, paths: Iterable[Path]) -> None:
-        group = tuple(sorted({member for path in paths for member in self._groups[path]}))
-        for path in group:
-            self._groups[path] = group
-            self.done.pop(path, None)
+def with_new_files(results: Iterable[FileResult], cwd: Path) -> list[FileResult]:
+    """Add a result for each file that a fix creates, linked with the files that need it."""
+    files = {file.absolute_path: file for file in results}
+    groups = {path: file.linked for path, file in files.items()}
+    additions = [(path, new) for path, file in files.items() for new in file.created]
+    for user, new in additions:
+        uses = {name for _, other in additions if other.path == new.path for name in other.uses}
+        known = files.get(new.path, FileResult(display_path(new.path, cwd), new.path))
+        files[new.path] = _with_text(known, helper_text(uses, new.existing), new.existing)
+        group = link(groups, [new.path, user])
+        files.update((path, replace(files[path], linked=group)) for path in group)
+    return list(files.values())
+
+
+def _with_text(file: FileResult, text: str, existing: str) -> FileResult:
+    if not existing:
+        patch = creating_diff(file.path, text)
+        return replace(file, patched=text.encode(), patch=patch, is_new=True)
+    original = file.absolute_path.read_bytes()
+    document = document_from(file.absolute_path, original)
+    edits = document.stored_edits([Edit(len(document.text), len(document.text), text)])
+    patch = unified_diff(file.path, document, edits)
+    return replace(file, original=original, patched=document.edited(edits).encode(), patch=patch)

@@ -2,20 +2,20 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from hashlib import sha256
 from pathlib import Path
 
 from dpfix import transforms
 from dpfix.engine.findings import Excerpt, Finding, ProposedFix, Related, TextEdit
 from dpfix.engine.projects.paths import display_path, stored_name
+from dpfix.engine.tasks import Job
 from dpfix.source.edits import Edit
 from dpfix.source.files import SourceFile
 from dpfix.transforms.diagnostic import Diagnostic, Fix, Note
 
 
 def fingerprints(diagnostics: Iterable[Diagnostic], text: str, name: str) -> Iterator[str]:
-    """Identities that survive moved lines and reformatting. `name` is the path in the project."""
-    from hashlib import sha256
-
+    """Yield hashes that survive moves and reformatting. `name` is a path in the project."""
     seen: Counter[str] = Counter()
     for diagnostic in diagnostics:
         code = "".join(text[diagnostic.start : diagnostic.end].split()).replace("'", '"')
@@ -24,11 +24,8 @@ def fingerprints(diagnostics: Iterable[Diagnostic], text: str, name: str) -> Ite
         yield sha256(f"{key}\0{seen[key]}".encode(errors="replace")).hexdigest()[:20]
 
 
-def locate(
-    diagnostic: Diagnostic, fingerprint: str, source: SourceFile, name: str, cwd: Path
-) -> Finding:
-    """`name` is how the report spells the path of `source`."""
-    document = source.document
+def locate(diagnostic: Diagnostic, fingerprint: str, source: SourceFile, job: Job) -> Finding:
+    document, name, cwd = source.document, job.name, job.cwd
     line, column = document.position(document.stored_offset(diagnostic.start))
     end_line, end_column = document.position(document.stored_offset(diagnostic.end))
 
@@ -67,11 +64,9 @@ def _proposed(fix: Fix, source: SourceFile, name: str, cwd: Path) -> ProposedFix
     edits = _text_edits(source, fix.edits, name)
     for other in fix.elsewhere:
         edits += _text_edits(other.source, other.edits, display_path(other.source.path, cwd))
-    edits += tuple(
-        TextEdit(line, 1, line, 1, new.text, display_path(new.path, cwd))
-        for new in fix.created
-        for line in [new.existing.count("\n") + 1]
-    )
+    for new in fix.created:
+        line = new.existing.count("\n") + 1
+        edits += (TextEdit(line, 1, line, 1, new.text, display_path(new.path, cwd)),)
     return ProposedFix(fix.safety, fix.note, (), edits)
 
 

@@ -1,6 +1,6 @@
 """Settings given on a command line, which win over those in files."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -8,6 +8,7 @@ from dpfix.engine.projects.paths import real_path
 from dpfix.engine.settings import (
     Settings,
     SettingsError,
+    SettingsFor,
     load_settings,
     parse_patterns,
     parse_torch_version,
@@ -31,8 +32,8 @@ class Overrides:
     baseline: Path | None = None
     to: Destination | None = None
 
-    def resolve(self) -> Callable[[Path], Settings]:
-        """The settings for the files in each folder. Raises `SettingsError` for a bad option."""
+    def resolve(self) -> SettingsFor:
+        """Combine the options with each folder's settings. A bad option raises `SettingsError`."""
         if self.isolated and self.config:
             raise SettingsError("--config and --isolated cannot be used together")
         if self.select and not _split(self.select):

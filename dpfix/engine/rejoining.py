@@ -5,12 +5,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
-from dpfix.engine.findings import Finding, Related, Skipped, TextEdit
+from dpfix.engine.findings import Finding, Related, TextEdit
+from dpfix.engine.linking import Groups, link
 from dpfix.engine.projects.paths import display_path
 from dpfix.engine.results import FileResult
+from dpfix.source.diffs import unified_diff
 from dpfix.source.documents import Document
 from dpfix.source.edits import Edit, apply_edits
-from dpfix.source.encodings import decode
+from dpfix.source.notebooks import changed_sources
+from dpfix.source.storage import decode
 from dpfix.source.written_modules import stored_path
 
 _Span = TypeVar("_Span", Finding, TextEdit)
@@ -18,7 +21,7 @@ _Span = TypeVar("_Span", Finding, TextEdit)
 
 @dataclass(frozen=True)
 class _Move:
-    """From a notebook with one module's edits to the same with those of all."""
+    """Maps places in a notebook with one module's edits to the notebook with those of all."""
 
     before: Document
     after: Document
@@ -39,28 +42,28 @@ class _Move:
         return replace(span, line=line, column=column, end_line=end_line, end_column=end_column)
 
 
-def rejoined(outcomes: Sequence[FileResult | Skipped], cwd: Path) -> list[FileResult | Skipped]:
-    files = [outcome for outcome in outcomes if isinstance(outcome, FileResult)]
+def rejoined(files: Sequence[FileResult], cwd: Path) -> list[FileResult]:
+    """Return one result for each stored file. A notebook links all that its modules link."""
     moves: dict[str, _Move] = {}
     wholes: dict[Path, FileResult] = {}
     for path, parts in _by_stored_path(files).items():
         if parts[0].absolute_path != path:
             wholes[path], own_moves = _patched_together(path, parts)
             moves |= {display_path(module, cwd): move for module, move in own_moves.items()}
-    groups = _groups(files)
+    groups: Groups = {}
+    for linked in {file.linked for file in files}:
+        link(groups, map(stored_path, linked))
     placed = (
         _placed(file, moves, cwd) if file.findings or file.remaining else file for file in files
     )
-    joined = (
+    return [
         replace(
             _with_findings(wholes[path], parts) if path in wholes else parts[0],
-            linked=groups.get(path, ()),
+            linked=groups[path] if len(groups.get(path, ())) > 1 else (),
             needs=frozenset(stored_path(need) for part in parts for need in part.needs) - {path},
         )
         for path, parts in _by_stored_path(placed).items()
-    )
-    skipped = {outcome.path: outcome for outcome in outcomes if isinstance(outcome, Skipped)}
-    return [*joined, *skipped.values()]
+    ]
 
 
 def _by_stored_path(files: Iterable[FileResult]) -> dict[Path, list[FileResult]]:
@@ -70,16 +73,6 @@ def _by_stored_path(files: Iterable[FileResult]) -> dict[Path, list[FileResult]]
     return modules
 
 
-def _groups(files: Iterable[FileResult]) -> dict[Path, tuple[Path, ...]]:
-    """A notebook is written whole, so it links all that its modules are linked with."""
-    groups: dict[Path, tuple[Path, ...]] = {}
-    for linked in {file.linked for file in files}:
-        stored = set(map(stored_path, linked))
-        group = tuple(sorted(stored.union(*(groups.get(path, ()) for path in stored))))
-        groups.update(dict.fromkeys(group, group))
-    return {path: group for path, group in groups.items() if len(group) > 1}
-
-
 def _patched_together(
     path: Path, parts: Sequence[FileResult]
 ) -> tuple[FileResult, dict[Path, _Move]]:
@@ -87,10 +80,6 @@ def _patched_together(
     parts = [part for part in parts if part.original]
     if not parts:
         return whole, {}
-
-    from dpfix.source.diffs import unified_diff
-    from dpfix.source.notebooks import changed_sources
-
     original = Document(*decode(parts[0].original))
     alone = {part.absolute_path: Document(part.patched.decode(original.codec)) for part in parts}
     own = {module: changed_sources(original.stored, each.stored) for module, each in alone.items()}
@@ -120,7 +109,7 @@ def _with_findings(whole: FileResult, parts: Sequence[FileResult]) -> FileResult
 
 
 def _placed(file: FileResult, moves: Mapping[str, _Move], cwd: Path) -> FileResult:
-    """Each place names a stored file, and what remains is where the whole patch leaves it."""
+    """Make each place name a stored file, and move what remains to where the patch leaves it."""
     if own := moves.get(display_path(file.absolute_path, cwd)):
         moves = {**moves, file.path: own}
     return replace(

@@ -1,7 +1,10 @@
-"""What a run returns."""
+"""What a check returns."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
+from typing import Self
 
 from dpfix.engine.findings import Finding, MadeFix, Skipped
 from dpfix.source.rewriting import Rewrite
@@ -53,14 +56,19 @@ class FileResult:
 
 @dataclass(frozen=True)
 class Result:
-    """Every target is in `files` or in `skipped`. Both are sorted by path."""
+    """The outcome of a check. Every target is in `files` or in `skipped`, sorted by path."""
 
     files: tuple[FileResult, ...]
     skipped: tuple[Skipped, ...]
 
+    @classmethod
+    def of(cls, files: Iterable[FileResult], skipped: Iterable[Skipped]) -> Self:
+        by_path = attrgetter("path")
+        return cls(tuple(sorted(files, key=by_path)), tuple(sorted(skipped, key=by_path)))
+
     @property
     def findings(self) -> list[Finding]:
-        """Notes are left out, since scripts take any finding for a failure."""
+        """All but the notes, since scripts take any finding for a failure."""
         return [finding for finding in self.findings_and_notes if not finding.is_note]
 
     @property

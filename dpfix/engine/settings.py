@@ -2,17 +2,22 @@
 
 import os
 import re
+import tomllib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from dpfix import transforms
-from dpfix.engine.projects.patterns import Patterns
+from dpfix.engine.projects.gitignore import Patterns
+from dpfix.engine.projects.paths import real_path
 from dpfix.transforms.diagnostic import Destination, Options
 from dpfix.transforms.rule import Rule
 
 VERSION = 1
+
+_PIN = re.compile(r"^[\s-]*(?:py)?torch\s*(?:===?|=|~=|<=)\s*(\d+)\.(\d+)", re.MULTILINE)
+_FILES_WITH_PINS = ("requirements.txt", "environment.yml", "environment.yaml")
 
 
 class SettingsError(ValueError):
@@ -66,22 +71,26 @@ class Settings:
         ]
 
     def excludes(self, path: Path, is_folder: bool = False) -> bool:
-        return any(patterns.verdict(path, is_folder) for patterns in self.exclude)
+        return any(patterns.match(path, is_folder) for patterns in self.exclude)
 
     def excludes_named(self, path: Path) -> bool:
-        """A file that the user names is checked despite `exclude`, unless that is forced."""
+        """Tell whether a file that the user names is left out, which takes `force-exclude`."""
         return self.force_exclude and self.excludes(path)
 
 
+SettingsFor = Callable[[Path], Settings]
+"""Returns the settings for the files in a folder."""
+
+
 def load_settings(folder: Path, *, config: Path | None = None) -> Settings:
-    """Reads `config`, or else the nearest `[tool.dpfix]` at or above `folder` in its repository."""
+    """Read `config`, or else the nearest `[tool.dpfix]` at or above `folder` in its repository."""
     if config is not None:
         document = _read_toml(config)
         table = _dpfix_table(document)
         if table is None:
             table = {} if config.name == "pyproject.toml" else document
         return _from_table(table, config)
-    folder = Path(os.path.realpath(folder))
+    folder = real_path(folder)
     for candidate in (folder, *folder.parents):
         path = candidate / "pyproject.toml"
         if _may_hold_settings(path) and (table := _dpfix_table(_read_toml(path))) is not None:
@@ -89,6 +98,15 @@ def load_settings(folder: Path, *, config: Path | None = None) -> Settings:
         if os.path.exists(candidate / ".git"):
             break
     return Settings()
+
+
+def pinned_torch(root: Path) -> tuple[int, int] | None:
+    """Read the torch version that a project's requirements pin. A lower bound pins nothing."""
+    for path in filter(Path.is_file, (root / name for name in _FILES_WITH_PINS)):
+        # A pin is plain ASCII, so no other byte matters.
+        if pin := _PIN.search(path.read_text("ascii", errors="ignore").replace("\0", "")):
+            return int(pin[1]), int(pin[2])
+    return None
 
 
 def parse_torch_version(version: object) -> tuple[int, int]:
@@ -106,9 +124,9 @@ def parse_patterns(base: Path, lines: tuple[str, ...]) -> tuple[Patterns, ...]:
 
 
 def _anchored(base: Path, line: str) -> str:
-    """`./lib`, and the full path of a file below `base`, in the syntax of `.gitignore`."""
-    if os.path.isabs(line) and (path := Path(os.path.realpath(line))).is_relative_to(base):
-        if base != base.parent:
+    """Rewrite `./lib`, or the full path of a file below `base`, in the syntax of `.gitignore`."""
+    if os.path.isabs(line) and base != base.parent:
+        if (path := real_path(Path(line))).is_relative_to(base):
             return "/" + path.relative_to(base).as_posix()
     return re.sub(r"^\./", "/", line)
 
@@ -118,9 +136,10 @@ def _selects(selector: str, code: str) -> bool:
 
 
 def _may_hold_settings(path: Path) -> bool:
-    """Another project's broken or templated pyproject.toml must not stop a run.
+    """Tell whether a pyproject.toml may be about dpfix.
 
-    One that cannot be searched, as it is unreadable or no plain text, may hold an `exclude`.
+    Another project's broken or templated one must not stop a run. One that cannot be searched, as
+    it is unreadable or no plain text, may hold an `exclude`.
     """
     if not os.path.isfile(path):
         return os.path.islink(path)
@@ -132,8 +151,6 @@ def _may_hold_settings(path: Path) -> bool:
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
-    import tomllib
-
     try:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
@@ -152,7 +169,7 @@ def _dpfix_table(document: dict[str, Any]) -> object:
 def _from_table(table: object, path: Path) -> Settings:
     if not isinstance(table, dict):
         raise SettingsError(f"{path}: tool.dpfix must be a table")
-    folder = Path(os.path.realpath(path.parent))
+    folder = real_path(path.parent)
     readers: dict[str, Callable[[object], Any]] = {
         "select": _strings,
         "ignore": _strings,

@@ -14,7 +14,7 @@ _CODES = re.compile(r"(?i)#\s*(?:dpfix:\s*ignore\s*\[|noqa\s*:)((?:[\s,]*[A-Z]+\
 
 
 def unsuppressed(diagnostics: list[Diagnostic], source: SourceFile) -> list[Diagnostic]:
-    """Drops each diagnostic that has a comment for it on any of its lines."""
+    """Drop each diagnostic that has a comment for it on any of its lines."""
     if not diagnostics or not _HINT.search(source.text):
         return diagnostics
 
@@ -22,16 +22,12 @@ def unsuppressed(diagnostics: list[Diagnostic], source: SourceFile) -> list[Diag
         return bisect_right(source.line_starts, offset)
 
     by_line = {line_of(comment.start()): comment[0] for comment in comments(source.parsable)}
-    return [
-        diagnostic
-        for diagnostic in diagnostics
-        if not any(
-            _silences(by_line.get(line, ""), diagnostic.code)
-            for line in range(
-                line_of(diagnostic.start), line_of(max(diagnostic.start, diagnostic.end - 1)) + 1
-            )
-        )
-    ]
+
+    def is_silenced(found: Diagnostic) -> bool:
+        lines = range(line_of(found.start), line_of(max(found.start, found.end - 1)) + 1)
+        return any(_silences(by_line.get(line, ""), found.code) for line in lines)
+
+    return [diagnostic for diagnostic in diagnostics if not is_silenced(diagnostic)]
 
 
 def _silences(comment: str, code: str) -> bool:

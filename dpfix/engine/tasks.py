@@ -1,15 +1,41 @@
 """The work that a checker is given, and what it answers."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from dpfix.engine.editable import Editable
 from dpfix.engine.findings import Skipped
 from dpfix.engine.guidance import Guidance
 from dpfix.engine.results import FileResult
 from dpfix.engine.settings import Settings
+from dpfix.transforms.diagnostic import Safety
+
+
+@dataclass(frozen=True)
+class EditPolicy:
+    """Decides which other files a fix may change."""
+
+    targets: Mapping[Path, Settings]
+    failures: Mapping[Path, str]
+    """Why a target could not be checked, alone or with the files linked to it."""
+
+    def objection(self, origin: Path, other: Path, code: str, safety: Safety) -> str | None:
+        """Say why a fix for `origin` may not change `other`, as a clause after that file's name."""
+        if other not in self.targets:
+            return "which is not among the files being checked"
+        if failure := self.failures.get(other) or self.failures.get(origin):
+            return f"which could not be checked with this file: {failure}"
+        ours, theirs = self.targets[origin], self.targets[other]
+        if all(rule.code != code for rule in theirs.rules):
+            return f"whose settings leave out {code}"
+        if safety == "unsafe" and ours.unsafe_fixes and not theirs.unsafe_fixes:
+            return "whose settings allow no unsafe fix"
+        if theirs.torch_version and (
+            ours.torch_version is None or ours.torch_version > theirs.torch_version
+        ):
+            return "whose settings name an older torch"
+        return None
 
 
 @dataclass(frozen=True)
@@ -41,7 +67,7 @@ class Task:
     """One file, or several that fixes link, in the order of their paths."""
 
     jobs: tuple[Job, ...]
-    editable: Editable
+    policy: EditPolicy
 
     @property
     def first(self) -> Job:
@@ -58,7 +84,7 @@ class Task:
 
 @dataclass(frozen=True)
 class Links:
-    """Fixes change these targets too, so the task must be done again with them in it."""
+    """The answer that fixes change these targets too, so the task must be redone with them."""
 
     paths: frozenset[Path]
 

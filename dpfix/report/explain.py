@@ -60,7 +60,7 @@ def _code(text: str) -> str:
 
 
 def _prose(text: str) -> str:
-    """Fills each paragraph. Lists keep their lines."""
+    """Fill each paragraph. Lists keep their lines."""
     return "\n\n".join(
         paragraph
         if paragraph.startswith("- ")

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from dpfix.engine.findings import Finding, Skipped
-from dpfix.report.places import place_of
 from dpfix.report.style import printable
+from dpfix.report.text import place_of
 
 _LEVELS = {"error": "error", "portability": "warning", "warning": "warning", "note": "notice"}
 _MESSAGE_ESCAPES = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})

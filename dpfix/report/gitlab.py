@@ -32,7 +32,7 @@ def _finding_issue(finding: Finding) -> dict[str, object]:
 
 
 def _skipped_issue(skipped: Skipped) -> dict[str, object]:
-    """The format has no other place for a file that was not read, which must not look clean."""
+    """Report a skipped file as an issue. The format has no other way to say it is not clean."""
     return {
         "check_name": "not-analysed",
         "description": f"dpfix did not analyse this file: {skipped.reason}",

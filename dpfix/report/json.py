@@ -18,7 +18,7 @@ def render(findings: Sequence[Finding], skipped: Sequence[Skipped]) -> str:
 
 
 def listed(key: str, findings: Sequence[Finding]) -> dict[str, object]:
-    """Notes have a key of their own, since scripts take any entry under `key` for a failure."""
+    """List findings under `key`, and notes apart, as scripts take any finding for a failure."""
     notes = [finding_fields(finding) for finding in findings if finding.is_note]
     faults = [finding_fields(finding) for finding in findings if not finding.is_note]
     return {key: faults, "notes": notes} if notes else {key: faults}

@@ -22,10 +22,17 @@ def progress_line(stream: TextIO | None) -> Iterator[OnProgress | None]:
         yield None
         return
     line = _Line(stream)
+    # A timer keeps the line alive during one slow file. A thread would rule out forked workers.
+    is_main = threading.current_thread() is threading.main_thread()
+    if has_timer := is_main and hasattr(signal, "setitimer"):
+        previous = signal.signal(signal.SIGALRM, lambda *_: line.draw())
+        signal.setitimer(signal.ITIMER_REAL, PATIENCE, _REDRAW_INTERVAL)
     try:
-        with _redrawing(line):
-            yield line.update
+        yield line.update
     finally:
+        if has_timer:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            signal.signal(signal.SIGALRM, previous)
         line.erase()
 
 
@@ -55,18 +62,3 @@ class _Line:
         # A signal handler must not enter a buffered stream, or fail the work that it interrupts.
         with suppress(OSError):
             os.write(self._descriptor, text.encode())
-
-
-@contextmanager
-def _redrawing(line: _Line) -> Iterator[None]:
-    """Keeps the line alive during one slow file. A thread would rule out forked workers."""
-    if not hasattr(signal, "setitimer") or threading.current_thread() != threading.main_thread():
-        yield
-        return
-    previous = signal.signal(signal.SIGALRM, lambda *_: line.draw())
-    signal.setitimer(signal.ITIMER_REAL, PATIENCE, _REDRAW_INTERVAL)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, previous)

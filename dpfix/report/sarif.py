@@ -92,7 +92,7 @@ def _notification(skipped: Skipped) -> _Json:
 
 
 def _message(text: str) -> _Json:
-    """Brackets are escaped, or `layers[0](x)` would be read as a link."""
+    """Make a message. Brackets are escaped, or `layers[0](x)` would be read as a link."""
     return {"text": text.replace("[", r"\[").replace("]", r"\]") if "](" in text else text}
 
 

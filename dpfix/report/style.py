@@ -18,7 +18,7 @@ class Style:
 
     @classmethod
     def of(cls, stream: TextIO) -> "Style":
-        """Colour for terminals only, so that a patch in a pipe is always a patch."""
+        """Use colour for terminals only, so that a patch in a pipe is always a patch."""
         wanted = not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
         return cls(wanted and stream.isatty())
 
@@ -27,12 +27,12 @@ class Style:
 
 
 def printable(text: str) -> str:
-    """One line of the same length, with no escape sequence of the user's in it."""
+    """Replace control characters with spaces, so that no escape sequence reaches a terminal."""
     return _CONTROL.sub(" ", text)
 
 
 def without_commands(text: str) -> str:
-    """Puts a space into whatever a CI runner would take for a command."""
+    """Put a space into whatever a CI runner would take for a command."""
     return _COMMAND.sub(r"\g<0> ", text)
 
 

@@ -1,7 +1,7 @@
 """The closing lines of a run, and `--statistics`."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Iterator, Sequence
 
 from dpfix import transforms
 from dpfix.engine.findings import Finding
@@ -19,18 +19,14 @@ ABOUT_NO_TRAINING = (
 )
 
 
-def count(things: Sized, noun: str) -> str:
-    return f"{len(things)} {noun}{'' if len(things) == 1 else 's'}"
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def tally(findings: Sequence[Finding]) -> str:
-    """Such as "2 findings and 1 warning"."""
-    kinds = {
-        "finding": [f for f in findings if not (f.is_warning or f.is_note)],
-        "warning": [finding for finding in findings if finding.is_warning],
-        "note": [finding for finding in findings if finding.is_note],
-    }
-    return " and ".join(count(found, noun) for noun, found in kinds.items() if found)
+    """Count findings in words, such as "2 findings and 1 warning"."""
+    totals = Counter(f.severity if f.is_warning or f.is_note else "finding" for f in findings)
+    return " and ".join(count(totals[k], k) for k in ("finding", "warning", "note") if totals[k])
 
 
 def render(result: Result, *, diff: bool, fix: bool) -> str:
@@ -57,15 +53,15 @@ def _sentences(result: Result, diff: bool, fix: bool) -> Iterator[str]:
     findings = result.findings_and_notes
     if result.findings:
         affected = [file for file in result.files if file.findings]
-        yield f"{tally(findings)} in {count(affected, 'file')}."
+        yield f"{tally(findings)} in {count(len(affected), 'file')}."
         yield from _next_steps(result, diff, fix)
     elif result.files:
         notes = f", and {tally(findings)}" if findings else ""
-        yield f"No findings in {count(result.files, 'file')}{notes}."
+        yield f"No findings in {count(len(result.files), 'file')}{notes}."
     elif not result.skipped:
         yield "No Python files or notebooks to check."
     if result.skipped:
-        yield f"{count(result.skipped, 'file')} skipped."
+        yield f"{count(len(result.skipped), 'file')} skipped."
 
 
 def _next_steps(result: Result, diff: bool, fix: bool) -> Iterator[str]:

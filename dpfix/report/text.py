@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 
 from dpfix.engine.findings import Excerpt, Finding, Related
-from dpfix.report.places import place_of
+from dpfix.engine.results import Result
 from dpfix.report.style import BLUE, BOLD, CYAN, DIM, GREEN, RED, YELLOW, Style, printable
 
 _WIDTH = 100
@@ -25,10 +25,11 @@ def render_full(findings: Sequence[Finding], style: Style) -> str:
     return "".join("\n".join(_full(group, style)) + "\n\n" for group in _by_cause(findings))
 
 
-def render_fixed(findings: Sequence[Finding], added: Collection[str], style: Style) -> str:
-    """What each fix does, and where. This is where a change to checkpoints is told."""
+def render_fixed(result: Result, style: Style) -> str:
+    """Tell what each fix does, and where. This is where a change to checkpoints is told."""
+    added = {file.path for file in result.files if file.is_new}
     lines = []
-    for group in _by_cause([finding for finding in findings if finding.fix]):
+    for group in _by_cause([finding for finding in result.fixed if finding.fix]):
         first = group[0]
         notes = [*dict.fromkeys(finding.fix.note for finding in group if finding.fix)]
         notes.append(f"It edits {_edited_lines(group, added)}.")
@@ -40,7 +41,7 @@ def render_fixed(findings: Sequence[Finding], added: Collection[str], style: Sty
 
 
 def _by_cause(findings: Sequence[Finding]) -> list[list[Finding]]:
-    """Those of one file that have the same rule and cause go together, if they are mended alike."""
+    """Group the findings of one file that have the same rule, cause and kind of remedy."""
     groups: dict[object, list[Finding]] = {}
     for position, finding in enumerate(findings):
         remedy = (finding.fix and finding.fix.safety, finding.advice)
@@ -50,7 +51,7 @@ def _by_cause(findings: Sequence[Finding]) -> list[list[Finding]]:
 
 
 def _edited_lines(group: list[Finding], added: Collection[str]) -> str:
-    """Such as "lines 3, 9 and `train.py` line 40"."""
+    """List the edited lines, as in "lines 3, 9 and `train.py` line 40"."""
     by_path: dict[str, set[int]] = {}
     for finding in group:
         for path, edits in finding.fix.edits_by_path(finding.path).items() if finding.fix else ():
@@ -76,6 +77,15 @@ def colour_patch(patch: bytes, style: Style) -> bytes:
         return style(line, _PATCH_COLOURS[line[0]]) if line[:1] in _PATCH_COLOURS else line
 
     return "\n".join(map(colour, patch.decode(errors="replace").split("\n"))).encode()
+
+
+def place_of(at: Finding | Related) -> str:
+    """Spell a place as `net.py:16:14:`, or `net.ipynb:52:19: cell 3, line 7:`."""
+    # With `./`, it is still the file's name, and no longer a command to a CI runner.
+    path = f"./{at.path}" if at.path.lstrip().startswith("::") else at.path
+    column = f"{at.column}:" if isinstance(at, Finding) else ""
+    cell = f" {at.in_cell}:" if at.in_cell else ""
+    return f"{path}:{at.line}:{column}{cell}"
 
 
 def _place(at: Finding | Related) -> str:
@@ -144,7 +154,7 @@ def _excerpt(finding: Finding, excerpt: Excerpt, margin: str, style: Style) -> I
 
 
 def _cut(line: str, start: int, end: int) -> tuple[str, str, str]:
-    """The line before, in and after the finding, each short enough to show."""
+    """Split a line into the parts before, in and after the finding, each short enough to show."""
     before, marked, after = (
         printable(part).replace("\t", "    ")
         for part in (line[:start], line[start:end], line[end:])
@@ -159,6 +169,6 @@ def _cut(line: str, start: int, end: int) -> tuple[str, str, str]:
 
 
 def _columns(text: str) -> int:
-    """How wide a terminal draws the text."""
+    """Count the columns that the text takes on a terminal."""
     wide = sum(unicodedata.east_asian_width(character) in "WF" for character in text)
     return len(text) + wide - sum(bool(unicodedata.combining(character)) for character in text)

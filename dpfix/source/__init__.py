@@ -1,1 +1,1 @@
-"""Files, encodings, notebooks, spans, edits and diffs."""
+"""Reads, parses, edits and writes Python files and notebooks, and keeps every other byte."""

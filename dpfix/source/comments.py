@@ -11,7 +11,7 @@ _INDENT = re.compile(r"[ \t]*")
 
 
 def keeping_comments(source: SourceFile, edits: Sequence[Edit]) -> tuple[Edit, ...]:
-    """The edits, and others that put each comment they drop on a line above its statement."""
+    """Add edits that put each comment that `edits` drop on a line above its statement."""
     added = []
     for edit in edits:
         if "#" not in source.text[edit.start : edit.end]:

@@ -3,17 +3,11 @@
 import os
 import re
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from unidiff.constants import (
-    LINE_TYPE_ADDED,
-    LINE_TYPE_CONTEXT,
-    LINE_TYPE_NO_NEWLINE,
-    LINE_TYPE_REMOVED,
-    LINE_VALUE_NO_NEWLINE,
-)
+from unidiff import constants
 from unidiff.patch import Hunk, Line, PatchedFile
 
 from dpfix.source.documents import Document
@@ -24,7 +18,7 @@ _CONTEXT = 3
 
 @dataclass
 class _Change:
-    """Replaces the old lines `start` to `end`, counted from 0."""
+    """A replacement of the old lines `start` to `end`, counted from 0."""
 
     start: int
     end: int
@@ -32,14 +26,19 @@ class _Change:
 
 
 def unified_diff(path: str, document: Document, stored_edits: Sequence[Edit]) -> bytes:
-    """A patch for `git apply` and `patch -p1`, in the file's own encoding.
+    """Build a patch for `git apply` and `patch -p1`, in the file's own encoding.
 
     It has no `diff --git` line: with one, git would read `path` from the repository's root.
     """
     lines = split_lines(document.stored)
     patch = PatchedFile(source=_header_name(f"a/{path}"), target=_header_name(f"b/{path}"))
+    groups: list[list[_Change]] = []
+    for change in _changes(document.stored, lines, stored_edits):
+        if not groups or change.start - groups[-1][-1].end > 2 * _CONTEXT:
+            groups.append([])
+        groups[-1].append(change)
     shift = 0
-    for changes in _close_together(_changes(document.stored, lines, stored_edits)):
+    for changes in groups:
         hunk = _hunk(lines, changes, shift, document.codec)
         shift += hunk.target_length - hunk.source_length
         patch.append(hunk)
@@ -48,13 +47,14 @@ def unified_diff(path: str, document: Document, stored_edits: Sequence[Edit]) ->
 
 
 def creating_diff(path: str, text: str) -> bytes:
-    """A patch that adds a file, in UTF-8."""
+    """Build a patch that adds a file, in UTF-8."""
     patch = PatchedFile(source="/dev/null", target=_header_name(f"b/{path}"))
     patch.append(_hunk([], [_Change(0, 0, split_lines(text))], 0, "utf-8"))
     return str(patch).encode("latin-1")
 
 
 def _changes(text: str, lines: list[str], edits: Sequence[Edit]) -> list[_Change]:
+    """Turn edits into replacements of whole lines."""
     starts = [0, *accumulate(map(len, lines))]
     changes: list[_Change] = []
     for first, last, group in _by_lines(starts, join_touching(edits)):
@@ -73,7 +73,7 @@ def _changes(text: str, lines: list[str], edits: Sequence[Edit]) -> list[_Change
 
 
 def _by_lines(starts: list[int], edits: Sequence[Edit]) -> list[tuple[int, int, list[Edit]]]:
-    """Groups sorted edits that share a line, with the range of whole lines that each touches."""
+    """Group sorted edits that share a line, with the range of lines that each group touches."""
     count = len(starts) - 1
     groups: list[tuple[int, int, list[Edit]]] = []
     for edit in edits:
@@ -85,17 +85,6 @@ def _by_lines(starts: list[int], edits: Sequence[Edit]) -> list[tuple[int, int, 
         group.append(edit)
         groups.append((first, last, group))
     return groups
-
-
-def _close_together(changes: list[_Change]) -> Iterator[list[_Change]]:
-    group: list[_Change] = []
-    for change in changes:
-        if group and change.start - group[-1].end > 2 * _CONTEXT:
-            yield group
-            group = []
-        group.append(change)
-    if group:
-        yield group
 
 
 def _hunk(lines: list[str], changes: list[_Change], shift: int, codec: str) -> Hunk:
@@ -111,20 +100,21 @@ def _hunk(lines: list[str], changes: list[_Change], shift: int, codec: str) -> H
             value = line.encode(codec).decode("latin-1")
             hunk.append(Line(value.removesuffix("\n") + "\n", kind))
             if not value.endswith("\n"):
-                hunk.append(Line(LINE_VALUE_NO_NEWLINE + "\n", LINE_TYPE_NO_NEWLINE))
+                marker = constants.LINE_VALUE_NO_NEWLINE + "\n"
+                hunk.append(Line(marker, constants.LINE_TYPE_NO_NEWLINE))
 
     position = start
     for change in changes:
-        add(LINE_TYPE_CONTEXT, lines[position : change.start])
-        add(LINE_TYPE_REMOVED, lines[change.start : change.end])
-        add(LINE_TYPE_ADDED, change.lines)
+        add(constants.LINE_TYPE_CONTEXT, lines[position : change.start])
+        add(constants.LINE_TYPE_REMOVED, lines[change.start : change.end])
+        add(constants.LINE_TYPE_ADDED, change.lines)
         position = change.end
-    add(LINE_TYPE_CONTEXT, lines[position:end])
+    add(constants.LINE_TYPE_CONTEXT, lines[position:end])
     return hunk
 
 
 def _header_name(path: str) -> str:
-    """Spells a name as git does: quoted if it must be, and closed by a tab if it has spaces."""
+    """Spell a name as git does: quoted if it must be, and closed by a tab if it has spaces."""
     name = os.fsencode(path).decode("latin-1")
     escaped = re.sub(r'["\\\x00-\x1f\x7f]', lambda match: f"\\{ord(match[0]):03o}", name)
     if escaped != name:

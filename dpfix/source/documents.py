@@ -1,4 +1,4 @@
-"""A file as it is stored, and the way between that and the Python text in it."""
+"""Maps between a file as it is stored and the Python text in it."""
 
 import re
 from bisect import bisect_left, bisect_right
@@ -15,7 +15,7 @@ LINE_END = re.compile(r"\r\n?|\n")
 
 
 def line_starts(text: str) -> list[int]:
-    """With one more for the end of the text."""
+    """List the offset of each line, and one more for the end of the text."""
     return [0, *accumulate([len(line) + 1 for line in text.split("\n")])]
 
 
@@ -25,9 +25,7 @@ class Document:
     def __init__(self, stored: str, codec: str = "utf-8") -> None:
         self.stored = stored
         self.codec = codec
-        # In a file that had to be read as Latin-1, the BOM's three bytes are three characters.
-        bom = BOM.encode().decode("latin-1") if codec == "latin-1" else BOM
-        self._bom_length = len(bom) if stored.startswith(bom) else 0
+        self._bom_length = len(BOM) if stored.startswith(BOM) else 0
         self.text = self._python_text()
 
     def encode(self) -> bytes:
@@ -38,11 +36,11 @@ class Document:
             raise SourceError(f"the fix needs {character!r}, which {self.codec} lacks") from None
 
     def stored_offset(self, offset: int) -> int:
-        """Converts an index into `text` to an index into `stored`."""
+        """Convert an index into `text` to an index into `stored`."""
         return self._bom_length + offset + bisect_left(self._crlf_offsets, offset)
 
     def stored_edits(self, edits: Iterable[Edit]) -> list[Edit]:
-        """Converts edits of `text` to the smallest edits of `stored` that have their effect."""
+        """Convert edits of `text` to the smallest edits of `stored` that have their effect."""
         return [
             Edit(self.stored_offset(part.start), self.stored_offset(part.end), self._spell(part))
             for edit in join_touching(edits)
@@ -53,20 +51,20 @@ class Document:
         return type(self)(apply_edits(self.stored, stored_edits), self.codec)
 
     def position(self, offset: int) -> tuple[int, int]:
-        """The line and column, from 1, of an index into `stored`."""
+        """Convert an index into `stored` to a line and a column, from 1."""
         line = bisect_right(self._line_starts, offset)
         return line, offset - self._line_starts[line - 1] + 1
 
     def offset_at(self, line: int, column: int) -> int:
-        """The reverse of `position`."""
+        """Convert a line and a column to an index into `stored`."""
         return self._line_starts[min(line, len(self._line_starts)) - 1] + column - 1
 
     def cell(self, offset: int) -> int | None:
-        """The number of the notebook cell that holds an index into `text`."""
+        """Return the number of the notebook cell that holds an index into `text`."""
         return None
 
     def cell_line(self, offset: int) -> int | None:
-        """The line of that index within its cell, from 1."""
+        """Return the line of an index into `text` within its notebook cell, from 1."""
         return None
 
     @property
@@ -74,13 +72,8 @@ class Document:
         """Where each notebook cell lies in `text`."""
         return []
 
-    @property
-    def written_names(self) -> list[str]:
-        """The modules that a notebook's `%%writefile` cells hold."""
-        return []
-
     def without_magics(self) -> str:
-        """`text`, with whatever only IPython understands masked at equal length."""
+        """Return `text`, with whatever only IPython understands masked at equal length."""
         return self.text
 
     def _python_text(self) -> str:
@@ -88,11 +81,11 @@ class Document:
         return LINE_END.sub("\n", text) if "\r" in text else text
 
     def _storable(self, edit: Edit) -> Edit:
-        """An edit with the same effect that touches only text that has a stored form."""
+        """Return an edit with the same effect that touches only text that is stored."""
         return edit
 
     def _spell(self, edit: Edit) -> str:
-        """The stored form of an edit's text. New lines end as the edited line does."""
+        """Return the stored form of an edit's text. New lines end as the edited line does."""
         if "\n" not in edit.text or "\r" not in self.stored:
             return edit.text
         start = self.stored_offset(edit.start)

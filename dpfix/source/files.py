@@ -20,7 +20,7 @@ class SourceFile:
     def __init__(
         self, path: Path, text: str | Document, earlier: "SourceFile | None" = None
     ) -> None:
-        """With `earlier`, the file before an edit, untouched statements keep their nodes."""
+        """Parse the text. Statements that are as in `earlier`, an old version, keep their nodes."""
         self.path = path
         self.document = Document(text) if isinstance(text, str) else text
         self.text = self.document.text
@@ -32,7 +32,7 @@ class SourceFile:
         check_nesting(self.tree, self.line_starts)
 
     def offset(self, line: int, byte_column: int) -> int:
-        """Converts an `ast` position to an index into `text`."""
+        """Convert an `ast` position to an index into `text`."""
         start = self.line_starts[line - 1]
         prefix = self.parsable[start : start + byte_column]
         if prefix.isascii():

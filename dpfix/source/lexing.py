@@ -21,17 +21,17 @@ def comments(text: str) -> Iterator[re.Match[str]]:
 
 
 def strings(text: str) -> Iterator[re.Match[str]]:
-    """String literals with their quotes, and without their prefixes."""
+    """Find string literals, with their quotes and without their prefixes."""
     return (match for match in _STRING_OR_COMMENT.finditer(text) if match[0][0] != "#")
 
 
 def skeleton(text: str) -> str:
-    """The text at equal length, with comments blank and each string a run of quotes."""
+    """Return the text at equal length, with comments blank and each string a run of quotes."""
     return _STRING_OR_COMMENT.sub(lambda m: (" " if m[0][0] == "#" else '"') * len(m[0]), text)
 
 
 def logical_line_end(text: str, start: int) -> int:
-    """The index after the line end that closes the logical line at `start`."""
+    """Return the index after the line end that closes the logical line at `start`."""
     depth = 0
     for match in _STRUCTURE.finditer(text, start):
         depth += bracket_step(match[0])
@@ -41,5 +41,5 @@ def logical_line_end(text: str, start: int) -> int:
 
 
 def bracket_step(token: str) -> int:
-    """How a token changes the number of open brackets."""
+    """Return how a token changes the number of open brackets."""
     return (token in ("(", "[", "{")) - (token in (")", "]", "}"))

@@ -1,4 +1,4 @@
-"""IPython's additions to Python, masked at equal length so that every offset stays valid."""
+"""Masks IPython's additions to Python, at equal length so that every offset stays valid."""
 
 import re
 from dataclasses import dataclass
@@ -53,7 +53,10 @@ def header_of(cell: str) -> Header:
 
 
 def _module_name(file: str, content: str) -> str | None:
-    """A relative path that ends in `.py`. A name such as `$script` does not tell what it holds."""
+    """Return the relative `.py` path that a cell is saved as, or None if it is no module.
+
+    Where a name such as `$script` does not tell, an import in the content decides.
+    """
     parts = [part for part in re.split(r"[/\\]", file) if part not in ("", ".", "..")]
     name = "/".join(parts)
     if name.endswith(".py"):
@@ -63,7 +66,7 @@ def _module_name(file: str, content: str) -> str | None:
 
 
 def has_magics(text: str) -> bool:
-    """Whether a Python file has a line that plainly comes from a notebook."""
+    """Tell whether a Python file has a line that plainly comes from a notebook."""
     return _PLAIN_MAGIC.search(text) is not None
 
 
@@ -80,7 +83,7 @@ def mask_magics(cell: str) -> str:
 
 
 def mask_indent(cell: str) -> str:
-    """IPython strips the first line's indent from a cell. Python ignores leading form feeds."""
+    """Mask the indent that IPython strips from a cell. Python ignores leading form feeds."""
     match = _INDENT.match(cell)
     if match is None or not match[1]:
         return cell

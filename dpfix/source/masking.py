@@ -53,7 +53,7 @@ def _backticks(code: str) -> Iterator[Mask]:
 
 
 def _clause_commas(code: str) -> Iterator[Mask]:
-    """`except Error, name:` and `raise Error, "text"`."""
+    """Mask the commas of `except Error, name:` and `raise Error, "text"`."""
     for match in re.finditer(r"\b(?:except|raise)\b", code):
         for offset, depth in _until(":;\n", code, match.end()):
             if code[offset] == "," and depth == 0:
@@ -61,7 +61,7 @@ def _clause_commas(code: str) -> Iterator[Mask]:
 
 
 def _tuple_parameters(code: str) -> Iterator[Mask]:
-    """`def step(x, (h, c)):` and `lambda (key, value):` lose their inner brackets."""
+    """Mask the inner brackets of `def step(x, (h, c)):` and `lambda (key, value):`."""
     for match in re.finditer(r"\bdef\s+\w+\s*\(|\blambda\b", code):
         in_default = False
         for offset, depth in _until(":", code, match.end()):
@@ -73,13 +73,14 @@ def _tuple_parameters(code: str) -> Iterator[Mask]:
 
 
 def _type_parameters(code: str) -> Iterator[Mask]:
-    """`class Stack[T]:` and `def first[T](items):`, where they fit on one line."""
+    """Mask the `[T]` of `class Stack[T]:` and `def first[T](items):`, if it is on one line."""
     for match in re.finditer(r"\b(?:class|def)\s+\w+(?=\[)", code):
         offsets = (offset for offset, _ in _until("(:", code, match.end()))
         yield from ((offset, " ") for offset in offsets if code[offset] != "\n")
 
 
 def _python2_strings(text: str) -> Iterator[Mask]:
+    """Mask `ur` prefixes, and the escapes that Python 3 rejects."""
     for string in strings(text):
         start = string.start()
         if re.fullmatch(r"\W?[uU][rR]", text[max(0, start - 3) : start]):
@@ -91,7 +92,7 @@ def _python2_strings(text: str) -> Iterator[Mask]:
 
 
 def _until(stops: str, code: str, start: int) -> Iterator[tuple[int, int]]:
-    """Offsets and bracket depths, up to a stop outside brackets or an unmatched bracket."""
+    """Yield offsets and bracket depths, up to a stop outside brackets or an unmatched bracket."""
     depth = 0
     for offset in range(start, len(code)):
         character = code[offset]

@@ -11,14 +11,13 @@ from typing import Any, Self
 from dpfix.source.documents import LINE_END, Document
 from dpfix.source.edits import Edit, apply_edits
 from dpfix.source.errors import SourceError
-from dpfix.source.json_spans import elements, members
 from dpfix.source.magics import header_of, mask_indent, mask_magics
 
 # The blank line tells "after a cell's last line" from "before the next cell's first".
 _CELL_BREAK = "\n\n"
-_STORED_CHARACTER = re.compile(
-    r"(?i)\\r\\n|\\ud[89ab]..\\ud[c-f]..|\\u....|\\.|.",
-)
+_STORED_CHARACTER = re.compile(r"(?i)\\r\\n|\\ud[89ab]..\\ud[c-f]..|\\u....|\\.|.")
+_JSON_TOKEN_START = re.compile(r"[^ \t\r\n,:]")
+_decode_at = json.JSONDecoder().raw_decode
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class _Cell(_StoredCell):
 
 
 class Notebook(Document):
-    """`text` is the code cells in order, with a blank line after each.
+    """A notebook, whose `text` is the code cells in order, with a blank line after each.
 
     `%%writefile` cells are other modules. With `written`, `text` is the module of that name.
     """
@@ -50,6 +49,7 @@ class Notebook(Document):
 
     @property
     def written_names(self) -> list[str]:
+        """The modules that its `%%writefile` cells hold."""
         return [name for name in self._modules if name]
 
     def edited(self, stored_edits: Iterable[Edit]) -> Self:
@@ -126,7 +126,7 @@ class Notebook(Document):
         return self._line_break(self._cell_at(edit.start)).join(lines)
 
     def _line_break(self, cell: _Cell) -> str:
-        """What this cell stores between two lines: in a list, each is a string of its own."""
+        """Return what this cell stores between two lines. In a list, each line is a string."""
         (first_start, first_end), *others = cell.strings
         if first_start == cell.source[0]:
             return "\\n"
@@ -136,14 +136,14 @@ class Notebook(Document):
 
 
 def changed_sources(old: str, new: str) -> list[Edit]:
-    """The edits from one stored notebook to another that differs only in its cells' sources."""
+    """Return the edits from one stored notebook to another that differs only in cells' sources."""
     pairs = zip(_code_cells(old), _code_cells(new), strict=True)
     edits = (Edit(*before.source, new[slice(*after.source)]) for before, after in pairs)
     return [edit for edit in edits if edit.text != old[edit.start : edit.end]]
 
 
 def _modules(stored: str) -> dict[str | None, list[tuple[_StoredCell, str, str]]]:
-    """The cells of each module, with their header and code. None stands for the notebook's own."""
+    """List each module's cells, with their header and code. None names the notebook's own."""
     modules: dict[str | None, list[tuple[_StoredCell, str, str]]] = {}
     for cell in _code_cells(stored):
         text = "".join(LINE_END.sub("\n", json.loads(stored[a:b])) for a, b in cell.strings)
@@ -159,21 +159,39 @@ def _modules(stored: str) -> dict[str | None, list[tuple[_StoredCell, str, str]]
 
 
 def _code_cells(stored: str) -> Iterator[_StoredCell]:
-    top = members(stored, stored.index("{"))
+    top = _members(stored, stored.index("{"))
     sheets = [top]
     if "cells" not in top:
-        sheets = [members(stored, at) for at, _ in elements(stored, top["worksheets"][0])]
-    cells = (at for sheet in sheets for at, _ in elements(stored, sheet["cells"][0]))
+        sheets = [_members(stored, at) for at, _ in _elements(stored, top["worksheets"][0])]
+    cells = (at for sheet in sheets for at, _ in _elements(stored, sheet["cells"][0]))
     for number, at in enumerate(cells, 1):
-        fields = members(stored, at)
+        fields = _members(stored, at)
         source = fields.get("source") or fields.get("input")
         if source and json.loads(stored[slice(*fields["cell_type"])]) == "code":
-            strings = list(elements(stored, source[0])) if stored[source[0]] == "[" else [source]
+            strings = list(_elements(stored, source[0])) if stored[source[0]] == "[" else [source]
             yield _StoredCell(number, source, strings)
 
 
+def _elements(text: str, start: int) -> Iterator[tuple[int, int]]:
+    """Yield the range of each element of the valid JSON array at `start`, or of each key and value.
+
+    The `json` module does not tell where values lie.
+    """
+    end = start + 1
+    while (token := _JSON_TOKEN_START.search(text, end)) and token[0] not in "]}":
+        end = _decode_at(text, token.start())[1]
+        yield token.start(), end
+
+
+def _members(text: str, start: int) -> dict[str, tuple[int, int]]:
+    """Return the range of each value of the JSON object at `start`, by its key."""
+    ranges = list(_elements(text, start))
+    keys = (_decode_at(text, key_start)[0] for key_start, _ in ranges[::2])
+    return dict(zip(keys, ranges[1::2], strict=True))
+
+
 def _holds_python(stored: str) -> bool:
-    """Checks the notebook's structure, and tells whether its kernel is Python."""
+    """Check the notebook's structure, and tell whether its kernel is Python."""
     if not stored.strip():
         return False
     try:

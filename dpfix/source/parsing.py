@@ -1,4 +1,4 @@
-"""From a document to a syntax tree, or to one line that says why not."""
+"""Parses a document, or says in one line why it cannot be parsed."""
 
 import ast
 import re
@@ -9,8 +9,13 @@ from typing import Any
 from dpfix.source.documents import Document, line_starts
 from dpfix.source.edits import Edit, apply_edits
 from dpfix.source.errors import SourceError
-from dpfix.source.limits import MAX_NESTING, TOO_DEEP
+from dpfix.source.magics import has_magics, mask_magics
+from dpfix.source.masking import mask_other_versions
 from dpfix.source.reparsing import reparse
+
+MAX_NESTING = 2_000
+"""Levels of the syntax tree. Each term of a sum, and each `elif`, adds one."""
+TOO_DEEP = f"code is nested too deeply (the limit is {MAX_NESTING:,} levels)"
 
 # Syntax that is not masked, and the version of Python that reads it.
 _NEWER_SYNTAX = [
@@ -27,7 +32,7 @@ _MODEL_CODE = re.compile(
 def parse(
     document: Document, earlier: tuple[str, ast.Module] | None = None
 ) -> tuple[str, ast.Module]:
-    """The masked text and its tree. `earlier` is the same pair from before an edit."""
+    """Return the masked text and its tree. `earlier` is the same pair from before an edit."""
     with warnings.catch_warnings(action="ignore"):  # such as a user's "\d" in a string
         try:
             if earlier and (tree := reparse(*earlier, document.text)):
@@ -42,7 +47,7 @@ def parse(
 
 
 def compiles(statements: list[ast.stmt]) -> bool:
-    """Compiling catches what parsing does not, such as a keyword that is passed twice."""
+    """Tell whether the statements compile. A keyword passed twice, for example, only parses."""
     with warnings.catch_warnings(action="ignore"):
         try:
             module = ast.Module(statements, type_ignores=[])
@@ -53,7 +58,7 @@ def compiles(statements: list[ast.stmt]) -> bool:
 
 
 def check_nesting(tree: ast.Module, starts: list[int]) -> None:
-    """Enforces `MAX_NESTING`. A level takes about two characters, so short code is not visited."""
+    """Enforce `MAX_NESTING`. A level takes about two characters, so short code is not visited."""
 
     def is_short(node: Any, room: int) -> bool:
         try:
@@ -76,19 +81,19 @@ def _parse_document(document: Document) -> tuple[str, ast.Module]:
     try:
         return _parse_any_version(text)
     except SyntaxError:
-        from dpfix.source.magics import has_magics, mask_magics
-
         if not document.cell_ranges and has_magics(text):  # as Colab exports a notebook
             return _parse_any_version(mask_magics(text))
-        scraps = [(start, end) for start, end in document.cell_ranges if _is_scrap(text[start:end])]
-        if not scraps:
+        skipped = [
+            (start, end) for start, end in document.cell_ranges if _is_not_code(text[start:end])
+        ]
+        if not skipped:
             raise
-    blanks = (Edit(start, end, re.sub(".", " ", text[start:end])) for start, end in scraps)
+    blanks = (Edit(start, end, re.sub(".", " ", text[start:end])) for start, end in skipped)
     return _parse_any_version(apply_edits(text, blanks))
 
 
-def _is_scrap(cell: str) -> bool:
-    """Whether a cell cannot run and holds no model code: a note, or a command without its `!`."""
+def _is_not_code(cell: str) -> bool:
+    """Tell whether a cell cannot run and holds no model code: a note, or a command without `!`."""
     if _MODEL_CODE.search(cell):
         return False
     try:
@@ -102,8 +107,6 @@ def _parse_any_version(text: str) -> tuple[str, ast.Module]:
     try:
         return text, ast.parse(text)
     except SyntaxError:
-        from dpfix.source.masking import mask_other_versions
-
         masked = mask_other_versions(text)
     try:
         return masked, ast.parse(masked)
@@ -112,7 +115,7 @@ def _parse_any_version(text: str) -> tuple[str, ast.Module]:
 
 
 def _parse_with_tab_stops(text: str) -> ast.Module:
-    """Python 2 let tabs and spaces mix. No mask can say that, so expand and then move back."""
+    """Parse Python 2's mix of tabs and spaces: expand the tabs, then move the columns back."""
     lines = text.split("\n")
     expanded = [re.sub(r"^[ \t]+", lambda indent: indent[0].expandtabs(), line) for line in lines]
     added = [0, *(len(new) - len(old) for old, new in zip(lines, expanded, strict=True))]

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 
 def reparse(old_text: str, old_tree: ast.Module, text: str) -> ast.Module | None:
-    """The tree of `text`, sharing nodes with `old_tree`. None where only a full parse will do."""
+    """Parse `text`, sharing nodes with `old_tree`. Return None if only a full parse will do."""
     old_lines, lines = ["", *old_text.split("\n")], ["", *text.split("\n")]
     if any(before.end_lineno == after.lineno for before, after in pairwise(old_tree.body)):
         return None  # `a; b`

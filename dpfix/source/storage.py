@@ -1,15 +1,18 @@
-"""Reading and writing files."""
+"""Reads and decodes Python files and notebooks."""
 
-import os
 import stat
+import tokenize
 from pathlib import Path
 
 from dpfix.source.documents import Document
-from dpfix.source.drafts import drafted
-from dpfix.source.encodings import decode
 from dpfix.source.errors import SourceError
-from dpfix.source.limits import MAX_CODE_SIZE, MAX_NOTEBOOK_SIZE, too_large
+from dpfix.source.notebooks import Notebook
 from dpfix.source.written_modules import module_paths, stored_path, written_name
+
+MEGABYTE = 1_000_000
+MAX_CODE_SIZE = 10 * MEGABYTE
+MAX_NOTEBOOK_SIZE = 200 * MEGABYTE
+"""Outputs make notebooks large. Their code is still held to `MAX_CODE_SIZE`."""
 
 
 def read_document(path: Path) -> Document:
@@ -17,40 +20,41 @@ def read_document(path: Path) -> Document:
 
 
 def modules_in(path: Path, data: bytes | None = None) -> list[Path]:
-    """The paths under which a file is analysed. Only a notebook can have several."""
+    """List the paths under which a file is analysed. Only a notebook can have several."""
     if path.suffix != ".ipynb":
         return [path]
     try:
         data = _read(path) if data is None else data
         is_writing = b"%%writefile" in data or b"%%file" in data
-        return module_paths(path, document_from(path, data).written_names if is_writing else ())
+        return module_paths(path, Notebook(*decode(data)).written_names if is_writing else ())
     except SourceError:  # reading it as one module will tell why
         return [path]
 
 
 def document_from(path: Path, data: bytes) -> Document:
-    """Decodes `data` as the kind of file that `path` names."""
+    """Decode `data` as the kind of file that `path` names."""
     stored = stored_path(path)
     _check_size(stored, len(data))
     if stored.suffix != ".ipynb":
         return Document(*decode(data))
-
-    from dpfix.source.notebooks import Notebook
-
     notebook = Notebook(*decode(data), written_name(path))
     if len(notebook.text) > MAX_CODE_SIZE:
-        raise SourceError(f"its code is {too_large(MAX_CODE_SIZE)}")
+        raise SourceError(f"its code is {_too_large(MAX_CODE_SIZE)}")
     return notebook
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    """Writes all or nothing, and changes only the file's content."""
-    path = Path(os.path.realpath(path))
+def decode(data: bytes) -> tuple[str, str]:
+    """Decode as Python does. Return the text, with any BOM, and the codec that restores `data`."""
     try:
-        with drafted(path, data) as draft:
-            draft.install()
-    except OSError as error:
-        raise SourceError(f"not written: {error.strerror}") from None
+        codec, _ = tokenize.detect_encoding(iter(data.splitlines(keepends=True)).__next__)
+        codec = codec.removesuffix("-sig")
+        text = data.decode(codec)
+        if text.encode(codec) == data:
+            return text, codec
+        cause = f"{codec} would not write its bytes back unchanged"
+    except (LookupError, SyntaxError, UnicodeError) as error:
+        cause = str(error)
+    raise SourceError(f"cannot be decoded: {cause}; save it as UTF-8")
 
 
 def _read(path: Path) -> bytes:
@@ -67,4 +71,8 @@ def _read(path: Path) -> bytes:
 def _check_size(path: Path, size: int) -> None:
     limit = MAX_NOTEBOOK_SIZE if path.suffix == ".ipynb" else MAX_CODE_SIZE
     if size > limit:
-        raise SourceError(too_large(limit))
+        raise SourceError(_too_large(limit))
+
+
+def _too_large(limit: int) -> str:
+    return f"too large (the limit is {limit // MEGABYTE} MB)"

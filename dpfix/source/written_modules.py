@@ -12,19 +12,19 @@ _FOLDER = "%%writefile"
 
 
 def module_paths(notebook: Path, written: Iterable[str]) -> list[Path]:
-    """The paths under which a notebook is analysed, given the names of the modules it writes."""
+    """List the paths under which a notebook is analysed, given the modules that it writes."""
     paths = [notebook / _FOLDER / name for name in written]
     return [notebook / _FOLDER / notebook.name, *paths] if paths else [notebook]
 
 
 def stored_path(path: Path) -> Path:
-    """The file on disk that holds a module."""
+    """Return the file on disk that holds a module."""
     parts = path.parts
     return Path(*parts[: parts.index(_FOLDER)]) if _FOLDER in parts else path
 
 
 def written_name(path: Path) -> str | None:
-    """Such as `src/net.py`, if a notebook writes this module."""
+    """Return the name under which a notebook writes this module, such as `src/net.py`, if any."""
     stored = stored_path(path)
     if stored == path or path.suffix != ".py":
         return None
@@ -32,5 +32,5 @@ def written_name(path: Path) -> str | None:
 
 
 def identifying_path(path: Path) -> Path:
-    """A notebook's own code stays the same to a baseline when the notebook gains such a cell."""
+    """Return a module's path in fingerprints, which stays when its notebook gains such a cell."""
     return path if written_name(path) else stored_path(path)

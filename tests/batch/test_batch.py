@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from dpfix.batch import migration
+from dpfix.batch import runner
 from dpfix.batch.repositories import list_repositories
 from tests.batch.repo import (
     BROKEN,
@@ -95,10 +95,10 @@ def test_each_repository_has_its_own_settings_and_flags_override_them(batch):
 
 
 def test_a_bug_costs_one_repository(batch, monkeypatch):
-    def check(paths, *arguments, real=migration.check, **options):
+    def check(paths, *arguments, real=runner.check, **options):
         return 1 / 0 if paths[0].name == "first" else real(paths, *arguments, **options)
 
-    monkeypatch.setattr(migration, "check", check)
+    monkeypatch.setattr(runner, "check", check)
     batch(*(write_files(name, {"net.py": BROKEN}) for name in ("first", "second")))
     assert batch.column("status") == {"first": "failed", "second": "patched"}
 

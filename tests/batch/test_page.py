@@ -2,7 +2,7 @@ from dataclasses import replace
 from html.parser import HTMLParser
 
 from dpfix.batch.outcome import Diff, Outcome
-from dpfix.batch.page import render_page
+from dpfix.batch.reports import render_page
 from dpfix.engine.findings import Excerpt, Related, Skipped
 from tests.batch.repo import BROKEN, write_files
 from tests.formats.samples import ERROR

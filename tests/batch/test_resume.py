@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from dpfix.batch import migration
+from dpfix.batch import runner
 from tests.batch.repo import BROKEN, model, write_files
 
 NAMES = ["a", "b", "c"]
@@ -26,8 +26,8 @@ class Spy:
 def spy(batch, monkeypatch):
     for name in NAMES:
         write_files(name, {"net.py": BROKEN})
-    spy = Spy(migration.check)
-    monkeypatch.setattr(migration, "check", spy)
+    spy = Spy(runner.check)
+    monkeypatch.setattr(runner, "check", spy)
     return spy
 
 

@@ -93,11 +93,15 @@ def test_a_finding_outside_the_diff_has_no_anchor():
         (b"a1 = b", "a1 = m.b"),
         ("é1 = b\n".encode(), "é1 = m.b\n"),
         ("a1 = b\n".encode("utf-8-sig"), None),
-        ("a1 = b  # coding: latin-1 é\n".encode("latin-1"), None),
     ],
 )
 def test_no_suggestion_damages_an_encoding(content, suggestion):
     assert remarks(finding(1, prefix(1)), content=content)[0].suggestion == suggestion
+
+
+def test_no_suggestion_damages_a_declared_encoding():
+    content = "# coding: latin-1\na2 = b  # é\n".encode("latin-1")
+    assert remarks(finding(2, prefix(2)), content=content)[0].suggestion is None
 
 
 def test_a_suggestion_that_is_too_long_is_left_out_whole():

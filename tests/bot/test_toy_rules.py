@@ -59,7 +59,7 @@ def test_an_excluded_file_is_named_and_left_alone(github, workflow):
 
 
 @pytest.mark.parametrize(
-    "rest", [b"x" * MAX_BODY, b"# coding: latin-1 \xe9"], ids=["long", "bytes"]
+    "rest", [b"x" * MAX_BODY, b"# coding: latin-1\n# \xe9"], ids=["long", "bytes"]
 )
 def test_the_summary_never_shows_half_a_fix(github, workflow, rest):
     workflow.land({"b.py": rest + b"\nold\n"})

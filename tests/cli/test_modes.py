@@ -18,15 +18,6 @@ def test_exit_status(toy, code, listing, diff, fix):
     assert toy.dpfix("--fix").status == fix
 
 
-@pytest.mark.parametrize("arguments", [[], ["a.py", "--diff"], ["--fix", "."], ["--fix", "--diff"]])
-def test_the_shortcut_past_typer_changes_nothing(toy, arguments):
-    runs = []
-    for through_typer in ([], ["--isolated"]):
-        toy.write("a.py", "pin(1)\nrisky()\n")
-        runs.append((toy.dpfix(*arguments, *through_typer), toy.read("a.py")))
-    assert runs[0] == runs[1]
-
-
 def test_under_diff_standard_output_is_only_the_patch(toy):
     toy.write("a.py", "drop()\nmanual()\n")
     toy.write("bad.py", "def f(:")

@@ -9,8 +9,7 @@ from itertools import permutations
 import pytest
 
 from dpfix import check
-from dpfix.engine import linking
-from dpfix.engine.processes import pool
+from dpfix.engine import linking, workers
 from dpfix.source.edits import Edit
 from dpfix.source.files import SourceFile
 from dpfix.transforms.diagnostic import FileEdits, Fix
@@ -32,7 +31,7 @@ def forks(monkeypatch):
     """Workers that have the toy rules."""
     if sys.platform != "linux":
         pytest.skip("only Linux forks its workers")
-    monkeypatch.setattr(pool.threading, "active_count", lambda: 1)
+    monkeypatch.setattr(workers.threading, "active_count", lambda: 1)
 
 
 def editing_b(edits):
@@ -271,7 +270,7 @@ def test_the_result_depends_on_neither_processes_nor_order(project, forks):
 def test_only_linked_files_are_checked_a_second_time(project, monkeypatch):
     def spy(tasks, *others):
         rounds.append([[job.name for job in task.jobs] for task in tasks])
-        return pool.run_tasks(tasks, *others)
+        return workers.run_tasks(tasks, *others)
 
     monkeypatch.setattr(linking, "run_tasks", spy)
     project.write("b.py", "old")

@@ -3,7 +3,7 @@
 import pytest
 
 from dpfix import check
-from dpfix.engine.processes import memory
+from dpfix.engine import memory
 from dpfix.engine.projects import roots
 from dpfix.engine.projects.roots import RootFinder
 from dpfix.engine.projects.workspace import Project

@@ -3,7 +3,7 @@ import os
 import pytest
 
 import dpfix
-from dpfix.engine.projects.pins import pinned_torch
+from dpfix.engine.settings import pinned_torch
 from dpfix.transforms.diagnostic import Options
 from tests.toy_rules import make_rule
 

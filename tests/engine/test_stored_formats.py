@@ -5,9 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from dpfix.batch.page import render_page
+from dpfix.batch.reports import render_page, render_summary
 from dpfix.batch.resume import Journal
-from dpfix.batch.summary import render_summary
 
 STORED = Path(__file__).parent / "stored"
 CARD = Path(__file__).parents[2] / "corpus/fix/card.py"

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from dpfix import check
-from dpfix.engine.processes import memory, pool
+from dpfix.engine import memory, workers
 from tests.toy_rules import calls, make_rule
 
 
@@ -17,7 +17,7 @@ def many(toy, monkeypatch):
     """Twelve files, and workers that are forked, so that they have the toy rules."""
     if sys.platform != "linux":
         pytest.skip("only Linux forks its workers")
-    monkeypatch.setattr(pool.threading, "active_count", lambda: 1)
+    monkeypatch.setattr(workers.threading, "active_count", lambda: 1)
     for number in range(12):
         toy.write(f"part{number % 3}/m{number}.py", f"pin({number})\n" + "manual()\n" * number)
     return toy

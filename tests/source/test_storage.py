@@ -4,9 +4,9 @@ import os
 import pytest
 
 from dpfix.source.errors import SourceError
-from dpfix.source.limits import MAX_CODE_SIZE, MAX_NESTING
-from dpfix.source.rewriting import Rewrite, rewrite_together
-from dpfix.source.storage import write_atomically
+from dpfix.source.parsing import MAX_NESTING
+from dpfix.source.rewriting import Rewrite, rewrite_together, write_atomically
+from dpfix.source.storage import MAX_CODE_SIZE
 
 
 def test_fixing_keeps_the_mode(toy):
@@ -66,8 +66,8 @@ def test_an_edit_made_meanwhile_is_not_overwritten(workbench):
 BAD_FILES = {
     "syntax error at line 2": lambda path: path.write_text("x = 1\ndef f(:\n"),
     "No such file": lambda path: None,
-    "NUL bytes": lambda path: path.write_bytes(b"\x7fELF\0"),
-    "UTF-16": lambda path: path.write_text("x = 1", "utf-16"),
+    "null bytes": lambda path: path.write_bytes(b"\x7fELF\0"),
+    "save it as UTF-8": lambda path: path.write_text("x = 1", "utf-16"),
     "not a regular file": os.mkfifo,
     "symbolic links": lambda path: path.symlink_to(path.name),
     "too large (the limit is 10 MB)": lambda path: path.write_text("#" * (MAX_CODE_SIZE + 1)),

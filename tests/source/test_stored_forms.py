@@ -10,16 +10,13 @@ FORMS = {
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "bom": lambda text: text.encode("utf-8-sig"),
     "bom and crlf": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
-    "bom and a stray byte": lambda text: b"\xef\xbb\xbf" + text.encode("latin-1"),
     "no final newline": lambda text: text.rstrip().encode(),
     "final lone cr": lambda text: text.rstrip().encode() + b"\r",
     "tabs": lambda text: text.replace("    ", "\t").encode(),
     "form feed": lambda text: text.replace("\ndef", "\f\ndef").encode(),
     "line separator": lambda text: text.replace("é", "\u2028\x85\x1c").encode(),
     "latin-1": lambda text: f"# coding: latin-1\n{text}".encode("latin-1"),
-    "undeclared latin-1": lambda text: text.encode("latin-1"),
-    "falsely declared": lambda text: f"# coding: ascii\n{text}".encode(),
-    "unknown codec": lambda text: f"# coding: klingon\n{text}".encode(),
+    "latin-1 and cr": lambda text: f"#!\n# coding: l1\n{text}".replace("\n", "\r").encode("l1"),
     # The second byte of this character is a backslash.
     "gbk": lambda text: f"#!/bin/python\n# coding=gbk\n{text}".replace("é", "乗").encode("gbk"),
 }
@@ -29,6 +26,24 @@ FORMS = {
 def test_only_the_fix_changes(toy, form):
     before, after = (FORMS[form](text.format(word="café")) for text in (BEFORE, AFTER))
     assert toy.fixed("model.py", before) == after
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"pin(1)  # caf\xe9", "invalid or missing encoding declaration"),
+        (b"x\ny\npin(1)  # caf\xe9", "'utf-8' codec can't decode byte 0xe9"),
+        ("# coding: ascii\npin(1)  # café".encode(), "'ascii' codec can't decode byte 0xc3"),
+        (b"# coding: klingon\npin(1)", "unknown encoding: klingon"),
+        (b"# coding: rot13\npin(1)", "not a text encoding"),
+        (b"# coding: cp932\npin(1)  # \x87\x90", "would not write its bytes back unchanged"),
+    ],
+)
+def test_a_file_that_cannot_be_decoded_is_kept_and_the_cause_is_named(toy, content, cause):
+    toy.write("model.py", content)
+    run = toy.dpfix("--fix")
+    assert (run.status, toy.read("model.py")) == (2, content)
+    assert cause in run.err
 
 
 def test_mixed_line_ends_survive_inside_an_edit(toy):

@@ -5,41 +5,39 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from dpfix.engine.projects.gitignore import GitIgnore
-from dpfix.engine.settings import Settings
+from dpfix.engine.settings import SettingsFor
 
 SUFFIXES = (".py", ".ipynb")
 
 _FOREIGN_FOLDERS = {"__pycache__", "dist-packages", "node_modules", "site-packages", "venv"}
 _ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta", "bin/activate_this.py")
 
-Unreadable = tuple[Path, str]
-"""A folder that could not be listed, and why."""
-
 
 def find_targets(
-    named: Iterable[Path], settings_for: Callable[[Path], Settings]
-) -> tuple[list[Path], list[Unreadable]]:
-    """The files to check. A named file is one whatever its name is, even if it is missing."""
+    named: Iterable[Path], settings_for: SettingsFor
+) -> tuple[set[Path], dict[Path, str]]:
+    """Find the files to check, and the folders that could not be listed, each with the reason.
+
+    A named file is a target whatever its name is, even if it is missing.
+    """
 
     def excluded(path: Path, is_folder: bool) -> bool:
         return settings_for(path.parent).excludes(path, is_folder)
 
     targets: set[Path] = set()
-    unreadable: list[Unreadable] = []
+    unreadable: dict[Path, str] = {}
     for path in named:
         if os.path.isdir(path):
-            targets.update(walk(path, excluded, unreadable.append))
+            targets.update(walk(path, excluded, unreadable))
         elif not settings_for(path.parent).excludes_named(path):
             targets.add(path)
-    return sorted(targets), sorted(set(unreadable))
+    return targets, unreadable
 
 
 def walk(
-    top: Path,
-    excluded: Callable[[Path, bool], bool],
-    on_error: Callable[[Unreadable], None] = lambda unreadable: None,
+    top: Path, excluded: Callable[[Path, bool], bool], unreadable: dict[Path, str] | None = None
 ) -> Iterator[Path]:
-    """Yields code files in no fixed order. Links are not followed, so none leads out or loops."""
+    """Yield code files in no fixed order. Links are not followed, so none leads out or loops."""
     gitignore = GitIgnore(top)
     pending = [top]
     while pending:
@@ -47,7 +45,8 @@ def walk(
         try:
             children = list(code_and_folders(folder))
         except OSError as error:
-            on_error((folder, f"cannot be read: {error.strerror}"))
+            if unreadable is not None:
+                unreadable[folder] = f"cannot be read: {error.strerror}"
             continue
         gitignore.enter(folder)
         for path, is_folder in children:
@@ -60,7 +59,7 @@ def walk(
 
 
 def code_and_folders(folder: Path) -> Iterator[tuple[Path, bool]]:
-    """A folder's code files, and the folders in it that may hold the user's own code."""
+    """Yield a folder's code files, and the folders in it that may hold the user's own code."""
     with os.scandir(folder) as entries:
         for entry in entries:
             if entry.name.startswith("."):

@@ -13,7 +13,7 @@ _REGULAR_MODES = ("100644", "100755")
 
 
 class GitError(Exception):
-    """Holds git's own reason, on one line."""
+    """A failed git command. The message is git's own reason, on one line."""
 
 
 @dataclass(frozen=True)
@@ -35,14 +35,14 @@ class Git:
         return os.fsdecode(self._output(arguments, stdin)).removesuffix("\n")
 
     def query(self, *arguments: str) -> str | None:
-        """None where git fails, for questions that it answers with its exit status."""
+        """Run git, and return None if it fails, as it does to answer no to some questions."""
         try:
             return self.run(*arguments)
         except GitError:
             return None
 
     def files(self, commit: str) -> dict[str, Blob]:
-        """The regular files of a commit. A symlink could lead out of the repository."""
+        """List the regular files of a commit. A symlink could lead out of the repository."""
         files = {}
         listing = self.run("ls-tree", "-r", "-z", "--full-tree", commit)
         for entry in filter(None, listing.split("\0")):
@@ -53,7 +53,7 @@ class Git:
         return files
 
     def export(self, commit: str, destination: Path, wanted: Callable[[str], bool]) -> None:
-        """Writes files as they are stored: no filter, hook or line-end conversion runs."""
+        """Write files as they are stored: no filter, hook or line-end conversion runs."""
         files = {path: blob for path, blob in self.files(commit).items() if wanted(path)}
         request = "".join(f"{blob.sha}\n" for blob in files.values()).encode()
         stream = io.BytesIO(self._output(("cat-file", "--batch"), request))

@@ -1,10 +1,60 @@
-"""Which files git ignores."""
+"""Which files git ignores, and file patterns in the syntax of `.gitignore`."""
 
 import os
+import re
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from dpfix.engine.projects.git import Git
-from dpfix.engine.projects.patterns import Patterns
+
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
+
+
+@dataclass(frozen=True)
+class Patterns:
+    """Patterns that apply below the folder `base`."""
+
+    base: Path
+    lines: tuple[str, ...]
+
+    def match(self, path: Path, is_folder: bool) -> bool | None:
+        """Return True for a match, False if a `!` pattern takes it back, None if none applies."""
+        prefix = os.path.join(self.base, "")
+        name = str(path)
+        if not name.startswith(prefix):
+            return None
+        return self._spec.check_file(name[len(prefix) :] + ("/" if is_folder else "")).include
+
+    def match_as_git(self, path: Path, is_folder: bool) -> bool | None:
+        """Like `match`, but judge a folder as git does: to pathspec, `!*/` does not undo `*`."""
+        return (self._for_folders if is_folder else self).match(path, is_folder=False)
+
+    def malformed(self) -> list[str]:
+        return [line for line in self.lines if _compile([line]) is None]
+
+    @cached_property
+    def _for_folders(self) -> "Patterns":
+        return Patterns(self.base, tuple(re.sub(r"/\s*$", "", line) for line in self.lines))
+
+    @cached_property
+    def _spec(self) -> "GitIgnoreSpec":
+        malformed = self.malformed()  # git passes over those
+        spec = _compile([line for line in self.lines if line not in malformed])
+        assert spec is not None
+        return spec
+
+
+def _compile(lines: list[str]) -> "GitIgnoreSpec | None":
+    from pathspec import GitIgnoreSpec  # most runs have no pattern
+
+    try:
+        return GitIgnoreSpec.from_lines(lines)
+    except (ValueError, re.error):
+        return None
+
 
 _Rules = frozenset[Path] | list[Patterns]
 """What git says that it ignores or, where git cannot be asked, the patterns in force."""
@@ -25,12 +75,12 @@ class GitIgnore:
         self._rules[folder] = rules
 
     def ignores(self, path: Path, is_folder: bool) -> bool:
-        """`path` must lie directly in a folder that was entered."""
+        """Tell whether a path is ignored. It must lie directly in a folder that was entered."""
         rules = self._rules[path.parent]
         if isinstance(rules, frozenset):
             return path in rules or path.parent in rules
-        verdicts = (patterns.own_verdict(path, is_folder) for patterns in reversed(rules))
-        return next((verdict for verdict in verdicts if verdict is not None), False)
+        matches = (patterns.match_as_git(path, is_folder) for patterns in reversed(rules))
+        return next((match for match in matches if match is not None), False)
 
 
 def _rules_from_above(folder: Path) -> _Rules:
@@ -44,11 +94,11 @@ def _rules_from_above(folder: Path) -> _Rules:
     for above in reversed(chain[1 : chain.index(repository) + 1]):
         inherited += _read(above / ".gitignore", above)
     # Someone who names an ignored folder wants it checked.
-    return [patterns for patterns in inherited if not patterns.own_verdict(folder, True)]
+    return [patterns for patterns in inherited if not patterns.match_as_git(folder, True)]
 
 
 def _ask_git(repository: Path, folder: Path) -> frozenset[Path] | None:
-    """None if git is missing, refuses the repository, or ignores the whole folder."""
+    """List what git ignores. Return None if it cannot tell, or ignores the whole folder."""
     git = Git(folder, {"GIT_CEILING_DIRECTORIES": str(repository.parent)})
     # A file-system monitor is a program that the repository's configuration names.
     safely = ("-c", "core.fsmonitor=false")

@@ -7,7 +7,7 @@ from dpfix.source.written_modules import stored_path
 
 
 def real_path(path: Path) -> Path:
-    """Absolute and free of links. Unlike `Path.resolve`, it does not raise on a loop."""
+    """Make a path absolute and free of links. Unlike `Path.resolve`, a loop raises no error."""
     return Path(os.path.realpath(path))
 
 
@@ -19,5 +19,5 @@ def display_path(path: Path, base: Path) -> str:
 
 
 def stored_name(module: Path, base: Path) -> str:
-    """How people see the file that holds a module, which may be a part of a notebook."""
+    """Return the display path of the file that holds a module, which may be a notebook."""
     return display_path(stored_path(module), base)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from functools import cache
 from itertools import takewhile
 from pathlib import Path
 
@@ -14,7 +15,7 @@ _MAX_GUESSED_SIZE = 2_000
 
 
 def shared_folders() -> set[Path]:
-    """Folders that hold everything, and are nobody's project."""
+    """List the folders that hold many unrelated things, and are nobody's project."""
     home = Path(os.path.expanduser("~"))
     folders = [home, home.parent, *(home / name for name in ("Desktop", "Documents", "Downloads"))]
     temporary = ("/", "/tmp", "/var/tmp", os.environ.get("TMPDIR"), os.environ.get("TEMP"))
@@ -27,7 +28,7 @@ class RootFinder:
         self._named = set(named)
         self._shared = shared_folders()
         self._roots: dict[Path, Path] = {}
-        self._plausible: dict[Path, bool] = {}
+        self._is_one_project = cache(_is_small_and_holds_no_repository)
 
     def root_of(self, folder: Path) -> Path:
         if folder not in self._roots:
@@ -40,25 +41,17 @@ class RootFinder:
         return folder not in self._shared and folder != folder.parent
 
     def _guess(self, root: Path, chain: list[Path]) -> Path:
-        """Climbs out of packages, and on to folders that hold code or that the user is in."""
+        """Climb out of packages, and on to folders that hold code or that the user is in."""
         while os.path.exists(root / "__init__.py") and root != root.parent:
             root = root.parent
         for folder in chain:
             if folder not in root.parents:
                 continue
-            adjacent = folder == root.parent or (root.parent.name, root.parents[1]) == (
-                "src",
-                folder,
-            )
+            adjacent = root.parent in (folder, folder / "src")
             likely = folder == self.cwd or (adjacent and _holds_code(folder))
             if folder in self._named or (likely and self._is_one_project(folder)):
                 root = folder
         return root
-
-    def _is_one_project(self, folder: Path) -> bool:
-        if folder not in self._plausible:
-            self._plausible[folder] = _is_small_and_holds_no_repository(folder)
-        return self._plausible[folder]
 
 
 def _children(folder: Path) -> list[tuple[Path, bool]]:

@@ -36,7 +36,7 @@ def copy_folder(folder: Path, snapshot: Path) -> None:
 
 
 def is_input(path: str) -> bool:
-    """Code, settings, and the marker of a virtual environment that was committed."""
+    """Tell whether a file is code, settings, or the marker of a committed virtual environment."""
     return path.endswith(SUFFIXES) or PurePosixPath(path).name in (_CONFIG, "pyvenv.cfg")
 
 

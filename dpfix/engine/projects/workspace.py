@@ -50,22 +50,18 @@ class Project:
             return None
 
     def require(self, path: Path) -> SourceFile:
-        """As `load`, but raises `SourceError` with the reason."""
+        """Load a file, or raise `SourceError` with the reason."""
         if path not in self._sources:
-            self._sources[path] = self._parse(path)
+            try:
+                self._sources[path] = parsed = SourceFile(path, read_document(path))
+                self._texts[path] = parsed.text
+            except SourceError as error:
+                self._sources[path] = str(error)
         source = self._sources[path]
         if isinstance(source, str):
             raise SourceError(source)
         return source
 
     def drop_trees(self) -> None:
-        """Frees what is large. The listing and the texts are small, and every target needs them."""
+        """Free the syntax trees. The listing and texts are small, and every target needs them."""
         self._sources.clear()
-
-    def _parse(self, path: Path) -> SourceFile | str:
-        try:
-            source = SourceFile(path, read_document(path))
-        except SourceError as error:
-            return str(error)
-        self._texts[path] = source.text
-        return source

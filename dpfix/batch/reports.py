@@ -1,7 +1,9 @@
-"""`report.html`: one page with no script and nothing to fetch."""
+"""`summary.json`, and `report.html`: one page with no script and nothing to fetch."""
 
+import json
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from importlib.resources import files
 from textwrap import dedent
 from urllib.parse import quote
@@ -10,6 +12,9 @@ import jinja2
 
 from dpfix import __version__, transforms
 from dpfix.batch.outcome import Diff, Outcome, Status
+from dpfix.report.json import finding_fields, listed
+
+VERSION = 1
 
 _STATUSES: dict[Status, str] = {
     "clean": "Clean",
@@ -19,6 +24,26 @@ _STATUSES: dict[Status, str] = {
     "failed": "Failed",
 }
 _LINE_KINDS = {"+": "added", "-": "removed", "@": "hunk", "\\": "hunk"}
+
+
+def render_summary(outcomes: Sequence[Outcome]) -> str:
+    summary = {"version": VERSION, "repositories": [_entry(outcome) for outcome in outcomes]}
+    return json.dumps(summary, indent=2) + "\n"
+
+
+def _entry(outcome: Outcome) -> dict[str, object]:
+    return {
+        "name": outcome.name,
+        "source": outcome.source,
+        "status": outcome.status,
+        "error": outcome.error,
+        "patch": outcome.patch,
+        "branch": outcome.branch,
+        "files": outcome.files,
+        "fixed": [finding_fields(finding) for finding in outcome.fixed],
+        **listed("remaining", outcome.remaining),
+        "skipped": [asdict(file) for file in outcome.skipped],
+    }
 
 
 def render_page(outcomes: Sequence[Outcome]) -> str:

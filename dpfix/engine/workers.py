@@ -1,12 +1,14 @@
-"""Worker processes. One that dies costs the task that it was on, and is replaced.
+"""Runs the tasks, in worker processes where that pays.
 
-`concurrent.futures` gives up on all pending work when a worker dies, and cannot say which task
-killed it.
+A worker that dies costs the task that it was on, and is replaced. `concurrent.futures` would give
+up on all pending work, and cannot say which task killed the worker.
 """
 
 import multiprocessing
 import os
 import signal
+import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -14,19 +16,50 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+from dpfix.engine import memory
 from dpfix.engine.checker import Checker
 from dpfix.engine.findings import Skipped
-from dpfix.engine.processes.interpreter import tuned_for_analysis
+from dpfix.engine.memory import tuned_for_analysis
 from dpfix.engine.tasks import Outcome, Task
+
+_CHARACTERS_PER_PROCESS = 200_000
+"""For less code than this, starting a process costs more than it saves."""
 
 _FULL = "full"
 """A forked worker's last message. A new fork is far cheaper than freeing millions of objects."""
 
 
-def run_in_workers(
+def run_tasks(
+    tasks: Sequence[Task], processes: int | None, on_done: Callable[[Task], None]
+) -> list[Outcome]:
+    """Return one outcome for each task, in order."""
+    size = sum(task.size for task in tasks)
+    count = min(processes or min(_cores(), size // _CHARACTERS_PER_PROCESS) or 1, len(tasks))
+    # Forking skips the imports, but is safe only on Linux and with a single thread.
+    fork = sys.platform == "linux" and threading.active_count() == 1
+    done: dict[int, Outcome] = {}
+    # Even one worker pays where memory must be freed along the way: it does that by ending.
+    if count > 1 or (fork and size * memory.OBJECTS_PER_CHARACTER > memory.BUDGET):
+        done = _run_in_workers(tasks, count, fork, on_done)
+    checker = Checker()
+    with tuned_for_analysis():
+        for index, task in enumerate(tasks):
+            if index not in done:
+                done[index] = checker.check(task)
+                on_done(task)
+    return [done[index] for index in range(len(tasks))]
+
+
+def _cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _run_in_workers(
     tasks: Sequence[Task], count: int, fork: bool, on_done: Callable[[Task], None]
 ) -> dict[int, Outcome]:
-    """Outcomes by index. Tasks for which no process could be started are left to the caller."""
+    """Return outcomes by index. Tasks for which no process could start are left to the caller."""
     done: dict[int, Outcome] = {}
     pending = deque(range(len(tasks)))
     workers: list[_Worker] = []
@@ -42,21 +75,20 @@ def run_in_workers(
 
     def receive(worker: _Worker) -> None:
         try:
-            outcome = worker.connection.recv()
+            answer = worker.connection.recv()
+            has_ended = answer == _FULL
         except (EOFError, OSError):
+            answer = Skipped(tasks[worker.share[0]].first.name, worker.cause_of_death())
+            has_ended = True
+        if answer != _FULL:
             index = worker.share.popleft()
-            done[index] = Skipped(tasks[index].first.name, worker.cause_of_death())
+            done[index] = answer
             on_done(tasks[index])
-        else:
-            if outcome != _FULL:
-                index = worker.share.popleft()
-                done[index] = outcome
-                on_done(tasks[index])
-                return
-        pending.extendleft(reversed(worker.share))
-        workers.remove(worker)
-        worker.stop()
-        start_worker()
+        if has_ended:
+            pending.extendleft(reversed(worker.share))
+            workers.remove(worker)
+            worker.stop()
+            start_worker()
 
     try:
         for _ in range(count):

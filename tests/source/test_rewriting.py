@@ -6,7 +6,7 @@ import struct
 
 import pytest
 
-from dpfix.source import drafts
+from dpfix.source import rewriting
 from dpfix.source.rewriting import Rewrite, rewrite_together
 
 BEFORE, AFTER = b"x\ndrop()\n", b"x\n"
@@ -37,7 +37,7 @@ def linked(toy):
 def fail_halfway(linked, monkeypatch):
     """Makes the next writes into the linked file damage it and raise these errors."""
     errors = []
-    write_into = drafts._write_into
+    write_into = rewriting._write_into
 
     def failing(path, data):
         if path == linked and errors:
@@ -45,7 +45,7 @@ def fail_halfway(linked, monkeypatch):
             raise errors.pop()
         write_into(path, data)
 
-    monkeypatch.setattr(drafts, "_write_into", failing)
+    monkeypatch.setattr(rewriting, "_write_into", failing)
     return errors.extend
 
 

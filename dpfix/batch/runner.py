@@ -7,15 +7,14 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-from dpfix.batch.branch import commit_fixes
-from dpfix.batch.clones import check_out
-from dpfix.batch.errors import BatchError
+from dpfix.batch.git import check_out, commit_fixes
 from dpfix.batch.outcome import Diff, Outcome, patch_name
-from dpfix.batch.output import CLONES
+from dpfix.batch.output import CLONES, BatchError
 from dpfix.batch.repositories import Repository, without_credentials
 from dpfix.batch.resume import Journal, digest_inputs
-from dpfix.engine.api import FileResult, Result, Settings, SettingsError, check
+from dpfix.engine.api import FileResult, Result, SettingsError, check
 from dpfix.engine.projects.git import GitError
+from dpfix.engine.settings import SettingsFor
 from dpfix.source.errors import SourceError
 from dpfix.source.storage import document_from
 
@@ -23,16 +22,16 @@ _EXPECTED_ERRORS = (BatchError, GitError, OSError, SettingsError, SourceError)
 
 
 @dataclass(frozen=True)
-class Migration:
+class Runner:
     out: Path
-    settings_for: Callable[[Path], Settings]
+    settings_for: SettingsFor
     jobs: int | None
     branch: str | None
     note: Callable[[str], None]
     """Told about things worth a word in the progress line."""
 
     def run(self, repository: Repository) -> Outcome:
-        """A failure is part of the outcome, so that the batch goes on."""
+        """Patch one repository. A failure is part of the outcome, so that the batch goes on."""
         journal = Journal(self.out)
         try:
             folder = self._folder(repository)
@@ -42,14 +41,14 @@ class Migration:
         except Exception as error:
             with suppress(OSError):  # an earlier run's patch must not pass for this one's
                 journal.remove_patch(repository.name)
-            return Outcome(repository.name, repository.source, error=_describe(error))
+            return Outcome(repository.name, repository.source, error=_reason(error))
         if self.branch and outcome.diffs:
             try:
                 if commit_fixes(folder, self.branch, self._analyse):
                     return replace(outcome, branch=self.branch)
                 self.note("no branch, since the committed files need no fix")
             except Exception as error:
-                return replace(outcome, error=_describe(error))
+                return replace(outcome, error=_reason(error))
         return outcome
 
     def _folder(self, repository: Repository) -> Path:
@@ -92,7 +91,7 @@ def _readable(file: FileResult) -> Diff:
     return Diff(file.path, hunks.decode(codec, errors="replace"))
 
 
-def _describe(error: Exception) -> str:
+def _reason(error: Exception) -> str:
     is_expected = isinstance(error, _EXPECTED_ERRORS)
     text = str(error) if is_expected else f"a bug in dpfix: {type(error).__name__}: {error}"
     return without_credentials(" ".join(text.split()))

@@ -1,21 +1,74 @@
-"""Commits the fixes on a new branch, with no checkout: HEAD, the index and the files stay put."""
+"""Clones a batch's URLs, and commits its fixes on a branch."""
 
 import os
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from dpfix import transforms
-from dpfix.batch.errors import BatchError
+from dpfix.batch.output import BatchError
+from dpfix.batch.repositories import without_credentials
 from dpfix.engine.api import Result
 from dpfix.engine.projects.git import Git, GitError
 from dpfix.engine.projects.snapshot import copy_commit, empty_snapshot
+
+_WITHOUT_LFS_FILES = {"GIT_LFS_SKIP_SMUDGE": "1"}
 
 _FALLBACK_IDENTITY = {
     f"GIT_{role}_{field}": value
     for role in ("AUTHOR", "COMMITTER")
     for field, value in [("NAME", "dpfix"), ("EMAIL", "dpfix@localhost")]
 }
+
+
+def check_out(url: str, folder: Path, warn: Callable[[str], None]) -> None:
+    """Clone `url` into `folder`, or bring an earlier run's clone up to date."""
+    if not folder.exists():
+        _clone(url, folder)
+        return
+    git = Git(folder, _WITHOUT_LFS_FILES)
+    origin = git.query("config", "--file", ".git/config", "remote.origin.url")
+    if origin != without_credentials(url):
+        raise BatchError(f"{folder} is not a clone of this URL; move it away, or use another --out")
+    if git.query("status", "--porcelain", "--untracked-files=no"):
+        warn("the clone has uncommitted changes")
+    try:
+        git.run("fetch", "--quiet", "--", url, "HEAD")
+    except GitError as error:
+        warn(without_credentials(f"using the clone as it is, since it cannot be updated: {error}"))
+        return
+    try:
+        git.run("merge", "--quiet", "--ff-only", "--no-autostash", "FETCH_HEAD")
+    except GitError as error:
+        raise BatchError(f"{folder} {_obstacle(git, error)}") from None
+
+
+def _obstacle(git: Git, error: GitError) -> str:
+    """Say why a clone cannot be fast-forwarded, and what to do."""
+    afresh = "move it away to clone it afresh"
+    if git.query("merge-base", "--is-ancestor", "HEAD", "FETCH_HEAD") is not None:
+        if git.query("status", "--porcelain"):
+            return f"has uncommitted changes in the way of new commits; stash them, or {afresh}"
+        return f"cannot be updated: {error}"
+    moves = (git.query("reflog", "--format=%gs") or "").splitlines()
+    if any(not move.startswith(("clone:", "merge ")) for move in moves):
+        return f"has commits of its own, and the URL has new ones; pull them, or {afresh}"
+    return f"no longer follows this URL's history; {afresh}"
+
+
+def _clone(url: str, folder: Path) -> None:
+    if not folder.parent.exists():
+        folder.parent.mkdir()
+        # The output folder may lie inside a repository of this same batch.
+        (folder.parent / ".gitignore").write_text("*\n")
+    # An interrupted clone must not look like a finished one.
+    with TemporaryDirectory(prefix=".partial-", dir=folder.parent) as staging:
+        draft = Path(staging, "clone")
+        git = Git(Path(staging), _WITHOUT_LFS_FILES)
+        git.run("clone", "--quiet", "--depth=1", "--", url, draft.name)
+        Git(draft).run("config", "remote.origin.url", without_credentials(url))
+        draft.rename(folder)
 
 
 def check_branch_name(name: str) -> None:
@@ -28,7 +81,10 @@ def check_branch_name(name: str) -> None:
 
 
 def commit_fixes(folder: Path, branch: str, analyse: Callable[[Path], Result]) -> bool:
-    """Tells whether the branch holds fixes now. An existing branch is never moved."""
+    """Commit the fixes on a new branch, and tell whether the branch holds any.
+
+    Nothing is checked out: HEAD, the index and the files stay. An existing branch is never moved.
+    """
     if not (folder / ".git").exists():
         raise BatchError("no branch was made: this is not the top folder of a git repository")
     git = Git(folder)

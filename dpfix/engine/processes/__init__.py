@@ -1,1 +1,0 @@
-"""Runs the checks in one process or several."""
