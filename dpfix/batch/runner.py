@@ -28,7 +28,7 @@ class Runner:
     jobs: int | None
     branch: str | None
     note: Callable[[str], None]
-    """Told about things worth a word in the progress line."""
+    """Adds a remark to the progress line."""
 
     def run(self, repository: Repository) -> Outcome:
         """Patch one repository. A failure is part of the outcome, so that the batch goes on."""

@@ -13,7 +13,7 @@ from dpfix.source.edits import Edit, EditSet, apply_edits, join_touching, shared
 from dpfix.source.storage import document_from
 
 MAX_SUGGESTED_LINES = 60
-"""A longer range buries its change, such as an import far above the line that needs it."""
+"""The longest suggestion. A longer one buries its change, as with an import far above its use."""
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ class ProposedFix:
     safety: Safety
     note: str
     edits: tuple[TextEdit, ...]
-    """Of the finding's own file. Empty if the fix changes any other."""
+    """The edits of the finding's own file. Empty if the fix changes any other."""
     cross_file_edits: tuple[TextEdit, ...] = ()
     """All the edits of a fix that changes another file, each with its path.
 

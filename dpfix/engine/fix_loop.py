@@ -13,12 +13,12 @@ from dpfix.source.parsing import compiles
 from dpfix.transforms.diagnostic import Diagnostic, Fix, NewFile
 
 Diagnostics = dict[str, Diagnostic]
-"""By fingerprint, in the order of the text."""
+"""One file's diagnostics by fingerprint, in the order of the text."""
 Diagnoses = dict[Path, Diagnostics]
 Sources = dict[Path, SourceFile]
 
 MAX_PASSES = 10
-"""For one file. Each linked file adds one, as its fixes may wait for those of the others."""
+"""The passes for one file. Each linked file adds one, as its fixes may wait for the others'."""
 
 Wanted = Callable[[Path, str, Diagnostic], bool]
 """Whether to make the fix of a file's diagnostic with this fingerprint."""

@@ -12,15 +12,17 @@ from dpfix.source.storage import MEGABYTE
 BUDGET = 19_000_000
 """The objects that one process may hold, at about 85 bytes each. Several processes share it."""
 OBJECTS_PER_CHARACTER = 1.5
-"""Of code, once it is parsed and analysed. Dense model code takes this many."""
+"""The objects that one character of dense model code takes, once it is parsed and analysed."""
 _MAX_SHARES = 6
-"""With a smaller share, a process would hold little but one file's context."""
+"""The most parts that the budget is divided into.
+
+With a smaller share, a process would hold little but one file's context.
+"""
 _COUNTS_PER_BUDGET = 40
-
-T = TypeVar("T")
-
 _FRAMES_PER_LEVEL = 10
 _STACK_SIZE = 100 * MEGABYTE
+
+T = TypeVar("T")
 
 
 class Memory:
@@ -33,7 +35,7 @@ class Memory:
     def start_over(self) -> None:
         self._at_start = sys.getallocatedblocks()
         self._context: int | None = None
-        """What the first task needed."""
+        """The objects that the first task needed, which stand for the context of any task."""
         self._uncounted = 0.0
         self._held = 0
 

@@ -23,7 +23,7 @@ from dpfix.engine.memory import tuned_for_analysis
 from dpfix.engine.tasks import Outcome, Task
 
 _CHARACTERS_PER_PROCESS = 200_000
-"""For less code than this, starting a process costs more than it saves."""
+"""The least code for which starting a process pays."""
 
 _FULL = "full"
 """A forked worker's last message. A new fork is far cheaper than freeing millions of objects."""

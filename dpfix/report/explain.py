@@ -16,8 +16,8 @@ _PAGE_INTRODUCTION = """\
 All rules are on by default, but those from DPF701 need [`--to`](migration.md). `dpfix explain CODE`
 prints the same text as this page. An `error` breaks a model on several GPUs. A `portability`
 finding is about code that may run as it is, but wastes GPUs or depends on how it is started. A
-`note` is about code that works, and changes no exit status."""
-_ABOUT_WARNINGS = " A `warning` marks code that dpfix could not check."
+`note` is about code that works, and changes no exit status. \
+A `warning` marks code that dpfix could not check."""
 
 
 def render_index(rules: Collection[Rule], style: Style) -> str:
@@ -46,9 +46,7 @@ def render_page(rules: Collection[Rule]) -> str:
             if code.strip():
                 sections += [f"{title}:", f"```python\n{_code(code)}\n```"]
         sections.append(_prose(f"**Fix safety.** {cleandoc(rule.fix_safety)}"))
-    has_warnings = any(rule.severity == "warning" for rule in rules)
-    introduction = _PAGE_INTRODUCTION + (_ABOUT_WARNINGS if has_warnings else "")
-    return "\n\n".join([introduction, "\n".join(table), *sections]) + "\n"
+    return "\n\n".join([_PAGE_INTRODUCTION, "\n".join(table), *sections]) + "\n"
 
 
 def _one_line(text: str) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from dpfix.source.lexing import logical_line_end
 
 _CELL_MAGIC = re.compile(r"(?:[ \t]*(?:#.*)?\n)*+[ \t]*%%(\w+|!)(.*)\n?")
-"""Colab allows comments above it, such as `#@title`."""
+"""A cell's `%%magic` line. Colab allows comments above it, such as `#@title`."""
 _WRITING_CELL_MAGICS = {"file", "writefile"}
 _ARGUMENT = re.compile(r"""(["'])(.*?)\1|(\S+)""")
 _IMPORT = re.compile(r"(?m)^(?:from [\w.]+ )?import \w")
@@ -32,7 +32,7 @@ class Header:
     """The first lines of a cell, such as `%%time`, after which its Python begins."""
 
     length: int
-    """All of a cell that holds no Python, such as a `%%bash` cell."""
+    """How many characters it takes: the whole cell, if that holds no Python, as with `%%bash`."""
     writes: str | None = None
     """The module that `%%writefile` saves the rest as."""
     appends: bool = False

@@ -14,7 +14,7 @@ from dpfix.source.errors import SourceError
 @dataclass(frozen=True)
 class Rewrite:
     path: Path
-    """Free of links."""
+    """A real path, with no link in it."""
     old: bytes | None
     """None for a file that does not exist yet."""
     new: bytes

@@ -51,10 +51,10 @@ def decode(data: bytes) -> tuple[str, str]:
         text = data.decode(codec)
         if text.encode(codec) == data:
             return text, codec
-        cause = f"{codec} would not write its bytes back unchanged"
+        cause = f"its encoding, {codec}, would not write its bytes back unchanged"
     except (LookupError, SyntaxError, UnicodeError) as error:
-        cause = str(error)
-    raise SourceError(f"cannot be decoded: {cause}; save it as UTF-8")
+        cause = f"it is neither UTF-8 nor in an encoding that it declares ({error})"
+    raise SourceError(f"{cause}; save it as UTF-8")
 
 
 def _read(path: Path) -> bytes:
