@@ -53,23 +53,6 @@ class Activated(nn.Module):
         return self.act(x)
 
 
-class Nested(nn.Module):
-    def __init__(self, repeats=2):
-        super().__init__()
-        self.cell = nn.Linear(4, 4)
-
-        def unroll(x):
-            """Applies the cell again and again."""
-            for _ in range(repeats):
-                x = self.cell(x)
-            return x
-
-        self.run = unroll
-
-    def forward(self, x):
-        return self.run(x)
-
-
 class Optional(nn.Module):
     def __init__(self, gated):
         super().__init__()
@@ -126,7 +109,6 @@ net = nn.Sequential(
     Shortcut(4, 4),
     Activated("swish"),
     Activated("relu"),
-    Nested(),
     Optional(True),
     Optional(False),
     Steps(),
@@ -135,4 +117,4 @@ net = nn.Sequential(
 ).cuda()
 x = torch.randn(8, 4).cuda()
 assert torch.allclose(nn.DataParallel(net)(x), net(x), atol=1e-4)
-assert len(net.state_dict()) == 24
+assert len(net.state_dict()) == 22

@@ -9,7 +9,7 @@ from dpfix.transforms.rule import Rule
 
 @cache
 def all_rules() -> dict[str, Rule]:
-    """Every rule by its code, in order."""
+    """Return every rule by its code, in order."""
     folder = Path(__file__).parent
     paths = sorted(folder.rglob("dpf*.py"), key=lambda path: path.name)
     names = (".".join(path.relative_to(folder).with_suffix("").parts) for path in paths)

@@ -1,9 +1,10 @@
 """What a rule reports."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 from dpfix.source.edits import Edit
 from dpfix.source.files import SourceFile
@@ -45,7 +46,7 @@ class FileEdits:
 
 @dataclass(frozen=True)
 class NewFile:
-    """The migration's helper, or what an `existing` one needs at its end."""
+    """A file that a fix creates, such as the migration's helper, or adds to if `existing`."""
 
     path: Path
     text: str
@@ -65,6 +66,11 @@ class Fix:
     edits: tuple[Edit, ...]
     elsewhere: tuple[FileEdits, ...] = ()
     created: tuple[NewFile, ...] = ()
+
+    @classmethod
+    def of(cls, note: str, edits: Iterable[Edit], risk: str = "") -> Self:
+        """Make a fix for one file. A risk makes it unsafe, and is added to its note."""
+        return cls("unsafe" if risk else "safe", f"{note} {risk}".strip(), tuple(edits))
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What a rule is."""
+"""The record that each rule's file defines."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass

@@ -2,9 +2,9 @@
 
 import ast
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from dpfix.analysis.domain.events import Happening
 from dpfix.analysis.domain.facts import Facts
@@ -28,13 +28,21 @@ from dpfix.analysis.queries.wrappers.wrapping import (
 from dpfix.analysis.runs.starts import Summary
 from dpfix.source.edits import Edit
 from dpfix.source.files import SourceFile
-from dpfix.transforms.diagnostic import Diagnostic, FileEdits, Fix, Note, Options, Safety
-
-if TYPE_CHECKING:
-    from dpfix.transforms.rule import Rule
+from dpfix.transforms.diagnostic import Diagnostic, FileEdits, Fix, Note, Options, Safety, Severity
 
 Related = tuple[Site | None, str]
 _MAX_NOTES = 12
+
+
+class Checker(Protocol):
+    """The part of a `Rule` that a fix needs to run it on a trial patch."""
+
+    @property
+    def code(self) -> str: ...
+    @property
+    def severity(self) -> Severity: ...
+    @property
+    def check(self) -> Callable[["Target"], Iterable[Diagnostic]]: ...
 
 
 class Target:
@@ -43,16 +51,15 @@ class Target:
         program: Program,
         source: SourceFile,
         options: Options,
-        rules: Mapping[str, "Rule"],
+        rules: Mapping[str, Checker],
         *,
         skips_wrappers: bool = False,
     ) -> None:
-        """`skips_wrappers` spares the scripts' runs, once `is_beyond_wrappers` has been shown."""
+        """Pass `skips_wrappers` if `is_beyond_wrappers` is known to hold. No script is then run."""
         self.program = program
         self.source = source
         self.options = options
         self.rules = rules
-        """Every rule by its code, for a fix that has to know what the others make of it."""
         self.file = program.file_of(source)
         self._skips_wrappers = skips_wrappers
 
@@ -88,7 +95,7 @@ class Target:
 
     @property
     def is_beyond_wrappers(self) -> bool:
-        """Whether no script that wraps a model runs this file's code, or wraps what does."""
+        """Whether no script that wraps a model runs this file's code, directly or in a replica."""
         if self.options.assume_wrapped or self.options.to:
             return False
         runs = [*self.scripts, *(job.facts for job in self.jobs)]
@@ -105,7 +112,7 @@ class Target:
 
     @property
     def calling_scripts(self) -> list[Facts]:
-        """The same, or where a wrap is only assumed, runs in which the file's models have one."""
+        """`scripts`, or if a wrap is only assumed, runs that treat the file's models as wrapped."""
         if self.options.assume_wrapped and not any(map(wraps_in, self.scripts)):
             return scripts_as_if_wrapped(self.program, self.file)
         return self.scripts
@@ -138,11 +145,11 @@ class Target:
         return site is not None and site.file is self.file
 
     def sites(self, facts: Facts, *names: str) -> list[Site]:
-        """Where the events with these names happen in this file."""
+        """Return the places in this file where events with these names happen."""
         return [event.site for event in facts.of(*names) if self.holds(event.site)]
 
     def fix(self, safety: Safety, note: str, steps: Iterable[tuple[File, Iterable[Edit]]]) -> Fix:
-        """A fix whose edits may be in several files."""
+        """Make a fix whose edits may be in several files."""
         by_file: dict[File, dict[Edit, None]] = defaultdict(dict)
         for file, edits in steps:
             by_file[file].update(dict.fromkeys(edits))
@@ -161,7 +168,7 @@ class Target:
         advice: str = "",
         cause: Site | None = None,
     ) -> Diagnostic:
-        """Findings of one rule with the same `cause`, a related site, are shown as one."""
+        """Make a diagnostic. Those with the same rule and `cause`, a related site, show as one."""
         string = syntax.f_string_around(self.source, site.node)
         if (
             string
@@ -183,17 +190,17 @@ class Target:
 
 
 def quoted(site: Site) -> str:
-    """A site's code, for a message."""
+    """Return a site's code in backticks, for a message."""
     return f"`{syntax.one_line(site.file.source, site.node)}`"
 
 
 def call_chain(site: Site) -> list[Related]:
-    """The calls that lead from forward to a site."""
+    """Return a note for each call that leads from forward to a site."""
     return [(caller, "reached through this call") for caller in site.callers()]
 
 
 def once_per_node(diagnostics: Iterable[Diagnostic]) -> Iterable[Diagnostic]:
-    """Several forward paths may pass the same place. The first report of it stands."""
+    """Keep the first diagnostic for each place, as several forward paths may pass it."""
     first: dict[tuple[int, int], Diagnostic] = {}
     for diagnostic in diagnostics:
         first.setdefault((diagnostic.start, diagnostic.end), diagnostic)

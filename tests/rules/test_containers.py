@@ -79,8 +79,7 @@ def test_a_list_that_is_also_a_sequential_is_looked_up_by_path(workbench):
     init = (
         "self.layers = [nn.Linear(4, 4) for _ in range(2)]\nself.body = nn.Sequential(*self.layers)"
     )
-    assert "return list(self.body)" in added(workbench, model(LOOP, init))
-    lines = added(workbench, model(LOOP, init, after="Net().layers.reverse()"))
+    lines = added(workbench, model(LOOP, init))
     assert "x = self._own_layer(layer)(x)" in lines
     assert "return layer if name is None else self.get_submodule(name)" in lines
 

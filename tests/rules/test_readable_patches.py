@@ -111,7 +111,7 @@ def test_the_input_is_taken_for_a_tensor_unless_a_caller_says_otherwise(workbenc
     assert safeties(workbench, source) == [safety]
 
 
-def test_a_helper_with_no_anchor_is_given_the_device(workbench):
+def test_the_result_of_a_helper_with_no_anchor_is_moved(workbench):
     helper = """
         def noise(shape, kind="normal"):
             if kind == "normal":
@@ -120,20 +120,8 @@ def test_a_helper_with_no_anchor_is_given_the_device(workbench):
     """
     source = model("return self.fc(x) + noise(x.shape, self.kind)", before=helper)
     assert added(workbench, source) == [
-        'def noise(shape, kind="normal", device="cuda"):',
-        "return torch.randn(*shape).to(device)",
-        "return torch.rand(*shape).to(device)",
-        "return self.fc(x) + noise(x.shape, self.kind, device=x.device)",
+        "return self.fc(x) + noise(x.shape, self.kind).to(x.device)"
     ]
-
-
-def test_a_local_device_is_changed_where_it_is_set(workbench):
-    forward = """
-        y = self.fc(x)
-        device = torch.device("cuda")
-        return y + torch.ones(4, device=device) + torch.zeros(4).to(device)
-    """
-    assert added(workbench, model(forward)) == ["device = x.device"]
 
 
 def test_what_the_statement_looks_into_needs_no_test_for_none(workbench):

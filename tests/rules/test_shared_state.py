@@ -42,8 +42,9 @@ def test_a_method_that_may_behave_differently_is_unsafe(workbench, init, after):
         (FC + "n = 1\nself.step = lambda x: self.fc(x) * n\nn = 2", ""),
         (FC + "self.step = self.fc.forward if np.random.rand() < 0.5 else F.relu", ""),
         ("fc = nn.Linear(4, 4)\nself.body = nn.Sequential(fc)\nself.step = lambda x: fc(x)", ""),
+        (FC + "def step(x):\n    return self.fc(x)\nself.step = step", ""),
     ],
-    ids=["reassigned", "rebound variable", "drawn", "nested layer"],
+    ids=["reassigned", "rebound variable", "drawn", "nested layer", "nested function"],
 )
 def test_a_function_that_cannot_be_a_method_gets_no_fix(workbench, init, after):
     assert safeties(workbench, model(STEP, init, after=after)) == [None]
@@ -62,6 +63,16 @@ def test_a_stored_function_without_weights_is_harmless(workbench, init):
     assert codes(workbench, model(STEP, init)) == []
 
 
+def test_a_forward_stays_a_method_so_that_libraries_can_replace_it(workbench):
+    init = (
+        FC + "if rest:\n    self.forward = self.fc.forward\nelse:\n    self.forward = partial(abs)"
+    )
+    source = model("return x", init, before="from functools import partial")
+    lines = added(workbench, source.replace("def forward", "def other"), "--unsafe-fixes")
+    assert "def forward(self, *args, **kwargs):" in lines
+    assert "@property" not in lines
+
+
 def test_two_functions_chosen_by_one_test_both_become_methods(workbench):
     init = """
         self.fc = nn.Linear(4, 4)
@@ -76,30 +87,6 @@ def test_two_functions_chosen_by_one_test_both_become_methods(workbench):
     lines = added(workbench, model("return self.last(self.step(x))", init))
     assert {"def step(self, x):", "def last(self, x):", "return -self.fc(x)"} <= set(lines)
     assert "pass" not in lines
-
-
-@pytest.mark.parametrize(
-    ("init", "after"),
-    [
-        (NUMBERED, "torch.save(Net(), 'net.pt')"),
-        (NUMBERED, "net = Net()\ndel net.fc1"),
-        (NUMBERED, "Net().layers.reverse()"),
-        (NUMBERED.replace('f"fc{i}"', '"fc"'), ""),
-        (
-            "self.layers = []\nfor _ in range(2):\n"
-            "    self.fc = nn.Linear(4, 4)\n    self.layers.append(self.fc)",
-            "",
-        ),
-        (
-            "self.layers = []\nself.all = nn.ModuleList([nn.Linear(4, 4)])\nfor _ in range(2):\n"
-            "    fc = nn.Linear(4, 4)\n    self.all.append(fc)\n    self.layers.append(fc)",
-            "",
-        ),
-    ],
-    ids=["pickled", "deleted", "reversed", "one name", "one attribute", "longer ModuleList"],
-)
-def test_a_list_that_a_property_would_change_stays(workbench, init, after):
-    assert "@property" not in added(workbench, model(LOOP, init, after=after), "--unsafe-fixes")
 
 
 @pytest.mark.parametrize(("swapped", "safety"), [("BatchNorm2d", "safe"), ("Linear", "unsafe")])
@@ -142,57 +129,9 @@ def test_a_module_hidden_in_a_list_of_one_is_reported(workbench):
     assert codes(workbench, source.replace("*rest", "net")) == ["DPF202"]
 
 
-@pytest.mark.parametrize(
-    ("forward", "after", "lines"),
-    [
-        (
-            "self.features = self.fc(x)\nreturn x, x.relu()",
-            "a, b = model(x)\nprint(net.features)\nc, d = net(x)",
-            ["return x, x.relu(), features", "a, b, features = model(x)", "c, d, _ = net(x)"],
-        ),
-        (
-            "self.features = self.fc(x)\nreturn x, x.relu()",
-            "pair = model(x)\nprint(net.features)",
-            ["return (x, x.relu()), features", "pair, features = model(x)"],
-        ),
-        (
-            KEEPS,
-            "with torch.no_grad():\n    model(x)\nprint(model.module.features)",
-            ["_, features = model(x)", "print(features)"],
-        ),
-        (
-            "self.kl = -0.5 * torch.sum(self.fc(x))\nreturn x",
-            "for _ in range(2):\n    out = model(x)\n    loss = out.sum() + net.kl",
-            ["out, kl = model(x)", "loss = out.sum() + kl.sum()"],
-        ),
-    ],
-    ids=["unpacked", "kept whole", "called for its effect", "summed"],
-)
-def test_a_result_left_on_self_is_returned(workbench, forward, after, lines):
-    source = model(forward, after=WRAP + after)
-    assert set(lines) <= set(added(workbench, source, "--unsafe-fixes"))
-    assert workbench.codes() == []
-
-
-@pytest.mark.parametrize(
-    ("forward", "after"),
-    [
-        (KEEPS, "out = model(x)\ndef show():\n    print(net.features)"),
-        (KEEPS, "if len(x):\n    out = model(x)\nprint(net.features)"),
-        (
-            KEEPS,
-            "out = model(x)\nprint(net.features)\nboth = nn.Sequential(net, nn.ReLU())\nboth(x)",
-        ),
-        (KEEPS, "out = model(x)\nprint(net.features)\nimport lib\nlib.evaluate(model)"),
-        ("self.features = self.fc(x).std()\nreturn x", "out = model(x)\nprint(net.features)"),
-        ("self.features = self.fc(x).mean(0)\nreturn x", "out = model(x)\nprint(net.features)"),
-        ("self.features = self.fc(x).mean(dim=0)\nreturn x", "y = model(x)\nprint(net.features)"),
-        ("self.features = self.fc.weight * 2\nreturn x", "out = model(x)\nprint(net.features)"),
-    ],
-    ids=["elsewhere", "not always", "in a Sequential", "escapes", "std", "mean", "dim", "weights"],
-)
-def test_a_result_that_cannot_be_returned_gets_no_fix(workbench, forward, after):
-    assert safeties(workbench, model(forward, after=WRAP + after)) == [None]
+def test_a_result_left_on_self_is_reported_without_a_fix(workbench):
+    source = model(KEEPS, after=WRAP + "out = model(x)\nprint(net.features)")
+    assert safeties(workbench, source) == [None]
 
 
 @pytest.mark.parametrize(

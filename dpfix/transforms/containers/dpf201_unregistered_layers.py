@@ -3,18 +3,15 @@
 from collections.abc import Iterable
 
 from dpfix.analysis.queries.modules.hiding import reason_to_stay_hidden
-from dpfix.analysis.queries.modules.holders import (
-    Holder,
-    find_holders,
-    held_layers,
-    registration_of,
-)
-from dpfix.transforms.containers import registration
-from dpfix.transforms.diagnostic import Diagnostic
+from dpfix.analysis.queries.modules.holders import Holder, find_holders
+from dpfix.transforms.containers import aliases, registration
+from dpfix.transforms.diagnostic import Diagnostic, Fix
+from dpfix.transforms.edits.attempts import NoFixError, attempt
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target, once_per_node
 
 CODE = "DPF201"
+_REGISTER = "Register each layer, and have forward reach it through `self`."
 
 
 def check(target: Target) -> Iterable[Diagnostic]:
@@ -26,34 +23,16 @@ def check(target: Target) -> Iterable[Diagnostic]:
         and (diagnostic := _report(target, holder))
     ]
     # Each subclass sees the container for itself, and the most cautious one decides.
-    return once_per_node(
-        sorted(
-            found, key=lambda d: (d.fix is not None, d.fix is not None and d.fix.safety == "safe")
-        )
-    )
+    found.sort(key=lambda d: (None, "unsafe", "safe").index(d.fix.safety if d.fix else None))
+    return once_per_node(found)
 
 
 def _report(target: Target, holder: Holder) -> Diagnostic | None:
-    program, attribute, home = target.program, holder.attribute, holder.home
-    cls = attribute.owner
-    assert cls and home
-    ways = [registration_of(program, cls, m) for m in held_layers(program, attribute)]
-    if "" not in ways or not program.lineage(cls).is_module:
+    attribute, home = holder.attribute, holder.home
+    assert home
+    if "" not in aliases.registrations(target.program, holder):
         return None
-    fix, advice = None, ""
-    try:
-        if any(ways):
-            raise registration.NotConvertibleError("some of its layers are registered already")
-        conversion = registration.convert(program, cls, attribute)
-        risk = conversion.risk or reason_to_stay_hidden(program, cls, holder)
-        keys = f"Checkpoints gain the keys `{attribute.name}.*`."
-        note = f"Make it an `nn.{conversion.levels[0]}`. {keys} {risk}".strip()
-        fix = target.fix("unsafe" if risk else "safe", note, conversion.edits)
-    except registration.NotConvertibleError as reason:
-        advice = (
-            f"There is no fix, because {reason}. "
-            "Register each layer, and have forward reach it through `self`."
-        )
+    fix, advice = attempt(lambda: _fix(target, holder), _REGISTER)
     what = "Parameters" if holder.reads and not holder.uses else "layers"
     return target.report(
         CODE,
@@ -66,6 +45,18 @@ def _report(target: Target, holder: Holder) -> Diagnostic | None:
         fix=fix,
         advice=advice,
     )
+
+
+def _fix(target: Target, holder: Holder) -> Fix:
+    program, attribute, cls = target.program, holder.attribute, holder.attribute.owner
+    assert cls
+    if any(aliases.registrations(program, holder)):
+        raise NoFixError("some of its layers are registered already")
+    conversion = registration.convert(program, cls, attribute)
+    risk = conversion.risk or reason_to_stay_hidden(program, cls, holder)
+    keys = f"Checkpoints gain the keys `{attribute.name}.*`."
+    note = f"Make it an `nn.{conversion.levels[0]}`. {keys} {risk}".strip()
+    return target.fix("unsafe" if risk else "safe", note, conversion.edits)
 
 
 RULE = Rule(

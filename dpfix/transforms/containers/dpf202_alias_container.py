@@ -6,23 +6,15 @@ from dataclasses import replace
 
 from dpfix.analysis.domain.values import Site, Tensor, options
 from dpfix.analysis.libraries import torch_api
-from dpfix.analysis.project.scopes import Class
-from dpfix.analysis.queries.modules.holders import (
-    Holder,
-    find_holders,
-    held_layers,
-    registration_of,
-)
+from dpfix.analysis.queries.modules.holders import Holder, find_holders
 from dpfix.analysis.queries.modules.uses import are_related
 from dpfix.transforms.containers import aliases
-from dpfix.transforms.containers.respelling import REPLACED
-from dpfix.transforms.devices import moves
 from dpfix.transforms.diagnostic import Diagnostic, Fix
+from dpfix.transforms.edits.attempts import attempt
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target
 
 CODE = "DPF202"
-_OWN = ("direct", "nested")
 _KEEP_NAMES = (
     "Keep the layers' names, not the layers, and look each one up through `self` in "
     "forward, or pass it in as an argument."
@@ -35,7 +27,7 @@ def check(target: Target) -> Iterable[Diagnostic]:
     found = [
         h
         for h in find_holders(program, program.forward_paths(target.file))
-        if h.is_container and _ways(target, h) - {""}
+        if h.is_container and aliases.registrations(program, h) - {""}
     ]
     # A holder that this file assigns goes first, as it is the better place to report.
     found.sort(key=lambda holder: not target.holds(holder.home))
@@ -56,7 +48,11 @@ def check(target: Target) -> Iterable[Diagnostic]:
         if site and (diagnostic := _report(target, holder, site, found)):
             reported.update(use.node for use in pending)
             diagnostics.append(diagnostic)
-    # Subclasses that add to an inherited container each need a line of their own.
+    return _merged(diagnostics)
+
+
+def _merged(diagnostics: list[Diagnostic]) -> Iterable[Diagnostic]:
+    """Join the fixes at one place. Each subclass that adds to a container needs its own edit."""
     merged: dict[int, Diagnostic] = {}
     for diagnostic in diagnostics:
         first = merged.setdefault(diagnostic.start, diagnostic)
@@ -67,18 +63,8 @@ def check(target: Target) -> Iterable[Diagnostic]:
     return merged.values()
 
 
-def _ways(target: Target, holder: Holder) -> set[str]:
-    cls = holder.attribute.owner
-    assert cls
-    if not target.program.lineage(cls).is_module:
-        return set()
-    return {
-        registration_of(target.program, cls, m)
-        for m in held_layers(target.program, holder.attribute)
-    }
-
-
 def _pending(holder: Holder) -> list[Site]:
+    """Return the uses that do not look their layer up yet."""
     looked_up = [use.site for use in holder.uses if use.looked_up]
     return [site for site in holder.sites if site not in looked_up]
 
@@ -89,44 +75,19 @@ def _report(target: Target, holder: Holder, site: Site, found: list[Holder]) -> 
     is_recorded = aliases.is_recorded(target.program, cls, attribute)
     if is_recorded and not any(target.holds(use) for use in _pending(holder)):
         return None
-    fix = _fix(target, cls, holder, found)
-    advice = _RENAME if attribute.name in torch_api.MODULE_ATTRIBUTES else _KEEP_NAMES
+    fix, advice = None, _RENAME
+    if attribute.name not in torch_api.MODULE_ATTRIBUTES:
+        owned = ((other, other.attribute.owner) for other in found)
+        relatives = [h for h, owner in owned if owner and are_related(target.program, owner, cls)]
+        fix, advice = attempt(lambda: aliases.look_up(target, holder, relatives), _KEEP_NAMES)
     return target.report(
         CODE,
         site,
         f"`self.{attribute.name}` holds the original module's layers, not a replica's copies",
         related=[(holder.home, "assigned here"), *((use, "used here") for use in holder.sites)],
         fix=fix,
-        advice="" if fix else advice,
+        advice=advice,
     )
-
-
-def _fix(target: Target, cls: Class, holder: Holder, found: list[Holder]) -> Fix | None:
-    attribute, edits = holder.attribute, None
-    if attribute.name in torch_api.MODULE_ATTRIBUTES:
-        return None
-    risk = REPLACED if aliases.outlives_a_layer(target.program, cls, attribute) else ""
-    if not _ways(target, holder).isdisjoint(_OWN):
-        change = aliases.as_property(target, attribute)
-        # A safe lookup by name is better than an unsafe property.
-        if not holder.reads and (change is None or (change.risk and not risk)):
-            relatives = [other for other in found if _are_relatives(target, other, cls)]
-            edits = aliases.by_name(target, holder, relatives)
-        if change and edits is None:
-            edits, risk = change.edits, risk or change.risk
-        elif edits is None:
-            edits = aliases.at_reads(target, cls, holder)
-    if edits is None and holder.reads and not holder.uses:
-        plan = moves.at_uses(target.program, holder.reads)
-        if plan and all(target.holds(step) for step, _ in plan.steps):
-            edits = [edit for _, step in plan.steps for edit in step]
-    note = f"Look the layers up through `self`. Checkpoints do not change. {risk}".strip()
-    return Fix("unsafe" if risk else "safe", note, tuple(edits)) if edits else None
-
-
-def _are_relatives(target: Target, holder: Holder, cls: Class) -> bool:
-    assert holder.attribute.owner
-    return are_related(target.program, holder.attribute.owner, cls)
 
 
 RULE = Rule(
@@ -139,10 +100,10 @@ RULE = Rule(
         "the layers twice and break existing checkpoints."
     ),
     fix_safety=(
-        "Safe, and checkpoints do not change. The container becomes a property, which finds the "
-        "layers by their names or in the ModuleList that holds them. If other code changes the "
-        "container, forward looks each layer up through a small `_own_layer` method instead. "
-        "Unsafe if other code replaces one of the layers."
+        "Safe, and checkpoints do not change. A container that one expression builds becomes a "
+        "property. If it is filled step by step, or other code changes it, forward looks each "
+        "layer up through a small `_own_layer` method instead. Unsafe if other code replaces one "
+        "of the layers."
     ),
     before="""\
 class Net(nn.Module):

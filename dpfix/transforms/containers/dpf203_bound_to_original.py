@@ -22,8 +22,9 @@ from dpfix.analysis.queries.modules.holders import Holder, find_holders
 from dpfix.analysis.queries.modules.hooks import replicated_hooks
 from dpfix.analysis.queries.modules.uses import stores_outside_itself
 from dpfix.analysis.queries.wrappers.wrapping import contents
-from dpfix.transforms.containers import methods, subclassing
-from dpfix.transforms.diagnostic import Diagnostic, Fix, Safety
+from dpfix.transforms.containers import methods
+from dpfix.transforms.diagnostic import Diagnostic
+from dpfix.transforms.edits.attempts import attempt
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Related, Target, once_per_node
 
@@ -31,6 +32,13 @@ CODE = "DPF203"
 # The widely copied synchronized BatchNorm has this, and knows which replica may call what.
 _REPLICATION_CALLBACK = "__data_parallel_replicate__"
 _MAY_ASSIGN_FORWARD = re.compile(r"forward[ \t]*=")
+_STAYS_BOUND = "stays bound to the original module, so replicas use its weights"
+_MAKE_A_METHOD = "Make it an ordinary method that reaches the layers through `self`."
+_KEEP_NAMES = "Keep the methods' names, and look each one up with `getattr(self, name)`."
+_SUBCLASS = (
+    "Override `forward` in a subclass, and put an instance of that in the layer's place or assign "
+    "it to the layer's `__class__`."
+)
 
 
 def check(target: Target) -> Iterable[Diagnostic]:
@@ -68,31 +76,13 @@ def _bound(
     target: Target, attribute: Attribute, sites: list[Site], uses: list[Related]
 ) -> Iterator[Diagnostic]:
     for site in filter(target.holds, sites):
-        fix = _fix(target, attribute)
-        yield target.report(
-            CODE,
-            site,
-            f"`self.{attribute.name}` stays bound to the original module, "
-            "so replicas use its weights",
-            related=uses,
-            fix=fix,
-            advice=""
-            if fix
-            else "Make it an ordinary method that reaches the layers through `self`.",
-        )
-
-
-def _fix(target: Target, attribute: Attribute) -> Fix | None:
-    change = methods.as_member(target, attribute)
-    if change is None:
-        return None
-    note = f"Define `{attribute.name}` in the class, where it gets each replica as `self`."
-    safety: Safety = "unsafe" if change.risk else "safe"
-    return Fix(safety, f"{note} {change.risk}".strip(), tuple(change.edits))
+        fix, advice = attempt(lambda: methods.as_member(target, attribute), _MAKE_A_METHOD)
+        message = f"`self.{attribute.name}` {_STAYS_BOUND}"
+        yield target.report(CODE, site, message, related=uses, fix=fix, advice=advice)
 
 
 def _borrowed(target: Target) -> Iterator[Diagnostic]:
-    """`self.forward = self.inner.forward`, which leaves the class with no forward path to run."""
+    """Report `self.forward = self.inner.forward`. Such a class has no forward path of its own."""
     program = target.program
     if not _MAY_ASSIGN_FORWARD.search(target.source.text):
         return
@@ -100,11 +90,12 @@ def _borrowed(target: Target) -> Iterator[Diagnostic]:
         if any(use.is_own and use.is_store for use in cls.mentions("forward")):
             attribute = program.lineage(cls).is_module and program.attributes(cls).get("forward")
             if attribute:
-                sites = [step.site for step in attribute.assignments if _is_a_childs(target, step)]
+                sites = [step.site for step in attribute.assignments if _borrows(target, step)]
                 yield from _bound(target, attribute, sites, [])
 
 
-def _is_a_childs(target: Target, step: Assignment) -> bool:
+def _borrows(target: Target, step: Assignment) -> bool:
+    """Whether an assignment stores a bound method of a child that may have weights."""
     method, constructor = getattr(step.site.node, "value", None), step.site.function
     if step.late or not (isinstance(method, ast.Attribute) and constructor and constructor.owner):
         return False
@@ -124,21 +115,19 @@ def _holds_the_original(value: Value) -> bool:
 def _routines_in(target: Target, holder: Holder) -> Iterator[Diagnostic]:
     sites = [use.site for use in holder.uses if isinstance(use.value, Routine | Partial)]
     if sites and holder.home and target.holds(holder.home):
-        fix = _fix(target, holder.attribute)
+        fix, advice = attempt(lambda: methods.as_member(target, holder.attribute), _KEEP_NAMES)
         yield target.report(
             CODE,
             holder.home,
             f"the functions in `self.{holder.attribute.name}` stay bound to the original module",
             related=[(site, "used here") for site in sites],
             fix=fix,
-            advice=""
-            if fix
-            else "Keep the methods' names, and look each one up with `getattr(self, name)`.",
+            advice=advice,
         )
 
 
 def _hooks(target: Target) -> Iterator[Diagnostic]:
-    """A hook that stores what it sees keeps one replica's share, or mixes devices."""
+    """Report hooks that store what they see, and so keep one replica's share or mix devices."""
     for site, hook in replicated_hooks(target.program, target.file, target.replicated_paths):
         if target.holds(site) and stores_outside_itself(hook):
             yield target.report(
@@ -152,6 +141,7 @@ def _hooks(target: Target) -> Iterator[Diagnostic]:
 
 
 def _patches(target: Target) -> Iterator[Diagnostic]:
+    """Report scripts that replace the `forward` of a part of a wrapped model."""
     for facts in target.scripts:
         for patch in facts.of(Happening.REPLACE_FORWARD):
             site, module = patch.site, patch.receiver
@@ -161,18 +151,7 @@ def _patches(target: Target) -> Iterator[Diagnostic]:
             if target.holds(site) and (
                 module in wrapped if type(module) is Module else wraps_in(facts)
             ):
-                fix = subclassing.override_forward(target.program, site)
-                yield target.report(
-                    CODE,
-                    site,
-                    "this `forward` stays bound to the original module, "
-                    "so replicas use its weights",
-                    fix=fix,
-                    advice=""
-                    if fix
-                    else "Override `forward` in a subclass, and put an instance of that in the "
-                    "layer's place or assign it to the layer's `__class__`.",
-                )
+                yield target.report(CODE, site, f"this `forward` {_STAYS_BOUND}", advice=_SUBCLASS)
 
 
 RULE = Rule(
@@ -185,10 +164,10 @@ RULE = Rule(
         "every replica at once."
     ),
     fix_safety=(
-        "Safe. What the constructor stores becomes a method, or a property if it is a proxy or "
-        "a container of functions. Unsafe if the model is deep-copied or pickled whole, if other "
-        "code replaces what it uses, or if a variable that it needs may be a module. A `forward` "
-        "that is bound from outside goes into a subclass, which is unsafe. A hook has no fix."
+        "Safe. What the constructor stores becomes a method, or a property if it is a partial, "
+        "a proxy or a container of functions. Unsafe if the model is deep-copied or pickled whole, "
+        "if other code replaces what it uses, or if a variable that it needs may be a module. A "
+        "hook, a nested `def` and a `forward` that is bound from outside have no fix."
     ),
     before="""\
 class Net(nn.Module):

@@ -36,6 +36,7 @@ from dpfix.analysis.queries.modules.uses import (
 )
 from dpfix.source.edits import Edit
 from dpfix.transforms.edits import rewrite, spelling
+from dpfix.transforms.edits.attempts import NoFixError
 
 _LIST_ONLY_READS = {"index", "count", "copy"}
 _WORK_ON_ANY = (ast.For, ast.comprehension, ast.Subscript, ast.Starred)
@@ -43,10 +44,6 @@ _METHODS = {
     "list": {"append", "insert", "extend"},
     "dict": {"items", "keys", "values", "update", "clear"},
 }
-
-
-class NotConvertibleError(Exception):
-    """The message says why a module container would not work here."""
 
 
 @dataclass(slots=True)
@@ -61,24 +58,24 @@ class Conversion:
 
 
 def convert(program: Program, cls: Class, attribute: Attribute) -> Conversion:
-    """Raises `NotConvertibleError` where the result would not run."""
+    """Return the edits to the attribute and its uses. Raise if the result would not run."""
     lineage = program.lineage(cls)
     if lineage.torch_layer == "Sequential" or any(map(walks_own_children, lineage.classes)):
-        raise NotConvertibleError("the module walks its children, and would find the container too")
+        raise NoFixError("the module walks its children, and would find the container too")
     if lineage.declares(attribute.name) or attribute.name in torch_api.MODULE_ATTRIBUTES:
-        raise NotConvertibleError("the class has another member of that name")
+        raise NoFixError("the class has another member of that name")
     if is_reflected(program, cls, attribute.name, "set"):
-        raise NotConvertibleError("other code may replace it with `setattr`")
+        raise NoFixError("other code may replace it with `setattr`")
     filled = [a for a in attribute.assignments if getattr(a.value, "kind", "") != "none"]
     constructors = mutations.functions_that_build(program, cls)
     conversion = Conversion(program, constructors, _levels([a.value for a in filled]))
     for assignment in filled:
         if not assignment.initialised:
-            raise NotConvertibleError("it is assigned before `super().__init__()`")
+            raise NoFixError("it is assigned before `super().__init__()`")
         node = assignment.site.node
         value = syntax.assigned_value(node, attribute.name)
         if value is None:
-            raise NotConvertibleError("it is not assigned in a plain statement")
+            raise NoFixError("it is not assigned in a plain statement")
         _wrap(conversion, assignment.site, value, 0)
     if is_reflected(program, cls, attribute.name, "get"):
         conversion.risk = "Other code reaches it by its name, and may need a plain container."
@@ -93,61 +90,55 @@ def convert(program: Program, cls: Class, attribute: Attribute) -> Conversion:
         elif isinstance(mention.parent, ast.AugAssign) and len(conversion.levels) == 1:
             _check_additions(conversion, mention, mention.parent.value)
         elif assigned.isdisjoint(mention.parents[-2:]):
-            raise NotConvertibleError(
-                f"line {mention.node.lineno} of {file.path.name} assigns it again"
-            )
+            raise NoFixError(f"line {mention.node.lineno} of {file.path.name} assigns it again")
     return conversion
 
 
 def _levels(values: list[Value]) -> list[str]:
-    containers = [force(option) for value in values for option in options(force(value))]
-    containers = [value for value in containers if getattr(value, "kind", "") != "none"]
-    kinds = {value.kind == "dict" for value in containers if type(value) is Items}
-    if len(kinds) != 1 or not all(
-        type(value) is Items and value.kind != "set" for value in containers
-    ):
-        raise NotConvertibleError("it is not always one kind of container")
-    members = [
-        force(m)
-        for items in containers
-        if type(items) is Items
-        for member in items.members
-        for m in options(force(member))
-    ]
-    members = [member for member in members if getattr(member, "kind", "") != "none"]
-    suffix = "Dict" if kinds.pop() else "List"
+    """Return the module container for each depth of nesting, from the outside in."""
+    found = _other_than_none(values)
+    containers = [value for value in found if type(value) is Items and value.kind != "set"]
+    if len(containers) < len(found) or len({items.kind == "dict" for items in containers}) != 1:
+        raise NoFixError("it is not always one kind of container")
+    members = _other_than_none([member for items in containers for member in items.members])
+    suffix = "Dict" if containers[0].kind == "dict" else "List"
     if suffix == "Dict":
-        _check_keys([key for items in containers if type(items) is Items for key in items.keys])
+        _check_keys([key for items in containers for key in items.keys])
     if members and all(type(member) is Items for member in members):
         return [f"Module{suffix}", *_levels(members)]
     if all(type(member) is Module for member in members):
         return [f"Module{suffix}"]
     if all(type(member) is Tensor and member.tag == "parameter" for member in members):
         return [f"Parameter{suffix}"]
-    raise NotConvertibleError("it also holds things that are not modules")
+    raise NoFixError("it also holds things that are not modules")
+
+
+def _other_than_none(values: list[Value]) -> list[Value]:
+    found = (force(option) for value in values for option in options(force(value)))
+    return [value for value in found if getattr(value, "kind", "") != "none"]
 
 
 def _check_keys(keys: list[Value]) -> None:
     for key in (leaf for value in keys for leaf in forced_leaves(value, 2)):
         if type(key) is Plain and key.kind not in ("text", "data"):
-            raise NotConvertibleError("a ModuleDict needs strings as keys")
+            raise NoFixError("a ModuleDict needs strings as keys")
         if type(key) is Plain and key.role == "dotted":
-            raise NotConvertibleError("a ModuleDict refuses keys with a dot in them")
+            raise NoFixError("a ModuleDict refuses keys with a dot in them")
         text = key.constant if type(key) is Plain else ...
         if isinstance(text, str) and (
             "." in text or not text or text in torch_api.MODULE_DICT_ATTRIBUTES
         ):
-            raise NotConvertibleError(f"a ModuleDict refuses the key {text!r}")
+            raise NoFixError(f"a ModuleDict refuses the key {text!r}")
     if any(type(force(key)) is Items for key in keys):
-        raise NotConvertibleError("a ModuleDict needs strings as keys")
+        raise NoFixError("a ModuleDict needs strings as keys")
 
 
 def _wrap(conversion: Conversion, site: Site, node: ast.expr, depth: int) -> None:
-    """Wraps the expression that gives the container at `depth`, and those nested in it."""
+    """Wrap the expression that gives the container at `depth`, and those nested in it."""
     if depth == len(conversion.levels) or syntax.literal(node) is None:
         return
     if isinstance(node, ast.Call) and syntax.last_name(node.func) in ("defaultdict", "deque"):
-        raise NotConvertibleError("a module container cannot stand in for this one")
+        raise NoFixError("a module container cannot stand in for this one")
     source, name = site.file.source, conversion.levels[depth]
     constructor, imports = spelling.spell(site, f"torch.nn.{name}")
     conversion.edits.append((site.file, imports))
@@ -155,9 +146,7 @@ def _wrap(conversion: Conversion, site: Site, node: ast.expr, depth: int) -> Non
         conversion.edits.append((site.file, rewrite.replace(source, node, f"{constructor}()")))
         return
     if isinstance(node, ast.Name) and site.function and is_changed_after(site.function, node):
-        raise NotConvertibleError(
-            f"`{node.id}` is changed later, and the container would be a copy"
-        )
+        raise NoFixError(f"`{node.id}` is changed later, and the container would be a copy")
     conversion.edits.append((site.file, rewrite.pass_to(source, node, constructor)))
     if depth + 1 < len(conversion.levels):
         for inner in _members(node):
@@ -165,31 +154,30 @@ def _wrap(conversion: Conversion, site: Site, node: ast.expr, depth: int) -> Non
 
 
 def _is_empty(node: ast.expr) -> bool:
-    if isinstance(node, ast.Call):
-        return syntax.last_name(node.func) in ("list", "dict", "OrderedDict") and not (
-            node.args or node.keywords
-        )
-    return isinstance(node, ast.List | ast.Dict) and not any(
-        ast.iter_child_nodes(node) if isinstance(node, ast.Dict) else node.elts
-    )
+    match node:
+        case ast.Call(function, [], []):
+            return syntax.last_name(function) in ("list", "dict", "OrderedDict")
+        case ast.List([]) | ast.Dict([]):
+            return True
+    return False
 
 
 def _members(node: ast.expr) -> list[ast.expr]:
-    if isinstance(node, ast.List | ast.Tuple) and not any(
-        isinstance(e, ast.Starred) for e in node.elts
-    ):
-        return node.elts
-    if isinstance(node, ast.Dict) and all(node.keys):
-        return node.values
-    if isinstance(node, ast.ListComp | ast.DictComp):
-        return [node.elt if isinstance(node, ast.ListComp) else node.value]
-    raise NotConvertibleError("its inner lists are built elsewhere")
+    """Return the expressions that give a literal or a comprehension its members."""
+    match node:
+        case ast.List(parts) | ast.Tuple(parts) if ast.Starred not in map(type, parts):
+            return parts
+        case ast.Dict(keys, values) if all(keys):
+            return values
+        case ast.ListComp(member) | ast.DictComp(_, member):
+            return [member]
+    raise NoFixError("its inner lists are built elsewhere")
 
 
 def _adapt_use(
     conversion: Conversion, file: File, mention: syntax.Mention, depth: int, hops: int
 ) -> None:
-    """Checks one use of the container at `depth`, and edits it if it needs a real list."""
+    """Check one use of the container at `depth`, and follow it through `hops` aliases."""
     if depth == len(conversion.levels) or is_truth_test(mention):
         return
     parent = mention.parent
@@ -262,13 +250,13 @@ def _adapt_method(conversion: Conversion, file: File, method: syntax.Mention, de
 
 
 def _check_additions(conversion: Conversion, at: syntax.Mention, added: ast.expr) -> None:
-    for member in getattr(added, "elts", None) or [
-        getattr(added, "elt", syntax.untouchable(added))
-    ]:
+    members = getattr(added, "elts", None) or [getattr(added, "elt", syntax.untouchable(added))]
+    for member in members:
         _check_addition(conversion, at, member)
 
 
 def _check_addition(conversion: Conversion, at: syntax.Mention, added: ast.expr) -> None:
+    """Note a risk if code outside the constructor adds what may not be a module."""
     is_built = (
         isinstance(added, ast.List) or syntax.last_name(getattr(added, "func", None))[:1].isupper()
     )
@@ -284,24 +272,16 @@ def _adapt_addition(
 
 
 def _copy_to_list(conversion: Conversion, file: File, mention: syntax.Mention, depth: int) -> None:
-    """Gives code that only reads the container a plain copy."""
-    if conversion.levels[depth:] not in (
-        ["ModuleList"],
-        ["ParameterList"],
-    ):
+    """Give code that only reads the container a plain copy."""
+    if conversion.levels[depth:] not in (["ModuleList"], ["ParameterList"]):
         raise _needs_plain(file, mention)
     if any(use.is_store for name in ("list", "tuple") for use in file.mentions(name)):
         raise _needs_plain(file, mention)
-    parent = mention.parent
-    beside_a_tuple = isinstance(parent, ast.BinOp) and ast.Tuple in (
-        type(parent.left),
-        type(parent.right),
-    )
+    sides = (mention.parent.left, mention.parent.right) if type(mention.parent) is ast.BinOp else ()
+    beside_a_tuple = any(isinstance(side, ast.Tuple) for side in sides)
     copy = rewrite.pass_to(file.source, mention.node, "tuple" if beside_a_tuple else "list")
     conversion.edits.append((file, copy))
 
 
-def _needs_plain(file: File, mention: syntax.Mention) -> NotConvertibleError:
-    return NotConvertibleError(
-        f"line {mention.node.lineno} of {file.path.name} needs a plain container"
-    )
+def _needs_plain(file: File, mention: syntax.Mention) -> NoFixError:
+    return NoFixError(f"line {mention.node.lineno} of {file.path.name} needs a plain container")

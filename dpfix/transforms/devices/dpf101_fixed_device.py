@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from dpfix.transforms.devices.redirecting import stale_moves
+from dpfix.transforms.devices.redirecting import report_moves
 from dpfix.transforms.diagnostic import Diagnostic
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target
@@ -11,7 +11,7 @@ CODE = "DPF101"
 
 
 def check(target: Target) -> Iterator[Diagnostic]:
-    return stale_moves(
+    return report_moves(
         target, CODE, fixed=True, problem="names one GPU, but each replica runs on its own"
     )
 

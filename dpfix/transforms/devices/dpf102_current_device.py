@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from dpfix.transforms.devices.redirecting import stale_moves
+from dpfix.transforms.devices.redirecting import report_moves
 from dpfix.transforms.diagnostic import Diagnostic
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target
@@ -11,7 +11,7 @@ CODE = "DPF102"
 
 
 def check(target: Target) -> Iterator[Diagnostic]:
-    return stale_moves(
+    return report_moves(
         target, CODE, fixed=False, problem="picks a device without asking where the module is"
     )
 
@@ -28,8 +28,8 @@ RULE = Rule(
         "it an index."
     ),
     fix_safety=(
-        "Safe, under the same conditions as DPF101. A helper with no tensor of its own gets a "
-        "`device` parameter, and a CUDA type becomes a factory with `dtype=` and `device=`."
+        "Safe, under the same conditions as DPF101. The result of a helper with no tensor of its "
+        "own is moved by its caller, and a CUDA type becomes a factory with `dtype=` and `device=`."
     ),
     before="""\
 class Net(nn.Module):

@@ -13,6 +13,7 @@ from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target, quoted
 
 CODE = "DPF103"
+_NEEDED_ON_THE_CPU = "A caller uses the result on the CPU, and will have to move it back."
 
 
 def check(target: Target) -> Iterator[Diagnostic]:
@@ -20,11 +21,7 @@ def check(target: Target) -> Iterator[Diagnostic]:
         if stray.is_only_returned and not _reaches_gather(target, stray):
             continue
         caller = _caller_that_needs_the_cpu(target, stray) if stray.is_only_returned else None
-        plan = strays.plan_for(target, stray)
-        risk = (
-            "A caller uses the result on the CPU, and will have to move it back." if caller else ""
-        )
-        if located := strays.locate(target, stray, plan, "unsafe" if caller else "safe", risk):
+        if located := strays.locate(target, stray, _NEEDED_ON_THE_CPU if caller else ""):
             site, fix = located
             state = (
                 "is sent to the CPU" if stray.origins[0].kind == "sent" else "is made on the CPU"
@@ -45,7 +42,7 @@ def check(target: Target) -> Iterator[Diagnostic]:
 
 
 def _reaches_gather(target: Target, stray: Stray) -> bool:
-    """A child's result is its parent's to move."""
+    """Whether an outermost module returns the stray. A child's result is its parent's to move."""
     if stray.origins[0].kind == "sent":
         return False
     returning = [
@@ -58,7 +55,7 @@ def _reaches_gather(target: Target, stray: Stray) -> bool:
 
 
 def _is_a_converter(target: Target, path: Summary) -> bool:
-    """A module with no weights that turns host data, such as an image, into a tensor."""
+    """Whether a module has no weights, and turns host data such as an image into a tensor."""
     arguments = path.facts.arguments.values()
     takes_an_image = bool(
         path.entry.mentions("Image", "to_tensor", "is_pil_image", "_is_pil_image")

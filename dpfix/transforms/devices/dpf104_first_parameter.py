@@ -17,10 +17,10 @@ from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target, call_chain, once_per_node, quoted
 
 CODE = "DPF104"
-
-
 _OTHER_TYPES = ("double", "half", "bfloat16", "long", "float64", "float16", "int64")
 _PLACEMENT = torch_api.NEW | {"device", "dtype", "is_cuda", "get_device"}
+_MAY_DIFFER = "It may differ from the first parameter."
+_NAME_A_WEIGHT = "Take the device from an input, or name one of the module's weights."
 
 
 def check(target: Target) -> Iterator[Diagnostic]:
@@ -58,9 +58,7 @@ def _first_parameters(target: Target) -> Iterator[Diagnostic]:
             f"{quoted(site)} finds nothing, because a replica has no parameters of its own",
             related=call_chain(site),
             fix=fix,
-            advice=""
-            if fix
-            else "Take the device from an input, or name one of the module's weights.",
+            advice="" if fix else _NAME_A_WEIGHT,
         )
 
 
@@ -68,15 +66,11 @@ def _fix(
     target: Target, group: list[tuple[Site, Module]], parents: tuple[ast.AST, ...]
 ) -> Fix | None:
     site, module = group[0]
-    calls = syntax.calls_in(site.node, "parameters")
-    if (
-        len(calls) != 1
-        or not isinstance(calls[0].func, ast.Attribute)
-        or calls[0].args
-        or calls[0].keywords
-    ):
-        return None
-    owner = ast.unparse(calls[0].func.value)
+    match syntax.calls_in(site.node, "parameters"):
+        case [ast.Call(ast.Attribute(receiver), [], [])]:
+            owner = ast.unparse(receiver)
+        case _:
+            return None
 
     def is_a_parameter(code: str, weight: Weight) -> bool:
         return weight.is_parameter and code.startswith((f"{owner}.", f"{owner}["))
@@ -97,13 +91,12 @@ def _fix(
     assert isinstance(site.node, ast.expr)
     use = syntax.Mention(target.source, site.node, parents)
     safe = _only_asks_for_placement(target, use) and not mixes_types
-    note = f"Use `{anchor}`." + ("" if safe else " It may differ from the first parameter.")
     edits = rewrite.replace(target.source, site.node, anchor)
-    return Fix("safe" if safe else "unsafe", note, tuple(edits))
+    return Fix.of(f"Use `{anchor}`.", edits, "" if safe else _MAY_DIFFER)
 
 
 def _any_weight(target: Target, group: list[tuple[Site, Module]], owner: str) -> Fix | None:
-    """For subclasses that share no weight's name. A replica still lists its own layers."""
+    """Search `modules()`, which works in a replica, if subclasses share no weight's name."""
     site = group[0][0]
     built = [module for _, module in group if target.program.has_state(module)]
     layers = ({getattr(part, "layer", "") for part in contents(target.program, m)} for m in built)
@@ -111,8 +104,8 @@ def _any_weight(target: Target, group: list[tuple[Site, Module]], owner: str) ->
         return None
     linear, imports = spelling.spell(site, "torch.nn.Linear")
     code = f"next(m.weight for m in {owner}.modules() if isinstance(m, {linear}))"
-    note = "Use the first linear layer's weight. It may differ from the first parameter."
-    return Fix("unsafe", note, (*imports, *rewrite.replace(target.source, site.node, code)))
+    edits = imports + rewrite.replace(target.source, site.node, code)
+    return Fix.of("Use the first linear layer's weight.", edits, _MAY_DIFFER)
 
 
 def _may_mix_types(target: Target, module: Module) -> bool:
@@ -125,7 +118,7 @@ def _may_mix_types(target: Target, module: Module) -> bool:
 
 
 def _first_child(target: Target, module: Module) -> str:
-    """The attribute that the first parameter is in. A module's own come before its children's."""
+    """Name the attribute that holds the first parameter. Own ones precede the children's."""
     attributes = (module.attributes or {}).values()
     own = [a for a in attributes if getattr(a.value, "tag", "") == "parameter"]
     children = (
@@ -138,7 +131,7 @@ def _first_child(target: Target, module: Module) -> str:
 
 
 def _only_asks_for_placement(target: Target, use: syntax.Mention, is_alias: bool = False) -> bool:
-    """Any weight will do where only its device and type are read."""
+    """Whether only its device and type are read, so that any weight will do."""
     while getattr(use.parent, "attr", "") in ("data", "detach") or use.call:
         use = use.outward()
     parent = use.parent

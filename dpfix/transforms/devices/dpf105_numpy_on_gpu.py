@@ -26,22 +26,18 @@ def check(target: Target) -> Iterable[Diagnostic]:
         for site, tensor in summary.facts.receivers(Tensor, Happening.HOST_USE)
         if target.holds(site)
         and is_sure_tensor(tensor, site)
-        and not _has_a_gpu_sibling(target, summary.facts, site)
+        and not _is_guarded(target, summary.facts, site)
     )
 
 
-def _has_a_gpu_sibling(target: Target, facts: Facts, site: Site) -> bool:
-    """The code already asks where the tensor is, or whether it is one."""
-    asks_kind = not _is_a_receiver(target, site)
+def _is_guarded(target: Target, facts: Facts, site: Site) -> bool:
+    """Whether the code already asks where the tensor is, or whether it is one."""
+    asks_kind = not isinstance(syntax.parents_of(target.source, site.node)[-1], ast.Attribute)
     return any(
         (asks_for_cuda(facts, test) and known_outcome(facts, test) != result)
         or (asks_kind and syntax.calls_in(test, *_ASKS_KIND))
         for test, result in simple_tests(site.branch)
     )
-
-
-def _is_a_receiver(target: Target, site: Site) -> bool:
-    return isinstance(syntax.parents_of(target.source, site.node)[-1], ast.Attribute)
 
 
 def _report(target: Target, site: Site) -> Diagnostic:
@@ -52,7 +48,7 @@ def _report(target: Target, site: Site) -> Diagnostic:
         site,
         f"{quoted(site)} is on the replica's GPU, where NumPy cannot read it",
         related=call_chain(site),
-        fix=Fix("safe", "Copy it to the CPU first.", tuple(edits)),
+        fix=Fix.of("Copy it to the CPU first.", edits),
     )
 
 

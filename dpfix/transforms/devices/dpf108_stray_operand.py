@@ -28,7 +28,7 @@ def check(target: Target) -> Iterable[Diagnostic]:
 
 
 def _move(site: Site, node: ast.expr, device: str) -> list[Edit]:
-    """With other options, an operand may be whatever else its operation takes."""
+    """Move an operand, with a guard if its operation also takes None or a number."""
     source = site.file.source
     parents = syntax.parents_of(source, node)
     holder = parents[-2] if isinstance(parents[-1], ast.keyword) else parents[-1]

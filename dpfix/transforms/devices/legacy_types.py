@@ -1,4 +1,4 @@
-"""`torch.cuda.FloatTensor(...)` and `.type(torch.FloatTensor)` name a device and a dtype."""
+"""Rewrites `torch.cuda.FloatTensor(...)` and `.type(torch.FloatTensor)`, which name a device."""
 
 import ast
 from collections.abc import Iterable
@@ -28,7 +28,7 @@ _CONSTRUCTORS = [f"torch.cuda.{kind}" for kind in _DTYPES]
 
 
 def on_device(runs: Iterable[Facts], site: Site, device: str) -> list[Edit] | None:
-    """Keeps the dtype of the call at `site`, and gives it a device. None if either is unclear."""
+    """Give the call at `site` a device, and keep its dtype. Return None if either is unclear."""
     calls = [
         call
         for facts in runs
@@ -47,12 +47,13 @@ def _convert(call: Event, device: str) -> list[Edit] | None:
     dtype = _DTYPES.get(legacy_type(call.arguments.first).rpartition(".")[2])
     if not (dtype and len(node.args) == 1 and not node.keywords):
         return None
-    assert isinstance(node.func, ast.Attribute) and type(call.receiver) is Tensor
-    start, end = source.span(node.func)[1] - len("type"), source.span(node)[1]
+    assert type(call.receiver) is Tensor
     if is_on_the_replica(call.receiver):
-        return [Edit(start, end, "byte()" if dtype == "uint8" else f"{dtype}()")]
+        return rewrite.replace_method_call(
+            source, node, f"{'byte' if dtype == 'uint8' else dtype}()"
+        )
     name, imports = spelling.spell(call.site, f"torch.{dtype}")
-    return [*imports, Edit(start, end, f"to({device}, {name})")]
+    return imports + rewrite.replace_method_call(source, node, f"to({device}, {name})")
 
 
 def _allocate(call: Event, device: str) -> list[Edit] | None:
@@ -65,7 +66,7 @@ def _allocate(call: Event, device: str) -> list[Edit] | None:
     if type(data) is Items and data.kind == "list" and len(node.args) == 1:
         factory = "tensor"
     elif filling and _fills_with_zeros(filling):
-        factory, edits = "zeros", [Edit(source.span(node)[1], source.span(filling)[1], "")]
+        factory, edits = "zeros", rewrite.remove_suffix(source, node, filling)
     elif _takes_sizes(node, data, is_overwritten=_is_overwritten(use, filling)):
         factory = "empty"
     elif type(data) is Plain:  # An array, or NumPy's kind of number.
@@ -94,7 +95,7 @@ def _is_overwritten(use: syntax.Mention, filling: ast.Call | None) -> bool:
 
 
 def _takes_sizes(node: ast.Call, first: Value, *, is_overwritten: bool) -> bool:
-    """One argument may be data instead, but not for a tensor whose values are never read."""
+    """Whether a constructor is given sizes. One argument may be data, unless it is overwritten."""
     if len(node.args) > 1 or isinstance(node.args[0], ast.Starred):
         return True
     if type(first) is Plain:

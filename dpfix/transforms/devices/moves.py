@@ -11,11 +11,11 @@ from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.devices.anchors import Context, context_of, is_sure_tensor
 from dpfix.analysis.queries.modules.uses import is_shared_helper, may_be_reassigned
-from dpfix.transforms.devices import legacy_types
+from dpfix.transforms.devices import anchoring, legacy_types
+from dpfix.transforms.devices.anchoring import Anchor
 from dpfix.transforms.devices.operands import Movable, can_move, move_operands, operand_guard
-from dpfix.transforms.edits import anchoring, rewrite
-from dpfix.transforms.edits.anchoring import Anchor
-from dpfix.transforms.edits.plan import Plan
+from dpfix.transforms.devices.plan import Plan
+from dpfix.transforms.edits import rewrite
 
 _KEEP_THE_DEVICE = (torch_api.CASTS | torch_api.RESHAPES) - torch_api.SHARED_WITH_NUMPY
 
@@ -27,7 +27,7 @@ def _anchor(
 
 
 def at_creation(program: Program, origins: list[Origin], runs: list[Facts]) -> Plan | None:
-    """Creates the tensor on the right device, or moves it at once. `origins` are one node's."""
+    """Create the tensor on the right device, or move it at once. `origins` are one node's."""
     first = origins[0]
     function, source = first.site.function, first.site.file.source
     if any(o.host_uses or o.kind == "sent" or o.end is not first.end for o in origins):
@@ -55,7 +55,7 @@ def at_creation(program: Program, origins: list[Origin], runs: list[Facts]) -> P
 
 
 def at_reads(program: Program, reads: list[Origin]) -> Plan | None:
-    """Moves an attribute wherever forward reads it for an operation that fails."""
+    """Move an attribute wherever forward reads it for an operation that fails."""
     by_node: dict[ast.AST, list[Origin]] = defaultdict(list)
     for read in reads:
         by_node[read.site.node].append(read)
@@ -76,7 +76,7 @@ def at_reads(program: Program, reads: list[Origin]) -> Plan | None:
 
 
 def at_exits(program: Program, origins: list[Origin]) -> Plan | None:
-    """Moves a helper's result in its caller."""
+    """Move a helper's result in its caller."""
     calls: dict[ast.AST, list[Context]] = defaultdict(list)
     for origin in origins:
         if not origin.meetings:
@@ -102,7 +102,7 @@ def at_exits(program: Program, origins: list[Origin]) -> Plan | None:
 
 
 def at_uses(program: Program, origins: list[Origin], *, partly: bool = False) -> Plan | None:
-    """Moves the operand of each failing operation. Where the code worked, that changes nothing.
+    """Move the operand of each failing operation. Where the code worked, that changes nothing.
 
     With `partly`, an operation that cannot be mended is left for a later finding.
     """
@@ -143,7 +143,7 @@ def _may_be_replaced(program: Program, origins: list[Origin]) -> bool:
 
 
 def _place_to_move(program: Program, origin: Origin, meeting: Meeting) -> Meeting | None:
-    """The operation itself, or the call that hands its operand to a helper."""
+    """Pick the operation itself, or the call that hands its operand to a helper."""
     if meeting.kind == "written":
         return meeting if _can_swap(origin, meeting) else None
     entry = meeting.entry
@@ -170,16 +170,15 @@ def _can_swap(origin: Origin, meeting: Meeting) -> bool:
 
 
 def _is_parameter(site: Site) -> bool:
-    names = {node.id for node in ast.walk(site.node) if isinstance(node, ast.Name)} - {
-        "self",
-        "torch",
-    }
-    return bool(site.function and names and names <= {p.arg for p in site.function.parameters})
+    """Whether an expression is computed from its function's parameters alone."""
+    names = {n.id for n in ast.walk(site.node) if isinstance(n, ast.Name)} - {"self", "torch"}
+    return bool(site.function and names and names <= site.function.parameter_set)
 
 
 def _operand(
     program: Program, meetings: list[Meeting], is_doubtful: bool = False
 ) -> Movable | None:
+    """Choose the anchor and the guard for one operand. Return None if it cannot be moved."""
     site, kinds = meetings[0].operand, {meeting.kind for meeting in meetings}
     contexts = [context_of(m.operand, [m]) for m in meetings]
     partner, proved = _partner(meetings), anchoring.proved(program, contexts)
@@ -205,7 +204,7 @@ def _operand(
 
 
 def _partner(meetings: list[Meeting]) -> Anchor | None:
-    """The device of a tensor in the same operation."""
+    """Anchor on another tensor in the same operation."""
     site, found = meetings[0].operand, []
     takes_only_tensors = all(meeting.kind == "tensor" for meeting in meetings)
     for node, _ in meetings[0].partners:
@@ -229,7 +228,7 @@ def _partner(meetings: list[Meeting]) -> Anchor | None:
 
 
 def _receiver_on_same_device(node: ast.expr, site: Site) -> str | None:
-    """`lengths` in `lengths.float().unsqueeze(1)`."""
+    """Return `lengths` for `lengths.float().unsqueeze(1)`."""
     while isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
         if node.func.attr not in _KEEP_THE_DEVICE:
             return None

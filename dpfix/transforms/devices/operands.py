@@ -2,6 +2,8 @@
 
 import ast
 from dataclasses import dataclass
+from keyword import iskeyword
+from typing import Literal
 
 from dpfix.analysis.domain.conditions import simple_tests
 from dpfix.analysis.domain.values import Items, Site, Tensor, Value
@@ -9,12 +11,18 @@ from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.devices.anchors import is_sure_tensor
 from dpfix.source.edits import Edit
-from dpfix.transforms.devices import distributions, rebinding
-from dpfix.transforms.devices.rebinding import Guard
-from dpfix.transforms.edits import rewrite, spelling
-from dpfix.transforms.edits.anchoring import Anchor
-from dpfix.transforms.edits.plan import Plan
+from dpfix.transforms.devices import distributions
+from dpfix.transforms.devices.anchoring import Anchor
+from dpfix.transforms.devices.plan import Plan
+from dpfix.transforms.edits import members, rewrite, signatures, spelling
 
+Guard = Literal["", "none", "other"]
+"""What else a value may be than a tensor."""
+
+_MAY_SKIP_A_PART = (
+    *(ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp),
+    *(ast.Lambda, ast.IfExp, ast.BoolOp),
+)
 _BIND_TIGHTER = (
     *(ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp),
     *(ast.Attribute, ast.Subscript, ast.Starred, ast.comprehension, ast.FormattedValue),
@@ -31,11 +39,11 @@ class Movable:
     anchor: Anchor
     guard: Guard = ""
     is_written: bool = False
-    """The operation changes it in place, so a moved copy has to take its name."""
+    """Whether the operation changes it in place, so that a moved copy has to take its name."""
 
 
 def operand_guard(values: list[tuple[Value, Site]], is_doubtful: bool) -> Guard:
-    """What an operand may be instead of a tensor."""
+    """Return what an operand may be instead of a tensor."""
     kinds = {"other"} if is_doubtful else set()
     for value, site in values:
         if type(value) is Tensor:
@@ -47,9 +55,9 @@ def operand_guard(values: list[tuple[Value, Site]], is_doubtful: bool) -> Guard:
 
 
 def _is_not_none(site: Site) -> bool:
-    """It has been tested, or the statement would fail on None anyway."""
+    """Whether it has been tested, or the statement would fail on None anyway."""
     parents = syntax.parents_of(site.file.source, site.node)
-    statement = rebinding.statement_of(site)
+    statement = _statement_of(site)
     is_looked_into = any(
         isinstance(node, ast.Attribute | ast.Subscript) and syntax.same_code(node.value, site.node)
         for node in (
@@ -66,20 +74,20 @@ def _is_not_none(site: Site) -> bool:
 
 
 def _is_unconditional(statement: ast.stmt) -> bool:
-    return not any(isinstance(node, rebinding.MAY_SKIP_A_PART) for node in ast.walk(statement))
+    return not any(isinstance(node, _MAY_SKIP_A_PART) for node in ast.walk(statement))
 
 
 def can_move(operand: Movable) -> bool:
     if operand.is_written and isinstance(operand.site.node, ast.Name):
         is_sure = all(is_sure_tensor(value, operand.site) for value in operand.values)
-        return is_sure and rebinding.statement_of(operand.site) is not None
+        return is_sure and _statement_of(operand.site) is not None
     return _in_line(operand) is not None
 
 
 def move_operands(
     note: str, operands: list[Movable], *, keeps_the_original: bool = False
 ) -> Plan | None:
-    """`keeps_the_original` says that later code may need a variable where it is now."""
+    """Plan the moves. With `keeps_the_original`, no variable is rebound to its moved copy."""
     plan, done = Plan(note), set[ast.AST]()
     in_order = sorted(operands, key=lambda o: (o.site.node.lineno, o.site.node.col_offset))
     edits: dict[ast.AST, list[Edit] | None] = {}
@@ -98,7 +106,7 @@ def move_operands(
 
 
 def _variable_behind(operand: Movable) -> Movable:
-    """`table` for `table[:n].unsqueeze(0)`. A lookup stays, as it may pick few rows of many."""
+    """Return `table` for `table[:n].unsqueeze(0)`. A lookup stays, as it may pick few rows."""
     node = operand.site.node
     while True:
         if isinstance(node, ast.Subscript) and _is_a_range(node.slice):
@@ -121,29 +129,36 @@ def _is_a_range(index: ast.expr) -> bool:
 def _once(
     first: Movable, operands: list[Movable], keeps_the_original: bool
 ) -> tuple[list[Edit], list[Movable]] | None:
-    """A move on a line of its own, and the operands that it serves. None if that gains nothing."""
+    """Return a move on a line of its own and the operands that it serves, if it is worth it."""
     site, node, function = first.site, first.site.node, first.site.function
-    statement = rebinding.statement_of(site) if _are_tensors(first) else None
+    statement = _statement_of(site) if _are_tensors(first) else None
     if statement is None or function is None or not isinstance(node, ast.Name | ast.Attribute):
         return None
-    later = [other for other in operands if rebinding.reaches(site, statement, other.site)]
+    # Every way to the rest of the block passes the new line.
+    end = members.block_of(site.file.source, statement)[-1].end_lineno or 0
+    later = [
+        other
+        for other in operands
+        if other.site.function is function and statement.lineno <= other.site.node.lineno <= end
+    ]
     if isinstance(node, ast.Name) and node.id in function.local_names:
         # What the moved variable then meets is the next pass's to mend.
         served = [other for other in later if _reads(other, node.id, first.values[0])]
         if first.is_written or (not keeps_the_original and (first.guard or len(served) > 1)):
-            edits = rebinding.rebind(site, statement, node.id, first.anchor.device, first.guard)
-            return edits, served
+            return _rebind(first, statement, node.id, first.guard), served
         return None
     served = [other for other in later if syntax.same_code(other.site.node, node)]
     guard = max(other.guard for other in served)
-    name = rebinding.free_name(function, syntax.last_name(node))
+    name = syntax.last_name(node).strip("_")
+    is_free = name.isidentifier() and not iskeyword(name)
+    is_free = is_free and signatures.free_name(function, name) == name
     uses = function.mentions(syntax.last_name(node))
     is_stored = any(use.is_store and use.node.lineno >= statement.lineno for use in uses)
-    if not name or is_stored or not syntax.is_pure(node) or first.is_written:
+    if not is_free or is_stored or not syntax.is_pure(node) or first.is_written:
         return None
     if not guard and len(served) < _READS_WORTH_A_LOCAL:
         return None
-    edits = rebinding.rebind(site, statement, name, first.anchor.device, guard)
+    edits = _rebind(first, statement, name, guard)
     for other in served:
         edits += rewrite.replace(site.file.source, other.site.node, name)
     return edits, served
@@ -162,6 +177,7 @@ def _are_tensors(operand: Movable) -> bool:
 
 
 def _in_line(operand: Movable) -> list[Edit] | None:
+    """Move an operand within its own expression."""
     site, device, first = operand.site, operand.anchor.device, operand.values[0]
     node, source = site.node, site.file.source
     if not isinstance(node, ast.expr) or isinstance(node, ast.Starred):
@@ -176,11 +192,8 @@ def _in_line(operand: Movable) -> list[Edit] | None:
         return rewrite.append(source, node, f".to({device})")
     if not syntax.is_pure(node):
         return None
-    text, imports = source.segment(node), list[Edit]()
-    test = f"{text} is not None"
-    if operand.guard == "other":
-        is_tensor, imports = spelling.spell(site, "torch.is_tensor")
-        test = f"{is_tensor}({text})"
+    text = source.segment(node)
+    test, imports = _test_for(site, text, operand.guard)
     otherwise = text if operand.guard == "other" else "None"
     is_whole = not isinstance(syntax.parents_of(source, node)[-1], _BIND_TIGHTER)
     closing = f".to({device}) if {test} else {otherwise}" + ")" * (not is_whole)
@@ -188,7 +201,7 @@ def _in_line(operand: Movable) -> list[Edit] | None:
 
 
 def _move_each(operand: Movable, node: ast.expr) -> list[Edit] | None:
-    """A flat tuple or list of tensors, such as an LSTM's state."""
+    """Move each member of a flat tuple or list of tensors, such as an LSTM's state."""
     site, device = operand.site, operand.anchor.device
     containers = [value for value in operand.values if type(value) is Items]
     kinds = {items.kind for items in containers}
@@ -205,3 +218,34 @@ def _move_each(operand: Movable, node: ast.expr) -> list[Edit] | None:
     return rewrite.surround(
         site.file.source, node, f"{opening}{name}.to({device}) for {name} in ", closing
     )
+
+
+def _statement_of(site: Site) -> ast.stmt | None:
+    """Return the statement that always evaluates a site, if a line can be put before it."""
+    parents = syntax.parents_of(site.file.source, site.node)
+    statement = syntax.statement_among(parents)
+    if any(isinstance(p, _MAY_SKIP_A_PART) for p in parents[parents.index(statement) :]):
+        return None
+    is_simple = isinstance(statement, ast.Expr | ast.Assign | ast.AugAssign | ast.Return)
+    return statement if is_simple and rewrite.stands_alone(site.file.source, statement) else None
+
+
+def _rebind(operand: Movable, statement: ast.stmt, name: str, guard: Guard) -> list[Edit]:
+    """Insert `name = operand.to(device)` before a statement."""
+    site, source, device = operand.site, operand.site.file.source, operand.anchor.device
+    value = source.segment(site.node)
+    if not guard:
+        return rewrite.insert_before(source, statement, f"{name} = {value}.to({device})")
+    test, imports = _test_for(site, name, guard)
+    step = rewrite.indentation_step(source, statement)
+    lines = [f"{name} = {value}"] if name != value else []
+    lines += [f"if {test}:", f"{step}{name} = {name}.to({device})"]
+    return imports + rewrite.insert_before(source, statement, *lines)
+
+
+def _test_for(site: Site, code: str, guard: Guard) -> tuple[str, list[Edit]]:
+    """Return the test that a guarded value is a tensor, and any import that it needs."""
+    if guard == "none":
+        return f"{code} is not None", []
+    is_tensor, imports = spelling.spell(site, "torch.is_tensor")
+    return f"{is_tensor}({code})", imports

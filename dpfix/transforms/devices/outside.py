@@ -2,21 +2,19 @@
 
 from dpfix.analysis.queries.devices.outside import OutsideMixing
 from dpfix.transforms.devices import moves
-from dpfix.transforms.diagnostic import Diagnostic
-from dpfix.transforms.edits.plan import Plan
+from dpfix.transforms.devices.plan import Plan
+from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.target import Target, quoted
 
 
 def report(target: Target, code: str, mixing: OutsideMixing, partner: str) -> Diagnostic:
-    """`partner` describes the tensor that it meets."""
+    """Make the diagnostic. `partner` describes the tensor that the CPU tensor meets."""
     origins, site = mixing.origins, mixing.origins[0].site
     plan = _plan(target, mixing)
     fix = None
     if plan and plan.files == {target.file}:
-        steps = ((step.file, edits) for step, edits in plan.steps)
-        fix = target.fix(
-            "unsafe" if plan.risk else "safe", f"{plan.note} {plan.risk}".strip(), steps
-        )
+        edits = dict.fromkeys(edit for _, step in plan.steps for edit in step)
+        fix = Fix.of(plan.note, edits, plan.risk)
     meetings = [meeting for origin in origins for meeting in origin.meetings]
     state = "stays" if origins[0].kind == "held" else "is made"
     return target.report(

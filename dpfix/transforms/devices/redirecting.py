@@ -15,13 +15,13 @@ from dpfix.analysis.queries.modules.callers import call_without_moving
 from dpfix.analysis.queries.modules.uses import attribute_uses, is_shared_helper
 from dpfix.analysis.runs.starts import Summary
 from dpfix.source.edits import Edit
-from dpfix.transforms.devices import legacy_types
-from dpfix.transforms.devices.device_parameter import pass_the_device
+from dpfix.transforms.devices import anchoring, legacy_types
 from dpfix.transforms.diagnostic import Diagnostic, Fix
-from dpfix.transforms.edits import anchoring, rewrite
+from dpfix.transforms.edits import rewrite
 from dpfix.transforms.target import Target, call_chain, once_per_node, quoted
 
 Sighting = tuple[Summary, Move]
+"""A move, and the forward path on which it was seen."""
 
 _NO_ANCHOR = (
     "No tensor or weight here is certainly on the replica's device. Pass one in and use its "
@@ -29,8 +29,8 @@ _NO_ANCHOR = (
 )
 
 
-def stale_moves(target: Target, code: str, *, fixed: bool, problem: str) -> Iterator[Diagnostic]:
-    """Reports the moves to a device with a `fixed` index, or all the others."""
+def report_moves(target: Target, code: str, *, fixed: bool, problem: str) -> Iterator[Diagnostic]:
+    """Report the moves to a device with a `fixed` index, or all the others."""
     groups = _by_node(target.forward_paths)
     found: list[Diagnostic] = []
     for sightings in groups.values():
@@ -39,9 +39,8 @@ def stale_moves(target: Target, code: str, *, fixed: bool, problem: str) -> Iter
         is_fixed = any(m.device.place is Place.FIXED for _, m in sightings)
         if is_fixed == fixed and any(target.holds(site) for site in sites):
             if not target.holds(move.site):
-                everywhere = _by_node(target.program.forward_paths(move.site.file)).get(
-                    move.site.node, []
-                )
+                paths = target.program.forward_paths(move.site.file)
+                everywhere = _by_node(paths)[move.site.node]
                 sightings = everywhere + [s for s in sightings if s not in everywhere]
             found += _report(target, code, sightings, problem)
     yield from once_per_node(found)
@@ -61,9 +60,8 @@ def _report(
 ) -> Iterator[Diagnostic]:
     program, moves = target.program, [move for _, move in sightings]
     first = moves[0]
-    source = next(
-        (move for move in moves if move.device.place is Place.FIXED), first
-    ).device.defined
+    fixed = (move for move in moves if move.device.place is Place.FIXED)
+    source = next(fixed, first).device.defined
 
     def diagnostic(site: Site, fix: Fix | None) -> Diagnostic:
         related = [
@@ -98,27 +96,18 @@ def _report(
     for node, sites in calls.items():
         assert isinstance(node, ast.Call)
         if target.holds(sites[0]):
-            yield diagnostic(sites[0], _at_the_call(program, sightings, node, sites))
+            yield diagnostic(sites[0], _at_the_call(program, node, sites))
     if stuck and target.holds(first.site):
         yield diagnostic(first.site, _in_place(program, sightings, unsafe=True))
 
 
-def _at_the_call(
-    program: Program, sightings: list[Sighting], call: ast.Call, sites: list[Site]
-) -> Fix | None:
-    """For a helper with no anchor of its own."""
+def _at_the_call(program: Program, call: ast.Call, sites: list[Site]) -> Fix | None:
+    """Move the result of a helper that has no anchor of its own."""
     anchor = anchoring.proved(program, [Context(site) for site in sites])
     if anchor is None:
         return None
-    path, first = sightings[0]
-    moves = [move for move in path.facts.moves if move.site.function is first.site.function]
-    if all(map(_moves_a_tensor, moves)) and (
-        edits := pass_the_device(program, moves, sites[0], anchor.device)
-    ):
-        return Fix("safe", f"Pass `{anchor.device}` to the helper.", (*edits, *anchor.definition))
     edits = rewrite.append(sites[0].file.source, call, f".to({anchor.device})")
-    note = f"Move the helper's result to `{anchor.device}`."
-    return Fix("safe", note, (*edits, *anchor.definition))
+    return Fix.of(f"Move the helper's result to `{anchor.device}`.", (*edits, *anchor.definition))
 
 
 def _can_move_result(program: Program, move: Move, site: Site, value: object) -> bool:
@@ -129,7 +118,7 @@ def _can_move_result(program: Program, move: Move, site: Site, value: object) ->
 
 
 def _subject(move: Move) -> Site:
-    """The part of the code that a message quotes."""
+    """Return the part of a move that a message quotes."""
     if move.device_node is not None:
         return move.site.at(move.device_node)
     node = move.site.node
@@ -142,6 +131,7 @@ def _subject(move: Move) -> Site:
 
 
 def _in_place(program: Program, sightings: list[Sighting], unsafe: bool = False) -> Fix | None:
+    """Change the device in the move itself. A fix with a risk is made only if `unsafe`."""
     moves = [move for _, move in sightings]
     function = moves[0].site.function
     if function is None or any(move.inspected for move in moves):
@@ -167,8 +157,7 @@ def _in_place(program: Program, sightings: list[Sighting], unsafe: bool = False)
         risk = "Nothing proves that this is the model's device."
     if risk and not unsafe:
         return None
-    note = f"Use `{anchor.device}`. {risk}".strip()
-    return Fix("unsafe" if risk else "safe", note, (*edits, *anchor.definition))
+    return Fix.of(f"Use `{anchor.device}`.", (*edits, *anchor.definition), risk)
 
 
 def _borrows_the_gpu(summary: Summary, function: Function) -> bool:
@@ -182,7 +171,7 @@ def _borrows_the_gpu(summary: Summary, function: Function) -> bool:
 
 
 def _needs_a_gpu_tensor(move: Move) -> bool:
-    """A script that stays on the CPU never gets past `if x.is_cuda`."""
+    """Whether a move is under `if x.is_cuda`, which a script on the CPU never enters."""
     return any(passed and syntax.last_name(test) == "is_cuda" for test, passed in move.site.branch)
 
 
@@ -215,7 +204,7 @@ def _redirect(sightings: list[Sighting], device: str, unsafe: bool) -> list[Edit
     source, node = move.site.file.source, move.site.node
     if move.form == "argument":
         assert move.device_node
-        return rewrite.replace(source, _definition(sightings, device) or move.device_node, device)
+        return rewrite.replace(source, move.device_node, device)
     if move.form == "allocation":
         runs = dict.fromkeys(summary.facts for summary, _ in sightings)
         return legacy_types.on_device(runs, move.site, device) or (
@@ -226,28 +215,6 @@ def _redirect(sightings: list[Sighting], device: str, unsafe: bool) -> list[Edit
     if unsafe or all(_moves_a_tensor(other) for _, other in sightings):
         return rewrite.cuda_to(source, node, device)
     return None
-
-
-def _definition(sightings: list[Sighting], device: str) -> ast.expr | None:
-    """What a local was set to, as in `device = torch.device("cuda")`, if only moves read it."""
-    path, move = sightings[0]
-    function, variable = move.site.function, move.device_node
-    if not (function and isinstance(variable, ast.Name)):
-        return None
-    uses = [use for use in function.mentions(variable.id) if not use.receiver]
-    moves = {m.device_node: m for m in reversed(path.facts.moves) if m.site.function is function}
-    if len(uses) < 2 or not all(use.node in moves for use in uses[1:]):
-        return None
-    statement, first = uses[0].parent, moves[uses[1].node]
-    if not (isinstance(statement, ast.Assign) and statement.targets == [uses[0].node]):
-        return None
-    # The anchor has to hold there as it does at the first move.
-    between = range(statement.lineno, first.site.node.lineno + 1)
-    root = device.partition(".")[0]
-    is_rebound = any(u.is_store and u.node.lineno in between for u in function.mentions(root))
-    is_tested = any(getattr(test, "lineno", 0) in between for test, _ in first.site.branch)
-    is_the_same = root in first.site.names and first.site.names[root] is move.site.names.get(root)
-    return statement.value if is_the_same and not (is_rebound or is_tested) else None
 
 
 def _moves_a_tensor(move: Move) -> bool:

@@ -11,10 +11,9 @@ from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import File
 from dpfix.analysis.queries.devices.placement import spans_devices
 from dpfix.analysis.runs.starts import Summary
-from dpfix.transforms.devices import moves
-from dpfix.transforms.diagnostic import Fix, Safety
-from dpfix.transforms.edits.plan import Plan, together
-from dpfix.transforms.state import buffers
+from dpfix.transforms.devices import buffers, moves
+from dpfix.transforms.devices.plan import Plan, together
+from dpfix.transforms.diagnostic import Fix
 from dpfix.transforms.target import Related, Target, call_chain
 
 
@@ -45,6 +44,7 @@ class Stray:
 
 
 def home_of(origin: Origin) -> Site:
+    """Return where a stray is made, or where its attribute is first given a tensor."""
     attribute = origin.attribute
     if attribute is None or not attribute.assignments:
         return origin.site
@@ -60,6 +60,8 @@ def home_of(origin: Origin) -> Site:
 
 
 def _index(program: Program, file: File) -> dict[ast.AST, Stray]:
+    """Map each home to its stray, for the forward paths that run a file's code."""
+
     def build() -> dict[ast.AST, Stray]:
         strays: dict[ast.AST, Stray] = {}
         for summary in program.forward_paths(file):
@@ -76,7 +78,7 @@ def _index(program: Program, file: File) -> dict[ast.AST, Stray]:
 
 
 def _complete(target: Target, origin: Origin) -> Stray:
-    """The stray as its own file's users see it, so that every target plans the same fix."""
+    """Return a stray with all that its home file knows, so that every target plans one fix."""
     home = home_of(origin)
     local = _index(target.program, target.file).get(home.node, Stray(home, [origin], []))
     whole = _index(target.program, home.file).get(home.node, local)
@@ -85,7 +87,7 @@ def _complete(target: Target, origin: Origin) -> Stray:
 
 
 def failing(target: Target, *, held: bool) -> Iterator[Stray]:
-    """The strays that meet a tensor of the replica's, where this file makes or uses them."""
+    """Find the strays that this file makes or uses, and that meet a tensor of the replica's."""
     if not target.forward_paths:
         return
     for stray in _index(target.program, target.file).values():
@@ -100,7 +102,7 @@ def failing(target: Target, *, held: bool) -> Iterator[Stray]:
 
 
 def _companions(target: Target, stray: Stray) -> list[Stray]:
-    """The stray, and the others that it is combined with before it meets the replica's tensors."""
+    """Return the stray, and those that it is combined with before it meets the replica's."""
     group = {stray.home.node: stray}
     queue = [stray]
     for member in queue:
@@ -128,8 +130,8 @@ def _at_source(target: Target, stray: Stray) -> Plan | None:
     return moves.at_creation(target.program, stray.origins, [path.facts for path in stray.paths])
 
 
-def plan_for(target: Target, stray: Stray) -> Plan | None:
-    """The first safe rung of the ladder, or else the first unsafe one."""
+def _best_plan(target: Target, stray: Stray) -> Plan | None:
+    """Return the first safe rung of the ladder, or else the first unsafe one."""
     risky = None
     for plan in filter(None, _ladder(target, stray)):
         if not plan.risk:
@@ -158,7 +160,7 @@ def _ladder(target: Target, stray: Stray) -> Iterator[Plan | None]:
 
 
 def _shortest(target: Target, group: list[Stray], at_source: Plan | None) -> Plan | None:
-    """One plan for all of a group, so that their moves do not pile up on the same operands."""
+    """Pick the shorter plan for a whole group, so that its moves do not pile up on one operand."""
     origins = [origin for member in group for origin in member.origins]
     origins.sort(key=lambda origin: (origin.site.node.lineno, origin.site.node.col_offset))
     at_uses = moves.at_uses(target.program, origins)
@@ -174,7 +176,7 @@ def _shortest(target: Target, group: list[Stray], at_source: Plan | None) -> Pla
 
 
 def _may_be_indexed_on_the_gpu(origin: Origin) -> bool:
-    """`self.table[t]`, where the argument `t` may be a tensor. A later move would come too late."""
+    """Whether it is `self.table[t]`, where `t` may be a tensor. A later move would be too late."""
     site = origin.site
     parent = syntax.parents_of(site.file.source, site.node)[-1]
     if not (isinstance(parent, ast.Subscript) and parent.value is site.node):
@@ -183,10 +185,9 @@ def _may_be_indexed_on_the_gpu(origin: Origin) -> bool:
     return any(type(i) is Tensor and i.subject and not i.subject.is_number for i in indices)
 
 
-def locate(
-    target: Target, stray: Stray, plan: Plan | None, safety: Safety = "safe", risk: str = ""
-) -> tuple[Site, Fix | None] | None:
-    """Where this file reports the stray, which is where it is edited, and its share of the fix."""
+def locate(target: Target, stray: Stray, risk: str) -> tuple[Site, Fix | None] | None:
+    """Return where to report a stray, and this file's share of its fix. None if another does."""
+    plan = _best_plan(target, stray)
     if plan is None:
         return (stray.home, None) if target.holds(stray.home) else None
     own = [(site, edits) for site, edits in plan.steps if target.holds(site)]
@@ -196,5 +197,5 @@ def locate(
     is_whole = plan.is_atomic or plan.handed_over_at
     steps = ((site.file, edits) for site, edits in (plan.steps if is_whole else own))
     note = " ".join(filter(None, (plan.note, plan.risk, risk)))
-    fix = target.fix("unsafe" if plan.risk else safety, note, steps)
+    fix = target.fix("unsafe" if plan.risk or risk else "safe", note, steps)
     return stray.home if target.holds(stray.home) else place, fix

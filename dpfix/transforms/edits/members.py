@@ -1,7 +1,6 @@
 """Edits to a class: new methods and properties, and statements taken out of its constructor."""
 
 import ast
-from collections.abc import Iterable
 
 from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.program import Program
@@ -15,7 +14,7 @@ from dpfix.transforms.edits import rewrite
 
 
 def free_name(program: Program, cls: Class, *wanted: str) -> str | None:
-    """The first of these names that the class's instances do not have yet."""
+    """Return the first of these names that the class's instances do not have yet."""
     lineage = program.lineage(cls)
     for name in wanted:
         is_taken = name in program.attributes(cls) or name in torch_api.MODULE_ATTRIBUTES
@@ -38,7 +37,7 @@ def can_define(program: Program, cls: Class, name: str) -> bool:
 
 
 def overriding(program: Program, cls: Class, name: str) -> Class | None:
-    """A subclass, or a class that one mixes in, which has a member of this name."""
+    """Find a subclass, or a mixin of one, that has a member of this name."""
     inherited = program.lineage(cls).classes
     others = (c for sub in subclasses(program, cls) for c in program.lineage(sub).classes)
     return next((c for c in others if c not in inherited and name in c.methods | c.constants), None)
@@ -52,7 +51,7 @@ def indent_step(method: Function) -> str:
 
 
 def add_after(method: Function, head: list[str], body: list[str]) -> list[Edit]:
-    """A new method below another. An item of `body` may have further lines, already indented."""
+    """Add a method below another. An item of `body` may have further lines, already indented."""
     assert isinstance(method.node, ast.FunctionDef)
     source, step = method.file.source, indent_step(method)
     outer = rewrite.indentation(source, method.node)
@@ -71,14 +70,14 @@ def add_at_end(method: Function, line: str) -> list[Edit]:
 
 
 def block_of(source: SourceFile, statement: ast.stmt) -> list[ast.stmt]:
-    """The statement and its siblings."""
+    """Return the block that a statement is in."""
     parent = syntax.parents_of(source, statement)[-1]
     blocks = (getattr(parent, name, []) for name in ("body", "orelse", "finalbody"))
     return next(block for block in blocks if statement in block)
 
 
 def replace_statements(function: Function, changes: dict[ast.stmt, list[str]]) -> list[Edit]:
-    """Puts lines, or nothing, in the place of statements that stand alone."""
+    """Replace statements that stand alone with lines, or with nothing."""
     source, edits = function.file.source, []
     for statement, lines in changes.items():
         block = block_of(source, statement)
@@ -87,7 +86,7 @@ def replace_statements(function: Function, changes: dict[ast.stmt, list[str]]) -
         if not remaining and statement is block[0]:
             above = source.line_starts[statement.lineno - 2]
             code, mark, comment = source.text[above : start - 1].partition("#")
-            if code.strip() == "else:" and _is_an_else(function, block):
+            if code.strip() == "else:" and type(syntax.parents_of(source, statement)[-1]) is ast.If:
                 start, lines = above, [mark + comment] if mark else []
             else:
                 lines = ["pass"]
@@ -101,14 +100,6 @@ def replace_statements(function: Function, changes: dict[ast.stmt, list[str]]) -
             blank = is_apart and source.text[start - 2 : start] == "\n\n"
             edits.append(Edit(start - 1 - blank, end, ""))
     return edits
-
-
-def _is_an_else(function: Function, block: list[ast.stmt]) -> bool:
-    return isinstance(syntax.parents_of(function.file.source, block[0])[-1], ast.If)
-
-
-def all_stand_alone(function: Function, statements: Iterable[ast.stmt]) -> bool:
-    return all(rewrite.stands_alone(function.file.source, statement) for statement in statements)
 
 
 def ends_plainly(method: Function) -> bool:

@@ -1,4 +1,4 @@
-"""The edits that fixes are made of. Each one touches as few characters as it can."""
+"""Edits to expressions and statements. Each one touches as few characters as it can."""
 
 from __future__ import annotations
 
@@ -23,13 +23,38 @@ def replace(source: SourceFile, node: Located, text: str) -> list[Edit]:
     return [Edit(*source.span(node), text)]
 
 
+def remove_suffix(source: SourceFile, kept: ast.expr, whole: ast.expr) -> list[Edit]:
+    """Remove what follows `kept` in `whole`, such as the `.cuda()` in `f(x).cuda()`."""
+    return [Edit(source.span(kept)[1], source.span(whole)[1], "")]
+
+
+def replace_method_call(source: SourceFile, call: ast.Call, text: str) -> list[Edit]:
+    """Replace a method's name and its arguments, and keep the receiver."""
+    assert isinstance(call.func, ast.Attribute)
+    return [Edit(source.span(call.func)[1] - len(call.func.attr), source.span(call)[1], text)]
+
+
+def assignment_to_call(
+    source: SourceFile, statement: ast.Assign | ast.AnnAssign, opening: str, closing: str = ")"
+) -> list[Edit]:
+    """Turn `target = value` into the value between `opening` and `closing`."""
+    start, end = source.span(statement)
+    left = statement.annotation if isinstance(statement, ast.AnnAssign) else statement.targets[0]
+    equals = re.compile(r"=[ \t]*").search(source.text, source.span(left)[1])
+    assert equals and statement.value
+    has_parentheses = source.text[equals.end()] == "(" and source.span(statement.value)[1] < end
+    if has_parentheses and opening.endswith("(") and closing == ")":
+        return [Edit(start, equals.end() + 1, opening)]
+    return [Edit(start, equals.end(), opening), Edit(end, end, closing)]
+
+
 def surround(source: SourceFile, node: Located, before: str, after: str) -> list[Edit]:
     start, end = source.span(node)
     return [Edit(offset, offset, text) for offset, text in ((start, before), (end, after)) if text]
 
 
 def append(source: SourceFile, node: ast.expr, suffix: str) -> list[Edit]:
-    """`node` followed by an attribute or a call, in parentheses if it needs them."""
+    """Add an attribute or a call after `node`, which gets parentheses if it needs them."""
     if isinstance(node, _PRIMARY):
         return surround(source, node, "", suffix)
     start, end = source.span(node)
@@ -40,14 +65,10 @@ def append(source: SourceFile, node: ast.expr, suffix: str) -> list[Edit]:
 
 
 def pass_to(source: SourceFile, node: ast.expr, function: str) -> list[Edit]:
-    """`function(node)`."""
-    is_bare_tuple = isinstance(node, ast.Tuple) and not _is_parenthesised_tuple(source, node)
-    return surround(
-        source,
-        node,
-        f"{function}([" if is_bare_tuple else f"{function}(",
-        "])" if is_bare_tuple else ")",
-    )
+    """Turn `node` into `function(node)`."""
+    if isinstance(node, ast.Tuple) and not _is_parenthesised_tuple(source, node):
+        return surround(source, node, f"{function}([", "])")
+    return surround(source, node, f"{function}(", ")")
 
 
 def _is_parenthesised_tuple(source: SourceFile, node: ast.Tuple) -> bool:
@@ -61,7 +82,7 @@ def _is_parenthesised_tuple(source: SourceFile, node: ast.Tuple) -> bool:
 def add_argument(
     source: SourceFile, call: ast.Call, text: str, *, first: bool = False
 ) -> list[Edit]:
-    """Adds an argument, or several, laid out as the call's other arguments are."""
+    """Add an argument, or several, laid out as the call's other arguments are."""
     closing = source.span(call)[1] - 1
     given: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
     if not first and any(source.span(argument)[1] == closing for argument in given):
@@ -104,7 +125,7 @@ def add_argument(
 
 
 def cuda_to(source: SourceFile, call: ast.Call, device: str) -> list[Edit]:
-    """`.cuda(...)` as `.to(device)`, keeping `non_blocking`."""
+    """Turn `.cuda(...)` into `.to(device)`, keeping `non_blocking`."""
     end = source.span(call)[1]
     if source.text.endswith("cuda()", 0, end):
         return [Edit(end - len("cuda()"), end - 1, f"to({device}")]
@@ -128,10 +149,9 @@ def cuda_to(source: SourceFile, call: ast.Call, device: str) -> list[Edit]:
 def _rewrite_call(
     source: SourceFile, call: ast.Call, change: Callable[[libcst.Call], libcst.Call]
 ) -> list[Edit]:
-    """Runs libcst on the argument list alone, and keeps only what differs."""
+    """Run libcst on the argument list alone, and keep only what differs."""
     import libcst
 
-    assert isinstance(call.func, ast.expr)
     end = source.span(call)[1]
     start = source.span(call.func)[1]
     name = call.func.attr if isinstance(call.func, ast.Attribute) else ""
@@ -160,7 +180,7 @@ def indentation(source: SourceFile, node: Located | ast.keyword) -> str:
 
 
 def line_span(source: SourceFile, node: Located) -> tuple[int, int]:
-    """From the start of a node's first line to the end of its last, without the line break."""
+    """Return the span of a node's whole lines, without the last line break."""
     end = source.line_starts[node.end_lineno or node.lineno] - 1
     return source.line_starts[node.lineno - 1], end
 
@@ -178,7 +198,7 @@ def insert_before(source: SourceFile, node: ast.stmt, *lines: str) -> list[Edit]
 
 
 def indentation_step(source: SourceFile, node: ast.stmt) -> str:
-    """What the block around a statement adds to the indentation."""
+    """Return what the block around a statement adds to the indentation."""
     own, parent = indentation(source, node), syntax.parents_of(source, node)[-1]
     outer = indentation(source, parent) if isinstance(parent, ast.stmt) else ""
     return own.removeprefix(outer) or "    "
@@ -192,7 +212,7 @@ def insert_after(source: SourceFile, node: ast.stmt, lines: list[str]) -> list[E
 def add_method(
     source: SourceFile, cls: ast.ClassDef, signature: str, body: list[str], decorator: str = ""
 ) -> list[Edit]:
-    """Adds a method at the end of a class, indented as its last one is."""
+    """Add a method at the end of a class, indented as its last one is."""
     last = [node for node in cls.body if isinstance(node, ast.FunctionDef)][-1]
     outer, inner = indentation(source, last), indentation(source, last.body[0])
     inner = inner if inner != outer else outer * 2
@@ -201,7 +221,7 @@ def add_method(
 
 
 def remove_statement(source: SourceFile, node: ast.stmt) -> list[Edit]:
-    """Removes a statement that stands alone. Its comment stays."""
+    """Remove a statement that stands alone. Its comment stays."""
     (line_start, line_end), (start, end) = line_span(source, node), source.span(node)
     rest = source.text[end:line_end]
     if rest.strip():

@@ -43,7 +43,7 @@ def _end_of(function: Function, parameter: ast.arg) -> ast.arg | ast.expr:
 def remove_from_list(
     source: SourceFile, before: ast.arg | ast.expr, last: ast.arg | ast.expr
 ) -> list[Edit]:
-    """Removes an argument or a parameter: from the end of the one `before` to its `last` node."""
+    """Remove an argument or a parameter: from the end of the one `before` to its `last` node."""
     start, end = source.span(before)[1], source.span(last)[1]
     code = "".join(line.partition("#")[0] for line in source.text[start:end].split("\n"))
     if not code.lstrip().startswith(",") or code.count("(") != code.count(")"):
@@ -52,9 +52,11 @@ def remove_from_list(
 
 
 def start_with(function: Function, *lines: str, if_given: str = "") -> Step:
-    """Puts lines after a function's docstring and messages, under `if if_given is not None:`."""
+    """Add lines after a function's docstring and prints, to run unless `if_given` is None."""
     source, body = function.file.source, function.node.body
-    first = next((s for s in body if not _is_talk(s)), None) if isinstance(body, list) else None
+    first = (
+        next((s for s in body if not _is_only_text(s)), None) if isinstance(body, list) else None
+    )
     if first is None or first.lineno == function.node.lineno:
         raise NoFixError(f"`{function.name}` is written on one line")
     if if_given:
@@ -65,7 +67,7 @@ def start_with(function: Function, *lines: str, if_given: str = "") -> Step:
 
 
 def rebind(function: Function, name: str, value: str) -> Step:
-    """Starts a function with `name = value`, unless that parameter is None."""
+    """Start a function with `name = value`, unless that parameter is None."""
     may_be_none = name in function.defaults or any(map(is_none_test, function.mentions(name)))
     return start_with(function, f"{name} = {value}", if_given=name if may_be_none else "")
 
@@ -74,7 +76,8 @@ def is_none_test(use: syntax.Mention) -> bool:
     return isinstance(use.parent, ast.Compare) and syntax.literal(use.parent.comparators[0]) is None
 
 
-def _is_talk(statement: ast.stmt) -> bool:
+def _is_only_text(statement: ast.stmt) -> bool:
+    """Whether it is a docstring, or prints a constant."""
     value = statement.value if isinstance(statement, ast.Expr) else None
     if isinstance(value, ast.Call) and syntax.last_name(value.func) == "print":
         return all(isinstance(argument, ast.Constant) for argument in value.args)
@@ -82,7 +85,7 @@ def _is_talk(statement: ast.stmt) -> bool:
 
 
 def start_above(source: SourceFile, statement: ast.stmt) -> int:
-    """Where to put lines before a statement, so that its comments stay with it."""
+    """Return the offset above a statement and the comments that belong to it."""
     line = syntax.first_line(statement) - 1
     while line and source.text[source.line_starts[line - 1] :].lstrip(" \t").startswith("#"):
         line -= 1
@@ -90,7 +93,7 @@ def start_above(source: SourceFile, statement: ast.stmt) -> int:
 
 
 def free_name(where: Site | Function, *wishes: str) -> str:
-    """The first wish that means nothing else there, or the last with underscores after it."""
+    """Return the first wish that is unused there, or else the last with underscores after it."""
     site = where if isinstance(where, Site) else Site(where.file, where.node, where)
     function = site.function
 

@@ -5,13 +5,13 @@ import ast
 from dpfix.analysis.domain.values import Site
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.packages import canonical
-from dpfix.analysis.project.scopes import File
+from dpfix.analysis.project.scopes import Binding, File
 from dpfix.source.edits import Edit
 from dpfix.transforms.edits import rewrite
 
 
 def spell(site: Site, dotted: str) -> tuple[str, list[Edit]]:
-    """An expression for something of torch's that is valid at `site`, and any import it needs."""
+    """Return the code that names a part of torch at `site`, and any import that it needs."""
     file = site.file
     taken: set[str] = set()
     function = site.function
@@ -29,28 +29,27 @@ def spell(site: Site, dotted: str) -> tuple[str, list[Edit]]:
 
 
 def _imported(file: File, site: Site) -> dict[str, str]:
-    """The top-level names that certainly mean a part of torch."""
+    """Map the top-level names that certainly mean a part of torch to their dotted names."""
     found = {}
     for name, bindings in file.bindings.items():
-        targets = set()
-        for binding in bindings:
-            statement, alias = binding.statement, binding.alias
-            if alias and isinstance(statement, ast.ImportFrom) and not statement.level:
-                targets.add(f"{statement.module}.{alias.name}")
-            else:
-                targets.add(
-                    (alias.name if alias.asname else name)
-                    if alias and isinstance(statement, ast.Import)
-                    else ""
-                )
+        targets = {_import_target(name, binding) for binding in bindings}
         is_early = site.function or bindings[0].statement.lineno < site.node.lineno
         if len(targets) == 1 and is_early and (target := targets.pop()).startswith("torch"):
             found[name] = canonical(target)
     return found
 
 
+def _import_target(name: str, binding: Binding) -> str:
+    match binding.statement, binding.alias:
+        case ast.ImportFrom(module, level=0), ast.alias(imported):
+            return f"{module}.{imported}"
+        case ast.Import(), ast.alias(imported, asname):
+            return imported if asname else name
+    return ""
+
+
 def standard_import(site: Site, name: str) -> list[Edit] | None:
-    """What it takes to use a module such as `os` at a site. None if its name is taken."""
+    """Import a module such as `os` for a site, if need be. Return None if its name is taken."""
     bindings = site.file.bindings.get(name, [])
     if site.function and name in site.function.local_names:
         return None
@@ -60,7 +59,7 @@ def standard_import(site: Site, name: str) -> list[Edit] | None:
 
 
 def add_import(file: File, line: str) -> list[Edit]:
-    """After the first run of imports, which `from __future__` and a docstring have to precede."""
+    """Add an import after the file's docstring and its first run of imports."""
     body, source = file.source.tree.body, file.source
     has_docstring = ast.get_docstring(source.tree, clean=False) is not None
     last = body[0] if has_docstring else None
@@ -70,13 +69,12 @@ def add_import(file: File, line: str) -> list[Edit]:
         last = statement
     if last is not None:
         return rewrite.insert_after(source, last, [line])
-    decorators = getattr(body[0], "decorator_list", None)
-    start = source.line_starts[(decorators or body)[0].lineno - 1]
+    start = source.line_starts[syntax.first_line(body[0]) - 1]
     return [Edit(start, start, f"{line}\n")]
 
 
 def string(site: Site, text: str) -> str:
-    """A string literal in the file's commoner quotes, or in an f-string, in the other ones."""
+    """Quote text as the file usually does, or inside an f-string, with the other quotes."""
     source, quote = site.file.source, site.file.quote
     if around := syntax.f_string_around(source, site.node):
         quote = "'" if source.segment(around).endswith('"') else '"'

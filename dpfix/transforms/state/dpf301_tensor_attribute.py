@@ -4,11 +4,10 @@ from collections.abc import Iterator
 
 from dpfix.analysis.domain.values import Attribute
 from dpfix.analysis.queries.modules.holders import holds_parameters, is_container
-from dpfix.transforms.devices import strays
+from dpfix.transforms.devices import buffers, strays
 from dpfix.transforms.devices.strays import Stray
 from dpfix.transforms.diagnostic import Diagnostic
 from dpfix.transforms.rule import Rule
-from dpfix.transforms.state import buffers
 from dpfix.transforms.target import Related, Target
 
 CODE = "DPF301"
@@ -20,11 +19,10 @@ def check(target: Target) -> Iterator[Diagnostic]:
         assert attribute
         if holds_parameters(attribute):
             continue
-        plan = strays.plan_for(target, stray)
         risk = ""
         if _is_unreported_state(target, stray, attribute):
             risk = "Forward also assigns it, and under DataParallel that update is silently lost."
-        if located := strays.locate(target, stray, plan, "unsafe" if risk else "safe", risk):
+        if located := strays.locate(target, stray, risk):
             site, fix = located
             name = f"self.{attribute.name}" if attribute.owner else attribute.name
             is_distribution = getattr(attribute.value, "tag", "") == "distribution"
@@ -42,7 +40,7 @@ def check(target: Target) -> Iterator[Diagnostic]:
 
 
 def _is_unreported_state(target: Target, stray: Stray, attribute: Attribute) -> bool:
-    """A fix would turn the crash into a lost update, with no DPF303 left to say so."""
+    """Whether a fix would turn the crash into a lost update that DPF303 does not report."""
     return any(
         write.name == attribute.name and write.is_state
         for path in stray.paths

@@ -8,7 +8,6 @@ from dpfix.analysis.domain.values import Site, Tensor, tensors_in
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Class, Function
 from dpfix.analysis.queries.modules.parameter_hazards import parameter_risk, would_be_overwritten
-from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.edits import rewrite, spelling
 from dpfix.transforms.rule import Rule
@@ -49,19 +48,10 @@ def _report(target: Target, cls: Class, site: Site, parameter: Tensor) -> Diagno
     stored = statement.targets[0] if isinstance(statement, ast.Assign) and is_assigned else None
     if stored is not None and syntax.same_code(stored, receiver):
         edits = rewrite.append(source, stored, ".data") + rewrite.append(source, receiver, ".data")
-        return target.report(
-            CODE,
-            site,
-            f"assigning a moved copy over the Parameter {quoted(site.at(receiver))} raises",
-            fix=Fix("safe", "Move the Parameter's data.", tuple(edits)),
-        )
-    fix = _move_inside(
-        target,
-        cls,
-        call,
-        syntax.last_name(stored) if isinstance(stored, ast.Attribute) else next(iter(holding), ""),
-        site,
-    )
+        message = f"assigning a moved copy over the Parameter {quoted(site.at(receiver))} raises"
+        return target.report(CODE, site, message, fix=Fix.of("Move the Parameter's data.", edits))
+    name = stored.attr if isinstance(stored, ast.Attribute) else next(iter(holding), "")
+    fix = _move_inside(target, cls, call, name, site)
     return target.report(
         CODE,
         site,
@@ -72,6 +62,7 @@ def _report(target: Target, cls: Class, site: Site, parameter: Tensor) -> Diagno
 
 
 def _move_inside(target: Target, cls: Class, move: ast.Call, name: str, site: Site) -> Fix | None:
+    """Put the move inside the Parameter, whose attribute is `name` if that is known."""
     assert isinstance(move.func, ast.Attribute)
     source, parameter = target.source, move.func.value
     while (
@@ -85,28 +76,24 @@ def _move_inside(target: Target, cls: Class, move: ast.Call, name: str, site: Si
     if isinstance(parameter, ast.Name) and site.function and not _sets_gradients(site.function):
         constructor, imports = spelling.spell(site, "torch.nn.Parameter")
         edits = imports + rewrite.pass_to(source, move, constructor)
-        return Fix(
-            "unsafe" if risk else "safe",
-            f"Make the result a Parameter.{keys} {risk}".strip(),
-            tuple(edits),
-        )
+        return Fix.of(f"Make the result a Parameter.{keys}", edits, risk)
     if not isinstance(parameter, ast.Call) or syntax.last_name(parameter.func) != "Parameter":
         return None
     start, end = source.span(parameter)[1], source.span(move)[1]
     data = syntax.argument(parameter, 0, "data")
     if data is None or source.text[start] != ".":
         return None
-    edits = [*rewrite.append(source, data, source.text[start:end]), Edit(start, end, "")]
+    edits = rewrite.append(source, data, source.text[start:end])
+    edits += rewrite.remove_suffix(source, parameter, move)
     if syntax.literal(syntax.argument(parameter, 1, "requires_grad"), True) is False:
         risk = "It is frozen, so existing checkpoints may be right without it."
     elif would_be_overwritten(target.program, cls.file, data):
         risk = "Its values are preset, and a loop over the parameters would now overwrite them."
-    note = f"Move the data inside the Parameter.{keys} {risk}".strip()
-    return Fix("unsafe" if risk else "safe", note, tuple(edits))
+    return Fix.of(f"Move the data inside the Parameter.{keys}", edits, risk)
 
 
 def _sets_gradients(function: Function) -> bool:
-    """A new Parameter would want a gradient, whatever the old one was told."""
+    """Whether a function sets `requires_grad`, which a new Parameter would not inherit."""
     return bool(function.mentions("requires_grad", "requires_grad_")) or any(
         syntax.argument(call, 1, "requires_grad") for call in function.calls("Parameter")
     )

@@ -2,7 +2,6 @@
 
 import ast
 from collections.abc import Iterable, Iterator
-from functools import partial
 
 from dpfix.analysis.domain.conditions import simple_tests
 from dpfix.analysis.domain.events import Happening
@@ -15,9 +14,9 @@ from dpfix.analysis.queries.modules.hooks import replicated_hooks
 from dpfix.analysis.queries.modules.uses import attribute_uses
 from dpfix.analysis.queries.wrappers.wrapping import bare_calls
 from dpfix.analysis.runs.starts import Summary
-from dpfix.transforms.diagnostic import Diagnostic, Fix
+from dpfix.transforms.diagnostic import Diagnostic
 from dpfix.transforms.rule import Rule
-from dpfix.transforms.state import lasting, results
+from dpfix.transforms.state import persistence
 from dpfix.transforms.target import Related, Target, call_chain, once_per_node, quoted
 
 CODE = "DPF303"
@@ -53,7 +52,7 @@ def check(target: Target) -> Iterable[Diagnostic]:
 def _reports(target: Target, summary: Summary) -> Iterator[Diagnostic]:
     for _, layer in summary.facts.receivers(Module, Happening.BUILD):
         if layer.site and target.holds(layer.site) and _is_trainable(layer):
-            fix = lasting.build_once(target, summary, layer)
+            fix = persistence.build_once(target, summary, layer)
             yield target.report(
                 CODE,
                 layer.site,
@@ -93,7 +92,7 @@ def _reports(target: Target, summary: Summary) -> Iterator[Diagnostic]:
         )
     for write in summary.facts.writes:
         if target.holds(write.site) and (reason := _later_use(target, summary, write)):
-            fix = _returned(target, write) or lasting.update_in_place(target, summary, write)
+            fix = persistence.update_in_place(target, summary, write)
             yield target.report(
                 CODE,
                 write.site,
@@ -120,23 +119,12 @@ def _advice(write: Write, reason: str) -> str:
     return _ADVICE.get(reason, _RETURN_IT)
 
 
-def _returned(target: Target, write: Write) -> Fix | None:
-    for outer, dim in target.outermost_paths if write.is_state else ():
-        if dim == 0 and write.owner.cls in (outer.cls, *outer.children):
-            find = partial(results.fixes, target, outer)
-            if fix := target.program.remember(("results", target, outer), find).get(
-                write.site.node
-            ):
-                return fix
-    return None
-
-
 def _in_hooks(target: Target) -> Iterator[Diagnostic]:
     for registered, hook in replicated_hooks(target.program, target.file, target.replicated_paths):
         for store, name, read in dropped.stores_on_the_layer(target.program, hook):
             site = store if target.holds(store) else registered
             if target.holds(site):
-                fix = lasting.update_in_hook(target, store, name) if site is store else None
+                fix = persistence.update_in_hook(target, store, name) if site is store else None
                 yield target.report(
                     CODE,
                     site,
@@ -149,16 +137,14 @@ def _in_hooks(target: Target) -> Iterator[Diagnostic]:
 
 
 def _is_trainable(layer: Module) -> bool:
-    """A layer whose weights forward sets itself is only a way to call a function."""
+    """Whether forward leaves the weights alone. If it sets them, the layer is just a function."""
     assert layer.site and layer.site.function
     weights = layer.site.function.mentions("weight")
     return not any(
-        use.receiver and (use.is_store or _is_changed_through_data(use)) for use in weights
+        use.is_store or (syntax.last_name(use.parent) == "data" and _is_changed(use.outward()))
+        for use in weights
+        if use.receiver
     )
-
-
-def _is_changed_through_data(weight: syntax.Mention) -> bool:
-    return syntax.last_name(weight.parent) == "data" and _is_changed(weight.outward())
 
 
 def _is_changed(data: syntax.Mention) -> bool:
@@ -166,6 +152,7 @@ def _is_changed(data: syntax.Mention) -> bool:
 
 
 def _later_use(target: Target, summary: Summary, write: Write) -> Related | None:
+    """Return where and why what forward assigns is needed after the call, if it is."""
     if any(type(leaf) is Tensor and leaf.tag == "parameter" for leaf in leaves(write.value)):
         return None, _PARAMETER
     if isinstance(write.site.node, ast.AugAssign) and not tensors_in(write.value):
@@ -189,7 +176,7 @@ def _later_use(target: Target, summary: Summary, write: Write) -> Related | None
 
 
 def _marks_an_initialisation(summary: Summary, write: Write) -> bool:
-    """`if not self.ready:` would set the weights again on every call."""
+    """Whether it sets the flag of an `if not self.ready:` that initialises weights."""
     return (
         type(constant_of(write.value)) in (bool, int)
         and any(
@@ -227,38 +214,37 @@ RULE = Rule(
         "rebuilds is harmless and is not reported."
     ),
     fix_safety=(
-        "Unsafe. A result that callers read is returned, and each call is changed to take it. A "
-        "running average is updated in place, and so follows the first GPU's share. A layer whose "
-        "sizes the constructor knows is built there. Needs a wrapped model, or `--assume-wrapped`."
+        "Unsafe. A running average is updated in place, and so follows the first GPU's share. A "
+        "layer whose sizes the constructor knows is built there. A result that callers read has "
+        "to be returned by hand. Needs a wrapped model, or `--assume-wrapped`."
     ),
     before="""\
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
         self.fc = nn.Linear(4, 4)
+        self.register_buffer("centre", torch.zeros(4))
 
     def forward(self, x):
-        self.features = self.fc(x)
-        return self.features.relu()
+        self.centre = 0.9 * self.centre + 0.1 * x.mean(0).detach()
+        return self.fc(x - self.centre)
 
 
 model = nn.DataParallel(Net().cuda())
-out = model(torch.ones(8, 4))
-features = model.module.features
 """,
     after="""\
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
         self.fc = nn.Linear(4, 4)
+        self.register_buffer("centre", torch.zeros(4))
 
     def forward(self, x):
-        features = self.fc(x)
-        return features.relu(), features
+        self.centre.copy_(0.9 * self.centre + 0.1 * x.mean(0).detach())
+        return self.fc(x - self.centre)
 
 
 model = nn.DataParallel(Net().cuda())
-out, features = model(torch.ones(8, 4))
 """,
     check=check,
 )

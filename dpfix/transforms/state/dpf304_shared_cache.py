@@ -15,8 +15,9 @@ from dpfix.analysis.project.scopes import Function
 from dpfix.analysis.queries.devices.anchors import Context
 from dpfix.analysis.queries.wrappers.wrapping import bare_calls
 from dpfix.analysis.runs.starts import Summary
+from dpfix.transforms.devices import anchoring
 from dpfix.transforms.diagnostic import Diagnostic, Fix
-from dpfix.transforms.edits import anchoring, rewrite
+from dpfix.transforms.edits import rewrite
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target, call_chain, once_per_node, quoted
 
@@ -37,7 +38,7 @@ def check(target: Target) -> Iterable[Diagnostic]:
 
 
 def _is_filled_by_a_bare_call(target: Target, path: Summary, store: Event) -> bool:
-    """What a replica caches is dropped. What the original has cached, all replicas get."""
+    """Whether a script calls the bare model, which fills a cache that all replicas inherit."""
     attribute = target.program.attributes(path.cls).get(syntax.last_name(store.site.node))
     if attribute is None or attribute.registered or not is_none(attribute.value):
         return False
@@ -47,7 +48,7 @@ def _is_filled_by_a_bare_call(target: Target, path: Summary, store: Event) -> bo
 
 
 def _is_always_assigned(path: Summary, store: Event) -> bool:
-    """If the other side of the test assigns it too, no replica reads the original's."""
+    """Whether both sides of the test assign it, so that no replica reads the original's."""
     assigned = Coverage()
     for other in path.facts.of(OWN_STORE):
         if syntax.same_code(other.site.node, store.site.node):
@@ -113,7 +114,7 @@ def _makes_the_cached_value(site: Site, store: ast.Assign) -> bool:
 
 
 def _read(use: syntax.Mention, slot: ast.expr) -> syntax.Mention | None:
-    """The expression that takes the tensor out of the cache, if this use is in one."""
+    """Return the expression around a use that takes the tensor out of the cache, if any."""
     if isinstance(slot, ast.Subscript):
         if not (isinstance(use.parent, ast.Subscript) or syntax.last_name(use.parent) == "get"):
             return None
@@ -162,7 +163,7 @@ def _fix(
 
 
 def _keys(target: Target, site: Site, uses: list[syntax.Mention]) -> list[ast.expr]:
-    """Every key of a dict that only this function looks into. Empty if there may be others."""
+    """Return every key of a dict that only this function looks into, or none if others may."""
     if not isinstance(site.node, ast.Subscript):
         return []
     own = {use.node for use in uses}

@@ -90,11 +90,10 @@ def _report(target: Target, facts: Facts, call: Event, module: Module) -> Diagno
     assert site and isinstance(site.node, ast.Call)
     move = _models_move(facts, site)
     edits = rewrite.append(target.source, site.node, move or ".cuda()")
-    fix = (
-        Fix("safe", "Move it as the model is moved.", tuple(edits))
-        if move
-        else Fix("unsafe", "Move it to the first GPU. The script then needs one.", tuple(edits))
-    )
+    if move:
+        fix = Fix.of("Move it as the model is moved.", edits)
+    else:
+        fix = Fix.of("Move it to the first GPU.", edits, risk="The script then needs one.")
     return target.report(
         CODE,
         site,
@@ -105,7 +104,7 @@ def _report(target: Target, facts: Facts, call: Event, module: Module) -> Diagno
 
 
 def _models_move(facts: Facts, site: Site) -> str | None:
-    """Such as `.to(device)`, if the script has done that to a model on every way to the site."""
+    """Find a move such as `.to(device)` that the script gives a model on every way to the site."""
     for move in reversed(facts.of(Happening.MOVE_MODULE)):
         node, is_near = move.site.node, move.site.function is site.function
         if is_near and node.lineno < site.node.lineno and implies(site.branch, move.site.branch):

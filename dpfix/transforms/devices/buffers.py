@@ -1,7 +1,6 @@
 """Turns a tensor attribute into a buffer, where nothing shows that this would do harm."""
 
 import ast
-import re
 
 from dpfix.analysis.domain.evidence import passes_through
 from dpfix.analysis.domain.strays import Origin
@@ -10,18 +9,18 @@ from dpfix.analysis.program import Program
 from dpfix.analysis.queries.modules.buffer_hazards import buffer_obstacle
 from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Options
-from dpfix.transforms.edits import spelling
+from dpfix.transforms.edits import rewrite, spelling
 
 
 def obstacle(program: Program, options: Options, reads: list[Origin]) -> str | None:
-    """Why the attribute behind these reads cannot be a buffer, if there is a reason."""
+    """Return why the attribute behind these reads cannot be a buffer, or None if it can."""
     if not options.supports(1, 6):
         return "torch before 1.6 would save it in checkpoints"
     return buffer_obstacle(program, reads)
 
 
 def edits(reads: list[Origin]) -> list[tuple[Assignment, list[Edit]]]:
-    """Registers the attribute wherever no earlier assignment has certainly done so."""
+    """Register the attribute wherever no earlier assignment has certainly done so."""
     found: dict[ast.AST, tuple[Assignment, list[Edit]]] = {}
     for attribute in dict.fromkeys(read.attribute for read in reads):
         assert attribute
@@ -36,10 +35,5 @@ def edits(reads: list[Origin]) -> list[tuple[Assignment, list[Edit]]]:
 def _register(name: str, assignment: Assignment) -> list[Edit]:
     file, node = assignment.site.file, assignment.site.node
     assert isinstance(node, ast.Assign | ast.AnnAssign)
-    source = file.source
-    start, end = source.span(node)
-    left = node.annotation if isinstance(node, ast.AnnAssign) else node.targets[0]
-    equals = re.compile(r"=[ \t]*").search(source.text, source.span(left)[1])
-    assert equals
     opening = f"self.register_buffer({spelling.string(assignment.site, name)}, "
-    return [Edit(start, equals.end(), opening), Edit(end, end, ", persistent=False)")]
+    return rewrite.assignment_to_call(file.source, node, opening, ", persistent=False)")

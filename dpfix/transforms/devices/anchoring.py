@@ -1,4 +1,4 @@
-"""Spells the replica's device for a fix."""
+"""Finds an anchor: the code by which a fix names the replica's device."""
 
 import ast
 from collections import Counter
@@ -28,7 +28,7 @@ class Anchor:
     device: str
     """Such as `x.device`."""
     definition: tuple[Edit, ...] = ()
-    """What `device` needs, in the file where it is used."""
+    """The import or the property that `device` needs, in the file where it is used."""
     risk: str = ""
     is_a_weight: bool = False
 
@@ -40,7 +40,7 @@ def proved(
     any_argument: bool = False,
     weights_first: bool = False,
 ) -> Anchor | None:
-    """The shortest anchor that holds in every context. See `anchor_for` for the options."""
+    """Find the shortest anchor that holds in every context. See `anchor_for` for the options."""
     if not weights_first and (name := device_in_scope(contexts)):
         return Anchor(name)
     tensor = anchor_for(program, contexts, any_argument=any_argument, weights_first=weights_first)
@@ -53,7 +53,7 @@ def proved(
 
 
 def presumed(program: Program, contexts: Sequence[Context]) -> Anchor | None:
-    """An argument that nothing proves to be a tensor."""
+    """Anchor on an argument that nothing proves to be a tensor."""
     name = presumed_argument(contexts)
     if name is None:
         return None
@@ -72,7 +72,7 @@ def unproved(code: str) -> Anchor:
 
 
 def _as_property(program: Program, site: Site, weight: str) -> Anchor | None:
-    """A class that has to ask one weight again and again gets a name for its device."""
+    """Name a weight's device with a property, if its class would ask for it again and again."""
     cls, device = site.function.owner if site.function else None, f"{weight}.device"
     if cls is None or not weight.startswith("self."):
         return None
@@ -80,7 +80,7 @@ def _as_property(program: Program, site: Site, weight: str) -> Anchor | None:
         body = method.node.body if method.decorators == {"property"} else None
         if isinstance(body, list) and ast.unparse(body[-1]) == f"return {device}":
             return Anchor(f"self.{method.name}", is_a_weight=True)
-    if _weights_needed(program, cls)[weight] < _ENOUGH_FOR_A_PROPERTY:
+    if weight != _much_needed_weight(program, cls):
         return None
     name = next((name for name in _PROPERTY_NAMES if _is_free(program, cls, name)), None)
     if name is None:
@@ -91,8 +91,8 @@ def _as_property(program: Program, site: Site, weight: str) -> Anchor | None:
     return Anchor(f"self.{name}", tuple(edits), is_a_weight=True)
 
 
-def _weights_needed(program: Program, cls: Class) -> Counter[str | None]:
-    """The commonest anchor of the tensors that a class's methods place wrongly, with its count."""
+def _much_needed_weight(program: Program, cls: Class) -> str | None:
+    """Find the weight that anchors most of a class's misplaced tensors, if they are enough."""
 
     def by_class() -> dict[Class | None, dict[ast.AST, Site]]:
         sites: dict[Class | None, dict[ast.AST, Site]] = {}
@@ -103,17 +103,17 @@ def _weights_needed(program: Program, cls: Class) -> Counter[str | None]:
                     sites.setdefault(site.function.owner, {}).setdefault(site.node, site)
         return sites
 
-    def count() -> Counter[str | None]:
+    def commonest() -> str | None:
         sites = program.remember(("misplaced", cls.file), by_class).get(cls, {})
         anchors = (anchor_for(program, [Context(site)]) for site in sites.values())
         weights = Counter(a for a in anchors if a and not a.isidentifier())
-        return Counter(dict(weights.most_common(1)))
+        return next((w for w, n in weights.most_common(1) if n >= _ENOUGH_FOR_A_PROPERTY), None)
 
-    return program.remember(("weights needed", cls), count)
+    return program.remember(("much needed weight", cls), commonest)
 
 
 def _is_free(program: Program, cls: Class, name: str) -> bool:
-    """Assigning to a property raises, `hasattr` would find it, and a base class may have one."""
+    """Whether a property can have this name: nothing inherits, assigns or probes it."""
     lineage = program.lineage(cls)
     return (
         set(lineage.external) <= {"torch.nn.Module", "builtins.object"}

@@ -1,4 +1,4 @@
-"""A fix while it is being put together."""
+"""A stray's fix while it is being put together."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from dpfix.analysis.domain.values import Site
 from dpfix.analysis.project.scopes import File
 from dpfix.source.edits import Edit
-from dpfix.transforms.edits.anchoring import Anchor
+from dpfix.transforms.devices.anchoring import Anchor
 
 
 @dataclass(slots=True)
@@ -16,10 +16,10 @@ class Plan:
     note: str
     steps: list[tuple[Site, list[Edit]]] = field(default_factory=list)
     is_atomic: bool = False
-    """Each step needs the others. Otherwise each file's share is harmless alone."""
+    """Whether each step needs the others. Otherwise each file's share is harmless alone."""
     risk: str = ""
     handed_over_at: Site | None = None
-    """The call that takes the stray to the file that is edited. It is reported at this end."""
+    """The call that takes the stray into the edited file. The finding is reported there."""
 
     def add(self, site: Site, edits: list[Edit], anchor: Anchor) -> "Plan":
         self.steps.append((site, [*edits, *anchor.definition]))
@@ -32,7 +32,7 @@ class Plan:
 
 
 def together(plans: Sequence[Plan | None], *, across_files: bool = False) -> Plan | None:
-    """All of the plans as one."""
+    """Join the plans into an atomic one. Return None if any of them is missing."""
     made = [plan for plan in plans if plan]
     if not made or len(made) < len(plans):
         return None

@@ -6,22 +6,23 @@ from dpfix.analysis.domain.strays import Write
 from dpfix.analysis.domain.values import Module, Site, Tensor
 from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.project import syntax
-from dpfix.analysis.queries.modules.uses import attribute_uses, is_without_gradients
+from dpfix.analysis.queries.modules.uses import is_without_gradients
 from dpfix.analysis.runs.starts import Summary
 from dpfix.source.edits import Edit
+from dpfix.transforms.devices import buffers
 from dpfix.transforms.diagnostic import Fix
 from dpfix.transforms.edits import members, rewrite
-from dpfix.transforms.state import buffers
 from dpfix.transforms.target import Target
 
 _MOVES = ("to", "cuda", "type_as")
+_REPEATS = (ast.For, ast.While, ast.ListComp, ast.GeneratorExp, ast.Lambda)
 
 
 def update_in_place(target: Target, summary: Summary, write: Write) -> Fix | None:
-    """`self.mean = 0.9 * self.mean + ...` becomes `self.mean.copy_(...)`, on a buffer."""
+    """Turn `self.mean = 0.9 * self.mean + ...` into `self.mean.copy_(...)`, on a buffer."""
     statement, cls = write.site.node, write.owner.cls
     attribute = target.program.attributes(cls).get(write.name) if cls else None
-    if not (attribute and isinstance(statement, ast.Assign) and _is_a_blend(target, statement)):
+    if not (attribute and isinstance(statement, ast.Assign) and _is_running_sum(target, statement)):
         return None
     if _is_needed_by_backward(write):
         return None
@@ -53,7 +54,7 @@ def update_in_place(target: Target, summary: Summary, write: Write) -> Fix | Non
 
 
 def _is_needed_by_backward(write: Write) -> bool:
-    """`h * self.scale`, ahead of the update, keeps the old value for the gradient."""
+    """Whether a product such as `h * self.scale` keeps the old value for the gradient."""
     uses = write.site.function.mentions(write.name) if write.site.function else []
     return any(
         isinstance(getattr(use.parent, "op", None), ast.Mult | ast.Div | ast.MatMult)
@@ -64,7 +65,7 @@ def _is_needed_by_backward(write: Write) -> bool:
 
 
 def update_in_hook(target: Target, store: Site, name: str) -> Fix | None:
-    """For a buffer that a hook computes from the weights alone, as in a power iteration."""
+    """Update in place a buffer that a hook computes from the weights, as in a power iteration."""
     statement, hook = store.node, store.function
     if not (hook and isinstance(statement, ast.Assign)):
         return None
@@ -89,8 +90,8 @@ def _reduces_fully(statement: ast.Assign) -> bool:
     return any(not (call.args or call.keywords) for call in reductions)
 
 
-def _is_a_blend(target: Target, statement: ast.Assign) -> bool:
-    """A sum of the old value and a new one, through which no gradient flows."""
+def _is_running_sum(target: Target, statement: ast.Assign) -> bool:
+    """Whether it assigns a sum of the old value and a new one, through which no gradient flows."""
     value, stored = statement.value, statement.targets[0]
     is_cut = not syntax.identifiers(value).isdisjoint(("detach", "data", "item"))
     function = target.file.enclosing(syntax.parents_of(target.source, statement))
@@ -108,69 +109,44 @@ def _is_a_blend(target: Target, statement: ast.Assign) -> bool:
 
 
 def _copy_into(target: Target, statement: ast.Assign) -> list[Edit]:
+    """Turn `a.b = value` into `a.b.copy_(value)`. Other assignments get no edits."""
     source, stored = target.source, statement.targets[0]
     if len(statement.targets) > 1 or not isinstance(stored, ast.Attribute):
         return []
-    start, end = source.span(stored)[1], source.span(statement)[1]
-    opening = source.text[start : source.span(statement.value)[0]]
-    if opening.strip(" =") == "":
-        return [Edit(start, start + len(opening), ".copy_("), Edit(end, end, ")")]
-    is_enclosed = opening.strip(" =\n") == "(" and source.span(statement.value)[1] < end
-    return [Edit(start, start + opening.index("("), ".copy_")] if is_enclosed else []
+    return rewrite.assignment_to_call(source, statement, f"{source.segment(stored)}.copy_(")
 
 
 def build_once(target: Target, summary: Summary, layer: Module) -> Fix | None:
-    """Moves a layer whose arguments the constructor knows into the constructor."""
-    site, program = layer.site, target.program
-    assert site and site.function and isinstance(site.node, ast.Call)
-    cls = site.function.owner
-    constructor = cls.methods.get("__init__") if cls else None
-    if not (cls and constructor and members.ends_plainly(constructor) and cls is summary.cls):
+    """Move a layer that forward builds into the constructor, if that knows its arguments."""
+    site, forward, cls, source = layer.site, summary.entry, summary.cls, target.source
+    assert site and isinstance(site.node, ast.Call)
+    constructor = cls.methods.get("__init__")
+    if site.function is not forward or forward.owner is not cls or constructor is None:
         return None
-    use = syntax.mention_of(target.source, site.node)
-    repeats = (ast.For, ast.While, ast.ListComp, ast.GeneratorExp, ast.Lambda)
-    if (
-        any(isinstance(parent, repeats) for parent in use.parents)
-        or site.function is not summary.entry
-    ):
+    use = syntax.mention_of(source, site.node)
+    if any(isinstance(parent, _REPEATS) for parent in use.parents):
         return None
-    if not _is_known_early(target, summary, site):
+    if not (members.ends_plainly(constructor) and _is_known_early(target, summary, site)):
         return None
     while syntax.last_name(use.parent) in _MOVES and use.outward().call:
         use = use.outward().outward()
-    stored = list(syntax.stores(use.parent))
-    if not (use.call or [type(node) for node in stored] in ([ast.Name], [ast.Attribute])):
-        return None
-    wanted = syntax.last_name(stored[0] if stored else site.node.func).lower()
-    is_own = bool(stored) and isinstance(stored[0], ast.Attribute)
-    # Two layers of one class, each with no name of its own, would get the same attribute.
-    if not wanted or (
-        not stored and len(site.function.calls(syntax.last_name(site.node.func))) > 1
-    ):
-        return None
-    if stored and sum(u.is_store for u in site.function.mentions(syntax.last_name(stored[0]))) > 1:
-        return None
-    if is_own:
-        name = syntax.last_name(stored[0])
-        if sum(u.is_store for _, u in attribute_uses(program, cls, name)) > 1:
+    match use.parent:
+        case ast.Call(called) if called is use.node:
+            # Two layers of one class, each with no name of its own, would get the same attribute.
+            wanted, reads, edits = syntax.last_name(site.node.func), [use.node], []
+            is_unique = len(forward.calls(wanted)) == 1
+        case ast.Assign([ast.Name(wanted)]) if rewrite.stands_alone(source, use.statement):
+            reads = [m.node for m in forward.mentions(wanted) if not (m.is_store or m.receiver)]
+            edits = members.replace_statements(forward, {use.statement: []})
+            is_unique = sum(m.is_store for m in forward.mentions(wanted)) == 1
+        case _:
             return None
-        if not rewrite.stands_alone(target.source, use.statement):
-            return None
-        edits = members.replace_statements(site.function, {use.statement: []})
-    elif name := members.free_name(program, cls, wanted, f"{wanted}_layer") or "":
-        reads = [
-            m.node
-            for m in site.function.mentions(*map(syntax.last_name, stored))
-            if not (m.is_store or m.receiver)
-        ]
-        if stored and not rewrite.stands_alone(target.source, use.statement):
-            return None
-        edits = members.replace_statements(site.function, {use.statement: []}) if stored else []
-        for node in reads if stored else [use.node]:
-            edits += rewrite.replace(target.source, node, f"self.{name}")
-    else:
+    name = members.free_name(target.program, cls, wanted.lower(), f"{wanted.lower()}_layer")
+    if not (is_unique and name):
         return None
-    edits += members.add_at_end(constructor, f"self.{name} = {target.source.segment(site.node)}")
+    for node in reads:
+        edits += rewrite.replace(source, node, f"self.{name}")
+    edits += members.add_at_end(constructor, f"self.{name} = {source.segment(site.node)}")
     note = f"Build it once, so that it is trained. Checkpoints gain the keys `{name}.*`."
     return Fix("unsafe", note, tuple(edits))
 

@@ -1,8 +1,9 @@
-"""Spells a constructor's expression through `self`, so that another method can evaluate it."""
+"""Rewrites a constructor's expression in terms of `self`, so that a method can evaluate it."""
 
 import ast
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from dpfix.analysis.domain.values import (
     UNKNOWN,
@@ -26,6 +27,7 @@ from dpfix.analysis.runs.parameters import supplied_arguments
 from dpfix.source.edits import Edit, apply_edits
 from dpfix.source.files import SourceFile
 from dpfix.transforms.edits import members
+from dpfix.transforms.edits.attempts import NoFixError
 
 REPLACED = "Other code replaces one of the layers, and forward would now use the new one."
 _REPEATABLE = {
@@ -38,25 +40,23 @@ _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
-class NotMovableError(Exception):
-    """The code means something else outside the constructor."""
+@dataclass
+class Rescoper:
+    """Collects the risks and the new attributes, or raises `NoFixError`, as it rewrites code."""
 
-
-@dataclass(slots=True)
-class Respelling:
     program: Program
     cls: Class
     constructor: Function
     known: dict[str, Value]
     """The constructor's variables, as far as a closure shows them."""
     is_read_early: bool
-    """The constructor uses the result, so what it assigns further down comes too late."""
+    """Whether the constructor uses the result, which later assignments would then miss."""
     stores: dict[ast.stmt, dict[str, None]] = field(default_factory=dict)
     """The assignments to `self` that have to be added, by the statement that they precede."""
     risk: str = ""
 
     def text(self, node: syntax.Located, at: ast.stmt, *, is_test: bool = False) -> str:
-        """The code of a part of the statement `at`."""
+        """Return the code for a part of the statement `at`. A test's variables are no modules."""
         source, error = self.constructor.file.source, getattr(node, "exc", None)
         start, edits = source.span(node)[0], []
         for inner, runs_now, bound in _scoped(self.constructor, node):
@@ -64,23 +64,21 @@ class Respelling:
                 if runs_now and not syntax.is_self(inner):
                     self._check_variable(inner, at)
                 if inner.id in self._locals:
-                    if syntax.f_string_around(source, inner) and not syntax.is_in_place(
-                        source, inner
-                    ):
-                        raise NotMovableError
+                    if not syntax.is_in_place(source, inner):
+                        raise NoFixError(f"`{inner.id}` is in an f-string that spans lines")
                     first, last = source.span(inner)
                     spelled = self._local(inner, at, is_test or _is_a_key(source, inner))
                     edits.append(Edit(first - start, last - start, spelled))
             elif isinstance(inner, ast.NamedExpr | ast.Nonlocal):
-                raise NotMovableError
+                raise NoFixError("it assigns a variable")
             elif runs_now and isinstance(inner, ast.Call):
                 if inner is not error and not self._is_repeatable(inner):
-                    raise NotMovableError
+                    raise NoFixError(f"`{ast.unparse(inner.func)}` would be called on every use")
             elif runs_now and isinstance(inner, ast.Attribute):
                 self._check_attribute(inner, at)
         return apply_edits(source.segment(node), edits)
 
-    @property
+    @cached_property
     def _locals(self) -> set[str]:
         node = self.constructor.node
         extras = {extra.arg for extra in (node.args.vararg, node.args.kwarg) if extra}
@@ -98,7 +96,7 @@ class Respelling:
         return type(called) is Type and self._is_a_proxy(called.cls)
 
     def _is_a_proxy(self, cls: Class) -> bool:
-        """A class that only remembers its arguments, such as a module and a prefix."""
+        """Whether a class only remembers its arguments, such as a module and a prefix."""
         lineage = self.program.lineage(cls)
         if len(lineage.classes) > 1 or set(lineage.external) - {"builtins.object"}:
             return False
@@ -111,7 +109,7 @@ class Respelling:
         )
 
     def _check_variable(self, read: ast.Name, at: ast.stmt) -> None:
-        """What was read once will now be read on every use."""
+        """Note a risk if a variable changes later, as it will now be read on every use."""
         if read.id in self.constructor.parameter_names:
             self._check(read, self._argument_changes(read.id, at))
         elif read.id not in self._locals:
@@ -125,7 +123,7 @@ class Respelling:
                 if any(use.is_store and use.receiver and not use.is_own for _, use in uses):
                     self.risk = _changes(name)
         elif name in ("training", "children", "named_children", "_modules"):
-            raise NotMovableError
+            raise NoFixError(f"`self.{name}` may change after the constructor has read it")
         elif not self._is_settled(name, at):
             self.risk = REPLACED if self._is_a_layer(name) else _changes(name)
         else:
@@ -158,12 +156,13 @@ class Respelling:
         return not any(use.is_store for use in self._uses_after(name, after))
 
     def _local(self, variable: ast.Name, at: ast.stmt, is_test: bool) -> str:
+        """Return the code through which a method reaches a variable of the constructor."""
         name, constructor = variable.id, self.constructor
         uses = [use for use in constructor.mentions(name) if _is_the_local(constructor, use)]
         assignments = [use.statement for use in uses if use.is_store]
         last = assignments[-1] if assignments else None
         if (last and last.lineno >= at.lineno) or is_changed_after(constructor, variable):
-            raise NotMovableError
+            raise NoFixError(f"`{name}` is changed later")
         if isinstance(last, ast.Assign) and self._always_runs_with(last, at):
             if _starts_at_self(last.value) and isinstance(last.targets[0], ast.Name):
                 return self.text(last.value, last)
@@ -175,9 +174,9 @@ class Respelling:
                 and (statement.lineno < at.lineno or not self.is_read_early)
                 and statement is not at
                 and self._always_runs_with(statement, at)
-                and (spelled := self._kept_by(statement, use))
+                and (kept := self._kept_by(statement, use))
             ):
-                return spelled
+                return kept
         return self._store(name, at, is_test, is_parameter=last is None)
 
     def _always_runs_with(self, statement: ast.stmt, at: ast.stmt) -> bool:
@@ -188,39 +187,35 @@ class Respelling:
         )
 
     def _kept_by(self, statement: ast.Assign, use: syntax.Mention) -> str:
-        """`self.a` for `self.a = local`, and `list(self.a)` for `self.a = ModuleList(local)`."""
+        """Return `self.a` if the statement is `self.a = local`, and `self.a` keeps that value."""
         kept = next((t for t in statement.targets if isinstance(t, ast.Attribute)), None)
-        if kept is None or not syntax.is_self(kept.value):
-            return ""
-        if use.node is statement.value or use.node in statement.targets:
+        if (
+            kept
+            and syntax.is_self(kept.value)
+            and use.node in (statement.value, *statement.targets)
+        ):
             if self._is_a_layer(kept.attr) or self._is_settled(kept.attr, statement):
                 self._check_attribute(kept, statement)
                 return f"self.{kept.attr}"
-        elif registers_all_of(self.constructor, statement.value, use.node):
-            assert isinstance(use.node, ast.Name)
-            if not is_changed_after(self.constructor, use.node):
-                self._check_attribute(kept, statement)
-                if any(map(mutations.changed_part, self._uses_after(kept.attr, statement))):
-                    self.risk = _changes(kept.attr)
-                return f"list(self.{kept.attr})"
         return ""
 
     def _store(self, name: str, at: ast.stmt, is_test: bool, *, is_parameter: bool) -> str:
+        """Have the constructor keep a variable in a new attribute, and return the code for that."""
         program, constructor = self.program, self.constructor
         supplied = supplied_arguments(program, constructor) if is_parameter else {}
         attribute = members.free_name(program, self.cls, name, f"_{name.lstrip('_')}")
         if attribute is None or (is_parameter and name not in supplied):
-            raise NotMovableError
+            raise NoFixError(f"`{name}` cannot be kept on `self`")
         value = self.known.get(name) or supplied.get(name, UNKNOWN)
         for leaf in forced_leaves(value):
             if type(leaf) is Module or (type(leaf) is Tensor and leaf.tag == "parameter"):
                 if registration_of(program, self.cls, leaf):
-                    raise NotMovableError
+                    raise NoFixError(f"`{name}` would be registered twice")
                 self.risk = f"`{name}` is now registered, so checkpoints gain any weights in it."
             elif (isinstance(leaf, Object | Partial) and not is_parameter) or (
                 type(leaf) is Routine and (leaf.closure or leaf.receiver)
             ):
-                raise NotMovableError
+                raise NoFixError(f"`{name}` may hold the original module too")
             elif leaf is UNKNOWN and not is_test:
                 self.risk = f"If `{name}` is a module or a Parameter, checkpoints gain its keys."
         assert isinstance(constructor.node, ast.FunctionDef)
@@ -230,18 +225,8 @@ class Respelling:
         return f"self.{attribute}"
 
 
-def registers_all_of(function: Function, node: ast.expr, layers: ast.expr) -> bool:
-    """Whether a node is `nn.Sequential(*layers)` or `nn.ModuleList(layers)`."""
-    if not isinstance(node, ast.Call) or len(node.args) != 1:
-        return False
-    given = node.args[0]
-    if isinstance(given, ast.Starred):
-        return given.value is layers and function.file.dotted(node.func) == "torch.nn.Sequential"
-    return given is layers and function.file.dotted(node.func) == "torch.nn.ModuleList"
-
-
 def _is_a_key(source: SourceFile, variable: ast.Name) -> bool:
-    """An index, a count or a part of a name, and so no module."""
+    """Whether it is used as an index, a count or a part of a name, and so is no module."""
     parent = syntax.parents_of(source, variable)[-1]
     if isinstance(parent, ast.Call):
         return syntax.last_name(parent.func) in ("range", "format", "str")
@@ -265,7 +250,7 @@ def _is_the_local(function: Function, use: syntax.Mention) -> bool:
 
 
 def _binds(node: ast.AST) -> set[str]:
-    """The variables of a lambda, a nested function or a comprehension."""
+    """Return the variables of a lambda, a nested function or a comprehension."""
     if isinstance(node, _COMPREHENSIONS):
         return set().union(*(syntax.identifiers(loop.target) for loop in node.generators))
     if not isinstance(node, ast.Lambda | ast.FunctionDef):
@@ -275,7 +260,7 @@ def _binds(node: ast.AST) -> set[str]:
 
 
 def _scoped(function: Function, root: syntax.Located) -> Iterator[tuple[ast.AST, bool, set[str]]]:
-    """Each node, whether the constructor itself evaluates it, and the inner variables there."""
+    """Yield each node, whether the constructor itself evaluates it, and the inner variables."""
     parents = syntax.parents_of(function.file.source, root)
     around = parents[parents.index(function.node) + 1 :]
     runs_now = not any(isinstance(parent, ast.Lambda | ast.FunctionDef) for parent in around)
