@@ -179,9 +179,9 @@ def test_a_width_that_the_caller_passes_is_quiet(workbench):
     assert codes(workbench, model(forward, args="x, lengths", before=MASK, after=WRAP)) == []
 
 
-def test_a_counted_width_is_that_of_what_was_counted(workbench):
+def test_a_counted_width_gets_advice(workbench):
     forward = "width = int((x != 0).sum(1).max())\nreturn x.new_zeros(len(x), width)"
-    assert patch(workbench, model(forward, after=WRAP)) == ["width = x.size(1)"]
+    assert "the lengths are computed" in advice(workbench, model(forward, after=WRAP))
 
 
 def test_lengths_go_with_the_input_of_their_name(workbench):

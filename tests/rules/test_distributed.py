@@ -167,6 +167,9 @@ FIXED = {
     "605 read back": changed(SOLVER, ", map_location=self.device", ""),
     "605 no set_device": changed(TRAINER, *NO_SET_DEVICE),
     "606 default": changed(LEGACY, *OPTION),
+    "606 variable named in a message": changed(
+        SCRIPT, *AS_OPTION, "dist.init", 'sys.stderr.write("LOCAL_RANK is not read")\ndist.init'
+    ),
     "606 no default": changed(SCRIPT, *AS_OPTION),
     "606 required": changed(
         SCRIPT, *AS_OPTION, '_rank", type=int', '_rank", type=int, required=True'
@@ -241,9 +244,6 @@ FIXED = {
     ),
     "608 module": changed(SCRIPT, "model(inputs)", "model.module(inputs)"),
     "608 forward": changed(TRAINER, "self.model(source)", "self.model.module.forward(source)"),
-    "608 bare model passed": changed(
-        PROJECT, "train_one_epoch(model, train_", "train_one_epoch(bare, train_"
-    ),
     "608 bare attribute": changed(SOLVER, "self.ddp(x", "self.net(x"),
     "608 second name": changed(SCRIPT, "model = DDP", "ddp_model = DDP", "model.module", "model"),
     "609 barrier": changed(SCRIPT, SAVE, SAVE + "        dist.barrier()\n"),
@@ -348,6 +348,9 @@ FIXED = {
 }
 
 REPORTED = {
+    "608 bare model passed": changed(
+        PROJECT, "train_one_epoch(model, train_", "train_one_epoch(bare, train_"
+    ),
     "608 another method": changed(SCRIPT, STEP, "model.module.loss(inputs, labels)"),
     "608 layer by layer": changed(
         TRAINER, "self.model(source)", "self.model.module.head(self.model.module.body(source))"

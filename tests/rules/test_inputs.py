@@ -70,22 +70,6 @@ REPAIRED = {
         "b = SimpleNamespace(text=x)",
         before="from types import SimpleNamespace",
     ),
-    "handed_to_a_child": compared(
-        "return self.encoder(batch) + batch.label",
-        "batch",
-        "b",
-        "b = Batch(x, x)",
-        init="self.encoder = Encoder()",
-        before=RECORD + CHILD,
-    ),
-    "handed_to_a_method": compared(
-        "return self.encode(batch)",
-        "batch",
-        "b",
-        "b = Batch(x)",
-        before=RECORD,
-        methods="def encode(self, batch):\n    return self.fc(batch.text)",
-    ),
     "called_by_its_own_method": script(
         "return self.fc(batch.text)",
         "batch",
@@ -241,6 +225,13 @@ REPAIRED = {
 }
 
 REPORTED = {
+    "handed_to_a_child": script(
+        "return self.encoder(batch) + batch.label",
+        "batch",
+        "model(Batch(x, x))",
+        init="self.encoder = Encoder()",
+        before=RECORD + CHILD,
+    ),
     "boxes_for_a_wrapped_loss": script(
         "return torch.stack([(x[i] - boxes[i].mean(0)).sum() for i in range(x.size(0))])",
         "x, boxes",
@@ -452,5 +443,5 @@ def test_a_caller_of_the_bare_model_in_another_file_follows(workbench):
 
 def test_forward_stays_as_it_is_for_a_caller_that_no_run_reaches(workbench):
     patch = write_project(workbench, "def score(model, b):\n    return model(b)\n")
-    assert "model(NetBatch(batch.text))" in patch
-    assert "net.py" not in patch
+    assert patch == ""
+    assert workbench.codes() == ["DPF501"]

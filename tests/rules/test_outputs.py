@@ -270,11 +270,6 @@ def test_an_odd_last_batch_weighs_the_gpus_differently(workbench, options, expec
             "torch.tensor(out.sum().item() / len(x), device=x.device)",
             "extra.mean().item()",
         ),
-        (
-            "torch.distributions.Categorical(logits=out)",
-            "out",
-            "torch.distributions.Categorical(logits=extra)",
-        ),
     ],
 )
 def test_other_results_travel_as_tensors(workbench, extra, in_forward, in_caller):

@@ -74,9 +74,9 @@ def patch(workbench, text, start=WRAPPED):
         (f"{BARE}.loss(x, y).backward()", MAYBE, "net(x, y).mean().backward()"),
         ("net.module(x).sum().backward()", WRAPPED, "net(x).sum().backward()"),
         (
-            "cost = net.total(inputs=x, labels=y)\nscaler.scale(cost / 2).backward()",
+            "cost = net.total(x, labels=y)\nscaler.scale(cost / 2).backward()",
             WRAPPED,
-            "cost = net(x=x, labels=y).sum()",
+            "cost = net(x, labels=y).sum()",
         ),
         ("net.legacy(x, y).backward()", WRAPPED, "net(x, y).sum().backward()"),
         (
@@ -118,6 +118,8 @@ def test_a_training_method_goes_through_the_wrapper(workbench, text, start, expe
     [
         "net.masked(x, y).backward()",
         "net.step(x)",
+        "net.total(inputs=x, labels=y).backward()",
+        "(net.loss(x, y) + net.total(x, y)).backward()",
         "net.fc(x).sum().backward()",
         "net.module.fc(x).sum().backward()",
         "inner = net.module\ninner.loss(x, y).backward()",
@@ -483,6 +485,28 @@ def test_a_wrapper_is_an_instance_of_its_own_classes_only(workbench, made, teste
     unwrap = f"bare = net.module if isinstance(net, {tested}) else net"
     script = f"net = {made}(Net().cuda())\n{unwrap}\nprint(bare.fc)"
     assert codes(workbench, model("return self.fc(x)", before=classes, after=script)) == expected
+
+
+@pytest.mark.parametrize(
+    ("line", "safety"),
+    [
+        ("sys.stderr.write('old keys start with module.module, new ones do not')", "safe"),
+        ("message = 'expected no module.module. in the keys'", "safe"),
+        ("old = 'module.module.'", "unsafe"),
+        ("weight = net.state_dict()[f'module.module.{name}']", "unsafe"),
+        (r"prefix = re.compile(r'^module\.module\.')", "unsafe"),
+    ],
+)
+def test_only_a_key_relies_on_both_prefixes(workbench, line, safety):
+    assert safeties(workbench, script(f"net = nn.DataParallel(net)\n{line}")) == [safety]
+
+
+@pytest.mark.parametrize("comment", ["", "  # Use them all."])
+def test_a_comment_does_not_keep_a_second_wrap(workbench, comment):
+    source = script(f"if torch.cuda.device_count() > 1:{comment}\n    net = nn.DataParallel(net)")
+    fixed = workbench.fixed("model.py", source).decode()
+    assert fixed.count("DataParallel") == 1
+    assert comment.strip() in fixed
 
 
 def test_a_second_wrapper_that_passes_reads_on_is_not_safe_to_remove(workbench):

@@ -12,10 +12,8 @@ CODE = "DPF702"
 
 def check(target: Target) -> Iterator[Diagnostic]:
     migration = migration_of(target)
-    obstacles = (
-        {obstacle.site.node: obstacle for obstacle in migration.obstacles} if migration else {}
-    )
-    for obstacle in obstacles.values():
+    obstacles = migration.obstacles if migration else []
+    for obstacle in {obstacle.site.node: obstacle for obstacle in obstacles}.values():
         site = obstacle.site
         where = "" if target.holds(site) else f" ({site.file.path.name}:{site.node.lineno})"
         yield target.report(

@@ -1,6 +1,6 @@
 """DPF711: a trained model that `--to dataparallel` wraps."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 from dpfix.analysis.queries.training.split_obstacles import split_obstacles
@@ -9,7 +9,7 @@ from dpfix.source.edits import Edit
 from dpfix.source.errors import SourceError
 from dpfix.transforms.diagnostic import Destination, Diagnostic, FileEdits
 from dpfix.transforms.migration import handles
-from dpfix.transforms.migration.trial_wrap import rehearse
+from dpfix.transforms.migration.trial_wrap import try_wrap
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Related, Target, quoted
 
@@ -17,14 +17,12 @@ CODE = "DPF711"
 _NOTE = "Train through a second, wrapped handle. The model's own variable stays as it is."
 _MAX_REASONS = 3
 _LINK = (Edit(0, 0, ""),)
-"""Changes nothing, but has the fix loop check that file again, once the wrap is there."""
+"""An edit that changes nothing, but has the fix loop check its file again after the wrap."""
 
 
-def check(target: Target) -> Iterable[Diagnostic]:
-    return list(_reports(target)) if target.options.to is Destination.DATAPARALLEL else ()
-
-
-def _reports(target: Target) -> Iterator[Diagnostic]:
+def check(target: Target) -> Iterator[Diagnostic]:
+    if target.options.to is not Destination.DATAPARALLEL:
+        return
     for trainee in trainees_of(target.program, target.file).bare:
         if target.holds(trainee.first.site):
             if not any(obstacle.advice for obstacle in split_obstacles(target.program, trainee)):
@@ -37,18 +35,16 @@ def _report(target: Target, trainee: Trainee) -> Diagnostic:
     related: list[Related] = [(trainee.first.model.site, "made here")]
     fix = target.fix("safe", _NOTE, handles.wrapped_handles(trainee.calls))
     try:
-        rehearsal = rehearse(target, trainee, fix)
+        trial = try_wrap(target, trainee, fix)
     except SourceError as error:
         return target.report(CODE, site, message, advice=f"{_NOTE} Do that by hand ({error}).")
-    if any(fault.code == "DPF502" and fault.fix for _, fault in rehearsal.left):
-        # That fix may give the wrapper `dim=1`, which would not suit the file's other models.
-        if len(trainees_of(target.program, target.file).bare) > 1 or target.file.mentions(
-            "DataParallel"
-        ):
-            fix = target.fix(
-                "safe", _NOTE, handles.wrapped_handles(trainee.calls, shares_helper=False)
-            )
-    faults = sorted(rehearsal.left, key=lambda found: found[1].fix is not None)
+    # DPF502's fix may give the wrapper `dim=1`, which would not suit the file's other models.
+    if any(fault.code == "DPF502" and fault.fix for _, fault in trial.left):
+        models = trainees_of(target.program, target.file).bare
+        if len(models) > 1 or target.file.mentions("DataParallel"):
+            steps = handles.wrapped_handles(trainee.calls, shares_helper=False)
+            fix = target.fix("safe", _NOTE, steps)
+    faults = sorted(trial.left, key=lambda found: found[1].fix is not None)
     risks = [
         *(obstacle.reason for obstacle in split_obstacles(target.program, trainee)),
         *(
@@ -66,7 +62,7 @@ def _report(target: Target, trainee: Trainee) -> Diagnostic:
         more = [f"and {len(reasons) - _MAX_REASONS} more"] * (len(reasons) > _MAX_REASONS)
         listed = "; ".join([*reasons[:_MAX_REASONS], *more])
         fix = replace(fix, safety="unsafe", note=f"{_NOTE} But {listed}.")
-    others = map(target.program.file, sorted(rehearsal.edited - {target.file.path}))
+    others = map(target.program.file, sorted(trial.edited - {target.file.path}))
     links = (FileEdits(file.source, _LINK) for file in others if file)
     fix = replace(fix, elsewhere=(*fix.elsewhere, *links))
     return target.report(CODE, site, message, related=related, fix=fix)

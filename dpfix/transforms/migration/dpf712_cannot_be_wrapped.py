@@ -45,7 +45,7 @@ def _reports(target: Target) -> Iterator[Diagnostic]:
 
 
 def _sign_of_training(target: Target, found: Trainees) -> Site | None:
-    """A `backward` in a file that steps an optimizer, or an optimizer or a library's trainer."""
+    """Find a `backward` in a file with a `step`, or else an optimizer or a library's trainer."""
     file = target.file
     for use in file.mentions("backward") if file.mentions("step") else ():
         if use.call:

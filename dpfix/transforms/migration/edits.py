@@ -29,17 +29,19 @@ _AROUND_THE_CALL = {
 
 
 class Editor:
+    """Collects one program's edits, most of which pass an expression to a helper function."""
+
     def __init__(self, training: TrainingProgram, helper: str) -> None:
         self._training, self._code = training, training.code
         self._helper = helper
         self._wraps: dict[tuple[ast.AST, str], tuple[Site, str, str]] = {}
         self._others: dict[File, list[Edit]] = defaultdict(list)
         self.uses: set[str] = set()
-        """The helper's functions."""
+        """The helper's functions that the edits call."""
         self.sites: list[Site] = []
-        """Where it has to have started. They may have been edited for another script."""
+        """The places that need the helper started, even if another script's patch edited them."""
         self.stuck: list[Site] = []
-        """What needs an edit, and stands where none can be made."""
+        """The places that need an edit which cannot be made there."""
 
     def edits(self) -> dict[File, list[Edit]]:
         self._split_calls()
@@ -72,9 +74,8 @@ class Editor:
             elif effect in _AROUND_THE_CALL:
                 self._wrap(site, _AROUND_THE_CALL[effect])
             elif effect is Effect.DATABASE:
-                self._wrap(
-                    _callee(site), "opener", closing=f", {site.file.quote}r+{site.file.quote}"
-                )
+                quote = site.file.quote
+                self._wrap(_callee(site), "opener", closing=f", {quote}r+{quote}")
             else:
                 self._replace(_callee(site), "load")
 
@@ -106,18 +107,18 @@ class Editor:
         if not rewrite.stands_alone(source, statement):
             self.stuck.append(site)
             return
-        start, indent = source.span(statement)[0], rewrite.indentation(source, statement)
-        step = rewrite.indentation_step(source, statement)
-        self._others[site.file].append(Edit(start, start, f"{guard}\n{indent}{step}"))
+        indent = rewrite.indentation(source, statement) + rewrite.indentation_step(
+            source, statement
+        )
+        self._others[site.file] += rewrite.surround(source, statement, f"{guard}\n{indent}", "")
 
     def _wrap(
         self, site: Site, function: str, opening: str = "", closing: str = "", after: str = ""
     ) -> None:
         node, name = site.node, self._use(site, function)
         parent = self._code.parent(node)
-        if self._is_helpers(node) or (
-            self._is_helpers(parent) and node in getattr(parent, "args", ())
-        ):
+        is_wrapped = self._calls_the_helper(parent) and node in getattr(parent, "args", ())
+        if is_wrapped or self._calls_the_helper(node):
             return  # Another script's migration has done it.
         if isinstance(node, ast.expr) and self._can_edit(site, node):
             self._wraps[node, function] = (site, f"{name}({opening}", f"{closing}){after}")
@@ -140,12 +141,12 @@ class Editor:
             return False
         return True
 
-    def _is_helpers(self, node: ast.AST | None) -> bool:
+    def _calls_the_helper(self, node: ast.AST | None) -> bool:
         owner = getattr(getattr(node, "func", None), "value", None)
         return isinstance(owner, ast.Name) and owner.id == self._helper
 
     def _in_order(self, file: File) -> Iterator[Edit]:
-        """Insertions at one offset keep their order: inner wraps close first, and open last."""
+        """Order the insertions that share an offset: inner wraps close first, and open last."""
         spans = [
             _around(site, before, after)
             for site, before, after in self._wraps.values()
@@ -163,7 +164,7 @@ def _callee(site: Site) -> Site:
 
 
 def _is_on(call: ast.Call, made: Site) -> bool:
-    """As `read` is in `os.popen(command).read()`."""
+    """Return whether a call is a method of another's result, as in `os.popen(command).read()`."""
     return getattr(call.func, "value", None) is made.node
 
 

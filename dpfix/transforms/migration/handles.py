@@ -19,13 +19,18 @@ _SUMMARY = "Splits each batch between the GPUs, if the model is on one of severa
 
 @dataclass(slots=True)
 class _Handle:
+    """A variable for a wrapped model, and the statement before which it is assigned."""
+
     name: str
     model: ast.expr
     before: ast.stmt
 
 
 def wrapped_handles(calls: list[TrainingCall], *, shares_helper: bool = True) -> list[Step]:
-    """A model whose wrapper a later fix will change needs a helper of its own."""
+    """Return the edits that wrap a model for these calls.
+
+    A model whose wrapper a later fix will change must not share the function that wraps.
+    """
     by_file: dict[File, dict[ast.AST, TrainingCall]] = {}
     for call in calls:
         by_file.setdefault(call.site.file, {})[call.site.node] = call
@@ -49,13 +54,15 @@ def _in_file(file: File, calls: list[TrainingCall], shares_helper: bool) -> Iter
         if handle is None and places:
             handle = _Handle(_free_name(file, call), model, places[-1])
             handles.append(handle)
-            yield _line_before(file, handle.before, f"{handle.name} = {wrap}")
+            start = _start_with_comments(file, handle.before)
+            indent = rewrite.indentation(source, handle.before)
+            yield Edit(start, start, f"{indent}{handle.name} = {wrap}\n")
         yield from rewrite.replace(source, func, handle.name if handle else wrap)
         yield from (Edit(*span, "") for span in _keywords_to_drop(call))
 
 
 def _places(file: File, model: ast.expr) -> Iterator[ast.stmt]:
-    """The statements ahead of which a call's handle may be made, from the innermost outward."""
+    """Find the statements before which a call's handle may be made, from the innermost outward."""
     parents = syntax.parents_of(file.source, model)
     statement = syntax.statement_among(parents)
     within = parents[parents.index(statement) :]
@@ -79,7 +86,7 @@ def _places(file: File, model: ast.expr) -> Iterator[ast.stmt]:
 
 
 def _is_used_before(file: File, statement: ast.stmt, model: ast.expr) -> bool:
-    """Whether code such as `model.train()` shows that the model exists on every path."""
+    """Return whether code such as `model.train()` shows that the model exists on every path."""
     return any(
         isinstance(node, ast.Attribute | ast.Call)
         and syntax.same_code(node.value if isinstance(node, ast.Attribute) else node.func, model)
@@ -90,7 +97,7 @@ def _is_used_before(file: File, statement: ast.stmt, model: ast.expr) -> bool:
 
 
 def _earlier(file: File, statement: ast.stmt) -> Iterator[ast.stmt]:
-    """The statements of a function that always run before one."""
+    """Find the statements of a function that always run before this one."""
     chain = (*syntax.parents_of(file.source, statement), statement)
     for parent, child in zip(chain[-2::-1], chain[::-1], strict=False):
         for block in (getattr(parent, part, ()) for part in ("body", "orelse", "finalbody")):
@@ -101,7 +108,7 @@ def _earlier(file: File, statement: ast.stmt) -> Iterator[ast.stmt]:
 
 
 def _changes(code: ast.AST, model: ast.expr) -> bool:
-    """Whether code may give the model's variable another value, or move the model."""
+    """Return whether code may give the model's variable another value, or move the model."""
     names = syntax.identifiers(model)
     for node in ast.walk(code):
         if isinstance(getattr(node, "ctx", None), ast.Store | ast.Del):
@@ -115,7 +122,7 @@ def _changes(code: ast.AST, model: ast.expr) -> bool:
 
 
 def _is_replaced_elsewhere(call: TrainingCall) -> bool:
-    """Whether a function that is called in a loop may give `self.net` or a global a new model."""
+    """Return whether a function that a loop calls may give `self.net` or a global a new model."""
     name = syntax.last_name(call.callee)
     return any(
         use.is_store and (use.receiver or name in frame.global_names) and innermost_loop(site)
@@ -126,7 +133,7 @@ def _is_replaced_elsewhere(call: TrainingCall) -> bool:
 
 
 def _serves(file: File, handle: _Handle, model: ast.expr) -> bool:
-    """Whether an earlier handle is always there at a call, and still holds its model."""
+    """Return whether an earlier handle is always there at a call, and still holds its model."""
     parents = syntax.parents_of(file.source, model)
     statement = syntax.statement_among(parents)
     scope = max((n for n, p in enumerate(parents) if isinstance(p, syntax.FunctionNode)), default=0)
@@ -144,7 +151,7 @@ def _serves(file: File, handle: _Handle, model: ast.expr) -> bool:
 
 
 def _stem(call: TrainingCall) -> str:
-    """Two models must not get one name, so it holds all that tells their expressions apart."""
+    """Make a name from all the words of a model's expression, so that no two models share one."""
     words = re.findall(r"\w+", ast.unparse(call.callee))
     function = call.site.function
     if words[0] == "self" and not (function and words[1:2] and words[1] in function.local_names):
@@ -159,20 +166,11 @@ def _free_name(file: File, call: TrainingCall) -> str:
     return name
 
 
-def _line_before(file: File, statement: ast.stmt, line: str) -> Edit:
-    start = _start_with_comments(file, statement)
-    return Edit(start, start, f"{rewrite.indentation(file.source, statement)}{line}\n")
-
-
 def _start_with_comments(file: File, statement: ast.stmt) -> int:
-    """A comment above a statement stays with it."""
+    """Return the offset of a statement's line, or of the comments right above it."""
     source, line = file.source, syntax.first_line(statement) - 1
-    chain = syntax.parents_of(source, statement)
-    ends = (
-        s.end_lineno or 0
-        for s in syntax.statements(chain[-1] if chain else source.tree)
-        if isinstance(s, ast.stmt)
-    )
+    others = syntax.statements(syntax.parents_of(source, statement)[-1])
+    ends = (other.end_lineno or 0 for other in others if isinstance(other, ast.stmt))
     floor = max((end for end in ends if end <= line), default=0)
     while line > floor and source.text[source.line_starts[line - 1] :].lstrip(" \t")[:1] == "#":
         line -= 1
@@ -180,7 +178,7 @@ def _start_with_comments(file: File, statement: ast.stmt) -> int:
 
 
 def _helper(file: File, site: Site, only_for: str) -> tuple[str, list[Edit]]:
-    """The name of the function that wraps, and the edits that define it."""
+    """Return the name of the function that wraps, and the edits that define it."""
     source = file.source
     top = syntax.parents_of(source, site.node)[1]
     assert isinstance(top, ast.stmt)
@@ -213,17 +211,11 @@ def _helper(file: File, site: Site, only_for: str) -> tuple[str, list[Edit]]:
 
 
 def _home(file: File, top: ast.stmt) -> ast.stmt:
-    """The helper goes among a script's functions, and in a notebook into the cell that trains."""
+    """Choose the statement that the helper goes before: a function, in the cell that trains."""
     source = file.source
     cell = source.document.cell(source.span(top)[0])
-    imported = max(
-        (
-            s.lineno
-            for s in source.tree.body
-            if isinstance(s, ast.Import | ast.ImportFrom) and s.lineno < top.lineno
-        ),
-        default=0,
-    )
+    imports = (s.lineno for s in source.tree.body if isinstance(s, ast.Import | ast.ImportFrom))
+    imported = max((line for line in imports if line < top.lineno), default=0)
     functions = (
         node
         for node in file.definitions
@@ -240,24 +232,23 @@ def _indentation_step(file: File, site: Site) -> str:
 
 
 def unsplit_keywords(call: TrainingCall) -> list[str]:
-    """`train` in `model(x, train=True)`, if it cannot be passed by position.
+    """Find keywords like `train` in `model(x, train=True)` that cannot be passed by position.
 
     Such a call reaches every GPU, even those for which a short batch has left no rows.
     """
-    given = call.event.arguments
-    if any(type(value) is not Plain for _, value in given.named.values()):
-        return []
-    return [] if _keywords_to_drop(call) else list(given.named)
+    is_harmless = _has_split_keywords(call) or _keywords_to_drop(call)
+    return [] if is_harmless else list(call.event.arguments.named)
+
+
+def _has_split_keywords(call: TrainingCall) -> bool:
+    return any(type(value) is not Plain for _, value in call.event.arguments.named.values())
 
 
 def _keywords_to_drop(call: TrainingCall) -> list[tuple[int, int]]:
+    """Return the spans of each `name=`, if all are plain data that can go by position."""
     node, given = call.event.node, call.event.arguments
     forward = call.run.program.entry(call.model.cls) if call.model.cls else None
-    if (
-        not forward
-        or given.open_ended
-        or any(type(v) is not Plain for _, v in given.named.values())
-    ):
+    if not forward or given.open_ended or _has_split_keywords(call):
         return []
     following = [parameter.arg for parameter in forward.positional[len(given.positional) + 1 :]]
     if [keyword.arg for keyword in node.keywords] != following[: len(node.keywords)]:

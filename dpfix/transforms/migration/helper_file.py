@@ -1,4 +1,4 @@
-"""Where the helper module goes, so that every edited file can import it, and how they do."""
+"""Chooses the helper module's name and folder, and has each edited file import it."""
 
 import ast
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ NAMES = ("multi_gpu", "multi_gpu_support", "multi_gpu_support_2")
 
 
 def is_helper(program: Program, path: Path) -> bool:
-    """Of any release, and also one that its owner has changed since."""
+    """Recognise a helper of any release, also one that its owner has changed since."""
     is_the_first = path.stem in NAMES and "\ndef synced(" in program.workspace.text(path)
     return is_the_first or is_current(program, path)
 
@@ -24,7 +24,7 @@ def is_current(program: Program, path: Path) -> bool:
 
 
 def imports_helper(program: Program, script: File) -> bool:
-    """During the fix loop the helper is not on disk yet, so its import leads nowhere."""
+    """Return whether a script is migrated. During the fix loop its helper is not on disk yet."""
     for name in NAMES:
         if any(binding.alias for binding in script.bindings.get(name, ())):
             found = [p for p in program.workspace.paths() if p.stem == name]
@@ -34,6 +34,8 @@ def imports_helper(program: Program, script: File) -> bool:
 
 
 def free_name(program: Program, edited: list[File]) -> str | None:
+    """Choose a name for the helper that no module, folder or variable has."""
+
     def is_free(name: str) -> bool:
         paths = program.workspace.paths()
         is_taken = any(
@@ -53,6 +55,8 @@ def _parameters(function: ast.FunctionDef) -> set[str]:
 
 @dataclass(frozen=True)
 class Home:
+    """The helper's folder, and the package that it is imported from."""
+
     folder: Path
     package: str = ""
     """Empty where the folder is on `sys.path`."""
@@ -69,7 +73,7 @@ class Home:
         return _add_import(file, line, first_use)
 
     def _may_be_in_a_package(self, program: Program, file: File) -> bool:
-        """After `python -m lab.train` or `import lab.train`, the folder is not on `sys.path`."""
+        """Return whether the file may run as `lab.train`, with its folder not on `sys.path`."""
         folder, imports = self.folder, program.imports
         is_the_top = folder == program.workspace.root and not _top_package(file.path)
         if file.path.parent != folder or is_the_top or not folder.name.isidentifier():
@@ -82,7 +86,7 @@ class Home:
 
 
 def home_for(program: Program, script: File, edited: list[File]) -> Home | None:
-    """None if no one place suits them all."""
+    """Find a folder from which all the edited files can import the helper, if there is one."""
     shared = [f.path for f in edited if f is not script or program.imports.dependents(f.path)]
     folder = script.path.parent
     own = _top_package(script.path)
@@ -104,9 +108,8 @@ def home_for(program: Program, script: File, edited: list[File]) -> Home | None:
         return Home(package, package.name)
     roots = {(_top_package(path) or path).parent for path in shared}
     if len(roots) > 1 and all(path.is_relative_to(folder) for path in shared):
-        roots = (
-            {folder} if all(root.parent == folder or root == folder for root in roots) else roots
-        )
+        if all(folder in (root, root.parent) for root in roots):
+            return Home(folder)
     return Home(roots.pop()) if len(roots) == 1 else None
 
 
@@ -120,7 +123,7 @@ def _top_package(path: Path) -> Path | None:
 
 
 def _namespace_package(program: Program, script: File) -> Path | None:
-    """A folder above a script that has no `__init__.py`, and is a package to its imports."""
+    """Find a folder above a script that its imports use as a package, with no `__init__.py`."""
     for name in _absolute_imports(script):
         folder = program.imports.resolve(script.path, name)
         if folder and folder in script.path.parents:
@@ -137,14 +140,14 @@ def _has_relative_imports(file: File) -> bool:
 
 
 def _absolute_imports(file: File) -> list[str]:
-    """The first part of each."""
+    """Return the top-level name of each absolute import."""
     statements = (s for s in _import_statements(file) if not getattr(s, "level", 0))
     names = (getattr(s, "module", None) or s.names[0].name for s in statements)
     return [name.partition(".")[0] for name in names]
 
 
 def _add_import(file: File, line: str, first_use: int) -> list[Edit]:
-    """After the imports that come before the first use, and so after any change to `sys.path`."""
+    """Add an import after those before the first use, and so after any change to `sys.path`."""
     source, body = file.source, file.source.tree.body
     last = body[0] if ast.get_docstring(source.tree, clean=False) is not None else None
     for statement in body:

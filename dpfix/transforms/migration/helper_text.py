@@ -19,7 +19,7 @@ from __future__ import annotations
 '''
 _MODULES = "ranks effects devices splitting narrowing rehearsal dividing nesting libraries"
 _ALWAYS = ("HELPER_FORMAT", "on_main")
-"""The helper's own messages recommend `on_main`."""
+"""The parts that every helper has. Its own messages recommend `on_main`."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class _Part:
 
 
 def helper_text(uses: Iterable[str], existing: str = "") -> str:
-    """A new helper, or what an `existing` one lacks."""
+    """Return the text of a new helper, or what an `existing` one lacks."""
     parts, imports = _source()
     present = {name for s in ast.parse(existing).body for name in _bound_by(s)}
     queue = [*_ALWAYS, *uses]
@@ -49,12 +49,11 @@ def helper_text(uses: Iterable[str], existing: str = "") -> str:
 
 
 def _import_lines(imports: Iterable[tuple[str, str]]) -> str:
-    """Takes each module with the name that comes from it, if any, and groups them as isort does."""
+    """Write imports, grouped as isort does. Each is a module, and a name from it or none."""
     names = defaultdict(list)
     for module, name in sorted(set(imports)):
-        names[module.partition(".")[0] not in sys.stdlib_module_names, bool(name), module].append(
-            name
-        )
+        is_foreign = module.partition(".")[0] not in sys.stdlib_module_names
+        names[is_foreign, bool(name), module].append(name)
     groups: dict[bool, str] = defaultdict(lambda: "\n")
     for (is_foreign, is_from, module), taken in sorted(names.items()):
         line = f"from {module} import {', '.join(taken)}" if is_from else f"import {module}"
@@ -64,6 +63,7 @@ def _import_lines(imports: Iterable[tuple[str, str]]) -> str:
 
 @cache
 def _source() -> tuple[dict[str, _Part], dict[str, set[tuple[str, str]]]]:
+    """Read the helper's definitions and imports, each by the name that it binds."""
     parts: dict[str, _Part] = {}
     imports = defaultdict(set)
     for module in _MODULES.split():

@@ -1,4 +1,4 @@
-"""One script's migration: its fix, or what stands in the way. Two rules report it."""
+"""Plans one script's migration: the fix for DPF701, or the obstacles for DPF702."""
 
 import os
 from dataclasses import dataclass, replace
@@ -69,14 +69,12 @@ def _plan(target: Target) -> Migration | None:
     path, uses = home.folder / f"{name}.py", frozenset({"start", *editor.uses})
     existing = program.workspace.text(path) if is_helper(path) else ""
     addition = NewFile(path, helper_text(uses, existing), uses, existing)
-    fix = replace(
-        target.fix("safe", note, edits.items()), created=(addition,) * bool(addition.text)
-    )
-    return Migration(training, [], fix)
+    fix = target.fix("safe", note, edits.items())
+    return Migration(training, [], replace(fix, created=(addition,) if addition.text else ()))
 
 
 def _differentiates_twice(code: Code) -> bool:
-    """SyncBatchNorm's kernels cannot be, so each such layer has to get all rows."""
+    """Return whether the program takes second derivatives, which SyncBatchNorm has none of."""
     return any(syntax.literal(syntax.keyword(c, "create_graph"), False) for _, c in code.calls())
 
 
@@ -88,7 +86,7 @@ def _how_to_start(target: Target, home: helper_file.Home) -> str:
 
 
 def place_in_script(target: Target, site: Site) -> Site:
-    """A finding is the script's, so one in another file is shown at the script's last statement."""
+    """Return a site to report at: this one, or the script's last statement if it is elsewhere."""
     if target.holds(site):
         return site
     last = target.source.tree.body[-1]

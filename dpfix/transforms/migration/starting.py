@@ -1,4 +1,4 @@
-"""Where a script starts its ranks: after its settings, and before it does anything."""
+"""Chooses where a script starts its ranks: after its settings, and before it does anything."""
 
 import ast
 
@@ -16,14 +16,17 @@ _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 def start_edit(code: Code, edited: list[Site], line: str) -> Edit:
-    """Python may have to restart there, so what comes before must be harmless to repeat."""
+    """Insert the line that starts the ranks.
+
+    Python may have to restart there, so what comes before must be harmless to repeat.
+    """
     script, source = code.script, code.script.source
-    busy = _Busy(code, edited)
+    activity = _Activity(code, edited)
     body = source.tree.body
-    first = next((s for s in body if busy.acts(s)), body[-1])
+    first = next((s for s in body if activity.acts(s)), body[-1])
     if isinstance(first, ast.If) and is_main(first) and rewrite.stands_alone(source, first.body[0]):
         body = first.body
-        first = next((s for s in body if busy.acts(s)), body[-1])
+        first = next((s for s in body if activity.acts(s)), body[-1])
     earlier = body[: body.index(first)]
     last = next((s for s in reversed(earlier) if _prepares(script, s)), None)
     if last is None and earlier and ast.get_docstring(source.tree) and body is source.tree.body:
@@ -38,6 +41,7 @@ def start_edit(code: Code, edited: list[Site], line: str) -> Edit:
 
 
 def _prepares(script: File, statement: ast.stmt) -> bool:
+    """Return whether a statement imports something, or sets the environment or `sys.path`."""
     if isinstance(statement, _DEFINITIONS):
         return False
     named = (script.dotted(n) for n in ast.walk(statement) if isinstance(n, ast.expr))
@@ -45,8 +49,8 @@ def _prepares(script: File, statement: ast.stmt) -> bool:
     return is_a_setting or any(isinstance(node, _IMPORTS) for node in ast.walk(statement))
 
 
-class _Busy:
-    """Knows which code prints, or needs the helper."""
+class _Activity:
+    """Finds the top-level statements that print, draw numbers or need the helper."""
 
     def __init__(self, code: Code, edited: list[Site]) -> None:
         self._code = code
@@ -55,13 +59,15 @@ class _Busy:
         calls = (
             s for s, call in code.within(None) if functions.intersection(code.entered_by(s, call))
         )
-        at_the_top = [s for s in (*sites, *calls) if s.function is None and not self._is_later(s)]
+        at_the_top = [
+            s for s in (*sites, *calls) if s.function is None and not self._is_deferred(s)
+        ]
         self._files = {site.file.path for site in at_the_top}
         self._files.update(code.helpers)
         self._statements = {p for site in at_the_top for p in (site.node, *code.parents(site.node))}
 
-    def _is_later(self, site: Site) -> bool:
-        """A decorator, such as hydra's, waits for its function to be called."""
+    def _is_deferred(self, site: Site) -> bool:
+        """Recognise a decorator such as hydra's, which acts only when its function is called."""
         parent = self._code.parent(site.node)
         return site.node in getattr(parent, "decorator_list", ())
 

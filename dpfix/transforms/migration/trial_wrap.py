@@ -1,12 +1,14 @@
-"""Tries a wrap out: applies it and the safe fixes that follow, and sees which faults are left."""
+"""Finds the faults that a wrap would leave, before it is offered as a safe fix.
 
-from collections.abc import Iterator
+One look at the wrapped program is not enough: a safe fix may mend only a part of its fault, or
+uncover another. The engine's loop would see that too late, as it does not take the wrap back.
+"""
+
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dpfix.analysis.domain.values import Module
 from dpfix.analysis.program import Program
-from dpfix.analysis.project.scopes import Class
 from dpfix.analysis.queries.training.trained_models import Trainee
 from dpfix.analysis.queries.wrappers.wrapping import contents
 from dpfix.source.edits import Edit
@@ -20,17 +22,21 @@ _Edits = dict[Path, list[Edit]]
 
 
 @dataclass(frozen=True, slots=True)
-class Rehearsal:
+class Trial:
     left: _Found
     """The faults of the wrapped model that have no safe fix."""
     edited: set[Path]
     """The files that the fixes which follow the wrap may change."""
 
 
-def rehearse(target: Target, trainee: Trainee, wrap: Fix) -> Rehearsal:
-    program, paths = target.program, _paths(target.program, trainee)
+def try_wrap(target: Target, trainee: Trainee, wrap: Fix) -> Trial:
+    """Apply a wrap in memory, and then safe fixes until none is left. Raises `SourceError`."""
+    program, scopes = target.program, _scopes(target.program, trainee)
+    # The model's results may reach any file that its runs enter.
+    runs = {call.run for call in trainee.calls}
+    frames = (frame for run in runs for frame in (run.start, *run.frames.values()) if frame)
+    paths = sorted({frame.file.path for frame in frames} | {path for path, _ in scopes})
     before = {_identity(*found) for found in _findings(target, program, paths)}
-    scopes = _scopes(program, trainee)
     edits, edited = _edits_of(target.source, wrap), set[Path]()
     found: _Found = []
     for _ in range(_PASSES):
@@ -45,35 +51,23 @@ def rehearse(target: Target, trainee: Trainee, wrap: Fix) -> Rehearsal:
         if not (edits := _safe_edits(found)):
             break
     left = [fault for fault in found if target.rules[fault[1].code].severity != "portability"]
-    return Rehearsal(left, edited)
+    return Trial(left, edited)
 
 
 def _identity(source: SourceFile, diagnostic: Diagnostic) -> tuple[object, ...]:
     return source.path, diagnostic.code, diagnostic.scope, diagnostic.message
 
 
-def _replicated(program: Program, trainee: Trainee) -> Iterator[Class]:
-    for model in dict.fromkeys(call.model for call in trainee.calls):
-        for part in contents(program, model):
-            if type(part) is Module and part.cls:
-                yield from program.lineage(part.cls).classes
-
-
 def _scopes(program: Program, trainee: Trainee) -> set[tuple[Path, str]]:
-    """The classes and functions that replicas run. A fault that they had before now matters."""
-    classes = set(_replicated(program, trainee))
+    """Find the classes and functions that replicas run, whose old faults now matter too."""
+    parts = (part for call in trainee.calls for part in contents(program, call.model))
+    own = {part.cls for part in parts if type(part) is Module and part.cls}
+    classes = {base for cls in own for base in program.lineage(cls).classes}
     paths = filter(None, map(program.forward, classes))
     functions = (function for path in paths for function in path.facts.entered)
     return {(cls.file.path, cls.name) for cls in classes} | {
         (function.file.path, function.qualified_name.partition(".")[0]) for function in functions
     }
-
-
-def _paths(program: Program, trainee: Trainee) -> list[Path]:
-    """The files with the model's code, and those that its results may reach."""
-    runs = {call.run for call in trainee.calls}
-    frames = (frame for run in runs for frame in (run.start, *run.frames.values()) if frame)
-    return sorted({f.file.path for f in frames} | {path for path, _ in _scopes(program, trainee)})
 
 
 def _findings(target: Target, program: Program, paths: list[Path]) -> _Found:
@@ -97,7 +91,7 @@ def _edits_of(source: SourceFile, fix: Fix) -> _Edits:
 
 
 def _safe_edits(found: _Found) -> _Edits:
-    """As in the fix loop, a fix that touches an earlier one waits for the next pass."""
+    """Collect the safe fixes' edits. One that touches an earlier one waits for the next pass."""
     taken: _Edits = {}
     for source, diagnostic in found:
         if diagnostic.fix and diagnostic.fix.safety == "safe":
@@ -114,12 +108,10 @@ def _safe_edits(found: _Found) -> _Edits:
 
 
 def _patched(program: Program, edits: _Edits) -> Program:
-    """Raises `SourceError`."""
     patched = program
     for path, own in edits.items():
         if file := program.file(path):
             document = file.source.document
-            patched = patched.with_source(
-                SourceFile(path, document.edited(document.stored_edits(own)))
-            )
+            edited = document.edited(document.stored_edits(own))
+            patched = patched.with_source(SourceFile(path, edited))
     return patched

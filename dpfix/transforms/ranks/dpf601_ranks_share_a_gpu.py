@@ -1,38 +1,32 @@
 """DPF601: every rank puts its model, or its labels, on the same GPU."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from functools import partial
 
 from dpfix.analysis.queries.ranks.gpus import shared_by_batches, shared_by_models
 from dpfix.analysis.queries.ranks.jobs import Job
 from dpfix.transforms.diagnostic import Diagnostic
+from dpfix.transforms.edits.attempts import attempt
+from dpfix.transforms.ranks.each_job import for_each_job
 from dpfix.transforms.ranks.examples import SELECT, WRAP, example
 from dpfix.transforms.ranks.own_gpu import GPU_ADVICE, to_own_gpu
 from dpfix.transforms.rule import Rule
-from dpfix.transforms.target import Target, once_per_node
+from dpfix.transforms.target import Target
 
 CODE = "DPF601"
 
 
-def check(target: Target) -> Iterable[Diagnostic]:
-    return once_per_node(report for job in target.jobs for report in _reports(target, job))
-
-
-def _reports(target: Target, job: Job) -> Iterator[Diagnostic]:
+def check(target: Target, job: Job) -> Iterator[Diagnostic]:
     models = shared_by_models(job)
     labels = [shared for shared, meets in shared_by_batches(job) if meets]
     for shared in models or labels:
         if target.holds(shared.site):
             which = "the same GPU" if shared.device else "GPU 0, as none has chosen its own yet"
             effect = "the model" if models else "a tensor that meets the model's output"
-            fix = to_own_gpu(target, job, shared)
-            yield target.report(
-                CODE,
-                shared.site,
-                f"every rank puts {effect} on {which}",
-                related=[(shared.wrap.site, "wrapped here")],
-                fix=fix,
-                advice="" if fix else GPU_ADVICE,
-            )
+            fix, advice = attempt(partial(to_own_gpu, target, job, shared), GPU_ADVICE)
+            message = f"every rank puts {effect} on {which}"
+            related = [(shared.wrap.site, "wrapped here")]
+            yield target.report(CODE, shared.site, message, related=related, fix=fix, advice=advice)
 
 
 RULE = Rule(
@@ -50,5 +44,5 @@ RULE = Rule(
     ),
     before=example(WRAP),
     after=example(SELECT, WRAP),
-    check=check,
+    check=for_each_job(check),
 )

@@ -1,7 +1,8 @@
 """DPF602: every rank trains on all the data."""
 
 import ast
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from functools import partial
 
 from dpfix.analysis.domain.events import Event
 from dpfix.analysis.domain.values import Site, Value
@@ -18,79 +19,67 @@ from dpfix.analysis.queries.ranks.loops import (
 from dpfix.analysis.runs.rank_run import TorchSampler
 from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Diagnostic, Fix
-from dpfix.transforms.edits import rewrite, spelling
+from dpfix.transforms.edits import members, rewrite, spelling
+from dpfix.transforms.edits.attempts import NoFixError, attempt
 from dpfix.transforms.ranks import rank_code
+from dpfix.transforms.ranks.each_job import for_each_job
 from dpfix.transforms.ranks.examples import SELECT, WRAP, example
 from dpfix.transforms.rule import Rule
-from dpfix.transforms.target import Target, once_per_node
+from dpfix.transforms.splitting import callers
+from dpfix.transforms.target import Target
 
 CODE = "DPF602"
 _STARTED = "torch.distributed.is_initialized"
 
 
-def check(target: Target) -> Iterable[Diagnostic]:
-    return once_per_node(report for job in target.jobs for report in _reports(target, job))
-
-
-def _reports(target: Target, job: Job) -> Iterator[Diagnostic]:
+def check(target: Target, job: Job) -> Iterator[Diagnostic]:
     for feed in feeds_of(job):
         built = feed.loaders[0].built
         if target.holds(built.site) and reads_all_data(job, feed):
-            fix = _fix(target, job, feed) if len(feed.loaders) == 1 else None
-            yield target.report(
-                CODE,
-                built.site,
-                "every rank trains on all of this loader's data, and not on a share of it",
-                related=[(feed.call.site, "trained here")],
-                fix=fix,
-                advice="" if fix else "Give it `sampler=DistributedSampler(dataset)`.",
-            )
+            advice = "Give it `sampler=DistributedSampler(dataset)`."
+            fix, advice = attempt(partial(_fix, target, job, feed), advice)
+            message = "every rank trains on all of this loader's data, and not on a share of it"
+            related = [(feed.call.site, "trained here")]
+            yield target.report(CODE, built.site, message, related=related, fix=fix, advice=advice)
 
 
-def _fix(target: Target, job: Job, feed: Feed) -> Fix | None:
+def _fix(target: Target, job: Job, feed: Feed) -> Fix:
     built = feed.loaders[0].built
-    # The sampler needs a started group, and an evaluation would get only a share too.
-    if not job.is_in_ranks(built.site) or _builds_other_loaders(job, built.site):
-        return None
+    if not job.is_in_ranks(built.site):
+        raise NoFixError("the loader may be built before the ranks start")
+    if len(feed.loaders) > 1 or _builds_other_loaders(job, built.site):
+        raise NoFixError("another loader, such as an evaluation's, might get only a share too")
     samplers = samplers_of(built)
-    edits = _in_its_place(target, job, samplers) if samplers else _added(target, job, built)
-    note = "Give each rank its share. An epoch then has fewer steps, which a schedule may count."
-    return Fix("unsafe", note, tuple(dict.fromkeys(edits))) if edits else None
-
-
-def _in_its_place(target: Target, job: Job, samplers: tuple[Value, ...]) -> list[Edit]:
-    """For `RandomSampler(dataset)` and `SequentialSampler(dataset)`."""
-    if len(samplers) > 1 or type(samplers[0]) is not TorchSampler:
-        return []
-    old, source = samplers[0].built, target.source
-    if not (target.holds(old.site) and job.is_in_ranks(old.site)) or old.node.keywords:
-        return []
-    if len(old.node.args) != 1 or not syntax.is_pure(old.node.args[0]):
-        return []
-    is_shuffled = old.function == "RandomSampler"
-    new, edits = _sampler(
-        job, old.site, source.segment(old.node.args[0]), is_shuffled, source.segment(old.node)
+    edits = (
+        _replace_sampler(target, job, samplers) if samplers else _add_sampler(target, job, built)
     )
-    return [*edits, *rewrite.replace(source, old.node, new)]
+    note = "Give each rank its share. An epoch then has fewer steps, which a schedule may count."
+    return Fix("unsafe", note, tuple(dict.fromkeys(edits)))
 
 
-def _added(target: Target, job: Job, built: Event) -> list[Edit]:
+def _replace_sampler(target: Target, job: Job, samplers: tuple[Value, ...]) -> list[Edit]:
+    """Replace `RandomSampler(dataset)` or `SequentialSampler(dataset)`."""
+    old = samplers[0].built if len(samplers) == 1 and type(samplers[0]) is TorchSampler else None
+    if not (old and target.holds(old.site) and job.is_in_ranks(old.site)):
+        raise NoFixError("the loader has a sampler of its own")
+    if old.node.keywords or len(old.node.args) != 1 or not syntax.is_pure(old.node.args[0]):
+        raise NoFixError("the loader's sampler takes more than a dataset's name")
+    dataset, alone = map(target.source.segment, (old.node.args[0], old.node))
+    new, edits = _sampler(job, old.site, dataset, old.function == "RandomSampler", alone)
+    return [*edits, *rewrite.replace(target.source, old.node, new)]
+
+
+def _add_sampler(target: Target, job: Job, built: Event) -> list[Edit]:
+    """Pass a sampler, in place of `shuffle=` if there is that."""
     source, dataset = target.source, built.operand("dataset")
     is_shuffled = built.constant("shuffle", False)
     if dataset is None or is_shuffled is ... or len(built.node.args) > 2:
-        return []
+        raise NoFixError("the loader's `shuffle` is no constant keyword")
     edits: list[Edit] = []
     shuffle = next((k for k in built.node.keywords if k.arg == "shuffle"), None)
     if not (sampler := _forgotten_sampler(job, built.site, dataset[0])):
-        name = source.segment(dataset[0])
-        if not syntax.is_pure(dataset[0]):
-            statement = syntax.parents_of(source, built.node)[-1]
-            if not isinstance(statement, ast.Assign) or not rewrite.stands_alone(source, statement):
-                return []
-            if target.file.mentions("dataset") or dataset[0].lineno != dataset[0].end_lineno:
-                return []
-            edits += rewrite.insert_before(source, statement, f"dataset = {name}")
-            edits += rewrite.replace(source, dataset[0], name := "dataset")
+        name, edits = callers.named(built.site, dataset[0], "dataset")
+        edits += rewrite.replace(source, dataset[0], name) if edits else []
         sampler, imports = _sampler(job, built.site, name, bool(is_shuffled), "None")
         edits += imports
         if shuffle and is_shuffled and not job.has_started(built.site):
@@ -105,7 +94,7 @@ def _added(target: Target, job: Job, built: Event) -> list[Edit]:
 def _sampler(
     job: Job, site: Site, dataset: str, is_shuffled: bool, alone: str
 ) -> tuple[str, list[Edit]]:
-    """A new sampler, and its imports. A run that may have no ranks keeps `alone`."""
+    """Return code for a new sampler, and its imports. A run with no ranks gets `alone`."""
     is_imported = site.file.dotted(ast.Name("DistributedSampler")).startswith("torch.")
     package = "torch.utils.data.distributed" if is_imported else "torch.utils.data"
     function, imports = spelling.spell(site, f"{package}.DistributedSampler")
@@ -117,30 +106,31 @@ def _sampler(
 
 
 def _builds_other_loaders(job: Job, site: Site) -> bool:
+    """Return whether the call is in a comprehension, or in a function with several callers."""
     if any(hasattr(node, "generators") for node in local_parents(site)):
         return True
-    return (
-        site.function is not None
-        and len(list(job.mentions(site.function.name))) > 1
-        and site.function.name != "__init__"
-    )
+    name = site.function.name if site.function else ""
+    return name not in ("", "__init__") and len(list(job.mentions(name))) > 1
 
 
 def _forgotten_sampler(job: Job, loader: Site, dataset: ast.expr) -> str:
-    """The variable of one that was made for this dataset just before."""
+    """Find the variable of a sampler that was made for this dataset, and never passed."""
     for sampler in distributed_samplers(job):
         made, given = sampler.built.site, sampler.built.operand("dataset")
         statement = local_parents(made)[-2]
         if given and syntax.same_code(given[0], dataset) and isinstance(statement, ast.Assign):
-            if statement in rank_code.block_of(loader.file.source, rank_code.statement_at(loader)):
+            if statement in members.block_of(loader.file.source, rank_code.statement_at(loader)):
                 if made.order < loader.order:
                     return loader.file.source.segment(statement.targets[0])
     return ""
 
 
-_LOADER = "loader = torch.utils.data.DataLoader(data, 8, {})\n"
-_DATA = "data = torch.utils.data.TensorDataset(torch.ones(64, 4))\n"
-_LOOP = "for (x,) in loader:\n    model(x.cuda()).sum().backward()\n"
+_LOOP = """\
+data = torch.utils.data.TensorDataset(torch.ones(64, 4))
+loader = torch.utils.data.DataLoader(data, 8, {})
+for (x,) in loader:
+    model(x.cuda()).sum().backward()
+"""
 
 RULE = Rule(
     code=CODE,
@@ -153,13 +143,7 @@ RULE = Rule(
         "passes over the data once for each rank."
     ),
     fix_safety="Unsafe: an epoch gets fewer steps, and the samples come in another order.",
-    before=example(SELECT, WRAP, _DATA, _LOADER.format("shuffle=True"), _LOOP),
-    after=example(
-        SELECT,
-        WRAP,
-        _DATA,
-        _LOADER.format("sampler=torch.utils.data.DistributedSampler(data)"),
-        _LOOP,
-    ),
-    check=check,
+    before=example(SELECT, WRAP, _LOOP.format("shuffle=True")),
+    after=example(SELECT, WRAP, _LOOP.format("sampler=torch.utils.data.DistributedSampler(data)")),
+    check=for_each_job(check),
 )

@@ -1,7 +1,8 @@
 """DPF603: a DistributedSampler that is never told the epoch."""
 
 import ast
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from functools import partial
 
 from dpfix.analysis.domain.values import Loader
 from dpfix.analysis.project import syntax
@@ -10,43 +11,36 @@ from dpfix.analysis.queries.ranks.loops import Feed, feeds_of, samplers_of, unch
 from dpfix.analysis.queries.ranks.sources import makers_of
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.edits import rewrite, spelling
+from dpfix.transforms.edits.attempts import NoFixError, attempt, line_of
 from dpfix.transforms.ranks import rank_code
+from dpfix.transforms.ranks.each_job import for_each_job
 from dpfix.transforms.ranks.examples import SELECT, WRAP, example
 from dpfix.transforms.rule import Rule
-from dpfix.transforms.target import Target, once_per_node
+from dpfix.transforms.target import Target
 
 CODE = "DPF603"
+_MESSAGE = "nothing calls this sampler's `set_epoch`, so every epoch has the same batches"
+_ADVICE = "Call `sampler.set_epoch(epoch)` as each epoch starts."
 
 
-def check(target: Target) -> Iterable[Diagnostic]:
-    return once_per_node(report for job in target.jobs for report in _reports(target, job))
-
-
-def _reports(target: Target, job: Job) -> Iterator[Diagnostic]:
+def check(target: Target, job: Job) -> Iterator[Diagnostic]:
     for feed in feeds_of(job):
         for loader, sampler in unchanging_samplers(job, feed):
             if target.holds(sampler.built.site):
-                fix = _fix(target, job, feed, loader)
-                yield target.report(
-                    CODE,
-                    sampler.built.site,
-                    "nothing calls this sampler's `set_epoch`, so every epoch has the same batches",
-                    related=[(feed.outer[0], "the epochs are here")],
-                    fix=fix,
-                    advice="" if fix else "Call `sampler.set_epoch(epoch)` as each epoch starts.",
-                )
+                fix, advice = attempt(partial(_fix, target, job, feed, loader), _ADVICE)
+                site, related = sampler.built.site, [(feed.outer[0], "the epochs are here")]
+                yield target.report(CODE, site, _MESSAGE, related=related, fix=fix, advice=advice)
 
 
-def _fix(target: Target, job: Job, feed: Feed, loader: Loader) -> Fix | None:
-    """Tells the sampler the epoch just before the loader is iterated over."""
+def _fix(target: Target, job: Job, feed: Feed, loader: Loader) -> Fix:
+    """Tell the sampler the epoch just before the loader is iterated over."""
     held = feed.held
     source, statement = held.file.source, rank_code.statement_at(held)
-    if not (isinstance(held.node, ast.expr) and syntax.is_pure(held.node)):
-        return None
+    is_a_variable = isinstance(held.node, ast.expr) and syntax.is_pure(held.node)
     # A progress bar stands for its loader, but has no sampler.
     is_a_bar = any(syntax.calls_in(maker.node, "tqdm") for maker in makers_of(job, held))
-    if is_a_bar or not rewrite.stands_alone(source, statement):
-        return None
+    if is_a_bar or not (is_a_variable and rewrite.stands_alone(source, statement)):
+        raise NoFixError(f"the loader is not at hand before {line_of(held)}")
     inside = "batch_sampler.sampler" if loader.built.operand("batch_sampler") else "sampler"
     sampler = f"{source.segment(held.node)}.{inside}"
     lines = [f"{sampler}.set_epoch({_epoch_at(job, feed) or f'{sampler}.epoch + 1'})"]
@@ -54,14 +48,12 @@ def _fix(target: Target, job: Job, feed: Feed, loader: Loader) -> Fix | None:
     if not (is_certain and job.has_started(held)):
         test = f"if hasattr({sampler}, {spelling.string(held, 'set_epoch')}):"
         lines = [test, rewrite.indentation_step(source, statement) + lines[0]]
-    note = "Shuffle anew in each epoch. Seeded results change."
-    return target.fix(
-        "unsafe", note, [(held.file, rewrite.insert_before(source, statement, *lines))]
-    )
+    step = held.file, rewrite.insert_before(source, statement, *lines)
+    return target.fix("unsafe", "Shuffle anew in each epoch. Seeded results change.", [step])
 
 
 def _epoch_at(job: Job, feed: Feed) -> str:
-    """The variable of the nearest loop over a range, or the parameter that is given it."""
+    """Name the variable of the nearest loop over a range, or the parameter that is given it."""
     place = feed.held
     for outer in feed.outer:
         loop = outer.node
@@ -97,5 +89,5 @@ RULE = Rule(
     fix_safety="Unsafe: seeded results change.",
     before=example(SELECT, WRAP, _LOADER, _LOOP),
     after=example(SELECT, WRAP, _LOADER, "    loader.sampler.set_epoch(epoch)\n", _LOOP),
-    check=check,
+    check=for_each_job(check),
 )

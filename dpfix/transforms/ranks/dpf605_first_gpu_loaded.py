@@ -1,6 +1,7 @@
 """DPF605: every rank also uses the first GPU."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from functools import partial
 
 from dpfix.analysis.domain.events import Event
 from dpfix.analysis.libraries.modules.checkpoints import sources_of
@@ -17,20 +18,18 @@ from dpfix.analysis.queries.ranks.jobs import Job
 from dpfix.analysis.queries.wrappers.checkpoint_keys import LOAD
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.edits import rewrite, spelling
+from dpfix.transforms.edits.attempts import attempt
+from dpfix.transforms.ranks.each_job import for_each_job
 from dpfix.transforms.ranks.examples import SELECT, WRAP, example
 from dpfix.transforms.ranks.own_gpu import GPU_ADVICE, select_own_gpu, to_own_gpu
 from dpfix.transforms.rule import Rule
-from dpfix.transforms.target import Target, once_per_node
+from dpfix.transforms.target import Target
 
 CODE = "DPF605"
 
 
-def check(target: Target) -> Iterable[Diagnostic]:
-    return once_per_node(report for job in target.jobs for report in _reports(target, job))
-
-
-def _reports(target: Target, job: Job) -> Iterator[Diagnostic]:
-    # DPF601 has the cause, and its fix may be the same.
+def check(target: Target, job: Job) -> Iterator[Diagnostic]:
+    # If the models share a GPU, DPF601 reports the cause, and its fix may mend these too.
     has_a_cause = bool(shared_by_models(job))
     yield from _loads(target, job, named_too=not has_a_cause)
     batches = shared_by_batches(job)
@@ -38,36 +37,33 @@ def _reports(target: Target, job: Job) -> Iterator[Diagnostic]:
         return
     for shared, meets in batches:
         if shared.device and not meets and target.holds(shared.site):
-            fix = to_own_gpu(target, job, shared)
+            fix, advice = attempt(partial(to_own_gpu, target, job, shared), GPU_ADVICE)
             message = "every rank sends this batch to the same GPU, and not to its own"
-            advice = "" if fix else GPU_ADVICE
             yield target.report(CODE, shared.site, message, fix=fix, advice=advice)
     for wrap in without_own_gpu(job):
         if target.holds(wrap.site):
-            fix = select_own_gpu(target, job, wrap, wrap.site)
+            fix, advice = attempt(partial(select_own_gpu, target, job, wrap, wrap.site), GPU_ADVICE)
             yield target.report(
                 CODE,
                 wrap.site,
                 "no rank calls `torch.cuda.set_device`, so GPU 0 stays the current one of them all",
                 related=[(init.site, "the ranks start here") for init in job.inits],
                 fix=fix,
-                advice="" if fix else GPU_ADVICE,
+                advice=advice,
             )
 
 
 def _loads(target: Target, job: Job, *, named_too: bool) -> Iterator[Diagnostic]:
-    """Only a job that saves shows that its files hold GPU tensors."""
+    """Report checkpoints loaded with no `map_location`, or if `named_too`, onto a named GPU."""
     loads = [load for load in job.facts.of("torch.load") if target.holds(load.site)]
+    # Only a job that saves shows that its files hold GPU tensors.
     if not (loads and job.facts.has("torch.save") and uses_gpus(job)) or hides_gpus(job):
         return
     for load in loads:
         site, path = load.site, load.operand("f")
         given = load.operand("map_location")
-        if not path:
-            continue
-        if load.constant("map_location") is not None and not (
-            named_too and given and is_one_gpu(job, site.at(given[0]))
-        ):
+        names_a_gpu = named_too and given and is_one_gpu(job, site.at(given[0]))
+        if not (path and (names_a_gpu or load.constant("map_location") is None)):
             continue
         users = [use for use in job.facts.of(LOAD) if load.result in sources_of(use["state_dict"])]
         is_a_checkpoint = users or (site.function and site.function.calls("load_state_dict"))
@@ -116,5 +112,5 @@ RULE = Rule(
     ),
     before=example(SELECT, WRAP, _RESUME.format("")),
     after=example(SELECT, WRAP, _RESUME.format(', map_location="cpu"')),
-    check=check,
+    check=for_each_job(check),
 )

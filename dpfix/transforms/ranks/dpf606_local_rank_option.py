@@ -1,7 +1,8 @@
 """DPF606: the local rank comes from an option that torchrun does not pass."""
 
 import ast
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from functools import partial
 
 from dpfix.analysis.domain.values import Site
 from dpfix.analysis.project import syntax
@@ -11,42 +12,33 @@ from dpfix.analysis.queries.ranks.jobs import Job
 from dpfix.analysis.runs.rank_run import PROCESSES, SPAWN
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.edits import rewrite, spelling
+from dpfix.transforms.edits.attempts import NoFixError, attempt
+from dpfix.transforms.ranks.each_job import for_each_job
 from dpfix.transforms.ranks.examples import SELECT, WRAP
 from dpfix.transforms.rule import Rule
-from dpfix.transforms.target import Target, once_per_node
+from dpfix.transforms.target import Target
 
 CODE = "DPF606"
+_FLAGS = ("--local_rank", "--local-rank")
+_ADVICE = 'Read `int(os.environ["LOCAL_RANK"])` where that is set.'
 
 
-def check(target: Target) -> Iterable[Diagnostic]:
-    return once_per_node(report for job in target.jobs for report in _reports(target, job))
-
-
-def _reports(target: Target, job: Job) -> Iterator[Diagnostic]:
-    uses = [
-        *syntax.strings(target.source, "local_rank"),
-        *syntax.strings(target.source, "local-rank"),
-    ]
-    flags = [use for use in uses if syntax.literal(use.node) in ("--local_rank", "--local-rank")]
-    for call in (use.parent for use in flags if isinstance(use.parent, ast.Call)):
-        if syntax.last_name(call.func) == "add_argument" and _is_the_only_source(job, call):
-            site = Site(
-                target.file, call, target.file.enclosing(syntax.parents_of(target.source, call))
-            )
-            fix = _fix(target, site, call)
-            yield target.report(
-                CODE,
-                site,
-                "torchrun passes no such option, so under it every rank gets the default",
-                related=[(job.wraps[0].site, "wrapped here")],
-                fix=fix,
-                advice="" if fix else 'Read `int(os.environ["LOCAL_RANK"])` where that is set.',
-            )
+def check(target: Target, job: Job) -> Iterator[Diagnostic]:
+    for use in target.file.mentions("add_argument"):
+        call = use.call
+        if call and any(syntax.literal(flag) in _FLAGS for flag in call.args):
+            if _is_the_only_source(job, call):
+                site = Site(target.file, call, target.file.enclosing(use.parents))
+                fix, advice = attempt(partial(_fix, target, site, call), _ADVICE)
+                message = "torchrun passes no such option, so under it every rank gets the default"
+                related = [(job.wraps[0].site, "wrapped here")]
+                yield target.report(CODE, site, message, related=related, fix=fix, advice=advice)
 
 
 def _is_the_only_source(job: Job, option: ast.Call) -> bool:
-    """Whether the option picks the GPU, and neither the environment nor the job itself sets it."""
-    if any(job.strings("LOCAL_RANK")) or job.facts.has(*SPAWN, *PROCESSES):
+    """Return whether the option picks the GPU, and neither the environment nor the job sets it."""
+    strings = (syntax.literal(use.node) for _, use in job.strings("LOCAL_RANK"))
+    if "LOCAL_RANK" in strings or job.facts.has(*SPAWN, *PROCESSES):
         return False
     if syntax.keyword(option, "dest") or not job.inits:
         return False
@@ -71,21 +63,21 @@ def _comes_from_the_option(job: Job, device: Site, hops: int = 4) -> bool:
     return hops > 0 and any(_comes_from_the_option(job, source, hops - 1) for source in sources)
 
 
-def _fix(target: Target, site: Site, option: ast.Call) -> Fix | None:
+def _fix(target: Target, site: Site, option: ast.Call) -> Fix:
     source, edits = target.source, spelling.standard_import(site, "os")
     required, variable = syntax.keyword(option, "required"), spelling.string(site, "LOCAL_RANK")
     if edits is None or syntax.literal(required, False) is ...:
-        return None
+        raise NoFixError("the name `os` is taken" if edits is None else "`required` is no constant")
     if required and syntax.literal(required):
         edits += rewrite.replace(source, required, f"{variable} not in os.environ")
     # argparse puts a default that is a string through `type`.
     read = f"os.environ.get({variable}"
     if default := syntax.keyword(option, "default"):
         # With no `type`, the script may count on the default being a number.
-        cast = not syntax.keyword(option, "type") and not isinstance(
-            syntax.literal(default), str | None
-        )
-        edits += rewrite.surround(source, default, f"{'int(' * cast}{read}, ", ")" * (1 + cast))
+        if syntax.keyword(option, "type") or isinstance(syntax.literal(default), str | None):
+            edits += rewrite.surround(source, default, f"{read}, ", ")")
+        else:
+            edits += rewrite.surround(source, default, f"int({read}, ", "))")
     else:
         edits += rewrite.add_argument(source, option, f"default={read})")
     return Fix("safe", "Take the default from `LOCAL_RANK`, which torchrun sets.", tuple(edits))
@@ -114,5 +106,5 @@ RULE = Rule(
     fix_safety="Safe: the option still wins, and without the variable the default is as it was.",
     before=_SCRIPT.format("0") + SELECT + WRAP,
     after=_SCRIPT.format('os.environ.get("LOCAL_RANK", 0)') + SELECT + WRAP,
-    check=check,
+    check=for_each_job(check),
 )

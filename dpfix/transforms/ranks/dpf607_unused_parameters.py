@@ -1,25 +1,23 @@
 """DPF607: parameters that never reach the loss."""
 
 import ast
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from dpfix.analysis.domain.events import Event
 from dpfix.analysis.queries.ranks.jobs import Job
 from dpfix.analysis.queries.ranks.unused import unused_weights
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.edits import rewrite
+from dpfix.transforms.ranks.each_job import for_each_job
 from dpfix.transforms.ranks.examples import SELECT, example
 from dpfix.transforms.rule import Rule
-from dpfix.transforms.target import Target, once_per_node
+from dpfix.transforms.target import Target
 
 CODE = "DPF607"
+_OPTION = "find_unused_parameters"
 
 
-def check(target: Target) -> Iterable[Diagnostic]:
-    return once_per_node(report for job in target.jobs for report in _reports(target, job))
-
-
-def _reports(target: Target, job: Job) -> Iterator[Diagnostic]:
+def check(target: Target, job: Job) -> Iterator[Diagnostic]:
     for wrap in (wrap for wrap in job.wraps if target.holds(wrap.site)):
         built = wrap.built
         switches = (built.constant(name, False) for name in (_OPTION, "static_graph"))
@@ -36,18 +34,14 @@ def _reports(target: Target, job: Job) -> Iterator[Diagnostic]:
             )
 
 
-_OPTION = "find_unused_parameters"
-
-
 def _fix(target: Target, built: Event) -> Fix:
     note = "Have the wrapper look for unused parameters. Removing them is faster, and changes keys."
     if given := built.operand(_OPTION):
         edits = rewrite.replace(target.source, given[0], "True")
         is_spelled = isinstance(given[0], ast.Constant)
         return Fix("safe" if is_spelled else "unsafe", note, tuple(edits))
-    return Fix(
-        "safe", note, tuple(rewrite.add_argument(target.source, built.node, f"{_OPTION}=True"))
-    )
+    edits = rewrite.add_argument(target.source, built.node, f"{_OPTION}=True")
+    return Fix("safe", note, tuple(edits))
 
 
 _MODEL = """\
@@ -82,5 +76,5 @@ RULE = Rule(
     fix_safety="Safe: `find_unused_parameters=True` changes no result and no key.",
     before=example(SELECT, _TRAIN.format(""), ahead=_MODEL),
     after=example(SELECT, _TRAIN.format(f", {_OPTION}=True"), ahead=_MODEL),
-    check=check,
+    check=for_each_job(check),
 )

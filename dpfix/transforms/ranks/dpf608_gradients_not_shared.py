@@ -1,71 +1,62 @@
 """DPF608: training calls the model, and never its DistributedDataParallel."""
 
 import ast
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from functools import partial
 
 from dpfix.analysis.domain.conditions import implies
 from dpfix.analysis.domain.values import Distributed, Site
 from dpfix.analysis.libraries.modules.methods import METHOD_CALL
 from dpfix.analysis.project import syntax
-from dpfix.analysis.queries.ranks.definitions import definitions_of
 from dpfix.analysis.queries.ranks.gradients import unshared_training
 from dpfix.analysis.queries.ranks.jobs import Job
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.edits import rewrite
+from dpfix.transforms.edits.attempts import NoFixError, attempt
 from dpfix.transforms.ranks import rank_code
+from dpfix.transforms.ranks.each_job import for_each_job
 from dpfix.transforms.ranks.examples import SELECT, WRAP, example
 from dpfix.transforms.rule import Rule
-from dpfix.transforms.target import Target, once_per_node, quoted
+from dpfix.transforms.target import Target, quoted
 
 CODE = "DPF608"
-_MOST_CALLERS = 3
+_ADVICE = "Have `forward` do this work, and call the wrapper."
 _NOTE = "Call the wrapper. Every rank must then take as many steps, and use every parameter."
 
 
-def check(target: Target) -> Iterable[Diagnostic]:
-    return once_per_node(report for job in target.jobs for report in _reports(target, job))
-
-
-def _reports(target: Target, job: Job) -> Iterator[Diagnostic]:
+def check(target: Target, job: Job) -> Iterator[Diagnostic]:
     for site, wrap, is_whole in unshared_training(job):
         if target.holds(site) and isinstance(site.node, ast.Call):
             callee = site.at(site.node.func)
-            fix = _fix(target, job, callee, wrap) if is_whole else None
+            fix, advice = attempt(partial(_fix, job, callee, wrap, is_whole), _ADVICE)
             yield target.report(
                 CODE,
                 callee,
                 f"training calls {quoted(callee)} and never the wrapper, so the ranks drift apart",
                 related=[(wrap.site, "wrapped here")],
                 fix=fix,
-                advice="" if fix else "Have `forward` do this work, and call the wrapper.",
+                advice=advice,
                 cause=None if fix else wrap.site,
             )
 
 
-def _fix(target: Target, job: Job, callee: Site, wrap: Distributed) -> Fix | None:
-    """`model.module(x)` becomes `model(x)`, and a bare model gives way to the wrapper's name."""
+def _fix(job: Job, callee: Site, wrap: Distributed, is_whole: bool) -> Fix:
+    """Call the wrapper in place of `model.module`, or of the bare model's own variable."""
     node = callee.node
     is_a_method = syntax.last_name(getattr(node, "value", None)) == "module" or any(
         getattr(call.site.node, "func", None) is node for call in job.facts.of(METHOD_CALL)
     )
-    if is_a_method and syntax.last_name(node) != "forward":
-        return None
     if isinstance(node, ast.Attribute) and node.attr == "forward":
-        node = node.value
-    place = callee
-    for _ in range(_MOST_CALLERS):
-        if name := _wrapper_for(place.at(node), wrap):
-            edits = rewrite.replace(place.file.source, place.node, name)
-            return target.fix("unsafe", _NOTE, [(place.file, edits)])
-        given = definitions_of(job, place.at(node)).values if isinstance(node, ast.Name) else []
-        if len(given) != 1 or given[0].function is place.function:
-            break
-        place, node = given[0], given[0].node
-    return None
+        node, is_a_method = node.value, False
+    if is_a_method or not is_whole:
+        raise NoFixError("this is not a call to the whole model's `forward`")
+    if not (name := _wrapper_for(callee.at(node), wrap)):
+        raise NoFixError("no variable is sure to hold the wrapper here")
+    return Fix("unsafe", _NOTE, tuple(rewrite.replace(callee.file.source, callee.node, name)))
 
 
 def _wrapper_for(model: Site, wrap: Distributed) -> str:
-    """An expression for the wrapper where its model is named. Empty if there may be none."""
+    """Return code for the wrapper at a place that names its model. Empty if there may be none."""
     node, source = model.node, model.file.source
     if isinstance(node, ast.Attribute) and node.attr == "module" and syntax.is_pure(node):
         return source.segment(node.value)
@@ -81,11 +72,8 @@ def _wrapper_for(model: Site, wrap: Distributed) -> str:
     is_set = syntax.same_code(variable, given[0]) or implies(model.branch, wrap.site.branch)
     stores = model.file.mentions(syntax.last_name(variable), homes[1].node if homes[1] else None)
     is_kept = all(use.node.lineno <= statement.lineno for use in stores if use.is_store)
-    return (
-        source.segment(variable)
-        if is_set and is_kept and not syntax.same_code(variable, node)
-        else ""
-    )
+    is_usable = is_set and is_kept and not syntax.same_code(variable, node)
+    return source.segment(variable) if is_usable else ""
 
 
 _STEP = "model{}(torch.rand(8, 4).cuda()).sum().backward()\n"
@@ -100,9 +88,9 @@ RULE = Rule(
     ),
     fix_safety=(
         "Unsafe, as the ranks then wait for each other in every step. There is no fix for a "
-        "method other than `forward`, or for a call to one layer."
+        "method other than `forward`, a call to one layer, or a function that gets the bare model."
     ),
     before=example(SELECT, WRAP, _STEP.format(".module")),
     after=example(SELECT, WRAP, _STEP.format("")),
-    check=check,
+    check=for_each_job(check),
 )

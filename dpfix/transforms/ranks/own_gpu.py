@@ -18,7 +18,8 @@ from dpfix.analysis.queries.ranks.local_rank import (
 from dpfix.analysis.queries.ranks.per_rank import RANKS, per_rank
 from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Fix
-from dpfix.transforms.edits import rewrite, spelling
+from dpfix.transforms.edits import members, rewrite, spelling
+from dpfix.transforms.edits.attempts import NoFixError, line_of
 from dpfix.transforms.ranks import rank_code
 from dpfix.transforms.target import Target
 
@@ -28,7 +29,8 @@ GPU_ADVICE = (
 )
 
 
-def to_own_gpu(target: Target, job: Job, shared: SharedGpu) -> Fix | None:
+def to_own_gpu(target: Target, job: Job, shared: SharedGpu) -> Fix:
+    """Replace a fixed GPU with the rank's, or make the rank's the current one."""
     if shared.device is None:
         return select_own_gpu(target, job, shared.wrap, shared.site)
     device = shared.site.at(shared.device)
@@ -36,7 +38,7 @@ def to_own_gpu(target: Target, job: Job, shared: SharedGpu) -> Fix | None:
     gpu = written[0] if len(written) == 1 else device
     is_inside = gpu.node is not device.node
     if not (own := _own_gpu_at(job, shared.wrap, gpu, is_a_number=is_inside)):
-        return None
+        raise NoFixError(f"nothing on {line_of(gpu)} holds the local rank")
     text, imports = own
     if is_inside and isinstance(getattr(gpu.node, "value", None), str):
         # Before Python 3.12, an f-string cannot hold its own kind of quotes.
@@ -49,7 +51,10 @@ def to_own_gpu(target: Target, job: Job, shared: SharedGpu) -> Fix | None:
 
 
 def _only_names_a_gpu(gpu: Site) -> bool:
-    """A `0` in a variable may mean more than a device, and a default has no rank in scope."""
+    """Return whether a constant can be replaced where it is written.
+
+    A `0` in a variable may mean more than a device, and a default has no rank in scope.
+    """
     parents = local_parents(gpu)
     if any(isinstance(parent, ast.arguments) for parent in parents):
         return False
@@ -59,7 +64,7 @@ def _only_names_a_gpu(gpu: Site) -> bool:
 def _own_gpu_at(
     job: Job, wrap: Distributed, place: Site, *, is_a_number: bool = False
 ) -> tuple[str, list[Edit]] | None:
-    """An expression for the rank's GPU, and any import it needs. `device_ids` may hold a device."""
+    """Return code for the rank's GPU and its imports. Unless `is_a_number`, it may be a device."""
     own = own_gpu(wrap)
     # In a single process, a variable for the rank may be unset, or -1.
     if job.is_only_for_ranks(place):
@@ -75,7 +80,7 @@ def _own_gpu_at(
 
 
 def _is_set_before(own: Site, place: Site) -> bool:
-    """`args.gpu`, in the function that stores it and then starts the ranks."""
+    """Return whether the function at `place` has stored a setting such as `args.gpu` by then."""
     uses = place.function.mentions(syntax.last_name(own.node)) if place.function else []
     stores = [use for use in uses if use.is_store and use.receiver]
     return bool(stores) and all(
@@ -84,10 +89,10 @@ def _is_set_before(own: Site, place: Site) -> bool:
     )
 
 
-def select_own_gpu(target: Target, job: Job, wrap: Distributed, ahead_of: Site) -> Fix | None:
-    """Adds `set_device` where the device is certainly a GPU, before anything is put on one."""
+def select_own_gpu(target: Target, job: Job, wrap: Distributed, ahead_of: Site) -> Fix:
+    """Add `set_device` where the device is certainly a GPU, before anything is put on one."""
     if any(job.mentions("set_device")):
-        return None
+        raise NoFixError("other code calls `set_device` already")
     moves = [move.site for move in job.facts.of(".cuda") if not move.node.args]
     for place in _places(job, wrap):
         start, source = place.node, place.file.source
@@ -101,13 +106,13 @@ def select_own_gpu(target: Target, job: Job, wrap: Distributed, ahead_of: Site) 
             line = rewrite.insert_before(source, start, f"{function}({own[0]})")
             note = 'Make the rank\'s GPU the current one. What is sent to "cuda" then goes there.'
             return target.fix("unsafe", note, [(place.file, [*own[1], *imports, *line])])
-    return None
+    raise NoFixError("no line ahead of the first move has the local rank")
 
 
 def _places(job: Job, wrap: Distributed) -> Iterator[Site]:
-    """The first move in the block that wraps, and then the start of a group that needs GPUs."""
+    """Find where `set_device` could go: at the moves before the wrap, then at the group's start."""
     statement = rank_code.statement_at(wrap.site)
-    block = rank_code.block_of(wrap.site.file.source, statement)
+    block = members.block_of(wrap.site.file.source, statement)
     steps = [wrap.site.at(earlier) for earlier in block[: block.index(statement) + 1]]
     yield from (step for step in steps if _moves(job, step))
     yield steps[-1]

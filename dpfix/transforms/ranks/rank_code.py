@@ -11,7 +11,7 @@ from dpfix.transforms.edits import rewrite, spelling
 
 
 def with_all_ranks(job: Job, statement: Site, call: str) -> tuple[list[str], list[Edit]]:
-    """The lines for a call such as `barrier()` beside a statement, and any import they need."""
+    """Return the lines for a call such as `barrier()` at a statement, and any import they need."""
     assert isinstance(statement.node, ast.stmt)
     dist, imports = spelling.spell(statement, "torch.distributed")
     if job.has_started(statement):
@@ -23,11 +23,6 @@ def with_all_ranks(job: Job, statement: Site, call: str) -> tuple[list[str], lis
 def lines_after(source: SourceFile, statement: ast.stmt, lines: list[str]) -> list[Edit]:
     indent = rewrite.indentation(source, statement)
     return rewrite.insert_after(source, statement, [indent + line for line in lines])
-
-
-def block_of(source: SourceFile, statement: ast.stmt) -> list[ast.stmt]:
-    parent = syntax.parents_of(source, statement)[-1]
-    return next(b for _, b in ast.iter_fields(parent) if isinstance(b, list) and statement in b)
 
 
 def statement_at(site: Site) -> ast.stmt:

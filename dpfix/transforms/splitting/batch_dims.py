@@ -6,7 +6,7 @@ is transposed on one side of the call, and back on the other.
 
 import ast
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from dpfix.analysis.domain.events import Event
 from dpfix.analysis.domain.values import Items, Module, Site, Tensor, Value, Wrapper, forced_leaves
@@ -26,15 +26,14 @@ from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Fix
 from dpfix.transforms.edits import rewrite, signatures
 from dpfix.transforms.edits.attempts import NoFixError, Step
-from dpfix.transforms.splitting import call_results, callers, carried_state, unbatched
-from dpfix.transforms.splitting.call_results import Conversion
+from dpfix.transforms.splitting import callers, unbatched
 from dpfix.transforms.target import Target
 
 Position = int | None
-"""Of a member in the tuple that forward returns. None is a result that is no such tuple."""
+"""A member's index in the tuple that forward returns. None stands for any other result."""
 
 _CONTIGUOUS = ".contiguous()"
-"""Recurrent layers and `view` need it."""
+"""Follows a transpose, for the sake of recurrent layers and `view`."""
 
 
 @dataclass(slots=True)
@@ -45,9 +44,10 @@ class _Boundary:
     dim: int
     arguments: dict[str, Layout]
     results: dict[Position, Layout]
-    returns: list[tuple[Site, Value]] = field(default_factory=list)
+    returns: list[tuple[Site, Value]]
 
     def swap(self, layout: Layout) -> str:
+        """Return the call that moves the batch between its own dim and the split one."""
         if layout.form == "nested":
             raise NoFixError("a nested container, or one that may be None, would need a transpose")
         dims = sorted({self.dim, layout.dim or 0})
@@ -55,11 +55,10 @@ class _Boundary:
 
 
 def fix_for(target: Target, summary: Summary) -> Fix:
-    """Raises `NoFixError`."""
     wrappers = target.wrapping.outermost.get(summary.cls)
     if not wrappers:
         raise NoFixError("the wrapper is not in sight")
-    boundary = _survey(target, summary)
+    boundary = _boundary_of(target, summary)
     changed = [wrapper for wrapper in wrappers if split_dim(wrapper) != boundary.dim]
     steps = [_split_on(wrapper, boundary.dim) for wrapper in changed]
     notes = [f"Split and gather on dim {boundary.dim}."] if changed else []
@@ -80,15 +79,16 @@ def fix_for(target: Target, summary: Summary) -> Fix:
 
 
 def _check_other_models(target: Target, wrapper: Wrapper, boundary: _Boundary) -> None:
-    """One wrap may serve a choice of models, which all have to suit its new dim."""
+    """Refuse a new dim that does not suit every model which the wrapper may be given."""
     paths = called_paths(target.program, wrapper)
-    others = (_survey(target, path) for path in paths if path is not boundary.summary)
+    others = (_boundary_of(target, path) for path in paths if path is not boundary.summary)
     is_foreign = any(type(m) is Module and not m.cls for m in forced_leaves(wrapper.inner))
     if is_foreign or any(o.dim != boundary.dim or o.arguments or o.results for o in others):
         raise NoFixError("the same wrapper also takes another model, with another layout")
 
 
-def _survey(target: Target, summary: Summary) -> _Boundary:
+def _boundary_of(target: Target, summary: Summary) -> _Boundary:
+    """Choose the dim to split, and find what has its batch elsewhere."""
     arguments = argument_layouts(target.program, summary)
     returns = trace_of(target.program, summary).facts.returns
     results: dict[Position, Layout] = {}
@@ -104,7 +104,7 @@ def _survey(target: Target, summary: Summary) -> _Boundary:
             if layout.dim is None and layout.form != "shared":
                 what = f"`{name}`" if name else "the result"
                 raise NoFixError(f"nothing shows which dim of {what} is the batch")
-    else:  # Here what is not known to be elsewhere stays in dim 0.
+    else:  # With batch-first input, a batch that is not seen elsewhere is in dim 0.
         arguments = {n: Layout(0) if a.dim is None else a for n, a in arguments.items()}
         results = {p: Layout(0) if r.dim is None else r for p, r in results.items()}
     dims = {layout.dim for layout in (*arguments.values(), *results.values())}
@@ -123,6 +123,7 @@ def _survey(target: Target, summary: Summary) -> _Boundary:
 
 
 def _members(site: Site, value: Value) -> list[tuple[Position, Value]]:
+    """Take a returned tuple apart, unless it is one recurrent state such as `(h, c)`."""
     if type(value) is Items and value.exact and value.kind == "tuple":
         is_one_state = not isinstance(site.node, ast.Tuple) and len(set(value.members)) == 1
         if not is_one_state:
@@ -144,13 +145,12 @@ def _changed(code: str, layout: Layout, suffix: str) -> str:
 
 
 def _change(file: File, node: ast.expr, layout: Layout, suffix: str) -> list[Edit]:
+    """Apply `suffix` to a tensor or to each one in a tuple, or cancel an opposite transpose."""
     if isinstance(node, ast.Starred):
         raise NoFixError("the value has no expression of its own")
     if layout.form != "tuple":
         if suffix == ".transpose(0, 1)" and (original := _before_transpose(node)):
-            span = file.source.span(original)[1], file.source.span(node)[1]
-            if file.source.text[span[0]] == ".":
-                return [Edit(*span, "")]
+            return rewrite.replace(file.source, node, file.source.segment(original))
         return rewrite.append(file.source, node, suffix)
     if isinstance(node, ast.Tuple | ast.List):
         return [edit for part in node.elts for edit in _change(file, part, Layout(1), suffix)]
@@ -159,10 +159,12 @@ def _change(file: File, node: ast.expr, layout: Layout, suffix: str) -> list[Edi
 
 
 def _before_transpose(node: ast.expr) -> ast.expr | None:
-    """`x` in `x.t()` or `x.transpose(0, 1)`."""
+    """Return `x` for `x.t()` or `x.transpose(0, 1)`."""
     if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and not node.keywords:
         spelled = node.func.attr, {syntax.literal(dim) for dim in node.args}
-        return node.func.value if spelled in (("t", set()), ("transpose", {0, 1})) else None
+        is_simple = isinstance(node.func.value, ast.Name | ast.Attribute | ast.Subscript | ast.Call)
+        if is_simple and spelled in (("t", set()), ("transpose", {0, 1})):
+            return node.func.value
     return None
 
 
@@ -221,26 +223,14 @@ def _batch_size(site: Site) -> str:
 
 
 def _in_callers(target: Target, boundary: _Boundary) -> Iterator[Step]:
-    summary = boundary.summary
-    calls = callers.every_call(target.program, summary, may_fail_silently=True)
-    carried = carried_state.find(
-        target.program, calls, summary.entry, boundary.arguments, boundary.results
-    )
-    for state in carried:
-        for node in state.initial:
-            yield state.file, _change(state.file, node, state.layout, boundary.swap(state.layout))
-    settled = {node for state in carried for node in state.settled}
-    for call in calls:
+    for call in callers.every_call(target.program, boundary.summary, may_fail_silently=True):
         for name in boundary.arguments:
-            given = callers.passed_at(call.site, summary, name)
-            if given and given not in settled and syntax.literal(given) is ...:
+            given = callers.passed_at(call.site, boundary.summary, name)
+            if given and syntax.literal(given) is ...:
                 yield _change_argument(target, boundary, call, name, given)
         for position, layout in boundary.results.items():
-            for site in call_results.where_taken(
-                call.site, () if position is None else (position,)
-            ):
-                if site.node not in settled:
-                    yield from _change_back(boundary, site, layout)
+            for site in callers.where_taken(call.site, () if position is None else (position,)):
+                yield from _change_back(boundary, site, layout)
 
 
 def _change_argument(
@@ -267,9 +257,10 @@ def _change_back(boundary: _Boundary, site: Site, layout: Layout) -> Iterator[St
     suffix = boundary.swap(layout) + (".flatten(0, 1)" if layout.form == "folded" else _CONTIGUOUS)
     if isinstance(site.node, ast.Tuple | ast.List):  # `out, (h, c) = model(x)`
         for part in site.node.elts:
-            for taken in call_results.where_taken(site.at(part), ()):
-                yield call_results.convert(taken, Conversion("", suffix))
+            yield from (
+                callers.convert(s, "", suffix) for s in callers.where_taken(site.at(part), ())
+            )
     elif layout.form == "tuple":
-        yield call_results.convert(site, Conversion(f"tuple(s{suffix} for s in ", ")"))
+        yield callers.convert(site, f"tuple(s{suffix} for s in ", ")")
     else:
-        yield call_results.convert(site, Conversion("", suffix))
+        yield callers.convert(site, "", suffix)

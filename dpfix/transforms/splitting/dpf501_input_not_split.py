@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from dpfix.analysis import hints
 from dpfix.analysis.domain.events import Event
@@ -25,7 +26,7 @@ _FAULTS: dict[Fault, tuple[str, str, Callable[[Target, Input], Fix]]] = {
     Fault.OBJECT: (
         "is an object, so every replica gets all of it",
         "Pass {fields} as tensors, or in a dict.",
-        batch_objects.as_tensors,
+        batch_objects.as_parameters,
     ),
     Fault.MAPPING: (
         "is a mapping but no dict, so every replica gets all of it",
@@ -78,6 +79,7 @@ def check(target: Target) -> Iterable[Diagnostic]:
 def _at_call(
     target: Target, call: Event, wrapper: Wrapper, paths: list[Summary]
 ) -> Iterator[Diagnostic]:
+    """Report a call's arguments. A fix has to suit every model that the call may reach."""
     by_node: dict[ast.expr, list[Diagnostic]] = {}
     for given in (given for path in paths for given in inputs_of(target.program, call, path)):
         if diagnostic := _report(target, wrapper, given) or _report_part(target, given):
@@ -95,9 +97,8 @@ def _report(target: Target, wrapper: Wrapper, given: Input) -> Diagnostic | None
     if given.fault is None:
         return None
     problem, advice, _ = _FAULTS[given.fault]
-    fix, advice = attempt(
-        lambda: _mend(target, given), advice.format(fields=_listed(_fields(given)))
-    )
+    advice = advice.format(fields=_listed(_fields(given)))
+    fix, advice = attempt(partial(_fix, target, given), advice)
     related: list[Related] = [
         (wrapper.site, "wrapped here"),
         (given.subject.iterated, "forward iterates over it"),
@@ -108,7 +109,7 @@ def _report(target: Target, wrapper: Wrapper, given: Input) -> Diagnostic | None
     return target.report(CODE, given.site, message, related=related, fix=fix, advice=advice)
 
 
-def _mend(target: Target, given: Input) -> Fix:
+def _fix(target: Target, given: Input) -> Fix:
     assert given.fault
     if isinstance(given.node, ast.Starred):
         raise NoFixError("it is passed with `*`")
@@ -131,6 +132,7 @@ def _listed(fields: list[str]) -> str:
 
 
 def _report_part(target: Target, given: Input) -> Diagnostic | None:
+    """Report a list of samples inside a dict or an object."""
     for key, site in per_sample_parts(given):
         return target.report(
             CODE,
@@ -145,6 +147,7 @@ def _report_part(target: Target, given: Input) -> Diagnostic | None:
 
 
 def _offsets(target: Target, summary: Summary) -> Iterator[Diagnostic]:
+    """Report an argument that holds positions in the whole batch."""
     for name, subject in summary.facts.arguments.items():
         uses = argument_uses(target.program, summary, name) if subject.has_parts else []
         site = samples.used_as_offsets(uses)
@@ -160,7 +163,7 @@ def _offsets(target: Target, summary: Summary) -> Iterator[Diagnostic]:
 
 
 def _stored_inputs(target: Target, call: Event, summary: Summary) -> Iterator[Diagnostic]:
-    """A batch that reaches forward through a setter, and not as an argument."""
+    """Report a batch that reaches forward through an attribute, and not as an argument."""
     read = (origin.attribute for origin in summary.facts.origins)
     for attribute in dict.fromkeys(filter(None, read)):
         for step in attribute.assignments:
@@ -177,43 +180,20 @@ def _stored_inputs(target: Target, call: Event, summary: Summary) -> Iterator[Di
 
 
 def _in_forward(target: Target, summary: Summary) -> Iterator[Diagnostic]:
-    """With no call in sight, the fields that forward reads show a batch object."""
+    """Report a batch object by the fields that forward reads, where no call is in sight."""
     for name, subject in summary.facts.arguments.items():
         is_object = subject.fields and not hints.looks_like_settings(name)
         fields = list(fields_computed_with(target.program, summary, name)) if is_object else []
         site = next((subject.fields[field][1] for field in fields if field in subject.fields), None)
-        if (
-            site
-            and target.holds(site)
-            and not may_be_a_named_tuple(target.program, target.file, fields)
-        ):
-            message = (
-                f"`{name}` is an object, and only tuples, lists and dicts of tensors are split"
-            )
+        if not (site and target.holds(site)):
+            continue
+        if not may_be_a_named_tuple(target.program, target.file, fields):
+            problem = "is an object, and only tuples, lists and dicts of tensors are split"
             advice = f"Pass {_listed(fields)} as tensors, or in a dict."
-            yield target.report(CODE, site, message, advice=advice)
+            yield target.report(CODE, site, f"`{name}` {problem}", advice=advice)
 
 
-RULE = Rule(
-    code=CODE,
-    name="input-not-split",
-    summary="An input is not split between the replicas, or is split wrongly.",
-    why=(
-        "DataParallel splits every tensor that it finds in tuples, lists and dicts, and gives "
-        "anything else whole to each replica. A batch object or Python data is then processed "
-        "once for each GPU. A list of samples, a PackedSequence or a tensor with no batch dim "
-        "is cut in the wrong place."
-    ),
-    fix_safety=(
-        "Safe for a `UserDict` or a tokenizer's result that forward only reads: it is passed as a "
-        "dict. The rest are unsafe, and may change forward and all its callers. An object's "
-        "fields become parameters, or a named tuple if forward hands the object on. Numbers "
-        "become a tensor. Strings and other data are picked by a tensor of indices. Samples of "
-        "one shape are stacked, a PackedSequence is packed in forward, and a tensor with no "
-        "batch dim is expanded to have one. None for samples of different shapes. Needs a "
-        "wrapped model, or `--assume-wrapped`."
-    ),
-    before="""\
+_EXAMPLE = """\
 class Batch:
     def __init__(self, text):
         self.text = text
@@ -231,25 +211,30 @@ class Net(nn.Module):
 model = nn.DataParallel(Net().cuda())
 batch = Batch(torch.ones(8, 4).cuda())
 out = model(batch)
-""",
-    after="""\
-class Batch:
-    def __init__(self, text):
-        self.text = text
+"""
 
-
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.fc = nn.Linear(4, 4)
-
-    def forward(self, text):
-        return self.fc(text)
-
-
-model = nn.DataParallel(Net().cuda())
-batch = Batch(torch.ones(8, 4).cuda())
-out = model(batch.text)
-""",
+RULE = Rule(
+    code=CODE,
+    name="input-not-split",
+    summary="An input is not split between the replicas, or is split wrongly.",
+    why=(
+        "DataParallel splits every tensor that it finds in tuples, lists and dicts, and gives "
+        "anything else whole to each replica. A batch object or Python data is then processed "
+        "once for each GPU. A list of samples, a PackedSequence or a tensor with no batch dim "
+        "is cut in the wrong place."
+    ),
+    fix_safety=(
+        "Safe for a `UserDict` or a tokenizer's result that forward only reads: it is passed as a "
+        "dict. The rest are unsafe, and may change forward and all its callers. An object's "
+        "fields become parameters, unless forward hands the object on. Lengths for packing "
+        "become a tensor. Strings and other data are picked by a tensor of indices. Samples of "
+        "one shape are stacked, a PackedSequence is packed in forward, and a tensor with no "
+        "batch dim is expanded to have one. None for samples of different shapes. Needs a "
+        "wrapped model, or `--assume-wrapped`."
+    ),
+    before=_EXAMPLE,
+    after=_EXAMPLE.replace("self, batch", "self, text")
+    .replace("batch.text", "text")
+    .replace("model(batch)", "model(batch.text)"),
     check=check,
 )

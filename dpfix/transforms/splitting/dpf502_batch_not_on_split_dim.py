@@ -1,6 +1,7 @@
 """DPF502: the batch is not on the dim that is split."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 from dpfix.analysis.domain.events import Happening
 from dpfix.analysis.domain.values import Site, Value, constant_of, options, tensors_in
@@ -18,9 +19,12 @@ from dpfix.transforms.diagnostic import Diagnostic
 from dpfix.transforms.edits.attempts import attempt
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.splitting import batch_dims
-from dpfix.transforms.target import Related, Target, once_per_node
+from dpfix.transforms.target import Target, once_per_node
 
 CODE = "DPF502"
+
+_WRONG_DIMS: dict[tuple[object, object], int] = {(0, False): 0, (0, True): 1, (1, True): 0}
+"""For the split dim and a layer's `batch_first`, where an argument's dim 0 must not arrive."""
 
 _Problem = tuple[Site, str, str]
 """Where it is, what is wrong, and what to do."""
@@ -31,36 +35,21 @@ def check(target: Target) -> Iterable[Diagnostic]:
 
 
 def _reports(target: Target, summary: Summary, dim: object) -> Iterator[Diagnostic]:
-    faults = [
-        fault
-        for fault in (*_arguments(target, summary, dim), *_results(target, summary, dim))
-        if target.holds(fault[0]) and not is_switched_off(summary.facts, fault[0])
-    ]
-    for site, message, advice in faults:
-        fix, advice = attempt(lambda: batch_dims.fix_for(target, summary), advice)
-        yield target.report(
-            CODE,
-            site,
-            message,
-            related=_wrap_of(target, summary),
-            fix=fix,
-            advice=advice,
-        )
-
-
-def _wrap_of(target: Target, summary: Summary) -> list[Related]:
     wrapper = target.wrapper_of(summary)
-    return [(wrapper.site, "wrapped here")] if wrapper else []
+    related = [(wrapper.site, "wrapped here")] if wrapper else []
+    for site, message, advice in (
+        *_arguments(target, summary, dim),
+        *_results(target, summary, dim),
+    ):
+        if target.holds(site) and not is_switched_off(summary.facts, site):
+            fix, advice = attempt(partial(batch_dims.fix_for, target, summary), advice)
+            yield target.report(CODE, site, message, related=related, fix=fix, advice=advice)
 
 
 def _arguments(target: Target, summary: Summary, dim: object) -> Iterator[_Problem]:
     for event in summary.facts.of(Happening.SEQUENCE):
-        batch_first = constant_of(event.result)
-        # The axis follows dim 0, which holds the time steps under `dim=1`.
-        wrong_dim = (
-            0 if batch_first is (dim == 1) else 1 if dim == 0 and batch_first is True else None
-        )
-        sequence = _argument_at(event.receiver, wrong_dim) if dim in (0, 1) else ""
+        wrong_dim = _WRONG_DIMS.get((dim, constant_of(event.result)))
+        sequence = _argument_at(event.receiver, wrong_dim) if wrong_dim is not None else ""
         if sequence and not _arrives_packed(target, summary, sequence):
             yield (
                 event.site,
@@ -80,14 +69,14 @@ def _arguments(target: Target, summary: Summary, dim: object) -> Iterator[_Probl
 
 
 def _is_rearranged(summary: Summary, state: Value, argument: str) -> bool:
-    """After `if state is not None: state = tuple(...)`, the argument itself can only be None."""
+    """Recognise `if state is not None: state = transposed`, after which the argument is None."""
     swaps = summary.facts.of("torch.transpose", "torch.permute", "torch.swapaxes")
     roots = (root for swap in swaps for t in tensors_in(swap.result) for root in t.roots)
     return len(options(state)) > 1 and any(root.name == argument for root in roots)
 
 
 def _arrives_packed(target: Target, summary: Summary, argument: str) -> bool:
-    """A PackedSequence has no time dim. That it cannot be split is for DPF501 to say."""
+    """Return whether callers always pass a PackedSequence, which DPF501 reports."""
     wrappers = target.wrapping.outermost.get(summary.cls, ())
     calls = (call for call, wrapper in wrapped_calls(target.scripts) if wrapper in wrappers)
     tags = {getattr(v, "tag", "") for call in calls for v in values_passed(call, summary, argument)}
@@ -121,12 +110,25 @@ def _results(target: Target, summary: Summary, dim: object) -> Iterator[_Problem
 
 
 def _argument_at(value: Value, dim: int | None) -> str:
-    """The argument of forward whose dim 0 is this dim of a value."""
+    """Name the argument of forward whose dim 0 is this dim of a value."""
     axes = (tensor.axis for tensor in tensors_in(value))
     return next(
         (axis.argument.name for axis in axes if axis and axis.argument and axis.dim == dim), ""
     )
 
+
+_EXAMPLE = """\
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn = nn.GRU(4, 8)
+
+    def forward(self, x):
+        return self.rnn(x)[0]
+
+
+model = nn.DataParallel(Net().cuda())
+"""
 
 RULE = Rule(
     code=CODE,
@@ -142,31 +144,10 @@ RULE = Rule(
         "Unsafe, because it changes what callers have to pass. The wrapper gets `dim=1` if every "
         "argument and result has its batch there. Otherwise those that do are transposed on both "
         "sides of each call. No fix where a time-major model has a tensor whose batch cannot be "
-        "found, or where a caller is out of reach. Needs a wrapped model, or `--assume-wrapped`."
+        "found, where a caller is out of reach, or where a caller's state may be None. Needs a "
+        "wrapped model, or `--assume-wrapped`."
     ),
-    before="""\
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.rnn = nn.GRU(4, 8)
-
-    def forward(self, x):
-        return self.rnn(x)[0]
-
-
-model = nn.DataParallel(Net().cuda())
-""",
-    after="""\
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.rnn = nn.GRU(4, 8)
-
-    def forward(self, x):
-        return self.rnn(x)[0]
-
-
-model = nn.DataParallel(Net().cuda(), dim=1)
-""",
+    before=_EXAMPLE,
+    after=_EXAMPLE.replace(".cuda()", ".cuda(), dim=1"),
     check=check,
 )

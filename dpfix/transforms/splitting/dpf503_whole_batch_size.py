@@ -35,22 +35,20 @@ from dpfix.analysis.queries.wrappers.wrapping import (
     wrapped_calls,
 )
 from dpfix.analysis.runs.starts import Summary
-from dpfix.transforms.diagnostic import Diagnostic, Fix, Safety
-from dpfix.transforms.edits.attempts import NoFixError, Step, attempt
+from dpfix.transforms.diagnostic import Diagnostic, Fix
+from dpfix.transforms.edits.attempts import NoFixError, attempt
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.splitting import replica_sizes
 from dpfix.transforms.target import Target, call_chain, once_per_node, quoted
 
 CODE = "DPF503"
 
-
 _WHOLE_BATCH = "uses the size of the whole batch, but a replica gets only a part of it"
 _LONGEST = (
     "uses the longest length in this replica's part of the batch, which differs between replicas"
 )
 _ROWS_NOTE = "Take the batch's size from the input."
-_ROWS_RISK = " Results change if the size was meant to be another."
-_WIDTH_NOTE = "Use the padded input's width. Results get wider where the input has spare padding."
+_ROWS_RISK = "Results change if the size was meant to be another."
 _SIZED = {"view", "reshape", *torch_api.FACTORIES, *torch_api.RANDOM_FACTORIES, *torch_api.NEW}
 _MAXIMA = ("torch.max", "builtins.max")
 
@@ -63,6 +61,7 @@ def check(target: Target) -> Iterable[Diagnostic]:
 
 
 def _padded(target: Target, summary: Summary) -> Iterator[Diagnostic]:
+    """Report results that are padded to the longest length of a replica's share."""
     for returned, value in summary.facts.returns:
         for tensor in tensors_in(value):
             site = tensor.axis and tensor.axis.argument and tensor.axis.argument.padded_at
@@ -77,25 +76,24 @@ def _padded(target: Target, summary: Summary) -> Iterator[Diagnostic]:
 
 
 def _passed_in(target: Target, call: Event, wrapper: Wrapper) -> Iterator[Diagnostic]:
+    """Report the whole batch's size among the arguments of a wrapped call."""
     for summary in called_paths(target.program, wrapper) if target.holds(call.site) else ():
         for name, node, value in named_arguments(call, summary.entry):
             is_rows = _counts_the_batch(call.site, node, value, split_dim(wrapper))
             if _is_used_as_a_size(summary, name) and (is_rows or _is_whole_batch(value, set())):
-                site = call.site.at(node)
-                plan = partial(replica_sizes.rows_for_passed, target, summary, name)
-                make = partial(_fix, target, "unsafe", _ROWS_NOTE + _ROWS_RISK, plan)
-                fix, advice = attempt(make, "Take the size from the input, inside forward.")
-                yield target.report(
-                    CODE,
-                    site,
-                    f"{quoted(site)} is the size of the whole batch, and is not split",
-                    fix=fix,
-                    advice=advice,
-                )
+                site, advice = call.site.at(node), "Take the size from the input, inside forward."
+                fix, advice = attempt(partial(_measure_in_forward, target, summary, name), advice)
+                message = f"{quoted(site)} is the size of the whole batch, and is not split"
+                yield target.report(CODE, site, message, fix=fix, advice=advice)
+
+
+def _measure_in_forward(target: Target, summary: Summary, name: str) -> Fix:
+    steps = replica_sizes.rows_for_passed(target, summary, name)
+    return target.fix("unsafe", f"{_ROWS_NOTE} {_ROWS_RISK}", steps)
 
 
 def _counts_the_batch(call: Site, node: ast.expr, value: Value, dim: object) -> bool:
-    """`x.size(0)`, a variable that was given that, or a field such as `batch.batch_size`."""
+    """Recognise `x.size(0)`, a variable that holds that, or a field like `batch.batch_size`."""
     source = source_of(call, node)
     if isinstance(source, ast.Attribute) and stored_constant(value) is ...:
         return hints.looks_like_batch_size(source.attr)
@@ -111,51 +109,37 @@ def _is_used_as_a_size(summary: Summary, name: str) -> bool:
     return any(getattr(node, "id", "") == name for node in direct)
 
 
-def _fix(target: Target, safety: Safety, note: str, plan: Callable[[], list[Step]]) -> Fix:
-    return target.fix(safety, note, plan())
-
-
 def _reports(target: Target, summary: Summary) -> Iterator[Diagnostic]:
+    """Report the sizes on a forward path that do not fit a replica's share."""
     wrapper = target.wrapper_of(summary)
     calls = [call for call, called in wrapped_calls(target.scripts) if called is wrapper]
     batches = {batch_rows(call) for call in calls} - {1}  # One sample only warms the model up.
     for event in [*summary.facts.of(Happening.SIZE), *_baked_in(target, summary)]:
         site, size = event.site, event.receiver
-        is_whole = not is_longest(size)
         if not target.holds(site):
             continue
-        if is_whole:
-            if not _is_whole_batch(size, batches) or _is_a_coincidence(summary, event):
-                continue
-            if _is_shared_out(event):
-                continue
-            is_proved = _fits_every_call(target, wrapper, size)
-            plan = partial(_take_rows, target, summary, event, batches)
-            note = _ROWS_NOTE if is_proved else _ROWS_NOTE + _ROWS_RISK
-            make = partial(_fix, target, "safe" if is_proved else "unsafe", note, plan)
-        else:
+        if is_longest(size):
             maxima = _maxima_behind(summary, site)
             needed = [pair for pair in maxima if not _is_overridden(pair[0], calls)]
-            if maxima and not needed:
-                continue
-            plan = partial(_take_width, target, summary, needed)
-            make = partial(_fix, target, "unsafe", _WIDTH_NOTE, plan)
-        advice = f"Take the size from the input, as in `x.size({0 if is_whole else 1})`."
-        fix, advice = attempt(make, advice)
-        stored = size.site if type(size) is Plain else None
-        yield target.report(
-            CODE,
-            site,
-            f"{quoted(site)} {_WHOLE_BATCH if is_whole else _LONGEST}",
-            related=[(stored, "the size comes from here"), *call_chain(site)],
-            fix=fix,
-            advice=advice,
-            cause=stored,
-        )
+            if needed or not maxima:
+                yield _report(target, event, partial(_take_width, target, summary, needed))
+        elif _is_whole_batch(size, batches):
+            if not (_is_a_coincidence(summary, event) or _is_divided_by_gpus(event)):
+                yield _report(target, event, partial(_take_rows, target, summary, event, batches))
+
+
+def _report(target: Target, event: Event, make_fix: Callable[[], Fix]) -> Diagnostic:
+    site, size = event.site, event.receiver
+    problem, dim = (_LONGEST, 1) if is_longest(size) else (_WHOLE_BATCH, 0)
+    fix, advice = attempt(make_fix, f"Take the size from the input, as in `x.size({dim})`.")
+    stored = size.site if type(size) is Plain else None
+    related = [(stored, "the size comes from here"), *call_chain(site)]
+    message = f"{quoted(site)} {problem}"
+    return target.report(CODE, site, message, related=related, fix=fix, advice=advice, cause=stored)
 
 
 def _fits_every_call(target: Target, wrapper: Wrapper | None, size: Value) -> bool:
-    """Whether the model, wrapped or bare, only ever gets batches of this size."""
+    """Return whether the model, wrapped or bare, only ever gets batches of this size."""
     if wrapper is None or split_dim(wrapper) != 0 or type(rows := stored_constant(size)) is not int:
         return False
     found = [forward_calls(target.program, p.cls) for p in called_paths(target.program, wrapper)]
@@ -164,8 +148,8 @@ def _fits_every_call(target: Target, wrapper: Wrapper | None, size: Value) -> bo
     return is_complete and {getattr(tensor, "rows", None) for tensor in inputs} == {rows}
 
 
-def _is_shared_out(event: Event) -> bool:
-    """`batch_size // torch.cuda.device_count()`, where the size is stored or where it is used."""
+def _is_divided_by_gpus(event: Event) -> bool:
+    """Recognise `batch_size // device_count()`, where the size is stored or where it is used."""
     stored = getattr(force(event.receiver), "site", None)
     reads = (
         syntax.mention_of(source.file.source, source.node).parent
@@ -182,7 +166,10 @@ def _is_shared_out(event: Event) -> bool:
 
 
 def _is_a_coincidence(summary: Summary, event: Event) -> bool:
-    """A new tensor has its batch in dim 1 only if it is a recurrent layer's state."""
+    """Return whether a new tensor's size only happens to equal the batch's.
+
+    It counts as the batch's if it is named so, or if the tensor is a recurrent layer's state.
+    """
     node = event.site.node
     is_new = syntax.last_name(getattr(node, "func", None)) not in ("view", "reshape")
     if not is_new or getattr(force(event.receiver), "role", "") == "batch size":
@@ -192,30 +179,35 @@ def _is_a_coincidence(summary: Summary, event: Event) -> bool:
     return not any(site and site.node is node for site in sites)
 
 
-def _take_rows(
-    target: Target, summary: Summary, event: Event, batches: set[int | None]
-) -> list[Step]:
+def _take_rows(target: Target, summary: Summary, event: Event, batches: set[int | None]) -> Fix:
     if event not in summary.facts.of(Happening.SIZE):
         raise NoFixError("the constructor makes this tensor")
     reads = {}
     for source in size_sources(event.site):
         value = stored_value(target.program, summary, source)
-        if value and _is_whole_batch(value, batches) and _home(value) is _home(event.receiver):
+        if (
+            value
+            and _is_whole_batch(value, batches)
+            and _stored_at(value) is _stored_at(event.receiver)
+        ):
             reads[ast.unparse(source.node)] = source
     if len(reads) != 1:
         raise NoFixError("the size does not come from one stored value")
-    return replica_sizes.rows_for_stored(target, summary, *reads.values())
+    steps = replica_sizes.rows_for_stored(target, summary, *reads.values())
+    if _fits_every_call(target, target.wrapper_of(summary), event.receiver):
+        return target.fix("safe", _ROWS_NOTE, steps)
+    return target.fix("unsafe", f"{_ROWS_NOTE} {_ROWS_RISK}", steps)
 
 
-def _home(size: Value) -> ast.AST | None:
-    """Where a number is stored. Two that are equal need not be the same."""
+def _stored_at(size: Value) -> ast.AST | None:
+    """Return where a number is stored, which tells two equal numbers apart."""
     size = force(size)
     is_named = getattr(size, "role", "") == "batch size"
     return size.site.node if type(size) is Plain and size.site and not is_named else None
 
 
 def _maxima_behind(summary: Summary, site: Site) -> list[tuple[Site, Event]]:
-    """Each `int(lengths.max())` or the like that a size comes from, with the `max` in it."""
+    """Find each `int(lengths.max())` or the like that a size comes from, with the `max` in it."""
     maxima = {call.node: call for call in summary.facts.of(*_MAXIMA) if is_longest(call.result)}
     return [
         (source, maxima[call])
@@ -231,7 +223,7 @@ def _only_converts(node: ast.AST, maximum: ast.Call) -> bool:
 
 
 def _is_overridden(source: Site, calls: list[Event]) -> bool:
-    """Whether the longest length is only the default for a width that callers do pass."""
+    """Return whether the longest length is only the default for a width that callers pass."""
     parameter = defaulted_parameter(source)
     callers = [source.caller.node] if source.caller else [call.node for call in calls]
     if not (parameter and source.function and callers):
@@ -239,29 +231,44 @@ def _is_overridden(source: Site, calls: list[Event]) -> bool:
     return all(passed_for(call, source.function, parameter) for call in callers)
 
 
-def _take_width(target: Target, summary: Summary, maxima: list[tuple[Site, Event]]) -> list[Step]:
+def _take_width(target: Target, summary: Summary, maxima: list[tuple[Site, Event]]) -> Fix:
     if len(maxima) != 1:
         raise NoFixError("the width does not come from one set of lengths")
     if not all(call.operand("total_length") for call in summary.facts.of(UNPACK_SEQUENCE)):
         raise NoFixError("an unpacked sequence has the same width, and needs `total_length` first")
-    return replica_sizes.width_for_longest(target, summary, *maxima[0])
+    note = "Use the padded input's width. Results get wider where the input has spare padding."
+    return target.fix("unsafe", note, replica_sizes.width_for_longest(target, summary, *maxima[0]))
 
 
 def _is_whole_batch(size: Value, batches: set[int | None]) -> bool:
-    """Its value decides where both it and the batches' sizes are known, and otherwise its name."""
+    """Compare a size with the batches' where both are known, and otherwise go by its name."""
     if batches and None not in batches and type(constant := stored_constant(size)) is int:
         return constant in batches
     return getattr(force(size), "role", "") == "batch size"
 
 
 def _baked_in(target: Target, summary: Summary) -> Iterator[Event]:
-    """Tensors that the constructor sizes for the whole batch and that forward reads."""
+    """Find the sizes of the tensors that the constructor makes and that forward reads."""
     read = {origin.attribute for origin in summary.facts.origins if origin.attribute}
     assignments = [assignment.site for attribute in read for assignment in attribute.assignments]
     for event in target.program.blueprint(summary.cls).facts.of(Happening.SIZE):
         if any(event.site.node in ast.walk(assignment.node) for assignment in assignments):
             yield event
 
+
+_EXAMPLE = """\
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(4, 4)
+        self.batch_size = 8
+
+    def forward(self, x):
+        return self.fc(x.view(self.batch_size, 4))
+
+
+model = nn.DataParallel(Net().cuda())
+"""
 
 RULE = Rule(
     code=CODE,
@@ -278,31 +285,7 @@ RULE = Rule(
         "fix for a width that is computed from the data, or for a tensor that the constructor "
         "makes. Needs a wrapped model, or `--assume-wrapped`."
     ),
-    before="""\
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.fc = nn.Linear(4, 4)
-        self.batch_size = 8
-
-    def forward(self, x):
-        return self.fc(x.view(self.batch_size, 4))
-
-
-model = nn.DataParallel(Net().cuda())
-""",
-    after="""\
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.fc = nn.Linear(4, 4)
-        self.batch_size = 8
-
-    def forward(self, x):
-        return self.fc(x.view(x.size(0), 4))
-
-
-model = nn.DataParallel(Net().cuda())
-""",
+    before=_EXAMPLE,
+    after=_EXAMPLE.replace("view(self.batch_size", "view(x.size(0)"),
     check=check,
 )

@@ -3,6 +3,7 @@
 import ast
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 from dpfix.analysis.domain.conditions import implies
 from dpfix.analysis.domain.events import Event
@@ -19,8 +20,9 @@ from dpfix.analysis.runs.starts import Summary
 from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.edits import rewrite, signatures, spelling
+from dpfix.transforms.edits.attempts import NoFixError, attempt, line_of
 from dpfix.transforms.rule import Rule
-from dpfix.transforms.splitting import call_results
+from dpfix.transforms.splitting import callers
 from dpfix.transforms.target import Target, call_chain, once_per_node, quoted
 
 CODE = "DPF504"
@@ -39,6 +41,7 @@ def check(target: Target) -> Iterable[Diagnostic]:
 
 
 def _lengths(target: Target, group: list[tuple[Summary, Event]]) -> Diagnostic | None:
+    """Report a packing whose lengths arrive on a GPU. `group` has each path that reaches it."""
     values = [(packing["lengths"], packing.site) for _, packing in group]
     # Where a parent's run has entered the child, it shows what the child's argument is.
     from_a_parent = [
@@ -78,7 +81,7 @@ def _lengths(target: Target, group: list[tuple[Summary, Event]]) -> Diagnostic |
 def _kinds_of(
     program: Program, path: Summary | None, lengths: Value, site: Site, hops: int = 4
 ) -> set[str]:
-    """Of `tensor`, `list` and `unknown`. For an argument of forward, all its callers decide."""
+    """Return which of `tensor`, `list` and `unknown` the lengths may be, over all callers."""
     if is_sure_tensor(lengths, site):
         return {"tensor"}
     if is_python_data(lengths) or getattr(lengths, "kind", "") in ("list", "tuple"):
@@ -103,13 +106,13 @@ def _kinds_of(
 
 
 def _is_moved(call: Site, argument: ast.expr) -> bool:
-    """`lengths.cuda()`, in the call or in the assignment before it."""
-    made = call_results.where_bound(call.at(argument)).node
+    """Recognise `lengths.cuda()`, in the call or in the assignment before it."""
+    made = callers.where_bound(call.at(argument)).node
     return syntax.last_name(getattr(made, "func", None)) in ("cuda", "to")
 
 
-def _is_made_good(target: Target, call: Event) -> bool:
-    """Whether the result's length, which differs between replicas, goes no further."""
+def _is_length_harmless(target: Target, call: Event) -> bool:
+    """Return whether the result's length, which differs between replicas, goes no further."""
     site = call.site
     parents = syntax.parents_of(target.source, site.node)
     statement = syntax.statement_among(parents)
@@ -131,7 +134,7 @@ def _is_made_good(target: Target, call: Event) -> bool:
 
 
 def _drops_the_steps(use: syntax.Mention, time_dim: int) -> bool:
-    """`out.sum(1)` or `out[rows, lengths - 1]`. Unlike a mean, they do not see the padding."""
+    """Recognise `out.sum(1)` and `out[rows, lengths - 1]`, which padding does not change."""
     if isinstance(use.parent, ast.Subscript):
         parts = getattr(use.parent.slice, "elts", [])[:2]
         return len(parts) == 2 and all(
@@ -142,16 +145,14 @@ def _drops_the_steps(use: syntax.Mention, time_dim: int) -> bool:
 
 
 def _is_padded_by_hand(use: syntax.Mention, parents: tuple[ast.AST, ...]) -> bool:
-    """`pad(result)` or `canvas[:n] = result`. `parents` are those of the unpacking."""
+    """Recognise `pad(result)` and `canvas[:n] = result`. `parents` are the unpacking's."""
     tests = (p.test for p in use.parents if isinstance(p, ast.If) and p not in parents)
     if not all(isinstance(test, ast.Compare) for test in tests):
         return False
     if isinstance(use.parent, ast.Call):
         amounts = use.parent.args[1:2] if syntax.last_name(use.parent.func) == "pad" else []
     else:
-        canvases = (
-            store for store in syntax.stores(use.parent) if isinstance(store, ast.Subscript)
-        )
+        canvases = (s for s in syntax.stores(use.parent) if isinstance(s, ast.Subscript))
         slices = (part for canvas in canvases for part in ast.walk(canvas.slice))
         amounts = [part.upper for part in slices if isinstance(part, ast.Slice) and part.upper]
     # A constant amount makes no two lengths equal.
@@ -161,67 +162,74 @@ def _is_padded_by_hand(use: syntax.Mention, parents: tuple[ast.AST, ...]) -> boo
 def _unpackings(target: Target, summary: Summary) -> Iterator[Diagnostic]:
     for call in summary.facts.of(UNPACK_SEQUENCE):
         site, has_length = call.site, call.operand("total_length") or call.arguments.open_ended
-        if has_length or not target.holds(site) or _is_made_good(target, call):
+        if has_length or not target.holds(site) or _is_length_harmless(target, call):
             continue
-        note = "Unpack to the input's length. Results get longer where the input has spare padding."
-        edits = _with_total_length(target, summary, site)
-        yield target.report(
-            CODE,
-            site,
-            "each replica unpacks to its own longest sequence, so their outputs cannot be gathered",
-            related=call_chain(site),
-            fix=Fix("unsafe", note, tuple(edits)) if edits else None,
-            advice=""
-            if edits
-            else "Save the padded input's length before packing, and pass it as `total_length=`.",
+        advice = "Save the padded input's length before packing, and pass it as `total_length=`."
+        fix, advice = attempt(partial(_with_total_length, summary, call), advice)
+        message = (
+            "each replica unpacks to its own longest sequence, so their outputs cannot be gathered"
         )
+        yield target.report(CODE, site, message, related=call_chain(site), fix=fix, advice=advice)
 
 
-def _with_total_length(target: Target, summary: Summary, site: Site) -> list[Edit] | None:
-    """Passes the time dim of what was packed, saved first if its name is reused."""
-    source, function = target.source, site.function
-    assert isinstance(site.node, ast.Call) and function
-    earlier = [
-        p
-        for p in summary.facts.of(PACK)
-        if p.site.function is function and p.site.node.lineno < site.node.lineno
-    ]
-    if not earlier or not (padded := earlier[-1].operand("input")):
-        return None
+def _with_total_length(summary: Summary, unpacking: Event) -> Fix:
+    """Pass the length of what was packed, saved before the packing unless it is still at hand."""
+    site, source = unpacking.site, unpacking.site.file.source
+    own = (call for call in summary.facts.of(PACK) if call.site.function is site.function)
+    earlier = [call for call in own if call.node.lineno < site.node.lineno]
+    padded = earlier[-1].operand("input") if earlier else None
+    if padded is None or isinstance(padded[0], ast.Starred):
+        raise NoFixError("the padded input is not in this function")
     packing, (node, value) = earlier[-1], padded
-    time_dim = _time_dim(target, packing)
-    if time_dim is None or isinstance(node, ast.Starred):
-        return None
+    size, code, edits = f".size({_time_dim(packing)})", source.segment(node), []
     if isinstance(node, ast.Name) and site.names.get(node.id) is value:
-        return rewrite.add_argument(source, site.node, f"total_length={node.id}.size({time_dim})")
-    parents = syntax.parents_of(source, packing.site.node)
+        length = code + size
+    elif syntax.is_pure(node):
+        length = signatures.free_name(site, "total_length")
+        edits = _line_before(packing.site, site, f"{length} = {code}{size}")
+    else:  # It must not be computed twice.
+        name = signatures.free_name(site, "padded")
+        line = f"{name} = ({code})" if "\n" in code else f"{name} = {code}"
+        edits = _line_before(packing.site, site, line) + rewrite.replace(source, node, name)
+        length = name + size
+    edits += rewrite.add_argument(source, unpacking.node, f"total_length={length}")
+    note = "Unpack to the input's length. Results get longer where the input has spare padding."
+    return Fix("unsafe", note, tuple(edits))
+
+
+def _line_before(packing: Site, unpacking: Site, line: str) -> list[Edit]:
+    source = packing.file.source
+    parents = syntax.parents_of(source, packing.node)
     statement = syntax.statement_among(parents)
     is_direct = all(isinstance(p, ast.Call) for p in parents[parents.index(statement) + 1 :])
-    if not (isinstance(statement, ast.Assign) and is_direct):
-        return None
-    if not (implies(site.branch, packing.site.branch) and rewrite.stands_alone(source, statement)):
-        return None
-    padded_input = source.segment(node)
-    if not syntax.is_pure(node):  # It must not be computed twice.
-        padded_input = f"({padded_input})" if "\n" in padded_input else padded_input
-        name = signatures.free_name(function, "padded")
-        edits = rewrite.insert_before(source, statement, f"{name} = {padded_input}")
-        edits += rewrite.replace(source, node, name)
-        return edits + rewrite.add_argument(
-            source, site.node, f"total_length={name}.size({time_dim})"
-        )
-    name = signatures.free_name(function, "total_length")
-    edits = rewrite.insert_before(source, statement, f"{name} = {padded_input}.size({time_dim})")
-    return edits + rewrite.add_argument(source, site.node, f"total_length={name}")
+    if not (
+        isinstance(statement, ast.Assign) and is_direct and rewrite.stands_alone(source, statement)
+    ):
+        raise NoFixError(f"{line_of(packing)} has no room for a line before it")
+    if not implies(unpacking.branch, packing.branch):
+        raise NoFixError("the packing does not always come first")
+    return rewrite.insert_before(source, statement, line)
 
 
-def _time_dim(target: Target, packing: Event) -> str | None:
+def _time_dim(packing: Event) -> str:
     batch_first, flag = packing.constant("batch_first", False), packing.operand("batch_first")
     if batch_first is not ...:
         return "1" if batch_first else "0"
-    is_readable = flag and syntax.is_pure(flag[0])
-    return f"1 if {target.source.segment(flag[0])} else 0" if flag and is_readable else None
+    if flag is None or not syntax.is_pure(flag[0]):
+        raise NoFixError("nothing shows which dim holds the time steps")
+    return f"1 if {packing.site.file.source.segment(flag[0])} else 0"
 
+
+_EXAMPLE = """\
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn = nn.GRU(4, 8, batch_first=True)
+
+    def forward(self, x, lengths):
+        packed = nn.utils.rnn.pack_padded_sequence(x, lengths.long(), batch_first=True)
+        return self.rnn(packed)[1][-1]
+"""
 
 RULE = Rule(
     code=CODE,
@@ -236,25 +244,7 @@ RULE = Rule(
         "Safe for the lengths. Unsafe for `total_length=`, which lengthens the result when the "
         "input has spare padding."
     ),
-    before="""\
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.rnn = nn.GRU(4, 8, batch_first=True)
-
-    def forward(self, x, lengths):
-        packed = nn.utils.rnn.pack_padded_sequence(x, lengths.long(), batch_first=True)
-        return self.rnn(packed)[1][-1]
-""",
-    after="""\
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.rnn = nn.GRU(4, 8, batch_first=True)
-
-    def forward(self, x, lengths):
-        packed = nn.utils.rnn.pack_padded_sequence(x, lengths.long().cpu(), batch_first=True)
-        return self.rnn(packed)[1][-1]
-""",
+    before=_EXAMPLE,
+    after=_EXAMPLE.replace(".long()", ".long().cpu()"),
     check=check,
 )

@@ -4,13 +4,13 @@ import ast
 from collections.abc import Iterable, Iterator
 from functools import partial
 
-from dpfix.analysis.domain.values import Site, forced_leaves
+from dpfix.analysis.domain.values import Site
 from dpfix.analysis.queries.batches.per_gpu import OutputEntry, PerGpuUse, per_gpu
 from dpfix.analysis.runs.starts import Summary
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.edits.attempts import NoFixError, Step, attempt
 from dpfix.transforms.rule import Rule
-from dpfix.transforms.splitting import call_results, outputs
+from dpfix.transforms.splitting import callers, outputs
 from dpfix.transforms.splitting.reducing import Merge, helper_for, merge_for
 from dpfix.transforms.target import Related, Target, once_per_node, quoted
 
@@ -28,7 +28,7 @@ def check(target: Target) -> Iterable[Diagnostic]:
 
 
 def _used_as_numbers(target: Target) -> Iterator[Diagnostic]:
-    """Each `backward` is reported, and of the other uses of a call's results the first."""
+    """Report each `backward` of a gathered scalar, and the first other use for each call."""
     runs = per_gpu(target.program, target.calling_scripts)
     uses = [use for run in runs for use in run.as_numbers]
     reduced = {e.output.key for run in runs for use in run.reductions for e in use.entries}
@@ -63,57 +63,53 @@ def _reduce(target: Target, uses: list[PerGpuUse], reduced: set[object]) -> Fix:
     for entry in (entry for use in uses for entry in use.entries):
         site = _place(entry, reduced)
         merge = merge_for(entry.output, site)
-        if merge is None or places.setdefault(site.node, (site, merge))[1] != merge:
+        if places.setdefault(site.node, (site, merge))[1] != merge:
             raise NoFixError("no one reduction is right")
         risks.append(merge.risk)
     steps: list[Step] = []
     for site, merge in sorted(places.values(), key=lambda place: place[0].node.col_offset):
-        steps += [
-            (site.file, helper_for(merge, site)),
-            call_results.convert(site, merge.conversion),
-        ]
+        steps.append((site.file, helper_for(merge, site)))
+        steps.append(callers.convert(site, merge.before, merge.after))
     notes = dict.fromkeys([*(merge.note for _, merge in places.values()), *filter(None, risks)])
     return target.fix("unsafe" if any(risks) else "safe", " ".join(notes), steps)
 
 
 def _place(entry: OutputEntry, reduced: set[object]) -> Site:
-    """Where the output comes back, unless other code needs it as it is."""
+    """Choose where to reduce an output: where it comes back, unless other code needs it whole."""
     output = entry.output
     is_guarded = len(entry.site.branch) > len(output.call.site.branch)
     if output.key in reduced or (is_guarded and not output.is_always_a_tensor):
         return entry.site
-    return call_results.where_bound(entry.site)
+    return callers.where_bound(entry.site)
 
 
 def _returned(target: Target, summary: Summary) -> Iterator[Diagnostic]:
+    """Report the results that cannot be gathered, where forward makes them or else returns them."""
     for returned, value in summary.facts.returns:
-        for leaf in forced_leaves(value):
-            if described := outputs.describe(target.program, leaf):
-                what, made = described
-                site = (
-                    made
-                    if made and target.holds(made) and made.function is returned.function
-                    else returned
-                )
-                if target.holds(site):
-                    fix, advice = attempt(lambda: _as_tensors(target, summary), _RETURN_ADVICE)
-                    yield target.report(
-                        CODE,
-                        site,
-                        f"forward returns {what}, which DataParallel cannot gather",
-                        related=[(returned, "returned here"), (made, "made here")],
-                        fix=fix,
-                        advice=advice,
-                    )
+        for what, made in outputs.ungatherable(target.program, value):
+            site = made if made and made.function is returned.function else returned
+            if target.holds(site):
+                fix, advice = attempt(partial(outputs.as_tensors, target, summary), _RETURN_ADVICE)
+                message = f"forward returns {what}, which DataParallel cannot gather"
+                related = [(returned, "returned here"), (made, "made here")]
+                yield target.report(CODE, site, message, related=related, fix=fix, advice=advice)
 
 
-def _as_tensors(target: Target, summary: Summary) -> Fix:
-    note = (
-        "Return a tensor, and convert it back after each call. A caller that dpfix cannot see "
-        "will get the tensor. A mean is exact only if the GPUs' shares are equal."
-    )
-    return target.fix("unsafe", note, outputs.as_tensors(target.program, summary))
+_EXAMPLE = """\
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(4, 4)
 
+    def forward(self, x):
+        out = self.fc(x)
+        return out, out.mean().item()
+
+
+model = nn.DataParallel(Net().cuda())
+out, level = model(torch.ones(8, 4))
+print(level)
+"""
 
 RULE = Rule(
     code=CODE,
@@ -129,39 +125,11 @@ RULE = Rule(
         "Safe for a scalar that forward is shown to average, to sum or to take from its weights "
         "alone: it gets `.mean()` or `.sum()` where it comes back. Unsafe where that cannot be "
         "seen, and where the GPUs' values have to be weighted as in DPF507. Unsafe for numbers, "
-        "arrays, distributions and CPU tensors: forward returns a tensor, and the callers in sight "
-        "convert it back. Needs a wrapped model, or `--assume-wrapped`."
+        "arrays and CPU tensors: forward returns a tensor, and the callers in sight convert it "
+        "back. None for distributions and other objects. Needs a wrapped model, or "
+        "`--assume-wrapped`."
     ),
-    before="""\
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.fc = nn.Linear(4, 4)
-
-    def forward(self, x):
-        out = self.fc(x)
-        return out, out.mean().item()
-
-
-model = nn.DataParallel(Net().cuda())
-out, level = model(torch.ones(8, 4))
-print(level)
-""",
-    after="""\
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.fc = nn.Linear(4, 4)
-
-    def forward(self, x):
-        out = self.fc(x)
-        return out, out.mean().detach()
-
-
-model = nn.DataParallel(Net().cuda())
-out, level = model(torch.ones(8, 4))
-level = level.mean().item()
-print(level)
-""",
+    before=_EXAMPLE,
+    after=_EXAMPLE.replace("item", "detach").replace("print", "level = level.mean().item()\nprint"),
     check=check,
 )

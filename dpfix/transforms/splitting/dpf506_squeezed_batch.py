@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterable, Iterator
+from functools import partial
 from math import ceil
 
 from dpfix.analysis.domain.events import Event
@@ -27,6 +28,7 @@ from dpfix.analysis.runs.starts import Summary
 from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.edits import rewrite
+from dpfix.transforms.edits.attempts import NoFixError, attempt
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.splitting.replica_sizes import traces_through
 from dpfix.transforms.target import Target, call_chain, once_per_node, quoted
@@ -51,13 +53,13 @@ def _reports(target: Target, summary: Summary) -> Iterator[Diagnostic]:
         for harm, value in _uses_of_the_batch_dim(trace.facts):
             for call in _squeezes_of(value):
                 site = call.site
-                if call.node in bare and target.holds(site) and not _is_made_good(call):
+                if call.node in bare and target.holds(site) and not _handles_one_sample(call):
                     if not is_switched_off(trace.facts, site):
                         yield _report(target, summary, trace.facts, call, harm)
 
 
 def _may_get_one_sample(target: Target, wrapper: Wrapper | None) -> bool:
-    """It may, unless the scripts show that every batch is a full one."""
+    """Return False only if the scripts show that no batch leaves one sample on a GPU."""
     ids = device_ids(wrapper) if wrapper else None
     gpus = len(ids[1].members) if ids and type(ids[1]) is Items and ids[1].exact else 2
     sizes: list[object] = []
@@ -76,7 +78,7 @@ def _may_get_one_sample(target: Target, wrapper: Wrapper | None) -> bool:
 
 
 def _rows_of(loader: Event, gpus: int) -> int:
-    """A batch size that is chosen at run time is taken to suit the GPUs."""
+    """Return a loader's batch size. One that is chosen at run time is taken to suit the GPUs."""
     rows = stored_constant(loader["batch_size"])
     return rows if type(rows) is int else 2 * gpus
 
@@ -96,8 +98,8 @@ def _squeezes_of(value: Value) -> list[Event]:
     return [marker.by for marker in markers if type(marker) is Squeezed]
 
 
-def _is_made_good(call: Event) -> bool:
-    """`if out.dim() == 1: out = out.unsqueeze(0)`, or a test of the size before the squeeze."""
+def _handles_one_sample(call: Event) -> bool:
+    """Recognise `if out.dim() == 1: out = out.unsqueeze(0)`, or an earlier test of the size."""
     function = call.site.function
     tests = (test for test, _ in call.site.branch)
     if any(not syntax.identifiers(test).isdisjoint(("size", "shape", "len")) for test in tests):
@@ -112,29 +114,28 @@ def _is_made_good(call: Event) -> bool:
 
 
 def _report(target: Target, summary: Summary, facts: Facts, call: Event, harm: Site) -> Diagnostic:
+    advice = "Name the dims to drop, as in `squeeze(-1)` or `flatten(1)`."
+    fix, advice = attempt(partial(_fix, target, summary, facts, call), advice)
+    message = f"{quoted(call.site)} also drops the batch dim in a replica that gets one sample"
+    related = [(harm, "the batch dim is needed here"), *call_chain(call.site)]
+    return target.report(CODE, call.site, message, related=related, fix=fix, advice=advice)
+
+
+def _fix(target: Target, summary: Summary, facts: Facts, call: Event) -> Fix:
     meant = _what_is_meant(target, summary, facts, call.arguments.positional[0])
-    fix = None
-    if meant and isinstance(call.node.func, ast.Attribute):
-        method, dim = meant
-        end = target.source.span(call.node.func)[1]
-        edits = rewrite.add_argument(target.source, call.node, str(dim))
-        edits += [Edit(end - len("squeeze"), end, method)] if method != "squeeze" else []
-        note = f"Use `{method}({dim})`. A batch of one then keeps its dim, on one GPU too."
-        fix = Fix("unsafe", note, tuple(edits))
-    return target.report(
-        CODE,
-        call.site,
-        f"{quoted(call.site)} also drops the batch dim in a replica that gets one sample",
-        related=[(harm, "the batch dim is needed here"), *call_chain(call.site)],
-        fix=fix,
-        advice="" if fix else "Name the dims to drop, as in `squeeze(-1)` or `flatten(1)`.",
-    )
+    if meant is None or not isinstance(call.node.func, ast.Attribute):
+        raise NoFixError("nothing shows which dims are meant")
+    (method, dim), end = meant, target.source.span(call.node.func)[1]
+    edits = rewrite.add_argument(target.source, call.node, str(dim))
+    edits += [Edit(end - len("squeeze"), end, method)] if method != "squeeze" else []
+    note = f"Use `{method}({dim})`. A batch of one then keeps its dim, on one GPU too."
+    return Fix("unsafe", note, tuple(edits))
 
 
 def _what_is_meant(
     target: Target, summary: Summary, facts: Facts, operand: tuple[ast.expr, Value]
 ) -> tuple[str, int] | None:
-    """The method and dim that drop what the operation before the squeeze has made 1 wide."""
+    """Return the method and dim that drop what the operation before the squeeze made 1 wide."""
     node, value = operand
     if type(value) is Tensor and value.tag == "hidden":
         return "squeeze", 0
@@ -172,12 +173,25 @@ def _left_by_layer(layer: Value) -> tuple[str, int] | None:
 
 
 def _left_by_pooling(name: str, given: list[tuple[ast.expr, Value]]) -> tuple[str, int] | None:
-    """Pooling that is squeezed is taken to cover the whole map, unless it says otherwise."""
+    """Do the same for pooling, which is taken to cover the whole map unless it says otherwise."""
     sizes = {constant_of(size) for _, value in given[:1] for size in leaves(value)}
     if "pool" not in name or (name.startswith("adaptive") and sizes != {1}):
         return None
     return ("squeeze", -1) if name.endswith("1d") else ("flatten", 1)
 
+
+_EXAMPLE = """\
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(4, 1)
+
+    def forward(self, x):
+        return self.fc(x).squeeze()
+
+
+model = nn.DataParallel(Net().cuda())
+"""
 
 RULE = Rule(
     code=CODE,
@@ -194,29 +208,7 @@ RULE = Rule(
         "dims that pooling, a one-wide layer or a reduction has left. Needs a wrapped model, or "
         "`--assume-wrapped`."
     ),
-    before="""\
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.fc = nn.Linear(4, 1)
-
-    def forward(self, x):
-        return self.fc(x).squeeze()
-
-
-model = nn.DataParallel(Net().cuda())
-""",
-    after="""\
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.fc = nn.Linear(4, 1)
-
-    def forward(self, x):
-        return self.fc(x).squeeze(-1)
-
-
-model = nn.DataParallel(Net().cuda())
-""",
+    before=_EXAMPLE,
+    after=_EXAMPLE.replace("squeeze()", "squeeze(-1)"),
     check=check,
 )

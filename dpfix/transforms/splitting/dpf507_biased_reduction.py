@@ -3,17 +3,23 @@
 import ast
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 from dpfix.analysis.domain.values import constant_of
-from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.batches.per_gpu import Output, PerGpu, PerGpuUse, per_gpu
 from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Diagnostic, Fix
+from dpfix.transforms.edits import rewrite
+from dpfix.transforms.edits.attempts import NoFixError, attempt
 from dpfix.transforms.rule import Rule
-from dpfix.transforms.splitting.reducing import MASKED_ADVICE, helper_for, merge_for
+from dpfix.transforms.splitting.reducing import helper_for, merge_for
 from dpfix.transforms.target import Related, Target, quoted
 
 CODE = "DPF507"
+_ADVICE = (
+    "Return the summed loss and the number of items, or the sum of their class weights, from "
+    "forward, and divide `loss.sum()` by `count.sum()` after the call."
+)
 
 
 def check(target: Target) -> Iterable[Diagnostic]:
@@ -26,6 +32,7 @@ def check(target: Target) -> Iterable[Diagnostic]:
 
 
 def _report(target: Target, group: list[tuple[PerGpu, PerGpuUse]]) -> Iterator[Diagnostic]:
+    """Report one reduction, for the first run in which it biases a loss."""
     for run, use in group:
         outputs = [entry.output for entry in use.entries]
         faulty = [(o, problem) for o in outputs if (problem := _problem(o, use.purpose))]
@@ -37,15 +44,15 @@ def _report(target: Target, group: list[tuple[PerGpu, PerGpuUse]]) -> Iterator[D
                 (output.reduction.site, "each GPU reduces its part here"),
                 (output.call.site, "gathered here"),
             ]
-            fix = _fix(target, use, [entry.output for _, use in group for entry in use.entries])
+            passing = [entry.output for _, other in group for entry in other.entries]
+            fix, advice = attempt(partial(_fix, target, use, passing), _ADVICE)
             message = f"{quoted(use.site)} {problem}"
-            advice = "" if fix else MASKED_ADVICE
             yield target.report(CODE, use.site, message, related=related, fix=fix, advice=advice)
             return
 
 
 def _may_be_made_up_for(run: PerGpu, use: PerGpuUse, output: Output) -> bool:
-    """As in `loss.mean() / count.mean()`, `loss.sum() / 2` or `loss.mean() * len(gpus)`."""
+    """Recognise a correction: `loss.mean() / count.mean()`, `loss.sum() / 2` and the like."""
     is_off_by_a_factor = "sum" in (use.purpose, output.reduction.kind)
     return any(
         any(term.gathered for term in factor.history())
@@ -56,6 +63,7 @@ def _may_be_made_up_for(run: PerGpu, use: PerGpuUse, output: Output) -> bool:
 
 
 def _problem(output: Output, applied: str) -> str:
+    """Say what goes wrong when `mean` or `sum` is applied to an output. Empty if nothing does."""
     kind = output.reduction.kind
     if applied == "sum":
         is_a_mean = kind in ("mean", "masked")
@@ -69,48 +77,44 @@ def _problem(output: Output, applied: str) -> str:
     return ""
 
 
-def _fix(target: Target, use: PerGpuUse, outputs: list[Output]) -> Fix | None:
-    """Every value that passes here has to need the same reduction."""
+def _fix(target: Target, use: PerGpuUse, outputs: list[Output]) -> Fix:
+    """Replace the reduction, if all the outputs that pass through it need the same one."""
     merge, *others = (merge_for(output, use.site) for output in outputs)
-    call, source = use.site.node, target.source
-    if (
-        merge is None
-        or any(other != merge for other in others)
-        or (merge.risk and not merge.helper)
-    ):
-        return None
-    (start, end), (inner_start, inner_end) = source.span(call), source.span(use.operand.node)
+    if any(other != merge for other in others):
+        raise NoFixError("no one reduction is right")
+    if merge.risk and not merge.helper:
+        raise NoFixError("the caller cannot tell how many items each GPU counted")
+    source, call, operand = target.source, use.site.node, use.operand.node
     assert isinstance(call, ast.Call)
-    is_plain = isinstance(use.operand.node, ast.Name | ast.Attribute | ast.Subscript | ast.Call)
-    if merge.helper:
-        if len(call.args) + len(call.keywords) != (use.operand.node in call.args):
-            return None
-        # The call's own parentheses stay, with any comment in them.
-        weights = merge.conversion.after.removesuffix(")")
-        if call.args:
-            edits = [
-                Edit(*source.span(call.func), merge.helper),
-                Edit(inner_end, inner_end, weights),
-            ]
-        else:
-            func_end = source.span(call.func)[1]
-            dot, opening = source.text.rindex(".", 0, func_end), source.text.index("(", func_end)
-            edits = [Edit(start, start, merge.conversion.before), Edit(dot, opening + 1, weights)]
-        edits += helper_for(merge, use.site)
-    elif isinstance(call.func, ast.Attribute):
-        name_end = source.span(call.func)[1]
-        edits = [
-            Edit(name_end - len(call.func.attr), name_end, merge.conversion.after.strip(".()"))
-        ]
-    elif is_plain and syntax.last_name(call.func) == "sum":
-        edits = [Edit(start, inner_start, ""), Edit(inner_end, end, merge.conversion.after)]
+    has_options = len(call.args) + len(call.keywords) > (operand in call.args)
+    is_simple = isinstance(operand, ast.Name | ast.Attribute | ast.Subscript | ast.Call)
+    if isinstance(call.func, ast.Attribute) and not merge.helper:
+        end = source.span(call.func)[1]
+        edits = [Edit(end - len(call.func.attr), end, merge.after.strip(".()"))]
+    elif not has_options and (merge.helper or is_simple):
+        edits = rewrite.replace(source, call, merge.before + source.segment(operand) + merge.after)
     else:
-        return None
+        raise NoFixError("the reduction has arguments that would be lost")
     risk = (
         "The loss and its gradients become those of one GPU, so a tuned learning rate may be off."
     )
-    return Fix("unsafe", f"{merge.note} {risk} {merge.risk}".strip(), tuple(edits))
+    note = f"{merge.note} {risk} {merge.risk}".strip()
+    return Fix("unsafe", note, (*edits, *helper_for(merge, use.site)))
 
+
+_EXAMPLE = """\
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(4, 4)
+
+    def forward(self, x):
+        return (self.fc(x) - x).pow(2).sum()
+
+
+model = nn.DataParallel(Net().cuda())
+model(torch.ones(8, 4)).mean().backward()
+"""
 
 RULE = Rule(
     code=CODE,
@@ -128,31 +132,7 @@ RULE = Rule(
         "or a small function that weighs each GPU's value. There is no fix where the caller "
         "cannot tell how many items each GPU counted."
     ),
-    before="""\
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.fc = nn.Linear(4, 4)
-
-    def forward(self, x):
-        return (self.fc(x) - x).pow(2).sum()
-
-
-model = nn.DataParallel(Net().cuda())
-model(torch.ones(8, 4)).mean().backward()
-""",
-    after="""\
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.fc = nn.Linear(4, 4)
-
-    def forward(self, x):
-        return (self.fc(x) - x).pow(2).sum()
-
-
-model = nn.DataParallel(Net().cuda())
-model(torch.ones(8, 4)).sum().backward()
-""",
+    before=_EXAMPLE,
+    after=_EXAMPLE.replace(".mean()", ".sum()"),
     check=check,
 )

@@ -51,7 +51,7 @@ def check(target: Target) -> Iterable[Diagnostic]:
 
 
 def _split_on_dim_0(target: Target) -> list[Summary]:
-    """Also the models of other files, whose children or helpers may be in this one."""
+    """Find the forward paths that are split on dim 0, also those that start in other files."""
     paths = [path for path, dim in target.outermost_paths if dim == 0]
     for cls, wrappers in target.wrapping.outermost.items():
         if any(split_dim(wrapper) == 0 and not uses_one_gpu(wrapper) for wrapper in wrappers):
@@ -60,7 +60,7 @@ def _split_on_dim_0(target: Target) -> list[Summary]:
 
 
 def _gets_other_rows(target: Target, path: Summary) -> bool:
-    """An argument of another length, such as class prompts, holds no samples.
+    """Return whether an argument, such as class prompts, has rows that are no samples.
 
     DPF501 reports it, unless the caller repeats it for each GPU.
     """
@@ -71,6 +71,20 @@ def _gets_other_rows(target: Target, path: Summary) -> bool:
         if path in called_paths(target.program, wrapper)
     )
 
+
+_EXAMPLE = """\
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(4, 4)
+
+    def forward(self, queries, keys):
+        return self.fc(queries) @ self.fc(keys).t()
+
+
+model = nn.DataParallel(Net().cuda())
+scores = model(torch.ones(8, 4), torch.ones(8, 4))
+"""
 
 RULE = Rule(
     code=CODE,
@@ -85,32 +99,10 @@ RULE = Rule(
     fix_safety=(
         "None: the step has to move out of forward. Needs a wrapped model, or `--assume-wrapped`."
     ),
-    before="""\
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.fc = nn.Linear(4, 4)
-
-    def forward(self, queries, keys):
-        return self.fc(queries) @ self.fc(keys).t()
-
-
-model = nn.DataParallel(Net().cuda())
-scores = model(torch.ones(8, 4), torch.ones(8, 4))
-""",
-    after="""\
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.fc = nn.Linear(4, 4)
-
-    def forward(self, queries, keys):
-        return self.fc(queries), self.fc(keys)
-
-
-model = nn.DataParallel(Net().cuda())
-queries, keys = model(torch.ones(8, 4), torch.ones(8, 4))
-scores = queries @ keys.t()
-""",
+    before=_EXAMPLE,
+    after=_EXAMPLE.replace(" @ self.fc(keys).t()", ", self.fc(keys)").replace(
+        "scores", "queries, keys"
+    )
+    + "scores = queries @ keys.t()\n",
     check=check,
 )

@@ -2,12 +2,11 @@
 
 import ast
 
-from dpfix.analysis.domain.values import Items, Plain, Site, Tensor, forced_leaves, tensors_in
+from dpfix.analysis.domain.values import Items, Site, Tensor, forced_leaves, tensors_in
 from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.libraries.modules.rnn import PACK, UNPACK_SEQUENCE
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.batches import samples
-from dpfix.analysis.queries.batches.argument_sources import binding, source_of, variable_mentions
 from dpfix.analysis.queries.batches.argument_uses import Use, parameter_uses
 from dpfix.analysis.queries.batches.inputs import Fault, Input, inputs_of, is_python_data
 from dpfix.source.edits import Edit
@@ -17,99 +16,42 @@ from dpfix.transforms.edits.attempts import NoFixError, line_of
 from dpfix.transforms.splitting import callers
 from dpfix.transforms.target import Target
 
-_TAKE_A_TENSOR = ("len", "zip", "enumerate", "max", "min", "as_tensor", "pack_padded_sequence")
+_TAKE_A_TENSOR = ("len", "max", "min", "as_tensor", "pack_padded_sequence")
 _FACTORIES = torch_api.FACTORIES | torch_api.RANDOM_FACTORIES
 
 
 def split_data(target: Target, given: Input) -> Fix:
-    """Numbers become a tensor if forward can take one. Other data is picked by index."""
+    """Pass lengths as a tensor, and have forward pick any other Python data by index."""
     if not given.is_per_sample:
         raise NoFixError("nothing shows that it has one entry for each sample")
     if samples.picked_by(given.uses):
         raise NoFixError("forward can pick its entries, but this call passes no indices")
     if _becomes_a_tensor(given):
+        callers.require_a_value(given)
         note = "Pass it as a tensor. Forward then gets its entries as tensors on the GPU."
-        return Fix("unsafe", note, tuple(_as_tensor(target, given)))
+        return Fix("unsafe", note, tuple(_passed_to(given.site, given.node, "torch.as_tensor")))
     return _by_index(target, given)
 
 
 def _becomes_a_tensor(given: Input) -> bool:
+    """Return whether the data is lengths for packing, of which forward takes no single entry."""
     is_lengths = any(map(samples.is_packing_lengths, given.uses))
-    is_numeric = given.fault is Fault.PYTHON_DATA and all(
-        type(value) is Plain
-        or (type(value) is Items and all(_is_a_number(member) for member in value.members))
-        for value in given.given
-    )
-    suits = all(_suits_a_tensor(u) and all(map(_is_a_size, _entries(u))) for u in given.uses)
-    return given.dim == 0 and (is_lengths or is_numeric) and suits
-
-
-def _is_a_number(value: object) -> bool:
-    return type(value) is Plain and value.kind == "number"
+    return given.dim == 0 and is_lengths and all(map(_suits_a_tensor, given.uses))
 
 
 def _suits_a_tensor(use: Use) -> bool:
-    parent = use.mention.parent
+    return signatures.is_none_test(use.mention) or use.passed_to in _TAKE_A_TENSOR
+
+
+def _suits_stacked_samples(use: Use) -> bool:
     if use.index is not None:
         return not use.outward().mention.is_store
-    is_looped_over = isinstance(parent, ast.For | ast.comprehension)
-    is_tested = isinstance(parent, ast.Compare) and isinstance(parent.ops[0], ast.Is | ast.IsNot)
-    return is_looped_over or is_tested or use.passed_to in _TAKE_A_TENSOR
-
-
-def _entries(use: Use) -> list[syntax.Mention]:
-    """`lengths[i]`, or the uses of `n` in `for row, n in zip(rows, lengths)`."""
-    if use.index is not None:
-        return [use.mention.outward()]
-    targets = (
-        (loop.target, use.mention.parents[depth - isinstance(loop, ast.comprehension)])
-        for depth, loop in enumerate(use.mention.parents)
-        if isinstance(loop, ast.For | ast.comprehension)
-        and loop.iter in (use.mention.node, use.call)
-    )
-    for variable, scope in targets:
-        if use.call and isinstance(variable, ast.Tuple) and use.mention.node in use.call.args:
-            position = use.call.args.index(use.mention.node) + (use.passed_to == "enumerate")
-            variable = variable.elts[min(position, len(variable.elts) - 1)]
-        mentions = (m for name in syntax.identifiers(variable) for m in use.file.mentions(name))
-        return [m for m in mentions if scope in m.parents and not m.is_store]
-    return []
-
-
-def _is_a_size(entry: syntax.Mention) -> bool:
-    """A tensor with no dims serves as a size or a position, but not as a key or for NumPy."""
-    while isinstance(entry.parent, ast.BinOp):
-        entry = entry.outward()
-    is_converted = syntax.last_name(getattr(entry.parent, "func", None)) in ("range", "int")
-    is_an_index = isinstance(entry.parent, ast.Tuple) and isinstance(
-        entry.parents[-2], ast.Subscript
-    )
-    return is_converted or is_an_index or isinstance(entry.parent, ast.Slice)
-
-
-def _as_tensor(target: Target, given: Input) -> list[Edit]:
-    source, node = target.source, given.node
-    made = node
-    if isinstance(node, ast.Name) and len(variable_mentions(given.site, node.id)) == 2:
-        made = source_of(given.site, node)
-    if isinstance(made, ast.IfExp) and syntax.literal(made.orelse) is None:
-        made = made.body
-    if isinstance(made, ast.Call) and isinstance(made.func, ast.Attribute):
-        is_a_tensor = made.func.attr == "numpy" or any(
-            event.site.node is made
-            for facts in target.scripts
-            for event in facts.of("torch.Tensor.tolist")
-        )
-        start, end = source.span(made.func.value)[1], source.span(made)[1]
-        if is_a_tensor and source.text[start] == ".":
-            return [Edit(start, end, "")]
-    callers.require_a_value(given)
-    constructor, imports = spelling.spell(given.site, "torch.as_tensor")
-    return imports + rewrite.pass_to(source, node, constructor)
+    is_looped_over = isinstance(use.mention.parent, ast.For | ast.comprehension)
+    return is_looped_over or use.passed_to in ("zip", "enumerate") or _suits_a_tensor(use)
 
 
 def _by_index(target: Target, given: Input) -> Fix:
-    """One tensor of indices serves all the call's lists, so they share one fix."""
+    """Pass one tensor of indices for all the call's lists, which therefore share this fix."""
     call, forward = given.call, given.path.entry
     lists = [
         other
@@ -149,24 +91,27 @@ def _by_index(target: Target, given: Input) -> Fix:
 
 
 def stack(target: Target, given: Input) -> Fix:
+    """Stack a list of samples before the call, if forward does so itself or they have one shape."""
     own = parameter_uses(given.path, given.name)
     note = "Stack the samples before the call."
     if len(own) == 1 and own[0].call and samples.stacked_into_a_batch(own[0]):
         steps = [(own[0].file, rewrite.replace(own[0].file.source, own[0].call, given.name))]
-        steps += ((c.file, _stacked(c, node)) for c, node in callers.every_passing(given))
+        steps += (
+            (c.file, _passed_to(c, n, "torch.stack")) for c, n in callers.every_passing(given)
+        )
         return target.fix("unsafe", f"{note} {callers.UNSEEN}", steps)
     members = [m for value in given.given if type(value) is Items for m in value.members]
     if len(members) != 1 or not all(map(_has_a_fixed_shape, forced_leaves(members[0]))):
         raise NoFixError("nothing shows that the samples are tensors of one shape")
-    if type(members[0]) is not Tensor or not all(map(_suits_a_tensor, given.uses)):
+    if type(members[0]) is not Tensor or not all(map(_suits_stacked_samples, given.uses)):
         raise NoFixError("forward needs a list")
     callers.require_a_value(given)
-    edits = _stacked(given.call.site, given.node)
+    edits = _passed_to(given.call.site, given.node, "torch.stack")
     return Fix("unsafe", f"{note} They must all have one shape.", tuple(edits))
 
 
-def _stacked(call: Site, node: ast.expr) -> list[Edit]:
-    function, imports = spelling.spell(call, "torch.stack")
+def _passed_to(call: Site, node: ast.expr, dotted: str) -> list[Edit]:
+    function, imports = spelling.spell(call, dotted)
     return imports + rewrite.pass_to(call.file.source, node, function)
 
 
@@ -178,7 +123,7 @@ def _has_a_fixed_shape(sample: object) -> bool:
 
 
 def pack_inside(target: Target, given: Input) -> Fix:
-    """Callers pass the padded tensor and the lengths, and forward packs its own share."""
+    """Have callers pass the padded tensor and the lengths, and forward pack its own share."""
     forward, name = given.path.entry, given.name
     callers.require_a_value(given)
     returned = (tensor for _, value in given.path.facts.returns for tensor in tensors_in(value))
@@ -198,34 +143,8 @@ def pack_inside(target: Target, given: Input) -> Fix:
     for call, node in callers.every_passing(given):
         if callers.keyword_of(call, node):
             raise NoFixError(f"{line_of(call)} passes it by keyword")
-        steps.append((call.file, _left_padded(target, call, node) or _unpacked(call, node)))
+        unpack, imports = spelling.spell(call, UNPACK_SEQUENCE)
+        edits = rewrite.surround(call.file.source, node, f"*{unpack}(", ", batch_first=True)")
+        steps.append((call.file, imports + edits))
     note = f"Pass it padded, with its lengths, and pack it in forward. {callers.UNSEEN}"
     return target.fix("unsafe", note, steps)
-
-
-def _unpacked(call: Site, node: ast.expr) -> list[Edit]:
-    unpack, imports = spelling.spell(call, UNPACK_SEQUENCE)
-    return imports + rewrite.surround(call.file.source, node, f"*{unpack}(", ", batch_first=True)")
-
-
-def _left_padded(target: Target, call: Site, node: ast.expr) -> list[Edit]:
-    """Takes out a packing that is made for this call alone."""
-    source, statement, made = call.file.source, binding(call, node), source_of(call, node)
-    packings = (p for facts in target.scripts for p in facts.of(PACK) if p.site.node is made)
-    packing = next(packings, None)
-    if packing is None or packing.constant("batch_first") is not True:
-        return []
-    padded, lengths = packing.operand("input"), packing.operand("lengths")
-    if not (padded and lengths and type(lengths[1]) is Tensor):
-        return []
-    edits = rewrite.replace(
-        source, node, f"{source.segment(padded[0])}, {source.segment(lengths[0])}"
-    )
-    if made is node:
-        return edits
-    if not (isinstance(node, ast.Name) and isinstance(statement, ast.Assign)):
-        return []
-    is_just_before = statement.end_lineno == call.node.lineno - 1
-    if is_just_before and len(variable_mentions(call, node.id)) == 2:
-        return edits + rewrite.remove_statement(source, statement)
-    return []

@@ -9,35 +9,37 @@ from dpfix.analysis.queries.batches.per_gpu import Output
 from dpfix.analysis.queries.wrappers.wrapping import called_paths, named_arguments
 from dpfix.source.edits import Edit
 from dpfix.transforms.edits import rewrite, signatures, spelling
-from dpfix.transforms.splitting.call_results import Conversion
+from dpfix.transforms.edits.attempts import NoFixError
 
 _HELPERS = {
     "mean_over_samples": ("batch", "samples", "len(part)", ""),
     # The mean of a GPU that counts nothing is NaN.
     "mean_over_counted": ("counted", "counted items", "part.sum().item()", "[counts > 0]"),
 }
-MASKED_ADVICE = (
-    "Return the summed loss and the number of items, or the sum of their class weights, "
-    "from forward, and divide "
-    "`loss.sum()` by `count.sum()` after the call."
-)
+"""For each weighted mean: its parameter, what it counts, how, and which GPUs it keeps."""
 
 
 @dataclass(frozen=True, slots=True)
 class Merge:
-    conversion: Conversion
+    """The code that goes around the GPUs' values, and what to tell the user."""
+
+    after: str
     note: str
     risk: str = field(default="", compare=False)
     helper: str = ""
 
+    @property
+    def before(self) -> str:
+        return self.helper and f"{self.helper}("
 
-def merge_for(output: Output, site: Site) -> Merge | None:
-    """How to merge an output at `site`. None if no one reduction is right."""
+
+def merge_for(output: Output, site: Site) -> Merge:
+    """Choose how to merge an output at `site`."""
     kind = output.reduction.kind
     if kind == "mixed":
-        return None
+        raise NoFixError("no one reduction is right")
     if kind in ("sum", "max", "min"):
-        return Merge(Conversion("", f".{kind}()"), f"Take the `{kind}` of the GPUs' values.")
+        return Merge(f".{kind}()", f"Take the `{kind}` of the GPUs' values.")
     if weighted := _weighted_mean(output, site):
         return weighted
     risk = ""
@@ -45,11 +47,11 @@ def merge_for(output: Output, site: Site) -> Merge | None:
         risk = "That is right only if forward takes a plain mean. A summed loss needs `.sum()`."
     elif kind == "masked" or (kind == "mean" and output.uneven_batch):
         risk = "The GPUs count different numbers of items, so the result is not exact."
-    return Merge(Conversion("", ".mean()"), "Take the `mean` of the GPUs' values.", risk)
+    return Merge(".mean()", "Take the `mean` of the GPUs' values.", risk)
 
 
 def _weighted_mean(output: Output, site: Site) -> Merge | None:
-    """For a mean whose parts weigh differently, if the weights can be written at `site`."""
+    """Weigh each GPU's mean by its number of items, if those can be counted at `site`."""
     reduction, call = output.reduction, output.call
     if site.file is not call.site.file or site.function is not call.site.function:
         return None
@@ -66,10 +68,11 @@ def _weighted_mean(output: Output, site: Site) -> Merge | None:
     if not weights or syntax.f_string_around(site.file.source, site.node):
         return None
     note = f"Weigh each GPU's value by its number of {_HELPERS[helper][1]}."
-    return Merge(Conversion(f"{helper}(", f", {weights})"), note, risk, helper)
+    return Merge(f", {weights})", note, risk, helper)
 
 
 def _a_batch(output: Output, site: Site) -> str:
+    """Return code for any tensor that the call splits."""
     assert type(output.call.receiver) is Wrapper
     for path in called_paths(output.share.scope.program, output.call.receiver):
         for name, node, value in named_arguments(output.call, path.entry):
@@ -79,16 +82,10 @@ def _a_batch(output: Output, site: Site) -> str:
 
 
 def _spelled(output: Output, node: ast.expr, parameter: str, site: Site) -> str:
-    """An argument of the call, as code that gives it again at `site`."""
+    """Return code that gives an argument of the call again at `site`. Empty if there is none."""
     call, key = output.call, ""
-    if isinstance(node, ast.Starred):
-        if node in call.node.args:
-            members = [given for given, _ in call.arguments.positional if given is node]
-            names = [name for name, given in _by_name(output) if given is node]
-            key = f"[{names.index(parameter)}]" if len(names) == len(members) else "?"
-        else:
-            key = f"[{spelling.string(site, parameter)}]"
-        node = node.value
+    if isinstance(node, ast.Starred) and node not in call.node.args:  # `model(**batch)`
+        node, key = node.value, f"[{spelling.string(site, parameter)}]"
     while isinstance(node, ast.Call) and syntax.last_name(node.func) in ("to", "cuda", "long"):
         node = getattr(node.func, "value", node.func)
     scope = site.function.node if site.function else None
@@ -100,18 +97,11 @@ def _spelled(output: Output, node: ast.expr, parameter: str, site: Site) -> str:
     read = node
     if isinstance(node, ast.Call) and syntax.last_name(node.func) in ("t", "transpose"):
         read = node.func  # A transpose is as cheap to repeat as a name.
-    is_usable = syntax.is_pure(read) and key != "?" and not is_rebound
-    return site.file.source.segment(node) + key if is_usable else ""
-
-
-def _by_name(output: Output) -> list[tuple[str, ast.expr]]:
-    assert type(output.call.receiver) is Wrapper
-    paths = called_paths(output.share.scope.program, output.call.receiver)[:1]
-    return [found[:2] for path in paths for found in named_arguments(output.call, path.entry)]
+    return site.file.source.segment(node) + key if syntax.is_pure(read) and not is_rebound else ""
 
 
 def helper_for(merge: Merge, site: Site) -> list[Edit]:
-    """Defines the function that a weighted mean calls, ahead of the file's other definitions."""
+    """Define the function that a weighted mean calls, ahead of the file's other definitions."""
     file, source = site.file, site.file.source
     if not merge.helper or merge.helper in file.bindings:
         return []

@@ -13,7 +13,7 @@ from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import File, Function
 from dpfix.analysis.queries.batches.batch_trace import Entry, Trace
 from dpfix.analysis.queries.batches.layouts import trace_of
-from dpfix.analysis.queries.batches.size_sources import defaulted_parameter, size_sources
+from dpfix.analysis.queries.batches.size_sources import defaulted_parameter
 from dpfix.analysis.queries.devices.anchors import is_sure_tensor
 from dpfix.analysis.queries.modules.uses import has_unseen_callers
 from dpfix.analysis.queries.wrappers.wrapping import called_paths
@@ -30,14 +30,21 @@ Measure = tuple[str, int]
 
 @dataclass(frozen=True, slots=True)
 class _Need:
-    """A place that wants the size, and the edits that put an expression for it there."""
+    """An expression that the size replaces, or a call that gets it as a further argument."""
 
     node: ast.expr
-    fill: Callable[[str], list[Edit]]
+    keyword: str | None = None
+    """For a call, what goes before the argument: `name=` or nothing."""
+
+    def edits(self, file: File, size: str) -> list[Edit]:
+        if self.keyword is None:
+            return rewrite.replace(file.source, self.node, size)
+        assert isinstance(self.node, ast.Call)
+        return rewrite.add_argument(file.source, self.node, self.keyword + size)
 
 
 def traces_through(target: Target, summary: Summary) -> Iterator[Trace]:
-    """Those that start at a wrapper and reach a module's forward."""
+    """Find the traces that start at a wrapper and reach a module's forward."""
     wrapper = target.wrapper_of(summary)
     for root in called_paths(target.program, wrapper) if wrapper else [summary]:
         trace = trace_of(target.program, root)
@@ -52,21 +59,19 @@ def _trace(target: Target, summary: Summary) -> Trace:
 
 
 def rows_for_stored(target: Target, summary: Summary, read: Site) -> list[Step]:
-    """Replaces a stored batch size, wherever the forward path reads it."""
+    """Replace a stored batch size, wherever the forward path reads it."""
     trace, needs = _trace(target, summary), defaultdict(list)
     is_own = "self" in syntax.identifiers(read.node)
     classes = target.program.lineage(summary.cls).classes
     for function in summary.facts.entered:
-        if function.outer or not (
-            function.owner in classes if is_own else function.file is read.file
-        ):
+        is_in_scope = function.owner in classes if is_own else function.file is read.file
+        if function.outer or not is_in_scope:
             continue
         for use in function.mentions(syntax.last_name(read.node)):
             if syntax.same_code(use.node, read.node) and not _divides(use):
                 if use.is_store or isinstance(use.parent, ast.Compare):
                     raise NoFixError(f"line {use.node.lineno} also sets or tests the size")
-                fill = partial(rewrite.replace, function.file.source, use.node)
-                needs[function].append(_Need(use.node, fill))
+                needs[function].append(_Need(use.node))
     if not needs:
         raise NoFixError("the size is read out of reach")
     code = read.file.source.segment(read.node)
@@ -74,14 +79,13 @@ def rows_for_stored(target: Target, summary: Summary, read: Site) -> list[Step]:
 
 
 def _divides(use: syntax.Mention) -> bool:
-    """A sum that is divided by the whole batch's size is right as it is."""
-    return isinstance(getattr(use.parent, "op", None), ast.Div) and (
-        use.node is not getattr(use.parent, "left", None)
-    )
+    """Return whether the size is a divisor. A sum over the whole batch's size is right as it is."""
+    is_a_division = isinstance(getattr(use.parent, "op", None), ast.Div)
+    return is_a_division and use.node is not getattr(use.parent, "left", None)
 
 
 def rows_for_passed(target: Target, summary: Summary, name: str) -> list[Step]:
-    """Forward measures its input, and no longer takes the parameter."""
+    """Make forward measure its input, and no longer take the size as a parameter."""
     trace, forward = _trace(target, summary), summary.entry
     measures = _rows(trace, trace.entries[0])
     if not measures:
@@ -104,42 +108,21 @@ def rows_for_passed(target: Target, summary: Summary, name: str) -> list[Step]:
 
 
 def width_for_longest(target: Target, summary: Summary, source: Site, lengths: Event) -> list[Step]:
-    """Replaces `lengths.max()` with the padded input's width."""
+    """Replace `lengths.max()` with the padded input's width."""
     function, file = source.function, source.file
     assert function and isinstance(source.node, ast.expr)
     if isinstance(syntax.parents_of(file.source, source.node)[-1], ast.Slice):
         raise NoFixError("the slice would have to go, with whatever relies on it")
-    counted, value = lengths.arguments.positional[0]
-    if padded := _counted_in(counted):
-        return [(file, rewrite.replace(file.source, source.node, _spelled(padded)))]
-    trace, subject = _trace(target, summary), value.subject if type(value) is Tensor else None
-    if isinstance(counted, ast.GeneratorExp | ast.ListComp):
-        widths = partial(_width_of_whole_rows, size_sources(source.at(counted.generators[0].iter)))
-    elif subject and subject.position is not None:
-        widths = partial(_widths, trace, subject.name)
-    else:
+    trace, value = _trace(target, summary), lengths.arguments.first
+    subject = value.subject if type(value) is Tensor else None
+    if subject is None or subject.position is None:
         raise NoFixError("the lengths are computed, and may not be those of an input")
-    needs = {function: [_Need(source.node, partial(rewrite.replace, file.source, source.node))]}
+    widths = partial(_widths, trace, subject.name)
+    needs = {function: [_Need(source.node)]}
     if source.caller and (parameter := defaulted_parameter(source)):
         needs = defaultdict(list)
         _pass_to(function, parameter, trace, needs)
     return list(_supply(target, trace, needs, widths, "max_len", file.source.segment(source.node)))
-
-
-def _counted_in(lengths: ast.expr) -> Measure | None:
-    """What `mask.sum(1)` or `(ids != 0).sum(1)` counts in."""
-    if not isinstance(lengths, ast.Call) or syntax.last_name(lengths.func) != "sum":
-        return None
-    dim, node = syntax.literal(syntax.argument(lengths, 0, "dim")), lengths.func
-    while isinstance(node, ast.Attribute | ast.Call | ast.Compare):
-        if (
-            isinstance(node, ast.Call)
-            and node.args
-            and syntax.last_name(node.func) not in ("ne", "sum")
-        ):
-            return None
-        node = next(ast.iter_child_nodes(node))  # type: ignore[assignment]
-    return (node.id, dim) if isinstance(node, ast.Name) and type(dim) is int else None
 
 
 def _supply(
@@ -150,7 +133,10 @@ def _supply(
     name: str,
     old: str,
 ) -> Iterator[Step]:
-    """A function measures one of its arguments once, or else its callers pass the size."""
+    """Give each function the size: from one of its arguments, or else from its callers.
+
+    `name` is for a new variable, and `old` is the code that unseen callers fall back on.
+    """
     needs = defaultdict(list, needs)
 
     def depth(function: Function) -> int:
@@ -162,11 +148,7 @@ def _supply(
         places, local = needs.pop(function), signatures.free_name(function, name)
         first, *others = [measure(e) for e in trace.entries if e.function is function] or [[]]
         found = next((m for m in first if all(m in other for other in others)), None)
-        if (
-            found
-            and len(places) == 1
-            and not _is_rebound_before(function, found[0], places[0].node)
-        ):
+        if found and len(places) == 1 and not _is_rebound_before(function, found[0], places[0]):
             local = _spelled(found)
         elif found:
             yield signatures.start_with(function, f"{local} = {_spelled(found)}")
@@ -179,33 +161,29 @@ def _supply(
                 yield signatures.start_with(function, f"{local} = {local} or {old}")
             else:
                 yield signatures.add_parameter(function, local)
-        yield function.file, [edit for place in places for edit in place.fill(local)]
+        yield (
+            function.file,
+            [edit for place in places for edit in place.edits(function.file, local)],
+        )
 
 
 def _pass_to(
     function: Function, parameter: str, trace: Trace, needs: dict[Function, list[_Need]]
 ) -> set[ast.AST]:
-    """Makes each call to a helper need the size, and gives those calls."""
+    """Add each call to a helper to the places that need the size, and return those calls."""
     sites = {e.caller.node: e.caller for e in trace.entries if e.function is function and e.caller}
     for call, site in sites.items():
         if not (isinstance(call, ast.Call) and site.function):
             raise NoFixError(f"`{function.name}` is not called directly")
-        if (
-            parameter not in function.defaults
-            or len(call.args) < len(function.positional) - function.is_method
-        ):
-            is_plain = not (call.keywords or function.defaults)
-            fill = partial(_with_argument, site.file, call, "" if is_plain else f"{parameter}=")
-            needs[site.function] += [] if syntax.keyword(call, parameter) else [_Need(call, fill)]
+        is_full = len(call.args) >= len(function.positional) - function.is_method
+        if not (syntax.keyword(call, parameter) or (is_full and parameter in function.defaults)):
+            keyword = f"{parameter}=" if call.keywords or function.defaults else ""
+            needs[site.function].append(_Need(call, keyword))
     return set(sites)
 
 
-def _with_argument(file: File, call: ast.Call, keyword: str, size: str) -> list[Edit]:
-    return rewrite.add_argument(file.source, call, keyword + size)
-
-
-def _is_rebound_before(function: Function, name: str, node: ast.expr) -> bool:
-    parents = syntax.parents_of(function.file.source, node)
+def _is_rebound_before(function: Function, name: str, need: _Need) -> bool:
+    parents = syntax.parents_of(function.file.source, need.node)
     in_a_loop = any(isinstance(parent, ast.For | ast.While) for parent in parents)
     line = syntax.statement_among(parents).lineno
     stores = (use for use in function.mentions(name) if use.is_store and not use.receiver)
@@ -217,7 +195,7 @@ def _spelled(measure: Measure) -> str:
 
 
 def _rows(trace: Trace, entry: Entry) -> list[Measure]:
-    """The arguments of one call that are tensors with the batch in a known dim."""
+    """Find the arguments of one call that are tensors with the batch in a known dim."""
     start = Site(entry.function.file, entry.function.node)
     site, inputs = entry.caller or start, trace.facts.arguments.values()
     return [
@@ -235,13 +213,13 @@ def _is_an_array(tensor: Tensor, name: str, function: Function) -> bool:
 
 
 def _source_name(tensor: Value) -> str:
-    """The argument of the outermost forward that a tensor has its batch from."""
+    """Name the argument of the outermost forward that a tensor has its batch from."""
     axis = tensor.axis if type(tensor) is Tensor else None
     return axis.argument.name if axis and axis.argument else ""
 
 
 def _widths(trace: Trace, lengths: str, entry: Entry) -> list[Measure]:
-    """The time dim of the one argument that the lengths can be about."""
+    """Find the time dim of the one argument that the lengths can be about."""
     # A convolution has its channels before its steps.
     convolved = [
         call.arguments.first
@@ -258,16 +236,3 @@ def _widths(trace: Trace, lengths: str, entry: Entry) -> list[Measure]:
     if len(padded) > 1:  # `source` for `source_lengths`
         padded = [(n, dim) for n, dim in padded if n.split("_")[0] == lengths.split("_")[0]][:1]
     return [(name, dim) for name, dim in padded if entry.names[name] not in convolved]
-
-
-def _width_of_whole_rows(rows: list[Site], entry: Entry) -> list[Measure]:
-    """No row in `[row[keep] for row in tokens]` is longer than `tokens` is wide."""
-    node = rows[0].node if len(rows) == 1 and rows[0].function is entry.function else None
-    if not (isinstance(node, ast.ListComp) and isinstance(node.elt, ast.Subscript)):
-        return []
-    row, whole = node.generators[0].target, node.generators[0].iter
-    if isinstance(whole, ast.Call) and syntax.last_name(whole.func) == "zip":
-        row, whole = getattr(row, "elts", [row])[0], whole.args[0]
-    is_a_part = syntax.same_code(node.elt.value, row) and isinstance(whole, ast.Name)
-    name = syntax.last_name(whole)
-    return [(name, 1)] if is_a_part and type(entry.names.get(name)) is Tensor else []

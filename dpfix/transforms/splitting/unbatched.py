@@ -20,7 +20,7 @@ _SIZED = ("torch.zeros", "torch.ones", "torch.rand", "torch.randn")
 
 
 def expand(target: Target, given: Input) -> Fix:
-    """One view for each sample is split just as the batch is, on any number of GPUs."""
+    """Pass one view of it for each sample, which is split as the batch is on any number of GPUs."""
     rank = getattr(given.given[0], "rank", None)
     if any(_multiplies_the_rows(use.call, use.mention.node) for use in given.uses):
         raise NoFixError("it mixes the rows of the input, so those cannot be split at all")
@@ -54,17 +54,18 @@ def pass_copies(call: Site, node: ast.expr, size: str, dim: int, rank: int = 2) 
 
 
 def _is_broadcast(use: Use) -> bool:
-    """`scores * weights`, or a loss's `weight=weights`."""
+    """Recognise `scores * weights`, and a loss's `weight=weights`."""
     parent = use.mention.parent
     return isinstance(parent, ast.BinOp) or getattr(parent, "arg", "") in ("weight", "pos_weight")
 
 
 def _multiplies_the_rows(call: ast.Call | None, matrix: ast.expr) -> bool:
-    """`torch.mm(adjacency, nodes)`."""
+    """Recognise `torch.mm(adjacency, nodes)`."""
     return bool(call and syntax.last_name(call.func) in ("mm", "spmm") and call.args[0] is matrix)
 
 
 def _batch_size(given: Input, call: Site) -> str:
+    """Return code for the batch's size, from another argument of the call."""
     for other in given.tensors_beside:
         node = passed_for(call.node, given.path.entry, other.name)
         if node and not other.fault and not other.subject.is_unbatched:

@@ -1,8 +1,10 @@
 """DPF401: DataParallel applied twice, or nested."""
 
 import ast
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 from dpfix.analysis.domain.conditions import exclude_each_other
 from dpfix.analysis.domain.events import Happening
@@ -15,187 +17,148 @@ from dpfix.analysis.queries.wrappers.wrapping import contents, uses_one_gpu
 from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.edits import members, rewrite
+from dpfix.transforms.edits.attempts import NoFixError, attempt
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target, once_per_node
 
 CODE = "DPF401"
+_GPU_QUERIES = ("device_count", "is_available", "len")
+_KEY_WITH_TWO_PREFIXES = re.compile(r"\S*module\\?\.module\S*")
+"""A checkpoint key, a prefix or a pattern for one. A sentence about them has spaces."""
 
 
 def check(target: Target) -> Iterable[Diagnostic]:
     by_node: dict[ast.AST, list[Wrapper]] = defaultdict(list)
     for wrapper in (wrapper for facts in target.scripts for wrapper in wraps_in(facts)):
         by_node[wrapper.site.node].append(wrapper)
-    twice = [
-        d
-        for group in by_node.values()
-        if target.holds(group[0].site) and (d := _twice(target, group))
-    ]
+    twice = [d for group in by_node.values() for d in _wrapped_twice(target, group)]
     nested = [d for group in by_node.values() for d in _nested(target, group[0])]
     return once_per_node([*twice, *nested])
 
 
-def _twice(target: Target, group: list[Wrapper]) -> Diagnostic | None:
+def _wrapped_twice(target: Target, group: list[Wrapper]) -> Iterator[Diagnostic]:
+    """Report a wrap of a wrapper. `group` holds what that one call makes, in every run."""
     site = group[0].site
     earlier = [inner for wrapper in group for inner in wrappers_in(wrapper.inner)]
     # On one GPU the outer wrapper only passes the call on.
-    if not earlier or all(uses_one_gpu(wrapper) for wrapper in group):
-        return None
-    always = all(type(wrapper.inner) is Wrapper for wrapper in group) and not _has_other_callers(
-        target, group
-    )
-    edits = (_remove(target, site) if always else None) or _guard(target, site)
+    if target.holds(site) and earlier and not all(map(uses_one_gpu, group)):
+        fix, advice = attempt(
+            partial(_wrap_once, target, group, earlier),
+            "Wrap the model once, or test `isinstance(model, nn.DataParallel)` first.",
+        )
+        related = [(wrapper.site, "first wrapped here") for wrapper in earlier]
+        message = "the model is already wrapped in DataParallel"
+        yield target.report(CODE, site, message, related=related, fix=fix, advice=advice)
+
+
+def _wrap_once(target: Target, group: list[Wrapper], earlier: list[Wrapper]) -> Fix:
+    """Remove the second wrap if it always gets a wrapper, and otherwise guard it."""
+    site, note = group[0].site, "Remove the second wrap."
+    is_always = all(type(wrapper.inner) is Wrapper for wrapper in group)
+    edits = _removal(site) if is_always and not _may_get_other_models(target, group) else []
+    if not edits:
+        edits, note = _guard(site), "Wrap only a model that is not wrapped yet."
     risk = _risk(target, group, earlier)
-    note = "Remove the second wrap." if always else "Wrap only a model that is not wrapped yet."
-    note += " Checkpoint keys lose one `module.` prefix."
-    return target.report(
-        CODE,
-        site,
-        "the model is already wrapped in DataParallel",
-        related=[(wrapper.site, "first wrapped here") for wrapper in earlier],
-        fix=Fix("unsafe" if risk else "safe", f"{note} {risk}".strip(), tuple(edits))
-        if edits
-        else None,
-        advice=""
-        if edits
-        else "Wrap the model once, or test `isinstance(model, nn.DataParallel)` first.",
-    )
+    note += f" Checkpoint keys lose one `module.` prefix. {risk}"
+    return Fix("unsafe" if risk else "safe", note.strip(), tuple(edits))
 
 
-def _has_other_callers(target: Target, group: list[Wrapper]) -> bool:
-    """Whether the wrapped value is an argument that some call out of sight supplies."""
-    site = group[0].site
-    function = site.function
-    assert isinstance(site.node, ast.Call)
-    argument = syntax.argument(site.node, 0, "module")
-    if function is None or not isinstance(argument, ast.Name):
-        return isinstance(argument, ast.Attribute)
-    if all(parameter.arg != argument.id for parameter in function.parameters):
-        return False
+def _argument(wrap: Site, position: int = 0, name: str = "module") -> ast.expr | None:
+    assert isinstance(wrap.node, ast.Call)
+    return syntax.argument(wrap.node, position, name)
+
+
+def _may_get_other_models(target: Target, group: list[Wrapper]) -> bool:
+    """Return whether code that no run entered may supply the model that is wrapped."""
+    function, model = group[0].site.function, _argument(group[0].site)
+    if function is None or not isinstance(model, ast.Name):
+        return isinstance(model, ast.Attribute)
     seen: set[ast.AST] = {wrapper.site.caller.node for wrapper in group if wrapper.site.caller}
-    return has_unseen_callers(target.program, function, seen)
+    is_a_parameter = any(parameter.arg == model.id for parameter in function.parameters)
+    return is_a_parameter and has_unseen_callers(target.program, function, seen)
 
 
 def _options_of(wrapper: Wrapper) -> list[str]:
-    call = wrapper.site.node
-    assert isinstance(call, ast.Call)
-    given = [
-        syntax.argument(call, i + 1, name)
-        for i, name in enumerate(("device_ids", "output_device", "dim"))
-    ]
+    names = enumerate(("device_ids", "output_device", "dim"), start=1)
+    given = (_argument(wrapper.site, position, name) for position, name in names)
     return [syntax.last_name(node) or ast.unparse(node) if node else "" for node in given]
 
 
 def _risk(target: Target, group: list[Wrapper], earlier: list[Wrapper]) -> str:
+    """Say what may rely on the second wrapper. Empty if nothing does."""
     if any(_options_of(wrapper) != _options_of(group[0]) for wrapper in earlier):
         return "The two wraps have different arguments."
     if any(wrapper.passes_reads_on for wrapper in group):
         return "The second wrapper lets other code read the model's attributes."
     files = dict.fromkeys(wrapper.site.file for wrapper in (*group, *earlier))
     unwraps = (use for file in files for _, use in target.program.references(file, "module"))
-    reaches_through = any(syntax.last_name(use.receiver) == "module" for use in unwraps)
     strings = (string for file in files for _, string in target.program.strings(file, "module"))
-    names_both = any("module.module" in str(syntax.literal(string.node)) for string in strings)
     if (
-        reaches_through
-        or names_both
+        any(syntax.last_name(use.receiver) == "module" for use in unwraps)
+        or any(_KEY_WITH_TWO_PREFIXES.fullmatch(str(syntax.literal(s.node))) for s in strings)
         or any(facts.has(Happening.DOUBLE_UNWRAP) for facts in target.scripts)
     ):
         return "Other code reaches through both wrappers."
-    loaded = (
-        v for facts in target.scripts for load in facts.of(LOAD) for v in options(load.receiver)
-    )
-    if any(value in group for value in loaded):
+    loads = (load for facts in target.scripts for load in facts.of(LOAD))
+    if any(value in group for load in loads for value in options(load.receiver)):
         return "A checkpoint is loaded into the outer wrapper, and its keys would no longer match."
     return ""
 
 
-def _rebinding(target: Target, site: Site) -> tuple[ast.Assign, ast.AST] | None:
-    """The statement `m = DataParallel(m)` and its parent, if that is what the site is."""
-    call = site.node
-    assert isinstance(call, ast.Call)
-    *_, parent, statement = syntax.parents_of(target.source, call)
-    argument = syntax.argument(call, 0, "module")
-    if (
-        isinstance(statement, ast.Assign)
-        and argument
-        and rewrite.stands_alone(target.source, statement)
-    ) and [ast.unparse(name) for name in statement.targets] == [ast.unparse(argument)]:
-        return statement, parent
+def _rebinding(wrap: Site) -> tuple[ast.Assign, ast.If | None] | None:
+    """Find the statement `m = DataParallel(m)`, and an `if` that holds nothing else."""
+    source, model = wrap.file.source, _argument(wrap)
+    *_, parent, statement = syntax.parents_of(source, wrap.node)
+    if not (model and isinstance(statement, ast.Assign) and len(statement.targets) == 1):
+        return None
+    if syntax.same_code(statement.targets[0], model) and rewrite.stands_alone(source, statement):
+        if isinstance(parent, ast.If) and parent.body == [statement] and not parent.orelse:
+            return statement, parent
+        return statement, None
     return None
 
 
-def _remove(target: Target, site: Site) -> list[Edit] | None:
-    source = target.source
-    if rebinding := _rebinding(target, site):
-        statement, parent = rebinding
-        if len(members.block_of(source, statement)) > 1:
-            return rewrite.remove_statement(source, statement)
-        if isinstance(parent, ast.If) and not parent.orelse and _is_removable(target, parent):
-            return rewrite.remove_statement(source, parent)
-        return None
-    return _unwrap(target, site)
+def _removal(wrap: Site) -> list[Edit]:
+    """Return the edits that take a wrap out, or none if it has to stay."""
+    source, model = wrap.file.source, _argument(wrap)
+    if rebinding := _rebinding(wrap):
+        assignment, branch = rebinding
+        calls = syntax.calls_in(branch.test) if branch else []
+        has_no_effect = all(syntax.last_name(call.func) in _GPU_QUERIES for call in calls)
+        if has_no_effect and len(members.block_of(source, branch or assignment)) > 1:
+            return rewrite.remove_statement(source, branch or assignment)
+        return []
+    if isinstance(model, ast.Name | ast.Attribute | ast.Call | ast.Subscript):
+        return rewrite.replace(source, wrap.node, source.segment(model))
+    return []
 
 
-def _is_removable(target: Target, branch: ast.If) -> bool:
-    """An `if` that would be empty can go, unless it has a comment, an effect or no siblings."""
-    text = syntax.lines_text(target.source, branch)
-    calls = {
-        syntax.last_name(node.func) for node in ast.walk(branch.test) if isinstance(node, ast.Call)
-    }
-    parent = syntax.parents_of(target.source, branch)[-1]
-    body = getattr(parent, "body", [])
-    has_siblings = branch in body and len(body) > 1
-    return has_siblings and "#" not in text and calls <= {"device_count", "is_available", "len"}
-
-
-def _unwrap(target: Target, site: Site) -> list[Edit] | None:
-    assert isinstance(site.node, ast.Call)
-    argument = syntax.argument(site.node, 0, "module")
-    if not isinstance(argument, ast.Name | ast.Attribute | ast.Call | ast.Subscript):
-        return None
-    (start, end), (inner_start, inner_end) = (
-        target.source.span(site.node),
-        target.source.span(argument),
-    )
-    return [Edit(start, inner_start, ""), Edit(inner_end, end, "")]
-
-
-def _guard(target: Target, site: Site) -> list[Edit] | None:
-    source, call = target.source, site.node
+def _guard(wrap: Site) -> list[Edit]:
+    """Return the edits that wrap only a model which is no wrapper yet."""
+    source, call, given = wrap.file.source, wrap.node, _argument(wrap)
     assert isinstance(call, ast.Call)
-    argument = syntax.argument(call, 0, "module")
-    if argument is None or not syntax.is_pure(argument):
-        return None
-    model = source.segment(argument)
+    if given is None or not syntax.is_pure(given):
+        raise NoFixError("the model is in no variable that could be tested")
+    model = source.segment(given)
     test = f"isinstance({model}, {source.segment(call.func)})"
-    rebinding = _rebinding(target, site)
-    if (
-        rebinding
-        and isinstance(branch := rebinding[1], ast.If)
-        and branch.body == [rebinding[0]]
-        and not branch.orelse
-    ):
-        is_loose = isinstance(branch.test, ast.IfExp) or isinstance(
-            getattr(branch.test, "op", None), ast.Or
-        )
-        return rewrite.surround(
-            source, branch.test, "(" * is_loose, ")" * is_loose + f" and not {test}"
-        )
+    if (rebinding := _rebinding(wrap)) and (branch := rebinding[1]):
+        operator = getattr(branch.test, "op", branch.test)
+        opening, closing = ("(", ")") if isinstance(operator, ast.Or | ast.IfExp) else ("", "")
+        return rewrite.surround(source, branch.test, opening, f"{closing} and not {test}")
     is_whole = isinstance(syntax.parents_of(source, call)[-1], ast.Assign | ast.Return)
-    return rewrite.surround(
-        source, call, "(" * (not is_whole) + f"{model} if {test} else ", ")" * (not is_whole)
-    )
+    opening, closing = ("", "") if is_whole else ("(", ")")
+    return rewrite.surround(source, call, f"{opening}{model} if {test} else ", closing)
 
 
 def _nested(target: Target, outer: Wrapper) -> Iterator[Diagnostic]:
-    if uses_one_gpu(outer):
-        return
-    direct = options(outer.inner)
-    for inner in contents(target.program, outer.inner):
-        if type(inner) is Wrapper and inner not in direct and target.holds(inner.site):
-            if exclude_each_other(inner.site.branch, outer.site.branch):
-                continue
-            edits = _remove(target, inner.site)
+    """Report the wrappers among the children of a wrapped model."""
+    for inner in () if uses_one_gpu(outer) else contents(target.program, outer.inner):
+        if type(inner) is not Wrapper or inner in options(outer.inner):
+            continue
+        if target.holds(inner.site) and not exclude_each_other(
+            inner.site.branch, outer.site.branch
+        ):
+            edits = _removal(inner.site)
             note = (
                 "Remove the inner wrap. Its `module.` leaves the checkpoint keys, "
                 "and `.module` stops working."

@@ -21,6 +21,7 @@ from dpfix.analysis.queries.wrappers.wrapping import device_ids, wrapped_calls
 from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.edits import rewrite
+from dpfix.transforms.edits.attempts import NoFixError, attempt, line_of
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Related, Target, once_per_node
 
@@ -39,12 +40,9 @@ def check(target: Target) -> Iterable[Diagnostic]:
 
 
 def _given_wrappers(target: Target) -> Iterator[Diagnostic]:
-    """`if isinstance(model, DataParallel): model.cuda()`, whatever its `device_ids` are."""
+    """Report `if isinstance(model, DataParallel): model.cuda()`, which ignores `device_ids`."""
     for call, model in default_moves_of_wrappers(target.file):
-        wrappers = [wrapper for facts in target.scripts for wrapper in wraps_in(facts)]
-        if wrappers and all(_first_gpu(target, wrapper) == 0 for wrapper in wrappers):
-            return
-        if target.file.mentions("set_device"):
+        if _first_gpus(target) == {0} or target.file.mentions("set_device"):
             return
         first = f"{target.source.segment(model)}.device_ids[0]"
         note = "Move it to the first of its GPUs. Code that calls `.module` finds it there too."
@@ -57,14 +55,19 @@ def _given_wrappers(target: Target) -> Iterator[Diagnostic]:
 
 
 def _first_gpu(target: Target, wrapper: Wrapper) -> object:
-    """Its index, or something else if that is unknown."""
+    """Return the index of a wrapper's first GPU, or no int if that is unknown."""
     if device_ids(wrapper) is None:
         return 0
     ids = _device_ids(target, wrapper)
     return getattr(ids.members[0], "constant", None) if ids and ids.exact and ids.members else None
 
 
+def _first_gpus(target: Target) -> set[object]:
+    return {_first_gpu(target, wrapper) for facts in target.scripts for wrapper in wraps_in(facts)}
+
+
 def _report(target: Target, facts: Facts, call: Event, wrapper: Wrapper) -> Diagnostic | None:
+    """Report the model of a wrapped call, if any of it is not on the first GPU."""
     program, model = target.program, wrapper.inner
     if pickled := unpickled_on_the_cpu(program, facts, wrapper):
         return _never_moved(target, call, wrapper, (pickled, "loaded here, on the CPU"))
@@ -117,8 +120,11 @@ def _on_another_gpu(
     index = 0 if is_default else device.index
     if type(first) is not int or index in (None, first) or len({d.index for _, d in moves}) > 1:
         return None
-    fix = _rename_device(target, wrapper, site, device, first) or _move(
-        target, wrapper, site, index
+    fix, advice = attempt(
+        lambda: (
+            _rename_device(target, wrapper, site, device) or _move(target, wrapper, site, index)
+        ),
+        f"Put GPU {index} first in `device_ids`, or move the model to GPU {first}.",
     )
     return target.report(
         CODE,
@@ -126,48 +132,52 @@ def _on_another_gpu(
         f"the model is on GPU {index}, but DataParallel needs it on GPU {first}",
         related=[(site, "moved here"), (device.defined, "the device comes from here")],
         fix=fix,
-        advice=f"Put GPU {index} first in `device_ids`, or move the model to GPU {first}.",
+        advice=advice,
     )
 
 
-def _rename_device(
-    target: Target, wrapper: Wrapper, move: Site, device: Device, first: int
-) -> Fix | None:
-    """`device = "cuda:1"` places the labels as well, so that is where to name the first GPU."""
+def _rename_device(target: Target, wrapper: Wrapper, move: Site, device: Device) -> Fix | None:
+    """Name the first GPU in `device = "cuda:1"`, so that the labels move with the model."""
     assert isinstance(move.node, ast.Call)
     given, ids = syntax.argument(move.node, 0, "device"), device_ids(wrapper)
+    first = _first_gpu(target, wrapper)
     if not (device.defined and isinstance(given, ast.Name | ast.Attribute)):
         return None
-    others = (other for facts in target.scripts for other in wraps_in(facts))
-    if (ids and not isinstance(ids[0], ast.List)) or any(
-        _first_gpu(target, other) != first for other in others
-    ):
+    if (ids and not isinstance(ids[0], ast.List)) or _first_gpus(target) != {first}:
         return None
     constants = (n for n in ast.walk(device.defined.node) if isinstance(n, ast.Constant))
     names = [node for node in constants if node.value != "cpu"]
     if len(names) != 1 or not str(names[0].value).startswith("cuda"):
         return None
     file, name = device.defined.file, f"cuda:{first}"
-    edits = rewrite.replace(
-        file.source, names[0], file.source.segment(names[0]).replace(str(names[0].value), name)
-    )
+    renamed = file.source.segment(names[0]).replace(str(names[0].value), name)
+    edits = rewrite.replace(file.source, names[0], renamed)
     note = f"Make the device `{name}`. All that is sent to it goes there too."
     return target.fix("unsafe", note, [(file, edits)])
 
 
-def _move(target: Target, wrapper: Wrapper, move: Site, index: int | None) -> Fix | None:
-    edits = _move_last(target, wrapper, move, _move_to_first_gpu(target, wrapper))
-    if not (edits and wrapper.built):
-        return None
+def _move(target: Target, wrapper: Wrapper, move: Site, index: int | None) -> Fix:
+    """Redirect a move that follows the wrap, or add one to a wrap that follows the move."""
+    source, call, to_first = target.source, move.node, _move_to_first_gpu(target, wrapper)
+    assert isinstance(call, ast.Call)
+    if not (wrapper.built and target.holds(move) and move.function is wrapper.site.function):
+        raise NoFixError("the model is moved in one function and wrapped in another")
+    if source.span(call)[1] < source.span(wrapper.built.node)[1]:
+        edits = rewrite.append(source, wrapper.built.node, to_first)
+    elif isinstance(call.func, ast.Attribute) and len(call.args) + len(call.keywords) <= 1:
+        dot = source.text.rindex(".", 0, source.span(call.func)[1])
+        edits = [Edit(dot, source.span(call)[1], to_first)]
+    else:
+        raise NoFixError(f"{line_of(move)} does more than move the model")
     note = "Move it to the first GPU. The outputs arrive there too."
     if _moves_data_too(target, move) and not wrapper.built.operand("output_device"):
         note = f"Move it to the first GPU. The outputs go to GPU {index}, where the other data is."
-        edits += rewrite.add_argument(target.source, wrapper.built.node, f"output_device={index}")
+        edits += rewrite.add_argument(source, wrapper.built.node, f"output_device={index}")
     return Fix("unsafe", note, tuple(edits))
 
 
 def _moves_data_too(target: Target, move: Site) -> bool:
-    """Whether anything else is moved in the same words as the model."""
+    """Return whether another move names the same device as the model's."""
 
     def destination(call: ast.AST) -> str:
         given = syntax.argument(call, 0, "device") if isinstance(call, ast.Call) else None
@@ -175,20 +185,6 @@ def _moves_data_too(target: Target, move: Site) -> bool:
 
     calls = target.program.calls(target.file, "to", "cuda", nearby=True)
     return any(c is not move.node and destination(c) == destination(move.node) for _, c in calls)
-
-
-def _move_last(target: Target, wrapper: Wrapper, move: Site, to_first: str) -> list[Edit]:
-    """Redirects a move that follows the wrap, or adds one to a wrap that follows the move."""
-    source, wrap, call = target.source, wrapper.site.node, move.node
-    assert isinstance(wrap, ast.Call) and isinstance(call, ast.Call)
-    if not target.holds(move) or move.function is not wrapper.site.function:
-        return []
-    if source.span(call)[1] < source.span(wrap)[1]:
-        return rewrite.append(source, wrap, to_first)
-    if not isinstance(call.func, ast.Attribute) or len(call.args) + len(call.keywords) > 1:
-        return []
-    start, end = source.span(call.func.value)[1], source.span(call)[1]
-    return [Edit(start, end, to_first)] if source.text[start] == "." else []
 
 
 def _device_ids(target: Target, wrapper: Wrapper) -> Items | None:
@@ -202,6 +198,7 @@ def _device_ids(target: Target, wrapper: Wrapper) -> Items | None:
 
 
 def _move_to_first_gpu(target: Target, wrapper: Wrapper) -> str:
+    """Return a call such as `.cuda(gpus[0])`."""
     if (given := device_ids(wrapper)) and _device_ids(target, wrapper) and syntax.is_pure(given[0]):
         return f".cuda({target.source.segment(given[0])}[0])"
     return f".cuda({_first_gpu(target, wrapper) or ''})"

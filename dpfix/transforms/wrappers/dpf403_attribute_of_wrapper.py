@@ -3,6 +3,8 @@
 import ast
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 
 from dpfix.analysis import hints
 from dpfix.analysis.domain.conditions import exclude_each_other, simple_tests
@@ -26,54 +28,59 @@ from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.modules.inspections import inspections
 from dpfix.analysis.queries.training.training_calls import Bypass, bypasses
 from dpfix.transforms.diagnostic import Diagnostic, Fix
+from dpfix.transforms.edits.attempts import NoFixError, attempt
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target, once_per_node, quoted
 from dpfix.transforms.wrappers import routing, unwrapping
-from dpfix.transforms.wrappers.unwrapping import Sightings
+from dpfix.transforms.wrappers.unwrapping import Visits
 
 CODE = "DPF403"
 _REFLECTION = ("getattr", "hasattr", "isinstance", "type")
 
 
 def check(target: Target) -> Iterable[Diagnostic]:
-    groups: dict[ast.AST, list[tuple[Site, Value]]] = defaultdict(list)
-    inspected: set[ast.AST] = set()
-    for facts in target.calling_scripts:
-        asked = list(inspections(target.program, target.file, facts))
-        inspected.update(site.node for site, _ in asked)
-        for site, value in [*_accesses(target, facts), *asked]:
-            if not _is_for_training(target, facts, value):
-                groups[site.node].append((site, value))
-    for job in target.jobs:
-        for site, value in _distributed_accesses(target, job.facts):
-            if not _is_for_training(target, job.facts, value):
-                groups[site.node].append((site, value))
-    faults = [g for node, g in groups.items() if node in inspected or not _is_guarded(target, g)]
+    faults = _faults(target)
     found = bypasses(target.program, target.file) if faults else []
     training: dict[ast.AST, Bypass] = {bypass.call.func: bypass for bypass in found}
     # DPF406 would lose sight of a training call that is made on another name.
-    others = [group for group in faults if group[0][0].node not in training]
-    reports = []
-    for group in faults:
-        bypass = training.get(group[0][0].node)
-        fix = bypass and routing.through_the_wrapper(target, bypass)
-        reports.append(_report(target, group, fix or _unwrapped(group, others)))
-    return once_per_node([*reports, *_unwrapped_calls(target)])
+    others = [visits for node, visits in faults.items() if node not in training]
+    reports = [
+        _report(target, visits, training.get(node), others) for node, visits in faults.items()
+    ]
+    return once_per_node([*reports, *_dropped_wrappers(target)])
+
+
+def _faults(target: Target) -> dict[ast.AST, Visits]:
+    """Find the expressions that reach a wrapper, and are meant for its model."""
+    found: dict[ast.AST, list[tuple[Site, Value]]] = defaultdict(list)
+    inspected: set[ast.AST] = set()
+
+    def add(facts: Facts, accesses: Iterable[tuple[Site, Value]]) -> None:
+        for site, value in accesses:
+            if not _is_wrapped_only_to_train(target, facts, value):
+                found[site.node].append((site, value))
+
+    for facts in target.calling_scripts:
+        asked = list(inspections(target.program, target.file, facts))
+        inspected.update(site.node for site, _ in asked)
+        add(facts, [*_accesses(target, facts), *asked])
+    for job in target.jobs:
+        add(job.facts, _distributed_accesses(target, job.facts))
+    return {n: seen for n, seen in found.items() if n in inspected or not _is_guarded(target, seen)}
 
 
 def _accesses(target: Target, facts: Facts) -> Iterator[tuple[Site, Value]]:
+    """Find the reads and writes of a model's attributes on a DataParallel."""
     for read in facts.of(Happening.WRAPPER_READ):
         if target.holds(read.site) and _receiver(read.site.node):
             yield read.site, read.receiver
     for write in facts.of(Happening.WRAPPER_WRITE):
         statement, name = write.site.node, str(constant_of(write.result))
         if target.holds(write.site) and isinstance(statement, ast.Assign):
-            stored = statement.targets[0]
-            if isinstance(stored, ast.Attribute) and not _is_a_copy(
-                statement.value, name, write.receiver
-            ):
-                if _belongs_to_model(target, write.receiver, name):
-                    yield write.site.at(stored), write.receiver
+            stored, wrapper = statement.targets[0], write.receiver
+            if isinstance(stored, ast.Attribute) and _model_has(target, wrapper, name):
+                if not _is_a_copy(statement.value, name, wrapper):
+                    yield write.site.at(stored), wrapper
 
 
 def _distributed_accesses(target: Target, facts: Facts) -> Iterator[tuple[Site, Value]]:
@@ -85,7 +92,7 @@ def _distributed_accesses(target: Target, facts: Facts) -> Iterator[tuple[Site, 
 
 
 def _is_a_copy(value: ast.expr, name: str, wrapped: Value) -> bool:
-    """`wrapper.names = model.names` is meant for the wrapper."""
+    """Recognise `wrapper.names = model.names`, which is meant for the wrapper."""
     source = _receiver(value)
     read = (
         syntax.literal(value.args[1])
@@ -97,34 +104,26 @@ def _is_a_copy(value: ast.expr, name: str, wrapped: Value) -> bool:
     return read == name and syntax.last_name(source) in models - {"self"}
 
 
-def _belongs_to_model(target: Target, value: Value, name: str) -> bool:
-    """Assigning it on the wrapper raises nothing, and the model keeps its old value."""
-    inner = [
-        m
-        for w in options(value)
-        if type(w) is Wrapper
-        for m in options(w.inner)
-        if type(m) is Module
-    ]
-    return any(name in target.program.attributes(m.cls) for m in inner if m.cls)
+def _model_has(target: Target, value: Value, name: str) -> bool:
+    """Return whether the wrapped model has an attribute, which a write to the wrapper misses."""
+    models = (model for wrapper in wrappers_in(value) for model in options(wrapper.inner))
+    return any(
+        type(m) is Module and m.cls and name in target.program.attributes(m.cls) for m in models
+    )
 
 
-def _is_guarded(target: Target, group: Sightings) -> bool:
-    """The code has another branch for a wrapped model."""
-    site = group[0][0]
-    if any(
-        passed and _asks_for_a_container(test, site) for test, passed in simple_tests(site.branch)
-    ):
+def _is_guarded(target: Target, visits: Visits) -> bool:
+    """Return whether the code around an access has another branch for a wrapped model."""
+    site = visits[0][0]
+    if any(passed and _rules_out_a_wrapper(t, site) for t, passed in simple_tests(site.branch)):
         return True
-    may_be_bare = any(not isinstance(value, Wrapper | Distributed) for _, value in group)
+    may_be_bare = any(not isinstance(value, Wrapper | Distributed) for _, value in visits)
     for parent in syntax.parents_of(target.source, site.node):
         if isinstance(parent, ast.Try):
-            if any(
-                name.endswith("AttributeError")
-                for h in parent.handlers
-                if h.type
-                for name in syntax.identifiers(h.type)
-            ):
+            caught = (
+                name for h in parent.handlers if h.type for name in syntax.identifiers(h.type)
+            )
+            if any(name.endswith("AttributeError") for name in caught):
                 return True
         elif not isinstance(parent, ast.If | ast.IfExp):
             continue
@@ -133,16 +132,14 @@ def _is_guarded(target: Target, group: Sightings) -> bool:
         ):
             return True
         unwrapped = (use.parent for use in target.file.mentions("module", parent) if use.receiver)
-        if any(
-            type(use) is type(site.node) and syntax.last_name(use) == syntax.last_name(site.node)
-            for use in unwrapped
-        ):
+        name = syntax.last_name(site.node)
+        if any(type(use) is type(site.node) and syntax.last_name(use) == name for use in unwrapped):
             return True
     return False
 
 
-def _asks_for_a_container(test: ast.expr, access: Site) -> bool:
-    """No wrapper gets past `isinstance(x, dict)`."""
+def _rules_out_a_wrapper(test: ast.expr, access: Site) -> bool:
+    """Recognise `isinstance(x, dict)` and the like, on the object that is accessed."""
     if not (isinstance(test, ast.Call) and syntax.last_name(test.func) == "isinstance"):
         return False
     return (
@@ -153,26 +150,21 @@ def _asks_for_a_container(test: ast.expr, access: Site) -> bool:
 
 
 def _other_side_unwraps(choice: ast.If | ast.IfExp, access: ast.AST) -> bool:
-    """`model.module.fit_all() if parallel else model.fit()`: the test tells which it is."""
-    model = _receiver(access)
-    sides = [
-        [node for part in (side if isinstance(side, list) else [side]) for node in ast.walk(part)]
-        for side in (choice.body, choice.orelse)
-    ]
-    unwraps = [
-        any(
-            isinstance(node, ast.Attribute)
-            and node.attr == "module"
-            and syntax.same_code(node.value, model or access)
-            for node in side
-        )
-        for side in sides
-    ]
-    return any(access in sides[i] and unwraps[1 - i] and not unwraps[i] for i in (0, 1))
+    """Recognise the second call in `model.module.fit_all() if parallel else model.fit()`."""
+    model = _receiver(access) or access
+
+    def unwraps(side: list[ast.AST]) -> bool:
+        reads = (node for node in side if isinstance(node, ast.Attribute) and node.attr == "module")
+        return any(syntax.same_code(read.value, model) for read in reads)
+
+    sides = (side if isinstance(side, list) else [side] for side in (choice.body, choice.orelse))
+    first, second = ([node for part in side for node in ast.walk(part)] for side in sides)
+    own, other = (first, second) if access in first else (second, first)
+    return access in own and unwraps(other) and not unwraps(own)
 
 
-def _is_for_training(target: Target, facts: Facts, value: Value) -> bool:
-    """A factory that wraps only in training mode, called by a script that does not train."""
+def _is_wrapped_only_to_train(target: Target, facts: Facts, value: Value) -> bool:
+    """Return whether the wrap needs a training mode, in a script that does not train."""
     return not target.file.mentions("backward") and all(
         any(
             result and _asks_for_training(facts, test)
@@ -194,48 +186,57 @@ def _asks_for_training(facts: Facts, test: ast.expr) -> bool:
 
 
 def _receiver(node: ast.AST) -> ast.expr | None:
-    """`model` in `model.fc`, `model[0]` and `getattr(model, name)`."""
+    """Return `model` for `model.fc`, `model[0]` and `getattr(model, name)`."""
     if isinstance(node, ast.Call):
         return node.args[0] if node.args and syntax.last_name(node.func) in _REFLECTION else None
     return node.value if isinstance(node, ast.Attribute | ast.Subscript) else None
 
 
-def _report(target: Target, group: Sightings, fix: Fix | None) -> Diagnostic:
-    site = group[0][0]
-    wrappers = [wrapper for _, value in group for wrapper in any_wrappers_in(value)]
+def _report(
+    target: Target, visits: Visits, training: Bypass | None, others: Sequence[Visits]
+) -> Diagnostic:
+    site = visits[0][0]
+    wraps = [wrapper.site for _, value in visits for wrapper in any_wrappers_in(value)]
+    fix, advice = attempt(
+        partial(_fix, target, visits, training, others),
+        "Reach it through `.module` when the model is wrapped.",
+    )
     return target.report(
         CODE,
         site,
         f"{quoted(site)} reaches the wrapper, but is meant for the model inside it",
-        related=[(wrapper.site, "wrapped here") for wrapper in wrappers],
-        cause=wrappers[0].site if wrappers else None,
+        related=[(wrap, "wrapped here") for wrap in wraps],
+        cause=wraps[0] if wraps else None,
         fix=fix,
-        advice="" if fix else "Reach it through `.module` when the model is wrapped.",
+        advice=advice,
     )
 
 
-def _unwrapped(group: Sightings, faults: Sequence[Sightings]) -> Fix | None:
-    site = group[0][0]
+def _fix(target: Target, visits: Visits, training: Bypass | None, others: Sequence[Visits]) -> Fix:
+    """Send a training call through the wrapper if it can be, and anything else to `.module`."""
+    if training:
+        with suppress(NoFixError):
+            return routing.through_the_wrapper(target, training)
+    site = visits[0][0]
     model = _receiver(site.node)
-    assert model
-    alike = (
+    assert model and isinstance(site.node, ast.expr)
+    nearby = (
         _receiver(other[0][0].node)
-        for other in faults
+        for other in others
         if other[0][0].function is site.function and not unwrapping.is_always_wrapped(other)
     )
-    uses = [use for use in alike if use and syntax.same_code(use, model)]
-    edits = unwrapping.unwrap_once(site, model, uses) if model in uses else None
-    edits = edits or unwrapping.unwrap(model, group)
+    uses = [use for use in nearby if use and syntax.same_code(use, model)]
+    edits = unwrapping.unwrap_once(site, model, uses) or unwrapping.unwrap(model, visits)
     note = "Reach it through `.module`."
-    if isinstance(site.node, ast.expr) and syntax.mention_of(site.file.source, site.node).call:
-        is_distributed = not any(wrappers_in(value) for _, value in group)
+    if syntax.mention_of(site.file.source, site.node).call:
+        is_distributed = not any(wrappers_in(value) for _, value in visits)
         effect = "does not share its gradients" if is_distributed else "runs on one GPU only"
         note += f" What is called this way {effect}."
-    return Fix("unsafe", note, tuple(edits)) if edits else None
+    return Fix("unsafe", note, tuple(edits))
 
 
-def _unwrapped_calls(target: Target) -> Iterator[Diagnostic]:
-    """`model = model.module` before training, which quietly leaves all GPUs but one idle."""
+def _dropped_wrappers(target: Target) -> Iterator[Diagnostic]:
+    """Report `model = model.module` before training, which leaves all GPUs but one idle."""
     for facts in target.scripts:
         for site, wrapper in facts.receivers(Wrapper, Happening.UNWRAP):
             if not (target.holds(site) and _trains_afterwards(facts, site)):
@@ -256,7 +257,7 @@ def _unwrapped_calls(target: Target) -> Iterator[Diagnostic]:
 
 
 def _trains_afterwards(facts: Facts, unwrap: Site) -> bool:
-    """One function may train through the wrapper, and evaluate without it."""
+    """Return whether the function has a `backward` that can run on the branch that unwraps."""
     steps = unwrap.function.calls("backward") if unwrap.function else []
     seen = (event.site for event in facts.of("torch.Tensor.backward"))
     excluded = {s.node for s in seen if exclude_each_other(unwrap.branch, s.branch)}

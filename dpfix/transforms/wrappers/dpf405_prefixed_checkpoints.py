@@ -18,9 +18,9 @@ CODE = "DPF405"
 
 
 def check(target: Target) -> Iterator[Diagnostic]:
-    """One note says it for the whole file."""
+    """Note the first such load, which stands for the whole file."""
     program, file = target.program, target.file
-    runs = target.loading_scripts if "load_state_dict" in target.source.text else []
+    runs = target.loading_scripts if file.mentions("load_state_dict") else []
     for load in (load for facts in runs for load in facts.of(LOAD)):
         if not (target.holds(load.site) and wrappers_in(load.receiver)):
             continue

@@ -1,9 +1,11 @@
 """DPF406: a wrapper that training never calls."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 from dpfix.analysis.queries.training.training_calls import bypasses
 from dpfix.transforms.diagnostic import Diagnostic
+from dpfix.transforms.edits.attempts import attempt
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target, once_per_node, quoted
 from dpfix.transforms.wrappers import routing
@@ -21,20 +23,12 @@ def check(target: Target) -> Iterable[Diagnostic]:
 
 def _reports(target: Target) -> Iterator[Diagnostic]:
     for bypass in bypasses(target.program, target.file) if target.scripts else ():
-        # One that raises is DPF403's.
-        if target.holds(bypass.site) and not bypass.raises:
-            site, fix = (
-                bypass.site.at(bypass.call.func),
-                routing.through_the_wrapper(target, bypass),
-            )
-            yield target.report(
-                CODE,
-                site,
-                f"training calls {quoted(site)} and never the wrapper, so only one GPU works",
-                related=[(bypass.wrapper.site, "wrapped here")],
-                fix=fix,
-                advice="" if fix else _ADVICE,
-            )
+        if target.holds(bypass.site) and not bypass.raises:  # DPF403 reports those that raise.
+            site = bypass.site.at(bypass.call.func)
+            fix, advice = attempt(partial(routing.through_the_wrapper, target, bypass), _ADVICE)
+            message = f"training calls {quoted(site)} and never the wrapper, so only one GPU works"
+            related = [(bypass.wrapper.site, "wrapped here")]
+            yield target.report(CODE, site, message, related=related, fix=fix, advice=advice)
 
 
 _MODEL = """\
@@ -59,7 +53,7 @@ RULE = Rule(
     fix_safety=(
         "Unsafe, as the method then sees a part of the batch. `forward` calls the method, and a "
         "scalar result gets the reduction that made it. There is no fix for a weighted or masked "
-        "mean, or for a method that calls `backward`."
+        "mean, for a method that calls `backward`, or where training calls several methods."
     ),
     before=_MODEL
     + """\

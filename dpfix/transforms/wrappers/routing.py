@@ -1,11 +1,12 @@
 """Sends a training call through the wrapper, by having forward call the method."""
 
 import ast
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 from dpfix.analysis.domain.values import Items, Plain, Site, Tensor, Value
+from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
-from dpfix.analysis.project.scopes import Class, File, Function
+from dpfix.analysis.project.scopes import Class, Function
 from dpfix.analysis.queries.batches.computation import Term, TermScope
 from dpfix.analysis.queries.batches.reductions import reduction_of
 from dpfix.analysis.queries.training.training_calls import (
@@ -16,9 +17,10 @@ from dpfix.analysis.queries.training.training_calls import (
 )
 from dpfix.analysis.queries.wrappers.wrapping import split_dim
 from dpfix.analysis.runs.starts import Summary
-from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Fix
-from dpfix.transforms.edits import rewrite, spelling
+from dpfix.transforms.edits import members, rewrite, signatures, spelling
+from dpfix.transforms.edits.attempts import NoFixError, Step, line_of
+from dpfix.transforms.splitting import callers
 from dpfix.transforms.target import Target
 
 _SWITCH = "method"
@@ -28,172 +30,107 @@ _NOTE = (
 )
 
 
-class _CannotRoute(Exception):
-    """No edit would be sure to compute the same."""
-
-
-@dataclass(slots=True)
-class _Route:
-    """How a call to forward reaches one method."""
-
-    slots: dict[str, str]
-    """Forward's parameter for each of the method's."""
-    switch: str = ""
-    """The argument that picks the method, if its own arguments do not."""
-
-
-def through_the_wrapper(target: Target, bypass: Bypass) -> Fix | None:
-    """One fix for all of a wrapper's bypasses, since the first would hide the others."""
+def through_the_wrapper(target: Target, bypass: Bypass) -> Fix:
+    """Mend all the bypasses of one wrapper together, as mending one would hide the others."""
+    program, cls, method = target.program, bypass.model.cls, bypass.method
     wrap = bypass.wrapper.site.node
-    group = [
-        b
-        for b in bypasses(target.program, target.file)
-        if b.wrapper.site.node is wrap or b.call is bypass.call
-    ]
-    cls, methods = bypass.model.cls, [b.method for b in group if b.method]
-    if cls is None or any(
-        b.model.cls is not cls or may_get_another_model(target.program, b) for b in group
-    ):
-        return None
-    try:
-        if split_dim(bypass.wrapper) != 0 or any(m.calls("backward") for m in methods):
-            raise _CannotRoute
-        order, routes, step = _extend_forward(target, cls, list(dict.fromkeys(methods)))
-        calls = [
-            (b.site.file, _redirect(b, method, order, routes[method]) + _reduce(target, b))
-            for b, method in zip(group, methods, strict=True)
-        ]
-    except _CannotRoute:
-        return None
-    return target.fix("unsafe", _NOTE, [step, *calls])
+    found = bypasses(program, target.file)
+    group = [b for b in found if b.wrapper.site.node is wrap or b.call is bypass.call]
+    if not (cls and method) or any((b.model.cls, b.method) != (cls, method) for b in group):
+        raise NoFixError("training does not call just one method of one class")
+    if any(may_get_another_model(program, other) for other in group):
+        raise NoFixError("the call may also get a model of another class")
+    if split_dim(bypass.wrapper) != 0:
+        raise NoFixError("the wrapper does not split dim 0")
+    if method.calls("backward"):
+        raise NoFixError(f"`{method.name}` calls `backward`")
+    forward, switch = program.entry(cls), ""
+    if forward is None:
+        steps = [_new_forward(program, cls, method)]
+    elif forward is method:
+        steps = []
+    else:
+        steps, switch = _extend_forward(program, forward, method)
+    for other in group:
+        steps += [_call_the_wrapper(other, method, forward, switch), *_reduce(program, other)]
+    return target.fix("unsafe", _NOTE, steps)
 
 
-def _parameters(function: Function) -> list[str]:
-    signature = function.node.args
+def _parameters(method: Function) -> dict[str, str]:
+    """Return a method's parameters after `self`, each with the code of its default, if any."""
+    names, defaults, signature = method.parameter_names, method.defaults, method.node.args
     if signature.vararg or signature.kwarg or signature.kwonlyargs or signature.posonlyargs:
-        raise _CannotRoute
-    if function.decorators or [p.arg for p in function.positional[:1]] != ["self"]:
-        raise _CannotRoute
-    return [parameter.arg for parameter in function.positional[1:]]
+        raise NoFixError(f"`{method.name}` has `*` or `/` in its signature")
+    if method.decorators or names[:1] != ["self"]:
+        raise NoFixError(f"`{method.name}` is no plain method")
+    if not all(isinstance(default, ast.Constant) for default in defaults.values()):
+        raise NoFixError(f"`{method.name}` has a default that is no constant")
+    segment = method.file.source.segment
+    return {name: segment(defaults[name]) if name in defaults else "" for name in names[1:]}
 
 
-def _default(function: Function, name: str) -> str:
-    default = function.defaults.get(name)
-    if default and not isinstance(default, ast.Constant):
-        raise _CannotRoute
-    return function.file.source.segment(default) if default else ""
+def _new_forward(program: Program, cls: Class, method: Function) -> Step:
+    if not set(program.lineage(cls).external) <= {"torch.nn.Module"}:
+        raise NoFixError("a base class that cannot be read may have a `forward`")
+    parameters = _parameters(method)
+    declared = (f"{name}={default}" if default else name for name, default in parameters.items())
+    signature = f"forward({', '.join(['self', *declared])})"
+    body = [f"return self.{method.name}({', '.join(parameters)})"]
+    return cls.file, rewrite.add_method(cls.file.source, cls.node, signature, body)
 
 
 def _extend_forward(
-    target: Target, cls: Class, methods: list[Function]
-) -> tuple[list[str], dict[Function, _Route], tuple[File, list[Edit]]]:
-    """Forward's parameters afterwards, the route to each method, and the edits."""
-    lineage, forward = target.program.lineage(cls), target.program.entry(cls)
-    if forward is None:
-        if len(methods) > 1 or not set(lineage.external) <= {"torch.nn.Module"}:
-            raise _CannotRoute
-        names = _parameters(methods[0])
-        declared = [f"{name}={_default(methods[0], name)}".removesuffix("=") for name in names]
-        body = [f"return self.{methods[0].name}({', '.join(names)})"]
-        signature = f"forward({', '.join(['self', *declared])})"
-        edits = rewrite.add_method(cls.file.source, cls.node, signature, body)
-        return names, {methods[0]: _Route({name: name for name in names})}, (cls.file, edits)
-    own, site = _parameters(forward), Site(forward.file, forward.node)
-    required = [name for name in own if name not in forward.defaults]
-    added: dict[str, str] = {}
-    routes, lines = {forward: _Route({name: name for name in own})}, []
-    others = [method for method in methods if method is not forward]
-    for method in others:
-        names = _parameters(method)
-        if len(names) < len(required) or not (forward.owner and forward.name == "forward"):
-            raise _CannotRoute
-        if not target.program.lineage(forward.owner).declares(method.name):
-            raise _CannotRoute
-        extra = names[len(required) :]
-        for name in extra:
-            default = _default(method, name)
-            held = (
-                _default(forward, name)
-                if name in own
-                else added.setdefault(name, default or "None")
-            )
-            if name in required or default not in ("", held):
-                raise _CannotRoute
-        route = routes[method] = _Route(dict(zip(names, [*required, *extra], strict=True)))
-        telling = [
-            name
-            for name in extra
-            if name not in (*own, *method.defaults) and not _may_be_none(method, name)
-        ]
-        if telling and len(others) == 1:
-            test = f"{telling[0]} is not None"
-        else:
-            choice = spelling.string(site, method.name)
-            route.switch, test = f"{_SWITCH}={choice}", f"{_SWITCH} == {choice}"
-        lines.append((test, f"return self.{method.name}({', '.join(route.slots.values())})"))
-    if any(route.switch for route in routes.values()):
-        if _SWITCH in (*own, *added):
-            raise _CannotRoute
-        added[_SWITCH] = "None"
-    if any(isinstance(use.node, ast.Name) for use in forward.mentions(*added)):
-        raise _CannotRoute
-    return [*own, *added], routes, (forward.file, _dispatch(forward, added, lines) if lines else [])
+    program: Program, forward: Function, method: Function
+) -> tuple[list[Step], str]:
+    """Give forward the method's further parameters, and have it call the method if it gets them.
+
+    Where they do not tell the two apart, also return a keyword argument that does.
+    """
+    own, wanted = _parameters(forward), _parameters(method)
+    owner = forward.owner if forward.name == "forward" else None
+    if not (owner and program.lineage(owner).declares(method.name)):
+        raise NoFixError(f"the class that defines `forward` has no `{method.name}`")
+    if len(wanted) < len(own) or any(
+        default not in ("", held)
+        for held, default in zip(own.values(), wanted.values(), strict=False)
+    ):
+        raise NoFixError(f"`{method.name}` does not take what `forward` takes")
+    added = dict(list(wanted.items())[len(own) :])
+    call = f"return self.{method.name}({', '.join([*own, *added])})"
+    required = (name for name, default in added.items() if not default)
+    if telling := next((name for name in required if not _may_be_none(method, name)), None):
+        test, switch = f"{telling} is not None", ""
+    else:
+        choice = spelling.string(Site(forward.file, forward.node), method.name)
+        test, switch, added[_SWITCH] = f"{_SWITCH} == {choice}", f"{_SWITCH}={choice}", ""
+    if (switch and _SWITCH in wanted) or any(signatures.free_name(forward, n) != n for n in added):
+        raise NoFixError("`forward` already uses the name of a parameter that it would get")
+    declared = ", ".join(f"{name}={default or None}" for name, default in added.items())
+    dispatch = signatures.start_with(forward, f"if {test}:", members.indent_step(forward) + call)
+    return [signatures.add_parameter(forward, declared), dispatch], switch
 
 
 def _may_be_none(method: Function, name: str) -> bool:
-    """A method that tests its argument, or hands it on as an option, may be given None."""
-    return any(
-        isinstance(use.parent, ast.keyword)
-        or (
-            isinstance(use.parent, ast.Compare)
-            and syntax.literal(use.parent.comparators[0]) is None
-        )
-        for use in method.mentions(name)
-    )
+    """Return whether a method tests a parameter for None, or hands it on as an option."""
+    uses = method.mentions(name)
+    return any(isinstance(use.parent, ast.keyword) or signatures.is_none_test(use) for use in uses)
 
 
-def _dispatch(forward: Function, added: dict[str, str], lines: list[tuple[str, str]]) -> list[Edit]:
-    source, node = forward.file.source, forward.node
-    assert isinstance(node, ast.FunctionDef)
-    first = node.body[ast.get_docstring(node) is not None and len(node.body) > 1]
-    outer, inner = rewrite.indentation(source, node), rewrite.indentation(source, first)
-    if inner == outer:
-        raise _CannotRoute
-    last = forward.positional[-1]
-    end = source.span(forward.defaults.get(last.arg, last))[1]
-    signature = "".join(f", {name}={default}" for name, default in added.items())
-    # A comment above the first statement stays with it.
-    line = first.lineno - 1
-    while source.text[source.line_starts[line - 1] :].lstrip(" \t").startswith("#"):
-        line -= 1
-    start, step = source.line_starts[line], inner.removeprefix(outer)
-    tests = "".join(f"{inner}if {test}:\n{inner}{step}{result}\n" for test, result in lines)
-    return [Edit(end, end, signature), Edit(start, start, tests)]
-
-
-def _redirect(bypass: Bypass, method: Function, order: list[str], route: _Route) -> list[Edit]:
+def _call_the_wrapper(
+    bypass: Bypass, method: Function, forward: Function | None, switch: str
+) -> Step:
     source, call = bypass.site.file.source, bypass.call
+    names = list(_parameters(method))
+    pairs = zip(names, _parameters(forward or method), strict=False)
+    keywords = set(names) - {name for name, in_forward in pairs if name != in_forward}
+    if any(keyword.arg not in keywords for keyword in call.keywords):
+        raise NoFixError(f"{line_of(bypass.site)} passes a keyword that `forward` does not have")
     edits = rewrite.replace(source, call.func, source.segment(_wrapper_in(bypass, method)))
-    slots = list(route.slots.values())
-    for position, argument in enumerate(call.args):
-        if isinstance(argument, ast.Starred) or position >= len(slots):
-            raise _CannotRoute
-        if slots[: position + 1] != order[: position + 1]:
-            start = source.span(argument)[0]
-            if source.text[:start].rstrip().endswith("("):  # It has parentheses of its own.
-                raise _CannotRoute
-            edits.append(Edit(start, start, f"{slots[position]}="))
-    for keyword in call.keywords:
-        if keyword.arg not in route.slots:
-            raise _CannotRoute
-        if (slot := route.slots[keyword.arg]) != keyword.arg:
-            start = source.span(keyword)[0]
-            edits.append(Edit(start, start + len(keyword.arg), slot))
-    return edits + (rewrite.add_argument(source, call, route.switch) if route.switch else [])
+    return bypass.site.file, edits + (rewrite.add_argument(source, call, switch) if switch else [])
 
 
 def _wrapper_in(bypass: Bypass, method: Function) -> ast.expr:
-    """`model` in `model.loss`, `model.module.loss` and `getattr(model, "module", model).loss`."""
+    """Find `net` in `net.loss`, `net.module.loss` or `getattr(net, "module", net).loss`."""
     node = bypass.call.func
     if isinstance(node, ast.Attribute) and node.attr == method.name:
         node = node.value
@@ -203,51 +140,42 @@ def _wrapper_in(bypass: Bypass, method: Function) -> ast.expr:
         return node.value
     if isinstance(node, ast.Call) and syntax.last_name(node.func) == "getattr" and node.args[2:]:
         return node.args[0]
-    raise _CannotRoute
+    raise NoFixError(f"{line_of(bypass.site)} does not name the wrapper")
 
 
-def _reduce(target: Target, bypass: Bypass) -> list[Edit]:
-    """A scalar comes back as one value for each GPU."""
-    path, source = as_forward(target.program, bypass), bypass.site.file.source
-    scope = TermScope(target.program, path.facts)
-    ways = {
-        tuple(_reduction(path, scope.term(part)) for part in _results(site.node, value))
+def _reduce(program: Program, bypass: Bypass) -> Iterator[Step]:
+    """Reduce each scalar result, which will come back with one value for each GPU."""
+    path = as_forward(program, bypass)
+    scope = TermScope(program, path.facts)
+    forms = {
+        tuple((key, _reduction(path, scope.term(part))) for key, part in _results(site, value))
         for site, value in path.facts.returns
     }
-    if len(ways) != 1:
-        raise _CannotRoute
-    (way,) = ways
-    if len(way) == 1 or not any(way):
-        return rewrite.append(source, bypass.call, f".{way[0]}()") if way[0] else []
-    statement = syntax.parents_of(source, bypass.call)[-1]
-    names = [getattr(store, "id", "") for store in syntax.stores(statement)]
-    if not (isinstance(statement, ast.Assign) and len(names) == len(way) and all(names)):
-        raise _CannotRoute
-    if not rewrite.stands_alone(source, statement):
-        raise _CannotRoute
-    indent = rewrite.indentation(source, statement)
-    pairs = zip(names, way, strict=True)
-    lines = [f"{indent}{name} = {name}.{how}()" for name, how in pairs if how and name != "_"]
-    return rewrite.insert_after(source, statement, lines)
+    if len(forms) != 1:
+        raise NoFixError("the method's `return` statements differ")
+    for key, suffix in forms.pop():
+        for site in callers.where_taken(bypass.site, key) if suffix else ():
+            yield callers.convert(site, "", suffix)
 
 
-def _results(node: ast.AST, value: Value) -> list[Value]:
-    is_several = isinstance(node, ast.Tuple) and type(value) is Items and value.exact
-    return value.members if is_several and isinstance(value, Items) else [value]
+def _results(returned: Site, value: Value) -> list[tuple[callers.ResultPath, Value]]:
+    if isinstance(returned.node, ast.Tuple) and type(value) is Items and value.exact:
+        return [((position,), member) for position, member in enumerate(value.members)]
+    return [((), value)]
 
 
 def _reduction(path: Summary, result: Term) -> str:
-    """The method that merges the replicas' scalars. Empty if there is a row for each sample."""
+    """Return the call that merges the replicas' scalars, or nothing if the result has rows."""
     _take_defaults_as_settings(path.entry, result)
     if (kind := reduction_of(result).kind) in ("mean", "sum"):
-        return kind
+        return f".{kind}()"
     if type(result.value) is Tensor and result.rank != 0 and _has_rows(path, result.value):
         return ""
-    raise _CannotRoute
+    raise NoFixError("a result is neither a plain mean or sum, nor has a row for each sample")
 
 
 def _take_defaults_as_settings(method: Function, result: Term) -> None:
-    """A factor such as `beta=1.0` is the same in every replica."""
+    """Treat a factor such as `beta=1.0` as a constant, as it is the same in every replica."""
     for term in result.history():
         for position, (node, operand) in enumerate(term.inputs):
             default = syntax.literal(method.defaults.get(getattr(node, "id", "")))
