@@ -203,8 +203,6 @@ def test_a_wrap_is_unsafe_if_the_rule_that_would_repair_it_is_off(workbench):
     assert migrated(workbench, source, "--select", "DPF711") == source
 
 
-
-
 def test_a_frozen_teacher_stays_bare(workbench):
     setup = "teacher = Net().cuda()\nfor p in teacher.parameters():\n    p.requires_grad = False"
     fixed = migrated(workbench, script(setup=setup, step="loss = F.mse_loss(model(x), teacher(x))"))
