@@ -78,7 +78,7 @@ def _add_sampler(target: Target, job: Job, built: Event) -> list[Edit]:
     edits: list[Edit] = []
     shuffle = next((k for k in built.node.keywords if k.arg == "shuffle"), None)
     if not (sampler := _forgotten_sampler(job, built.site, dataset[0])):
-        name, edits = callers.named(built.site, dataset[0], "dataset")
+        name, edits = callers.named(built.site, dataset[0], "dataset", "train_data")
         edits += rewrite.replace(source, dataset[0], name) if edits else []
         sampler, imports = _sampler(job, built.site, name, bool(is_shuffled), "None")
         edits += imports

@@ -57,7 +57,7 @@ def as_parameters(target: Target, given: Input) -> Fix:
     names, steps = _name_the_fields(given, reads)
     steps.append(signatures.replace_parameter(given.path.entry, given.name, names.values()))
     for call, node in callers.every_passing(given):
-        batch, edits = callers.named(call, node, given.name)
+        batch, edits = callers.named(call, node, given.name, "inputs")
         keyword = callers.keyword_of(call, node)
         passed = ", ".join(
             f"{name}=" * bool(keyword) + _field_of(given, call, batch, field)

@@ -63,7 +63,7 @@ def keyword_of(call: Site, node: ast.expr) -> ast.keyword | None:
     return next((keyword for keyword in call.node.keywords if keyword.value is node), None)
 
 
-def named(call: Site, node: ast.expr, wish: str) -> tuple[str, list[Edit]]:
+def named(call: Site, node: ast.expr, *names: str) -> tuple[str, list[Edit]]:
     """Return code that repeats an argument, and the edits that name it if it has effects."""
     source = call.file.source
     if syntax.is_pure(node):
@@ -76,8 +76,11 @@ def named(call: Site, node: ast.expr, wish: str) -> tuple[str, list[Edit]]:
         raise NoFixError(f"{line_of(call)} builds it inside a larger statement")
     if not rewrite.stands_alone(source, statement):
         raise NoFixError(f"{line_of(call)} has several statements")
-    name = signatures.free_name(call, wish, "inputs", f"model_{wish}", f"{wish}_{node.lineno}")
-    return name, rewrite.insert_before(source, statement, f"{name} = {source.segment(node)}")
+    name = signatures.free_name(call, *names)
+    value = source.segment(node)
+    if "\n" in value and not isinstance(node, ast.Call):
+        value = f"({value})"
+    return name, rewrite.insert_before(source, statement, f"{name} = {value}")
 
 
 def convert(site: Site, before: str, after: str) -> Step:

@@ -76,7 +76,7 @@ def _by_index(target: Target, given: Input) -> Fix:
     is_apart = call.node.args and not any(i.node in call.node.args for i in given.tensors_beside)
     if call.arguments.open_ended or (is_apart and not is_next):
         raise NoFixError("the indices cannot be passed beside it")
-    data, edits = callers.named(call.site, lists[0].node, lists[0].name)
+    data, edits = callers.named(call.site, lists[0].node, lists[0].name, "inputs")
     arange, imports = spelling.spell(call.site, "torch.arange")
     passed = f"{indices}=" * (not is_next) + f"{arange}(len({data}))" + "[None]" * (given.dim == 1)
     edits += rewrite.replace(target.source, lists[0].node, data) if edits else []
