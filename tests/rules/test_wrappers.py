@@ -119,7 +119,6 @@ def test_a_training_method_goes_through_the_wrapper(workbench, text, start, expe
         "net.masked(x, y).backward()",
         "net.step(x)",
         "net.total(inputs=x, labels=y).backward()",
-        "(net.loss(x, y) + net.total(x, y)).backward()",
         "net.fc(x).sum().backward()",
         "net.module.fc(x).sum().backward()",
         "inner = net.module\ninner.loss(x, y).backward()",
@@ -168,6 +167,11 @@ def test_a_model_of_no_one_known_class_is_not_rerouted(workbench, start):
     lines = patch(workbench, "net.loss(x, y).backward()", start)
     assert lines == ["net.module.loss(x, y).backward()"]
     assert workbench.codes() == ["DPF406"]
+
+
+def test_training_through_two_methods_keeps_both_findings(workbench):
+    patch(workbench, "(net.loss(x, y) + net.total(x, y)).backward()")
+    assert workbench.codes() == ["DPF406", "DPF406"]
 
 
 def test_a_training_call_does_not_hide_behind_a_name(workbench):
