@@ -59,7 +59,7 @@ class Cost:
 
 
 def sample(folder: Path, lines: int) -> Files:
-    """Files in name order until they hold `lines` lines. A small folder is used repeatedly."""
+    """Take files in name order until they hold `lines` lines. A small folder is used repeatedly."""
     paths = sorted(folder.glob("*.py"))
     if not paths:
         sys.exit(f"{folder} holds no Python files")
@@ -84,7 +84,7 @@ def run_once(command: Sequence[str], files: Files) -> Cost:
 
 
 def cost_of(command: Sequence[str], folder: Path) -> Cost:
-    """With its child processes. The memory is that of the largest."""
+    """Run a command. CPU time includes its child processes, and memory is that of the largest."""
     with tempfile.TemporaryFile() as errors:
         start = time.perf_counter()
         process = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL, stderr=errors)
@@ -105,7 +105,7 @@ def cost_of(command: Sequence[str], folder: Path) -> Cost:
 def best_of(
     repeats: int, commands: dict[str, list[str]], run: Callable[[list[str]], Cost]
 ) -> dict[str, Cost]:
-    """Takes turns between the commands, so that a busy spell falls on all of them."""
+    """Run each command several times, in turns, so that a busy spell falls on all of them."""
     rounds = [{name: run(command) for name, command in commands.items()} for _ in range(repeats)]
     return {
         name: min((costs[name] for costs in rounds), key=lambda cost: cost.cpu_seconds)
@@ -157,7 +157,7 @@ def start_up(options: argparse.Namespace) -> Iterator[str]:
 
 
 def scaling(options: argparse.Namespace) -> Iterator[str]:
-    """Ten copies of the same files, so that only the amount of code differs."""
+    """Compare a sample with ten copies of it, so that only the amount of code differs."""
     small = sample(options.folder, options.lines)
     large = {f"copy{copy}_{name}": data for copy in range(10) for name, data in small.items()}
     costs = {f"{line_count(files):,} lines": run_once(DPFIX, files) for files in (small, large)}

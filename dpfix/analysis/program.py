@@ -38,7 +38,7 @@ for _package in (interpreter, libraries):
 
 
 class Program(Analysis):
-    """Results are cached, so keep one for many targets."""
+    """A project and its runs. Results are cached, so keep one for many targets."""
 
     def __init__(self, workspace: Workspace, imports: Imports | None = None) -> None:
         super().__init__(workspace, imports)

@@ -14,10 +14,12 @@ class Coverage:
     __slots__ = ("_branches",)
 
     def __init__(self) -> None:
-        self._branches: set[Branch] = set()
+        self._branches: tuple[Branch, ...] = ()  # Most stay empty, and a set is large.
 
     def add(self, branch: Branch) -> None:
-        self._branches.add(branch)
+        if branch in self._branches:
+            return
+        self._branches += (branch,)
         if branch:
             test, outcome = branch[-1]
             if (*branch[:-1], (test, not outcome)) in self._branches:

@@ -43,14 +43,15 @@ EXPRESSIONS[ast.Name] = look_up
 _KINDS: dict[type, Kind] = {ast.Tuple: "tuple", ast.List: "list", ast.Set: "set"}
 _MOST_MEMBERS = 64
 _SHORT_STRING = 8
-"""Only such a string may name a device, and a finding then says where it stands."""
+"""A string that names a device, or a part of one, is shorter. A finding says where it stands."""
 
 
 @handles(ast.Constant)
 def _constant(frame: Frame, node: ast.Constant) -> Value:
     value = node.value
     if type(value) is str and len(value) < _SHORT_STRING:
-        return Plain("text", value, frame.site(node))
+        if not value.isidentifier() or value.startswith(("cuda", "cpu")):
+            return Plain("text", value, frame.site(node))
     return _literal(value)
 
 

@@ -52,6 +52,7 @@ class Imports(Modules):
         self._without: dict[tuple[str, bool], set[_Node]] = {}
 
     def text(self, path: Path) -> _Node:
+        """Return the one object that stands for a file's text."""
         return self._nodes.get(path) or self._nodes.setdefault(path, _Node(self._workspace, path))
 
     def words(self, path: Path) -> frozenset[str]:

@@ -22,10 +22,11 @@ Reference = tuple[File, syntax.Mention]
 
 
 class Index:
-    """A file's *users* are itself and the files that import it, directly or through others.
+    """Opens a project's files, and finds references in a file's users.
 
-    With `nearby`, a question also covers the helpers that those import, which may be handed a
-    model without importing its class.
+    A file's *users* are itself and the files that import it, directly or through others. With
+    `nearby`, a search also covers the helpers that those import, which may be handed a model
+    without importing its class.
     """
 
     def __init__(self, workspace: Workspace, imports: Imports | None = None) -> None:

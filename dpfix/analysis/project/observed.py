@@ -21,7 +21,7 @@ SeenValues = dict[tuple[ast.AST, bool], list[Seen]]
 
 
 class Observed:
-    """Empty, unless `verify --repair` has run the code."""
+    """What `verify --repair` saw when it ran the code. Without that, it is empty."""
 
     def __init__(self, observations: Observations | None = None) -> None:
         observations = observations or Observations()

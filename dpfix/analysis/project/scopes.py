@@ -319,7 +319,7 @@ class Class(Scope):
                 self.constants.update(dict.fromkeys(assigned_names(statement), statement))
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Lineage:
     """A class and its ancestors: those in the project in lookup order, the rest by name."""
 
@@ -328,16 +328,18 @@ class Lineage:
     is_module: bool
 
     def method(self, name: str, after: Class | None = None) -> Function | None:
-        classes = self.classes
-        if after is not None:
-            classes = classes[classes.index(after) + 1 :] if after in classes else ()
-        for cls in classes:
-            if name in cls.methods:
-                return cls.methods[name]
-        return None
+        """Look a method up, or with `after`, as `super()` does in that class."""
+        if after is None:
+            return self._methods.get(name)
+        later = self.classes[self.classes.index(after) + 1 :] if after in self.classes else ()
+        return next((cls.methods[name] for cls in later if name in cls.methods), None)
 
     def declares(self, name: str) -> bool:
-        return any(name in cls.methods or name in cls.constants for cls in self.classes)
+        return name in self._methods or any(name in cls.constants for cls in self.classes)
+
+    @cached_property
+    def _methods(self) -> dict[str, Function]:
+        return {name: f for cls in reversed(self.classes) for name, f in cls.methods.items()}
 
     @property
     def torch_layer(self) -> str | None:

@@ -204,7 +204,8 @@ def _statements_on(body: list[ast.stmt], lines: list[int]) -> list[ast.stmt]:
     found, index = [], 0
     while index < len(body):
         statement = body[index]
-        ahead = bisect_left(lines, first_line(statement))
+        is_simple = type(statement) in _SIMPLE_STATEMENTS
+        ahead = bisect_left(lines, statement.lineno if is_simple else first_line(statement))
         if ahead == len(lines):
             break
         if lines[ahead] <= _last_line(statement):

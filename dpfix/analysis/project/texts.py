@@ -70,7 +70,7 @@ class Text:
         )
         return list(filter(None, found))
 
-    @cached_property
+    @property
     def imported_words(self) -> set[str]:
         return set[str]().union(*[statement.words for statement in self.imports])
 

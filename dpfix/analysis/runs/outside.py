@@ -31,7 +31,7 @@ from dpfix.analysis.runs.replica_run import ReplicaRun
 
 @dataclass(slots=True, eq=False)
 class OutsideRun(ReplicaRun):
-    """Here `Place.MODEL` is wherever the code sends tensors, or where a method's weights are."""
+    """A run in which `Place.MODEL` is where the code sends tensors, or where its weights are."""
 
     on_the_way: frozenset[Function] = frozenset()
     """The functions by which the start may reach the one that is asked about."""

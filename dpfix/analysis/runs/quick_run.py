@@ -24,9 +24,10 @@ from dpfix.analysis.runs.setup_run import SetupRun
 
 
 class QuickRun(SetupRun):
-    """Puts a call off until its result is needed, unless it may change or call what it is given.
+    """A run that puts each call off until its result is needed.
 
-    It does not see what such a call does to a model, so ask a full run about models.
+    A call that may change or call what it is given cannot wait. The run does not see what the
+    others do to a model, so ask a full run about models.
     """
 
     __slots__ = ()

@@ -21,6 +21,8 @@ from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import File
 from dpfix.analysis.project.syntax import Located
 
+_MAY_MOVE = re.compile(r"cuda|device|to\b")
+
 
 def asks_for_cuda(facts: Facts, test: ast.expr) -> bool:
     """Tell whether a test that has been evaluated asks if there is a GPU, or what is on it."""
@@ -54,8 +56,10 @@ def is_switched_off(facts: Facts, site: Site) -> bool:
 
 def side_for_gpus(frame: Frame, test: ast.expr, sides: tuple[Side, Side]) -> bool | None:
     """Pick the side of a CUDA test that runs on GPUs: the only one that moves anything."""
-    first, second = (_moves_something(frame.file, side) for side in sides)
-    facts = frame.run.facts
+    file, facts = frame.file, frame.run.facts
+    first, second = frame.run.program.remember(
+        ("sides", test), lambda: [_moves_something(file, side) for side in sides]
+    )
     if first == second:
         return True if not first and _fetches_from_a_gpu(facts, test, sides[0]) else None
     return first if asks_for_cuda(facts, test) or known_outcome(facts, test) == first else None
@@ -85,13 +89,11 @@ def _moves_something(file: File, side: Side) -> bool:
     parts = _parts_of(side)
     if not parts:
         return False
-    text = file.source.text[file.source.span(parts[0])[0] : file.source.span(parts[-1])[1]]
-    return bool(_MAY_MOVE.search(text)) and any(
+    starts = file.source.line_starts
+    start, end = starts[parts[0].lineno - 1], starts[parts[-1].end_lineno or 0]
+    return bool(_MAY_MOVE.search(file.source.text, start, end)) and any(
         (isinstance(node, ast.Attribute) and node.attr in ("cuda", "to"))
         or (isinstance(node, ast.keyword) and node.arg == "device")
         for part in parts
         for node in syntax.walk(part)
     )
-
-
-_MAY_MOVE = re.compile(r"cuda|device|to\b")
