@@ -16,7 +16,7 @@ from dpfix.analysis.project.scopes import Class, File
 from dpfix.analysis.project.texts import Text
 
 MAX_IN_A_CROWD = 4
-_Users = tuple[set[str], list[Class]]
+_Users = tuple[list[str], list[Class]]
 _PLACERS = frozenset(
     ["cuda", "numpy", "from_numpy", "parameters", "pack_padded_sequence", "pad_packed_sequence"]
 )
@@ -39,8 +39,8 @@ def outside_classes(program: Analysis, file: File) -> list[Class]:
             used, bases = called and called & text.words, extended and extended & text.bases
             if used or bases:  # The files that one user imports mostly lead to the same question.
                 search = partial(_users_in_text, program, text, used, bases)
-                more_functions, classes = program.remember((text, used, bases), search)
-                functions |= more_functions
+                more_functions, classes = program.remember((text, *used, None, *bases), search)
+                functions.update(more_functions)
                 found.update(dict.fromkeys(classes))
         called = frozenset(functions - seen)
         extended = frozenset(cls.name for cls in list(found)[known:])
@@ -50,7 +50,7 @@ def outside_classes(program: Analysis, file: File) -> list[Class]:
 
 def _users_in_text(program: Analysis, text: Text, called: Set[str], extended: Set[str]) -> _Users:
     file = program.file(text.path)
-    return _users_in(file, called, extended) if file else (set(), [])
+    return _users_in(file, called, extended) if file else ([], [])
 
 
 def _some_callers(program: Analysis, file: File, dependents: Sequence[Text]) -> list[Class]:
@@ -100,7 +100,7 @@ def _callable_from_outside(program: Analysis, file: File) -> set[str]:
             names |= {*placing, cls.name}
     functions = [node for node in file.source.tree.body if isinstance(node, ast.FunctionDef)]
     names.update(f.name for f in functions if _places_tensors(file, f))
-    return names | _users_in(file, names, set())[0]
+    return names.union(_users_in(file, names, set())[0])
 
 
 def _has_strays(facts: Facts) -> bool:
@@ -112,7 +112,7 @@ def _users_in(file: File, called: Set[str], extended: Set[str]) -> _Users:
     aliases = (alias for alias, name in file.aliases.items() if name in called)
     using = set[int]().union(*map(file.definitions_with, (*called, *aliases)))
     using.update(position for name in extended for position in file.heirs.get(name, ()))
-    functions: set[str] = set()
+    functions: list[str] = []
     classes: list[Class] = []
     ahead = sorted(using)
     while ahead:
@@ -120,7 +120,7 @@ def _users_in(file: File, called: Set[str], extended: Set[str]) -> _Users:
         node = file.definitions[position]
         further: Iterable[int]
         if isinstance(node, ast.FunctionDef):
-            functions.add(node.name)
+            functions.append(node.name)
             further = file.definitions_with(node.name)
         else:
             classes.append(file.class_at(node, None))
