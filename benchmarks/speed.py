@@ -149,7 +149,6 @@ def start_up(options: argparse.Namespace) -> Iterator[str]:
     commands = {
         "import libcst, typer": [sys.executable, "-c", "import libcst, typer"],
         "dpfix --diff": [sys.executable, "-m", "dpfix", "--diff"],
-        "with an option that starts typer": [*DPFIX, "--isolated"],
     }
     run = partial(run_once, files={"model.py": SMALL_MODEL.encode()})
     costs = best_of(5 * options.repeats, commands, run)
