@@ -212,6 +212,11 @@ def test_a_squeeze_names_the_dim_that_it_meant(workbench, forward, init, fixed):
     assert patch(workbench, source) == [forward.replace("squeeze()", fixed)]
 
 
+def test_the_function_squeeze_keeps_its_operand(workbench):
+    source = model("return torch.squeeze(self.fc(x))", GRU, after=WRAP)
+    assert patch(workbench, source) == ["return torch.squeeze(self.fc(x), -1)"]
+
+
 def test_a_squeezed_backbone_gets_advice(workbench):
     init = "self.body = torchvision.models.resnet18()"
     source = model("return self.body(x).squeeze()", init, before="import torchvision", after=WRAP)

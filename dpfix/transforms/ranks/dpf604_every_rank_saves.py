@@ -57,8 +57,8 @@ def _on_rank_zero(target: Target, job: Job, save: Event, path: ast.expr) -> Fix:
     test = f"{dist}.get_rank() == 0"
     test = test if job.has_started(save.site) else f"not {dist}.is_initialized() or {test}"
     step = rewrite.indentation_step(source, first)
-    start, indent = source.span(first)[0], rewrite.indentation(source, first)
-    edits = [Edit(start, start, f"if {test}:\n{indent}{step}")]
+    indent = rewrite.indentation(source, first)
+    edits = rewrite.surround(source, first, f"if {test}:\n{indent}{step}", "")
     for at in source.line_starts[first.lineno : last.end_lineno]:
         # The step goes after the block's own indentation, which may be of another kind.
         if source.text.startswith(indent, at) and source.text[at] != "\n":

@@ -25,7 +25,6 @@ from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.batches.batch_trace import Squeezed, is_bare_squeeze
 from dpfix.analysis.queries.wrappers.wrapping import batch_rows, device_ids, wrapped_calls
 from dpfix.analysis.runs.starts import Summary
-from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.edits import rewrite
 from dpfix.transforms.edits.attempts import NoFixError, attempt
@@ -123,11 +122,11 @@ def _report(target: Target, summary: Summary, facts: Facts, call: Event, harm: S
 
 def _fix(target: Target, summary: Summary, facts: Facts, call: Event) -> Fix:
     meant = _what_is_meant(target, summary, facts, call.arguments.positional[0])
-    if meant is None or not isinstance(call.node.func, ast.Attribute):
+    if meant is None or call.node.keywords or not isinstance(call.node.func, ast.Attribute):
         raise NoFixError("nothing shows which dims are meant")
-    (method, dim), end = meant, target.source.span(call.node.func)[1]
-    edits = rewrite.add_argument(target.source, call.node, str(dim))
-    edits += [Edit(end - len("squeeze"), end, method)] if method != "squeeze" else []
+    method, dim = meant
+    arguments = ", ".join([*map(target.source.segment, call.node.args), str(dim)])
+    edits = rewrite.replace_method_call(target.source, call.node, f"{method}({arguments})")
     note = f"Use `{method}({dim})`. A batch of one then keeps its dim, on one GPU too."
     return Fix("unsafe", note, tuple(edits))
 
@@ -173,7 +172,7 @@ def _left_by_layer(layer: Value) -> tuple[str, int] | None:
 
 
 def _left_by_pooling(name: str, given: list[tuple[ast.expr, Value]]) -> tuple[str, int] | None:
-    """Do the same for pooling, which is taken to cover the whole map unless it says otherwise."""
+    """Return what drops the dims that pooling leaves. It is taken to cover the whole map."""
     sizes = {constant_of(size) for _, value in given[:1] for size in leaves(value)}
     if "pool" not in name or (name.startswith("adaptive") and sizes != {1}):
         return None

@@ -48,7 +48,7 @@ def ungatherable(program: Program, result: Value) -> Iterator[tuple[str, Site | 
 
 
 def as_tensors(target: Target, summary: Summary) -> Fix:
-    """Change every such result, and every caller in sight."""
+    """Make every result a GPU tensor, and have each caller in sight convert it back."""
     program, scope = target.program, TermScope(target.program, summary.facts)
     results = [
         found for site, value in summary.facts.returns for found in _results(site, value, ())

@@ -18,7 +18,6 @@ from dpfix.analysis.queries.devices.placement import (
     unpickled_on_the_cpu,
 )
 from dpfix.analysis.queries.wrappers.wrapping import device_ids, wrapped_calls
-from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.edits import rewrite
 from dpfix.transforms.edits.attempts import NoFixError, attempt, line_of
@@ -165,8 +164,7 @@ def _move(target: Target, wrapper: Wrapper, move: Site, index: int | None) -> Fi
     if source.span(call)[1] < source.span(wrapper.built.node)[1]:
         edits = rewrite.append(source, wrapper.built.node, to_first)
     elif isinstance(call.func, ast.Attribute) and len(call.args) + len(call.keywords) <= 1:
-        dot = source.text.rindex(".", 0, source.span(call.func)[1])
-        edits = [Edit(dot, source.span(call)[1], to_first)]
+        edits = rewrite.replace_method_call(source, call, to_first.removeprefix("."))
     else:
         raise NoFixError(f"{line_of(move)} does more than move the model")
     note = "Move it to the first GPU. The outputs arrive there too."
