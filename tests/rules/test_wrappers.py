@@ -505,14 +505,6 @@ def test_only_a_key_relies_on_both_prefixes(workbench, line, safety):
     assert safeties(workbench, script(f"net = nn.DataParallel(net)\n{line}")) == [safety]
 
 
-@pytest.mark.parametrize("comment", ["", "  # Use them all."])
-def test_a_comment_does_not_keep_a_second_wrap(workbench, comment):
-    source = script(f"if torch.cuda.device_count() > 1:{comment}\n    net = nn.DataParallel(net)")
-    fixed = workbench.fixed("model.py", source).decode()
-    assert fixed.count("DataParallel") == 1
-    assert comment.strip() in fixed
-
-
 def test_a_second_wrapper_that_passes_reads_on_is_not_safe_to_remove(workbench):
     script = "net = nn.DataParallel(Net().cuda())\nnet = Parallel(net)"
     source = model("return self.fc(x)", before=PASSES_READS_ON, after=script)

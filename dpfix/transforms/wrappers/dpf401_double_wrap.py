@@ -15,6 +15,8 @@ from dpfix.analysis.queries.modules.uses import has_unseen_callers
 from dpfix.analysis.queries.wrappers.checkpoint_keys import LOAD
 from dpfix.analysis.queries.wrappers.wrapping import contents, uses_one_gpu
 from dpfix.source.edits import Edit
+from dpfix.source.files import SourceFile
+from dpfix.source.lexing import comments
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.edits import members, rewrite
 from dpfix.transforms.edits.attempts import NoFixError, attempt
@@ -123,14 +125,19 @@ def _removal(wrap: Site) -> list[Edit]:
     source, model = wrap.file.source, _argument(wrap)
     if rebinding := _rebinding(wrap):
         assignment, branch = rebinding
-        calls = syntax.calls_in(branch.test) if branch else []
-        has_no_effect = all(syntax.last_name(call.func) in _GPU_QUERIES for call in calls)
-        if has_no_effect and len(members.block_of(source, branch or assignment)) > 1:
+        has_siblings = len(members.block_of(source, branch or assignment)) > 1
+        if has_siblings and not (branch and _must_stay(source, branch)):
             return rewrite.remove_statement(source, branch or assignment)
         return []
     if isinstance(model, ast.Name | ast.Attribute | ast.Call | ast.Subscript):
         return rewrite.replace(source, wrap.node, source.segment(model))
     return []
+
+
+def _must_stay(source: SourceFile, branch: ast.If) -> bool:
+    """Return whether an `if` has a comment, or a test that may have an effect."""
+    calls = {syntax.last_name(call.func) for call in syntax.calls_in(branch.test)}
+    return any(comments(syntax.lines_text(source, branch))) or not calls.issubset(_GPU_QUERIES)
 
 
 def _guard(wrap: Site) -> list[Edit]:
