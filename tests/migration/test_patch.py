@@ -62,6 +62,12 @@ EDITS = {
     "multi_gpu.on_main(keep)(": script(
         ahead="from safetensors.torch import save_file as keep", after="keep({}, 'a')"
     ),
+    "if multi_gpu.from_main(is_best):": script(
+        then="is_best = loss < 1\nif is_best:\n    torch.save(model, 'best.pt')"
+    ),
+    "if multi_gpu.from_main(waited == 3):": script(
+        ahead="waited = 0", then="if loss > 1:\n    waited += 1\nif waited == 3:\n    break"
+    ),
     "multi_gpu.grad(loss, x)": script(then="torch.autograd.grad(loss, x)"),
     "test = multi_gpu.split(model)(x)": script(after="with torch.no_grad():\n    test = model(x)"),
     "multi_gpu.try_split(model.encode)(x)": script(

@@ -40,7 +40,7 @@ class SampleMixing:
 
 
 def sample_mixings(program: Program, outermost: Summary) -> list[SampleMixing]:
-    """In the forward path of a model that is split on dim 0, and in those of its children."""
+    """Find them on the forward path of a model that is split on dim 0, and its children."""
 
     def find() -> list[SampleMixing]:
         scopes, seen = [TermScope(program, outermost.facts)], {outermost.facts}
@@ -56,7 +56,7 @@ def sample_mixings(program: Program, outermost: Summary) -> list[SampleMixing]:
 
 
 def _pairs(scope: TermScope) -> Iterator[SampleMixing]:
-    """Each sample against every sample."""
+    """Find the operations that set each sample against every sample."""
     names = (*_PRODUCTS, "torch.einsum", "torch.cdist", "torch.cosine_similarity", "operator.sub")
     for event in scope.facts.of(*names, "torch.nn.CosineSimilarity.forward"):
         operands = event.arguments.positional
@@ -99,7 +99,7 @@ def _adds_a_dim(node: ast.expr) -> bool:
 
 
 def _is_a_matrix(term: Term) -> bool:
-    """In a product of more dims, the leading ones are not paired."""
+    """Whether a term has two dims. In a product of more, the leading ones are not paired."""
     if term.rank is not None:
         return term.rank == 2
     while term.function in KEEP_THE_DIMS and term.operands:
@@ -110,7 +110,7 @@ def _is_a_matrix(term: Term) -> bool:
 
 
 def _fed_back(scope: TermScope) -> Iterator[SampleMixing]:
-    """A statistic of the batch, or the batch in another order, that meets the batch again."""
+    """Find a statistic of the batch, or the batch reordered, that meets the batch again."""
     if not scope.facts.has(*(f"torch.{name}" for name in (*_STATISTICS, *_SHUFFLES, "randperm"))):
         return
     joins = scope.facts.of(*OPERATORS.values(), "torch.cat", "torch.sub", "torch.div", "torch.lerp")
@@ -141,7 +141,7 @@ def _fed_back(scope: TermScope) -> Iterator[SampleMixing]:
 
 
 def _is_only_tracked(site: Site) -> bool:
-    """Work without gradients keeps running averages and the like, which DPF303 is about."""
+    """Whether work is without gradients, as running averages are. DPF303 covers those."""
     return any(
         is_without_gradients(syntax.mention_of(at.file.source, at.node))
         for at in (site, *site.callers())

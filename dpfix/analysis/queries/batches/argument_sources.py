@@ -3,6 +3,7 @@
 import ast
 
 from dpfix.analysis.domain.values import Site
+from dpfix.analysis.graph.variables import Edge, Link, latest_edge
 from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.project import syntax
 
@@ -10,7 +11,7 @@ _CONVERSIONS = torch_api.CASTS | {"to", "cuda", "cpu", "numpy", "tolist"}
 
 
 def unconverted(node: ast.expr) -> ast.expr:
-    """`x` for `x.float().to(device)`."""
+    """Return `x` for `x.float().to(device)`."""
     while isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
         if node.func.attr not in _CONVERSIONS:
             break
@@ -19,30 +20,32 @@ def unconverted(node: ast.expr) -> ast.expr:
 
 
 def variable_mentions(site: Site, name: str) -> list[syntax.Mention]:
-    """Those in the site's own function, or at the top level."""
+    """Find a variable's mentions in the site's own function, or at the top level."""
     scope = site.function.node if site.function else None
     found = site.file.mentions(name, scope)
     return [m for m in found if isinstance(m.node, ast.Name) and m.function is scope]
 
 
-def binding(site: Site, node: ast.expr) -> ast.AST | None:
-    """The latest assignment or loop that does more to a variable than convert it."""
-    node = unconverted(node)
-    for store in reversed(variable_mentions(site, node.id) if isinstance(node, ast.Name) else []):
-        if store.is_store and store.node.lineno < node.lineno:
-            statement = store.statement
-            values = getattr(statement, "value", None)
-            converted = (unconverted(v) for v in getattr(values, "elts", [values]) if v)
-            if not any(syntax.same_code(value, node) for value in converted):
-                return statement
-    return None
+def binding(site: Site, node: ast.expr) -> ast.stmt | None:
+    """Return the latest assignment or loop that does more to a variable than convert it."""
+    edge = _making_edge(site, node)
+    return edge.statement if edge else None
 
 
 def source_of(site: Site, node: ast.expr) -> ast.expr:
-    """The expression that a variable was given, or else the node itself."""
-    statement = binding(site, node)
-    is_plain = isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Name)
-    return statement.value if isinstance(statement, ast.Assign) and is_plain else node
+    """Return the expression that a variable was given, or else the node itself."""
+    edge = _making_edge(site, node)
+    made = edge.source.node if edge and edge.link is Link.SAME else node
+    return made if isinstance(made, ast.expr) else node
+
+
+def _making_edge(site: Site, node: ast.expr) -> Edge | None:
+    variable = unconverted(node)
+    edge = latest_edge(site.at(variable))
+    if edge and isinstance(value := edge.source.node, ast.expr):
+        if syntax.same_code(unconverted(value), variable):
+            return _making_edge(site, value)
+    return edge
 
 
 def come_together(site: Site, first: ast.expr, second: ast.expr) -> bool:
@@ -62,7 +65,7 @@ def _whole(site: Site, node: ast.expr) -> ast.AST | str | None:
 
 
 def measures_samples(site: Site, node: ast.expr, batch: ast.expr) -> bool:
-    """`[len(row) for row in rows]`, where the batch is made of the same `rows`."""
+    """Whether it is `[len(row) for row in rows]`, with the batch made of those `rows`."""
     source = source_of(site, node)
     if not isinstance(source, ast.ListComp) or syntax.size_query(source.elt)[1] != 0:
         return False

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 from dpfix.analysis.domain.events import Event, Happening
 from dpfix.analysis.domain.values import Module, Site
+from dpfix.analysis.graph.aliases import alias_uses
+from dpfix.analysis.graph.calls import parameter_for
 from dpfix.analysis.libraries.registry import signature_of
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
-from dpfix.analysis.project.scopes import File, Function
+from dpfix.analysis.project.scopes import File
 from dpfix.analysis.queries.batches.argument_sources import unconverted
-from dpfix.analysis.queries.modules.container_uses import followed
 from dpfix.analysis.runs.starts import Summary
 
 _MAX_HOPS = 4
@@ -63,7 +64,7 @@ class Use:
 
 
 def parameter_uses(path: Summary, name: str) -> list[Use]:
-    """Those in forward's own code."""
+    """Find a parameter's uses in forward's own code."""
     mentions = path.entry.file.mentions(name, path.entry.node)
     return [Use(path, path.entry.file, m) for m in mentions if isinstance(m.node, ast.Name)]
 
@@ -80,7 +81,7 @@ def part_uses(program: Program, uses: list[Use], key: object) -> list[Use]:
 
 
 def _follow_all(program: Program, uses: list[Use], hops: int) -> Iterator[Use]:
-    """A name means something else once it has been assigned. That store is the last use."""
+    """Follow a name's uses up to the store that gives it another meaning."""
     store = next((use for use in uses if _is_replaced(use.mention)), None)
     for use in uses:
         if store is None or use.mention.node.lineno <= (store.mention.statement.end_lineno or 0):
@@ -88,7 +89,7 @@ def _follow_all(program: Program, uses: list[Use], hops: int) -> Iterator[Use]:
 
 
 def _is_replaced(name: syntax.Mention) -> bool:
-    """After `x = x.to(device)` it is still the argument."""
+    """Whether a use gives a name another meaning, unlike `x = x.to(device)`."""
     value = getattr(name.parent, "value", None)
     return name.is_store and not (value and syntax.same_code(unconverted(value), name.node))
 
@@ -102,44 +103,21 @@ def _handed_on(program: Program, use: Use) -> list[Use] | None:
     children = use.events_at(use.call, Happening.MODULE_CALL) if use.call else []
     classes = dict.fromkeys(e.receiver.cls for e in children if type(e.receiver) is Module)
     if not classes:
-        found = followed(program, use.file, use.mention)
+        found = alias_uses(program, use.file, use.mention)
         return None if found is None else [Use(use.path, file, mention) for file, mention in found]
     uses = []
     for cls in classes:
         path = program.forward(cls) if cls else None
-        name = path and _parameter_for(path.entry, use)
+        name = path and use.call and parameter_for(use.call, path.entry, use.mention.node)
         if not (path and name):
             return None
         uses += parameter_uses(path, name)
     return uses
 
 
-def _parameter_for(forward: Function, use: Use) -> str | None:
-    assert use.call
-    for parameter in forward.parameters[1:]:
-        if passed_for(use.call, forward, parameter.arg) is use.mention.node:
-            return parameter.arg
-    return None
-
-
 def library_takes_none(file: File, call: ast.Call, argument: ast.expr) -> bool:
-    """True for `bias` in `F.linear(x, weight, bias)`."""
+    """Whether torch accepts None for an argument, as for `bias` in `F.linear`."""
     signature = signature_of(file.dotted(call.func))
     given = dict(zip(signature.positional, call.args, strict=False))
     given.update((keyword.arg, keyword.value) for keyword in call.keywords if keyword.arg)
     return any(signature.marks.get(name) == "?" for name in given if given[name] is argument)
-
-
-def passed_for(call: ast.AST, function: Function, name: str) -> ast.expr | None:
-    """What a call gives a parameter, or the `*` that may hold it. A literal None is nothing."""
-    if not isinstance(call, ast.Call):
-        return None
-    names = [parameter.arg for parameter in function.positional[function.is_method :]]
-    given = syntax.keyword(call, name)
-    for position, node in enumerate(call.args if name in names else ()):
-        if given is None and (isinstance(node, ast.Starred) or position == names.index(name)):
-            given = node
-    if given:
-        return None if syntax.literal(given) is None else given
-    spread = next((keyword.value for keyword in call.keywords if keyword.arg is None), None)
-    return spread and syntax.untouchable(spread)

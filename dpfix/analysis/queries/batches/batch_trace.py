@@ -66,7 +66,10 @@ class Trace:
 
 
 def trace_batch(program: Program, summary: Summary, dims: Mapping[str, int | None]) -> Trace:
-    """`dims` has the batch's dim in the arguments where that is not 0. None is no batch."""
+    """Run a forward with the batch in the given dims.
+
+    `dims` names the arguments in which that is not 0. None is no batch.
+    """
 
     def run() -> Trace:
         root, forward = program.blueprint(summary.cls).module, summary.entry
@@ -147,7 +150,7 @@ def _axis_of_result(facts: Facts, call: Event) -> Axis | None:
 
 
 def _presumed_axis(facts: Facts, call: Event, source: Tensor) -> Axis | None:
-    """Images, and what a backbone that cannot be read makes of them, have their batch first."""
+    """Take dim 0 for the batch in images, and in what an unread backbone makes of them."""
     subject = source.subject
     is_from_backbone = subject in source.roots and source.place is Place.MODEL
     if not ("pool2d" in call.name.lower() or (is_bare_squeeze(call) and is_from_backbone)):

@@ -21,8 +21,8 @@ from dpfix.analysis.domain.values import (
     Tensor,
     Value,
 )
+from dpfix.analysis.graph.calls import named_arguments
 from dpfix.analysis.program import Program
-from dpfix.analysis.queries.wrappers.wrapping import named_arguments
 
 MAX_STEPS = 100
 """How far back a question follows one chain of steps."""
@@ -74,7 +74,7 @@ class TermScope:
         return self._callees[call]
 
     def call_that_gave(self, value: Value) -> Event | None:
-        """Layers, moves and factories leave an event, but do not mark their result."""
+        """Find the event of the layer, move or factory that gave a value. They do not mark it."""
 
         def index() -> dict[Value, Event]:
             found: dict[Value, Event] = {}
@@ -195,7 +195,7 @@ class Term:
 
 
 def _is_stored(node: ast.expr | None, tensor: Tensor) -> bool:
-    """A weight or an attribute, unlike the result of a module that cannot be read."""
+    """Whether a tensor is a weight or an attribute, and no result of an unread module."""
     if tensor.subject or tensor.axis or tensor.place is Place.INPUT:
         return False
     return tensor.rank is not None or bool(tensor.tag) or isinstance(node, ast.Attribute)

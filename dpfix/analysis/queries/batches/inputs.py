@@ -25,14 +25,15 @@ from dpfix.analysis.domain.values import (
     options,
     tensors_in,
 )
+from dpfix.analysis.graph.calls import named_arguments, passed_for
 from dpfix.analysis.libraries.data.mappings import UserMapping
 from dpfix.analysis.libraries.modules.rnn import PACK
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.batches import argument_sources, batch_objects, samples
-from dpfix.analysis.queries.batches.argument_uses import Use, argument_uses, part_uses, passed_for
+from dpfix.analysis.queries.batches.argument_uses import Use, argument_uses, part_uses
 from dpfix.analysis.queries.batches.layouts import argument_layouts, has_time_major_input
-from dpfix.analysis.queries.wrappers.wrapping import batch_rows, named_arguments, split_dim
+from dpfix.analysis.queries.wrappers.wrapping import batch_rows, split_dim
 from dpfix.analysis.runs.starts import Summary
 
 _REPEATS = ("repeat", "expand", "tile")
@@ -110,7 +111,7 @@ class Input:
 
     @property
     def is_split_along_time(self) -> bool:
-        """Until that is mended, dim 0 of the call's tensors says nothing about the batch."""
+        """Whether the wrapper splits time steps, so that dim 0 says nothing of the batch."""
         return self.dim == 0 and has_time_major_input(argument_layouts(self.program, self.path))
 
     @property
@@ -124,7 +125,7 @@ class Input:
 
     @property
     def is_per_sample(self) -> bool:
-        """False for what may be class names or sizes, which every replica needs in full."""
+        """Whether it has an entry for each sample, unlike class names or sizes."""
         is_the_batch = len(self.call.arguments.all()) == 1 and bool(self.subject.iterated)
         return (
             is_the_batch
@@ -189,7 +190,7 @@ def _fault(given: Input, value: Value) -> Fault | None:
 
 
 def _comes_with_indices(given: Input) -> bool:
-    """Indices in a tensor are split, so each replica can pick its own entries."""
+    """Whether a tensor of indices comes with it, by which each replica picks its own."""
     forward = given.path.entry
     names = samples.picked_by(given.uses)
     optional = names & forward.defaults.keys()
@@ -197,13 +198,13 @@ def _comes_with_indices(given: Input) -> bool:
 
 
 def _holds_the_batch(given: Input) -> bool:
-    """Beside a tensor that is split, a mapping of unknown content may hold only options."""
+    """Whether a mapping holds the batch. Beside a tensor, it may hold only options."""
     names = {getattr(value, "class_name", "UserDict") for value in given.given}
     return "UserDict" not in names or not given.tensors_beside
 
 
 def tensor_fields(given: Input) -> list[str]:
-    """What the object holds decides where that is known, and otherwise the parameter's name."""
+    """Return the fields that hold tensors, going by the object, or else by its name."""
     objects = (value for value in given.given if type(value) is Object)
     held = {name: type(field.value) for o in objects for name, field in o.attributes.items()}
     is_settings = hints.looks_like_settings(given.name)
@@ -263,7 +264,7 @@ def _has_no_batch_dim(given: Input, value: Tensor) -> bool:
 
 
 def _is_regrouped(given: Input, *rows: int) -> bool:
-    """`negatives.view(anchors.size(0), -1, width)` shows several rows for each sample."""
+    """Whether a view such as `view(anchors.size(0), -1, n)` shows several rows for a sample."""
     if max(rows) % (min(rows) or 1):
         return False
     for call in given.path.facts.of("torch.view", "torch.reshape"):
@@ -283,7 +284,7 @@ def _outlasts_the_batch(given: Input) -> bool:
 
 
 def is_shared_matrix(given: Input) -> bool:
-    """Forward multiplies by it, and it stays the same from batch to batch."""
+    """Whether forward multiplies by it, and it stays the same from batch to batch."""
     site, ranks = given.site, {getattr(value, "rank", None) for value in given.given}
     if not ranks <= {None, 2} or not samples.shared_matrix_use(given.uses, is_matrix=ranks == {2}):
         return False
@@ -303,7 +304,7 @@ def _is_lengths(given: Input) -> bool:
 
 
 def _is_a_batch_of_samples(subject: Subject) -> bool:
-    """Forward adds a batch dim to each member, or joins the results along dim 0."""
+    """Whether forward adds a batch dim to each member, or joins results along dim 0."""
     function = subject.iterated.function if subject.iterated else None
     if function is None:
         return False
@@ -315,7 +316,7 @@ def _is_a_batch_of_samples(subject: Subject) -> bool:
 
 
 def _merges_a_stack(node: ast.AST) -> bool:
-    """`torch.stack(outputs).mean(0)` or `torch.sum(torch.stack(outputs), dim=0)`."""
+    """Whether a node is like `torch.stack(outputs).mean(0)`."""
     if not (isinstance(node, ast.Call) and syntax.last_name(node.func) in ("mean", "sum", "max")):
         return False
     operands = [getattr(node.func, "value", node.func), *node.args, syntax.keyword(node, "dim")]

@@ -22,12 +22,12 @@ from dpfix.analysis.domain.values import (
     options,
     tensors_in,
 )
+from dpfix.analysis.graph.calls import named_arguments
 from dpfix.analysis.libraries.modules.rnn import PACK, RECURRENT_CALLS
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.batches.batch_trace import FOLDED, Trace, trace_batch
 from dpfix.analysis.queries.modules.forward_calls import forward_calls
-from dpfix.analysis.queries.wrappers.wrapping import named_arguments
 from dpfix.analysis.runs.starts import Summary
 
 _FLATTEN = ("view", "reshape", "flatten")
@@ -44,7 +44,7 @@ class Layout:
 
 
 def argument_layouts(program: Program, summary: Summary) -> dict[str, Layout]:
-    """For the arguments that may hold tensors."""
+    """Return the layout of each argument that may hold tensors."""
 
     def find() -> dict[str, Layout]:
         facts = trace_batch(program, summary, {}).facts
@@ -70,7 +70,7 @@ def argument_layouts(program: Program, summary: Summary) -> dict[str, Layout]:
 
 
 def _takes_first_step(summary: Summary, name: str) -> bool:
-    """`target[0]` or `target.data[0, :]`. Forward has no use for the first sample alone."""
+    """Whether forward takes `target[0]`, which is of use only as the first time step."""
     uses = summary.entry.mentions(name)
     for use in (u.outward() if syntax.last_name(u.parent) == "data" else u for u in uses):
         if isinstance(use.parent, ast.Subscript) and use.parent.value is use.node:
@@ -130,7 +130,7 @@ def trace_of(program: Program, summary: Summary) -> Trace:
 
 
 def result_layout(value: Value) -> Layout | None:
-    """That of something in a trace's result, or None if it holds no tensor."""
+    """Return the layout of something in a trace's result, or None if it holds no tensor."""
     held = [leaf for leaf in leaves(value) if type(leaf) is not Plain]
     if not held:
         return None
@@ -186,7 +186,7 @@ def _states(facts: Facts) -> Iterator[tuple[Subject, Layout]]:
 
 
 def _as_passed(program: Program, summary: Summary, facts: Facts, subject: Subject) -> Layout | None:
-    """For an argument that no sequence layer takes. None if it is no tensor."""
+    """Infer from its callers the layout of an argument that no sequence layer takes."""
     calls = forward_calls(program, summary.cls).calls
     given = [v for call in calls for v in values_passed(call, summary, subject.name)]
     tensors = [tensor for value in given for tensor in tensors_in(value)]

@@ -83,7 +83,7 @@ class Output:
 
     @property
     def is_always_a_tensor(self) -> bool:
-        """Forward may give None or a number for its loss, as when it gets no labels."""
+        """Whether forward never gives None or a number here, as it may without labels."""
         term = self.share
         while term.function == EITHER and not getattr(term.value, "otherwise", ""):
             term = term.operands[0]
@@ -182,7 +182,7 @@ class PerGpu:
         return found
 
     def is_weighted(self, reduction: PerGpuUse) -> bool:
-        """`(loss * counts).sum()` or `(loss / len(gpus)).sum()` may well be right."""
+        """Whether the GPUs' values are scaled first, as in `(loss * counts).sum()`."""
         queue = self.scope.term(reduction.event.result).operands[:1]
         for term in queue:
             if term.function in ("mul", "div"):
@@ -202,7 +202,7 @@ class PerGpu:
                 yield from ((event.function, other) for other in others)
 
     def _is_for_one_gpu(self, use: PerGpuUse) -> bool:
-        """The other side of a test reduces it, or wraps the model."""
+        """Whether the other side of a test reduces the value, or wraps the model."""
         outputs = {entry.output for entry in use.entries}
         sites = [r.site for r in self.reductions if any(e.output in outputs for e in r.entries)]
         sites += (o.call.receiver.site for o in outputs if type(o.call.receiver) is Wrapper)

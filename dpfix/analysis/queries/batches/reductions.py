@@ -79,7 +79,7 @@ def reduction_of(term: Term) -> Reduction:
 
 
 def _is_a_setting(node: ast.expr | None, operand: Term, step: Term) -> bool:
-    """`-0.5` or `self.args.beta / 2`: a number that none of the call's variables went into."""
+    """Whether no variable of the call went into a number, as in `self.args.beta / 2`."""
     function = step.site.function if step.site else None
     if node is None or function is None or tensors_in(operand.value) or syntax.calls_in(node):
         return False
@@ -94,7 +94,7 @@ def _values_in(term: Term) -> list[TermInput]:
 
 
 def _made_by(term: Term) -> Reduction | None:
-    """None where that depends on the operands."""
+    """Return the reduction that a step makes, or None where that depends on its operands."""
     value, call, function = term.value, term.call, term.function
     if type(value) is Lazy:
         return _CONSTANT
@@ -123,7 +123,7 @@ def _made_by(term: Term) -> Reduction | None:
 
 
 def loss_reduction(options: Event, loss: Term) -> Reduction:
-    """`options` is the call to the loss function, or to its layer's constructor."""
+    """Return how a loss reduces. `options` is its call, or that of its layer's constructor."""
     site = loss.call.site if loss.call else options.site
     how = stored_constant(options["reduction"]) if options.operand("reduction") else "mean"
     if options.operand("reduce") or options.arguments.open_ended:
@@ -147,7 +147,7 @@ def loss_reduction(options: Event, loss: Term) -> Reduction:
 
 
 def _mean_of(source: Term, site: Site) -> Reduction:
-    """`losses[mask].mean()` counts only what the mask selects."""
+    """Tell a plain mean from one over what a mask selects, as `losses[mask].mean()` is."""
     while source.function in KEEP_THE_VALUE | _RESHAPES and source.operands:
         source = source.operands[0]
     if source.function in ("index", "masked_select") and len(source.operands) == 2:
@@ -164,7 +164,7 @@ def _is_a_mask(term: Term) -> bool:
 
 
 def _is_about_the_batch(term: Term) -> bool:
-    """A sum of things that have been divided by the batch's size, or the like, does not add up."""
+    """Whether a step uses the batch's size or statistics, so that sums do not add up."""
     if term.function == "div":
         divisor = term.operands[-1]
         return divisor.rank == 0 or (
@@ -228,7 +228,7 @@ def _divided(term: Term, total: Reduction, divisor: Reduction) -> Reduction:
 
 
 def _is_from_the_script(count: Term) -> bool:
-    """`ntokens` or `batch.ntokens`. The split cannot cut a number, so each replica has it all."""
+    """Whether a count is passed in, as `ntokens` is, so that each replica has it all."""
     while count.function in KEEP_THE_VALUE and count.operands:
         count = count.operands[0]
     if count.function or not count.scope.is_outermost:
@@ -242,7 +242,7 @@ def _is_from_the_script(count: Term) -> bool:
 
 
 def _summed_in(count: Term) -> Term | None:
-    """`mask` in `mask.sum().clamp(min=1)` and in `mask.sum() + 1e-8`."""
+    """Return `mask` for `mask.sum().clamp(min=1)` and for `mask.sum() + 1e-8`."""
     while count.function in KEEP_THE_VALUE | {"clamp", "clamp_min", "add", "python max", EITHER}:
         varying = [t for t in count.operands if t.function]
         if len(varying) != 1:
@@ -285,7 +285,7 @@ def _counted(term: Term) -> Counted | None:
 
 
 def _then(counted: Counted | None, suffix: str) -> Counted | None:
-    """A subscript goes before a comparison, and nothing else may follow one."""
+    """Append a subscript or a comparison. Nothing but a subscript may follow a comparison."""
     if counted is None:
         return None
     subscripts, test = counted.subscripts, counted.test

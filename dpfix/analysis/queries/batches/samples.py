@@ -26,7 +26,7 @@ def beside_the_batch(uses: list[Use], *, holds_tensors: bool) -> Site | None:
 
 
 def _goes_over_rows(use: Use, call: ast.Call | None, functions: str) -> bool:
-    """`zip(x, ...)` or `range(x.size(0))`, for another argument `x` or a result of it."""
+    """Whether a call is `zip(x, ...)` or `range(x.size(0))`, for another batch `x`."""
     for event in use.events_at(call, *within("builtins", functions)):
         for node, value in event.arguments.positional:
             rows = value.source if type(value) is Plain and value.role == "rows" else value
@@ -96,7 +96,7 @@ def _is_batch_variable(use: Use, name: ast.Name) -> bool:
 
 
 def picked_by(uses: list[Use]) -> set[str]:
-    """The parameter `indices`, for `[captions[i] for i in indices]`."""
+    """Return the parameter `indices`, for `[captions[i] for i in indices]`."""
     for use in uses:
         function = use.site.function
         if use.index is None or function is None:
@@ -115,13 +115,13 @@ def picked_by(uses: list[Use]) -> set[str]:
 
 
 def takes_one_copy(uses: list[Use]) -> bool:
-    """`mask[0]` or `mask[:, 0]`, from a tensor that the caller has repeated."""
+    """Whether forward takes `mask[0]` or `mask[:, 0]` of a tensor that was repeated."""
     parts = (part for use in uses if use.index for part in getattr(use.index, "elts", [use.index]))
     return any(syntax.literal(part) == 0 for part in parts)
 
 
 def used_as_offsets(uses: list[Use]) -> Site | None:
-    """`rows[scope[i][0]:scope[i][1]]` or `rows[start:end]`, on the dim that is split."""
+    """Find where the argument bounds a slice of the batch, as in `rows[start:end]`."""
     for use in uses:
         for loop, scope in _loops_around(use.mention):
             entries = {syntax.last_name(use.mention.node)} if use.index else set()
@@ -137,7 +137,7 @@ def used_as_offsets(uses: list[Use]) -> Site | None:
 
 
 def stacked_into_a_batch(use: Use) -> bool:
-    """`self.conv(torch.stack(images))`. A convolution has no room for a second batch dim."""
+    """Whether it is stacked for a convolution, which has no room for a second batch dim."""
     for stack in use.events_at(use.call, "torch.stack"):
         convolutions = use.path.facts.of("torch.nn.Conv1d.forward", "torch.nn.Conv2d.forward")
         if stack.constant("dim", 0) == 0 and any(c["input"] is stack.result for c in convolutions):
@@ -167,6 +167,6 @@ def _einsum_rank(use: Use) -> int | None:
 
 
 def is_converted(uses: list[Use]) -> bool:
-    """`torch.tensor(lengths)` or `torch.from_numpy(lengths)`."""
+    """Whether forward makes a tensor of it, as `torch.tensor(lengths)` does."""
     makers = {"tensor", "as_tensor", "from_numpy", *torch_api.LEGACY_TYPES}
     return any(use.passed_to in makers for use in uses)

@@ -24,7 +24,7 @@ _PERCENT_FIELD = re.compile(r"%[-+ #\d.]*([a-zA-Z%])")
 
 
 def needs_for_a_number(facts: Facts) -> Iterator[tuple[Event, Operand, str]]:
-    """Each with the operand, and what to call it in a message."""
+    """Yield each such place, with the operand and what to call it in a message."""
     for event in facts.of(BACKWARD):
         if isinstance(event.node.func, ast.Attribute) and _has_no_gradient(event.node, 0):
             yield event, (event.node.func.value, event.receiver), "`backward`"

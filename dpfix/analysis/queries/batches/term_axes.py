@@ -7,6 +7,7 @@ enough to ask about every wrapped model.
 import ast
 
 from dpfix.analysis.domain.values import Plain, Site, Tensor, constant_of, leaves
+from dpfix.analysis.graph.variables import latest_edge
 from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.libraries.tensors.sizes import sizes_in
 from dpfix.analysis.project import syntax
@@ -45,7 +46,7 @@ def batch_dim(
 
 
 def _from_operands(term: Term, steps: int) -> int | None:
-    """Where the interpreter has lost the axis, as it does after a layer that it does not know."""
+    """Work out the batch's dim from a step's operands, where the interpreter has lost it."""
     function, call = term.function, term.call
     if not term.inputs:
         return None
@@ -101,17 +102,13 @@ def _is_varied(term: Term) -> bool:
 
 
 def _was_given_the_batch(term: Term, node: ast.expr | None, site: Site) -> bool:
-    """For `h = self.backbone(x)`, which cannot be read and is taken to keep the batch first."""
+    """Whether it is an unread layer's result for an input, and so has the batch first."""
     value = term.value
     if type(value) is not Tensor or term.function or term.argument or site.function is None:
         return False
     if isinstance(node, ast.Name):
-        stores = [
-            use.parent
-            for use in site.function.mentions(node.id)
-            if use.is_store and use.statement.lineno < site.node.lineno
-        ]
-        node = getattr(stores[-1], "value", None) if stores else None
+        edge = latest_edge(site.at(node))
+        node = edge.source.node if edge and isinstance(edge.source.node, ast.expr) else None
     while isinstance(node, ast.Attribute | ast.Subscript):  # `self.bert(ids).pooler_output`
         node = node.value
     if not (isinstance(node, ast.Call) and syntax.is_self(getattr(node.func, "value", node))):

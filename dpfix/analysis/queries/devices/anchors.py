@@ -19,12 +19,12 @@ from dpfix.analysis.domain.values import (
     options,
     tensors_in,
 )
+from dpfix.analysis.graph.calls import named_arguments
 from dpfix.analysis.program import Program
 from dpfix.analysis.project.scopes import Function
 from dpfix.analysis.queries.devices.weights import weight_anchor
 from dpfix.analysis.queries.modules.forward_calls import forward_calls
 from dpfix.analysis.queries.modules.uses import is_shared_helper
-from dpfix.analysis.queries.wrappers.wrapping import named_arguments
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,7 +113,10 @@ def device_in_scope(contexts: Sequence[Context]) -> str | None:
 
 
 def _is_taken_from_a_tensor(function: Function, name: str) -> bool:
-    """`x.type()` and `x.get_device()` tell the device too, but `.to` does not take them."""
+    """Whether a local is set once, to a `.device`.
+
+    `.to` takes neither `x.type()` nor `x.get_device()`.
+    """
     stores = [use for use in function.mentions(name) if use.is_store and not use.receiver]
     return (
         len(stores) == 1
@@ -193,7 +196,10 @@ def is_sure_tensor(value: Value | None, site: Site) -> bool:
 
 
 def _is_an_object(subject: Subject, site: Site) -> bool:
-    """Fields that no tensor has outweigh methods that a wrapper class may imitate."""
+    """Whether a value has fields that no tensor has.
+
+    A wrapper class may imitate a tensor's methods.
+    """
     return any(passes_through(site.branch, read.branch) for _, read in subject.fields.values())
 
 

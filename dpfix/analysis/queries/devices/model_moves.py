@@ -15,25 +15,10 @@ from dpfix.analysis.project.scopes import File
 
 _CHAINED = torch_api.RETURNS_MODULE | {"to", "cuda", "cpu", "type"}
 _ONLY_MODULES_HAVE = torch_api.MODULE_ATTRIBUTES - _CHAINED | {"train", "eval", "apply"}
-_ONLY_TENSORS_HAVE = frozenset(
-    [
-        "shape",
-        "size",
-        "view",
-        "reshape",
-        "permute",
-        "transpose",
-        "squeeze",
-        "unsqueeze",
-        "detach",
-        "numpy",
-        "sum",
-        "item",
-        "contiguous",
-        "repeat",
-        "expand",
-    ]
-)
+_ONLY_TENSORS_HAVE = {
+    *("shape", "size", "view", "reshape", "permute", "transpose", "squeeze", "unsqueeze"),
+    *("detach", "numpy", "sum", "item", "contiguous", "repeat", "expand"),
+}
 _HALF_TYPES = ("half", "bfloat16", "float16")
 
 
@@ -100,12 +85,12 @@ def _may_be_on_a_model(program: Program, file: File, method: syntax.Mention) -> 
 
 
 def _is_a_result(file: File, method: syntax.Mention, root: ast.expr) -> bool:
-    """`model(x)`, unlike `build_model()`."""
+    """Whether a receiver is a model's result, as `model(x)` is and `build_model()` is not."""
     return isinstance(root, ast.Call) and _is_used_as_a_model(file, method, root.func, calls=False)
 
 
 def _is_on_a_model(program: Program, file: File, method: syntax.Mention) -> bool | None:
-    """None where nothing shows what the receiver is."""
+    """Whether a method is called on a model. None where nothing shows it."""
     if (
         method.receiver is None
         or method.is_store
@@ -148,7 +133,7 @@ def _is_on_a_model(program: Program, file: File, method: syntax.Mention) -> bool
 
 
 def _is_a_tensor(file: File, near: syntax.Mention, root: ast.expr, stored: list[ast.expr]) -> bool:
-    """Most receivers show it at a glance, which spares a run."""
+    """Whether the syntax shows that a receiver is a tensor, which spares a run."""
     if isinstance(root, ast.BinOp | ast.Compare | ast.UnaryOp):
         return True
     if isinstance(root, ast.Call):

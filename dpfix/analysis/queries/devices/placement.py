@@ -71,7 +71,7 @@ def _spans_devices(program: Program, summary: Summary) -> bool:
 
 
 def _may_be_remote(program: Program, summary: Summary) -> bool:
-    """Under RPC, modules move tensors to and from the CPU on purpose."""
+    """Whether a module is for RPC, which moves tensors to and from the CPU on purpose."""
     file, facts = summary.cls.file, summary.facts
     if not program.remember(("remote", file), partial(_uses_rpc, file)):
         return False
@@ -187,7 +187,10 @@ def _gives_cpu_weights(program: Program, facts: Facts, load: Event) -> bool:
 
 
 def _may_be_moved(program: Program, facts: Facts, wrapper: Wrapper, load: Event) -> bool:
-    """A loaded value keeps no record of its moves, so the names that hold it are searched."""
+    """Whether code may move a loaded model, going by the names that hold it.
+
+    A loaded value keeps no record of its moves.
+    """
     names: set[str] = set()
     for site in (load.site, wrapper.site, *load.site.callers(), *wrapper.site.callers()):
         parents = syntax.parents_of(site.file.source, site.node)
@@ -201,7 +204,7 @@ def _may_be_moved(program: Program, facts: Facts, wrapper: Wrapper, load: Event)
 
 
 def _variable_of(node: ast.expr | None) -> str:
-    """`model` in `model.module.eval()`."""
+    """Return `model` for `model.module.eval()`."""
     while True:
         if isinstance(node, ast.Call) and syntax.last_name(node.func) in RETURNS_MODULE:
             node = getattr(node.func, "value", None)

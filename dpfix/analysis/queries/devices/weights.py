@@ -145,7 +145,7 @@ def _swaps(program: Program, file: File) -> list[set[str]]:
 
 
 def _picked_layers(file: File, swap: syntax.Mention) -> set[str]:
-    """`BatchNorm2d` under `if isinstance(child, nn.BatchNorm2d):`. Empty if any may be picked."""
+    """Return the layer classes that an `isinstance` around a swap picks. Empty for any."""
     for branch, inner in pairwise(swap.parents):
         if isinstance(branch, ast.If) and inner in branch.body:
             for test, holds in simple_tests(((branch.test, True),)):

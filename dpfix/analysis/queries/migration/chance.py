@@ -1,10 +1,11 @@
 """Values and decisions that may differ from rank to rank: entropy, the clock, and rounding."""
 
 import ast
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from dpfix.analysis.domain.values import Site
+from dpfix.analysis.graph.value_graph import history, operands
+from dpfix.analysis.graph.variables import edges_of, scope_of
 from dpfix.analysis.libraries.registry import within
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.migration.code import Code
@@ -63,10 +64,10 @@ def _has_entropy(site: Site, call: ast.Call) -> bool:
 
 
 def _reads_a_queue(code: Code, site: Site, call: ast.Call) -> bool:
-    """Workers fill one in any order."""
+    """Whether a call takes from a queue, which workers fill in any order."""
     if not (isinstance(call.func, ast.Attribute) and call.func.attr == "get") or call.args:
         return False
-    made = [s for s in code.definitions(site.at(call.func.value)) if isinstance(s.node, ast.Call)]
+    made = [s for s in code.stored_in(site.at(call.func.value)) if isinstance(s.node, ast.Call)]
     names = (s.file.dotted(s.node.func) for s in made if isinstance(s.node, ast.Call))
     return any(name.endswith("multiprocessing.Queue") for name in names)
 
@@ -81,7 +82,7 @@ def decisions(code: Code, model_calls: list[Site], meetings: list[Site]) -> Iter
     `meetings` are the places at which ranks wait for each other.
     """
     timers = (s for s, call in code.calls() if s.file.dotted(call.func) in _TIMERS | _DATES)
-    timed, computed = _Dependents(code, timers), _Dependents(code, model_calls)
+    timed, computed = _Dependence(code, timers), _Dependence(code, model_calls)
     meeting = code.leading_to(site.function for site in meetings)
     nodes = {site.node for site in meetings}
 
@@ -101,18 +102,33 @@ def decisions(code: Code, model_calls: list[Site], meetings: list[Site]) -> Iter
         node = site.node
         if not isinstance(node, ast.If | ast.While) or code.runs_in_forward(site):
             continue
-        ordered = (c for c in ast.walk(node.test) if isinstance(c, ast.Compare))
-        compared = [c for c in ordered if isinstance(c.ops[0], _ORDERINGS)]
-        is_timed = timed.reach(site, node.test)
-        if is_timed or any(computed.reach(site, comparison) for comparison in compared):
+        is_timed = timed.holds_for(site.at(node.test))
+        if is_timed or any(map(computed.holds_for, _orderings_behind(code, site.at(node.test)))):
             inner = list(syntax.statements(node))
             parts = meets(site, node) or any(leaves(site, statement) for statement in inner)
             if parts or _keeps_the_best(node, inner) or (is_timed and _sets_a_flag(inner)):
                 yield site.at(node.test)
 
 
+def _orderings_behind(code: Code, test: Site) -> Iterator[Site]:
+    """Find each `<` or the like in a test, or behind a flag or a counter that it reads."""
+
+    def inputs(step: Site) -> Iterator[Site]:
+        if isinstance(step.node, ast.BoolOp | ast.UnaryOp | ast.Compare | ast.Call):
+            yield from operands(step)
+        for value in code.stored_in(step):
+            if isinstance(value.node, ast.Constant):
+                choices = (p for p in code.around(value.node) if isinstance(p, ast.If))
+                yield from (value.at(choice.test) for choice in choices)
+            elif not isinstance(value.node, ast.Call):
+                yield value
+
+    steps = history(test, inputs)
+    return (s for s in steps if isinstance(getattr(s.node, "ops", [None])[0], _ORDERINGS))
+
+
 def _keeps_the_best(branch: ast.If | ast.While, inner: list[ast.AST]) -> bool:
-    """As an early stopper does, in `if loss < self.best: self.best = loss`."""
+    """Whether a branch is like an early stopper's `if loss < self.best: self.best = loss`."""
     stored = (target for statement in inner for target in syntax.stores(statement))
     kept = {target.attr for target in stored if isinstance(target, ast.Attribute)}
     return not kept.isdisjoint(syntax.identifiers(branch.test))
@@ -122,64 +138,40 @@ def _sets_a_flag(inner: list[ast.AST]) -> bool:
     return any(type(syntax.literal(getattr(s, "value", None))) is bool for s in inner)
 
 
-class _Dependents:
-    """The variables, attributes and functions whose values may follow from some calls."""
+class _Dependence:
+    """Tells which expressions may be computed from the results of some calls."""
 
-    def __init__(self, code: Code, sources: Iterable[Site]) -> None:
-        self._code, self._sources = code, {site.node for site in sources}
-        self._found: set[object] = set()
-        users = defaultdict(list)
-        for site in code.sites if self._sources else ():
-            for at, value, key in self._flows(site):
-                for read in self._reads(at, value):
-                    users[read].append(key)
-        queue: list[object] = [*self._sources]
-        for read in queue:
-            if read not in self._found:
-                self._found.add(read)
-                queue += users[read]
+    def __init__(self, code: Code, calls: Iterable[Site]) -> None:
+        self._code, self._calls = code, {site.node for site in calls}
+        self._independent: set[ast.AST] = set()
 
-    def reach(self, site: Site, node: ast.AST) -> bool:
-        return not self._found.isdisjoint(self._reads(site, node))
+    def holds_for(self, site: Site) -> bool:
+        passed = []
+        for step in history(site, self._inputs) if self._calls else ():
+            if step.node in self._calls:
+                return True
+            passed.append(step.node)
+        self._independent.update(passed)
+        return False
 
-    def _reads(self, site: Site, expression: ast.AST) -> Iterator[object]:
-        queue = [expression]
-        for node in queue:
-            if syntax.last_name(getattr(node, "func", node)) not in _SIZES:
-                yield self._key(site, node) or node
-                yield from self._code.callees(site, node) if isinstance(node, ast.Call) else ()
-                queue += ast.iter_child_nodes(node)
+    def _inputs(self, site: Site) -> list[Site]:
+        code, node = self._code, site.node
+        if node in self._independent or code.runs_in_forward(site):
+            return []
+        if syntax.last_name(getattr(node, "func", node)) in _SIZES:
+            return []
+        return [*code.sources(site).all, *operands(site), *self._put_into(site)]
 
-    def _key(self, site: Site, node: ast.AST) -> object:
-        if isinstance(node, ast.Name):
-            is_local = site.function and node.id in site.function.local_names
-            return site.function if is_local else site.file, node.id
-        return node.attr if isinstance(node, ast.Attribute) else None
-
-    def _flows(self, site: Site) -> Iterator[tuple[Site, ast.AST, object]]:
-        node = site.node
-        if self._code.runs_in_forward(site):
+    def _put_into(self, holder: Site) -> Iterator[Site]:
+        """Yield what is appended to a list, or stored under a key."""
+        node, name = holder.node, syntax.last_name(holder.node)
+        if not isinstance(node, ast.Name | ast.Attribute):
             return
-        if isinstance(node, ast.Return) and node.value and site.function:
-            yield site, node.value, site.function
-        elif isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign) and node.value:
-            for target in syntax.stores(node):
-                holder = target.value if isinstance(target, ast.Subscript) else target
-                if key := self._key(site, holder):
-                    yield site, node.value, key
-        elif isinstance(node, ast.Call):
-            yield from self._passed(site, node)
-
-    def _passed(self, site: Site, call: ast.Call) -> Iterator[tuple[Site, ast.AST, object]]:
-        code, func = self._code, call.func
-        if isinstance(func, ast.Attribute) and func.attr in ("append", "extend") and call.args:
-            if key := self._key(site, func.value):
-                yield site, call.args[0], key
-        made = (s for s in code.definitions(site.at(func)) if isinstance(s.node, ast.Call))
-        classes = (c for s in made for c in code.classes_named(s, getattr(s.node, "func", func)))
-        called = (code.program.lineage(cls).method("__call__") for cls in classes)
-        for function in (*code.callees(site, call), *filter(None, called)):
-            names = function.parameter_names[function.is_method :]
-            named = ((keyword.arg, keyword.value) for keyword in call.keywords)
-            for name, value in (*zip(names, call.args, strict=False), *named):
-                yield site, value, (function, name)
+        for site, use in self._code.mentions(name):
+            if isinstance(node, ast.Name):
+                if use.receiver or scope_of(site.function, name) != scope_of(holder.function, name):
+                    continue
+            if isinstance(use.parent, ast.Subscript) and use.outward().is_store:
+                yield from (edge.source for edge in edges_of(site, [use.outward()]))
+            elif syntax.last_name(use.parent) in ("append", "extend") and use.outward().call:
+                yield from operands(site.at(use.outward().outward().node))

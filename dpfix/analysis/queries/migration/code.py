@@ -11,6 +11,8 @@ from functools import cached_property
 from pathlib import Path
 
 from dpfix.analysis.domain.values import Site
+from dpfix.analysis.graph.calls import can_take
+from dpfix.analysis.graph.value_graph import ValueGraph
 from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
@@ -19,9 +21,9 @@ from dpfix.analysis.project.scopes import Class, File, Function
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
-class Code:
+class Code(ValueGraph):
     def __init__(self, program: Program, script: File, is_helper: Callable[[Path], bool]) -> None:
-        self.program = program
+        super().__init__(program)
         self.script = script
         paths = files_of(program, script)
         self.helpers = set(filter(is_helper, paths))
@@ -34,9 +36,10 @@ class Code:
             self._index(file)
         self.sites = list(self._reach())
         """Every statement and expression."""
+        self.reached: dict[ast.AST, Site] = {site.node: site for site in self.sites}
 
     def parents(self, node: ast.AST) -> Iterator[ast.AST]:
-        """Innermost first."""
+        """Yield the nodes around one, innermost first."""
         while node in self._parents:
             node = self._parents[node]
             yield node
@@ -55,7 +58,7 @@ class Code:
         return Site(file, node, file.enclosing(tuple(self.parents(node))[::-1]))
 
     def calls(self, *names: str) -> list[tuple[Site, ast.Call]]:
-        """With no name, all of them."""
+        """Return the calls to functions and methods with these names, or with no name, all."""
         return [c for name in names or list(self._calls) for c in self._calls.get(name, ())]
 
     @cached_property
@@ -78,7 +81,7 @@ class Code:
 
     def callees(self, site: Site, call: ast.Call) -> list[Function]:
         """The project's functions that a call names, constructors aside."""
-        return [f for f in self.functions_named(site, call.func) if _can_take(f, call)]
+        return [f for f in self.functions_named(site, call.func) if can_take(f, call)]
 
     def callers(self, function: Function) -> list[tuple[Site, ast.Call]]:
         if function not in self._callers:
@@ -96,10 +99,25 @@ class Code:
             ]
             chained = [c for c in self.calls("__init__") if self._extends(c[0], function.owner)]
             return [*(self.calls(*heirs) if heirs else ()), *chained]
+        if function.name == "__call__" and function.owner:
+            return [found for found in self.calls() if function in self._called_objects(*found)]
         return [found for found in self.calls(function.name) if function in self.callees(*found)]
 
+    def _called_objects(self, site: Site, call: ast.Call) -> Iterator[Function | None]:
+        """Yield the `__call__` of each class that the callee was just made from."""
+        func = call.func
+        for value in self.stored_in(site.at(func)):
+            if isinstance(value.node, ast.Call):
+                classes = self.classes_named(value, value.node.func)
+                yield from (self.program.lineage(cls).method("__call__") for cls in classes)
+
+    def stored_in(self, site: Site) -> list[Site]:
+        """Return what the program may assign to a name or an attribute, or pass for it."""
+        is_a_holder = isinstance(site.node, ast.Name | ast.Attribute)
+        return self.sources(site).all if is_a_holder else []
+
     def is_for_data(self, site: Site) -> bool:
-        """Code in a dataset or a sampler, which runs in a loader's workers."""
+        """Whether a site is in a dataset or a sampler, which runs in a loader's workers."""
         owner = _owner(site)
         lineage = self.program.lineage(owner) if owner else None
         if lineage is None or lineage.is_module:
@@ -140,45 +158,13 @@ class Code:
             queue += fresh
         return found
 
-    def definitions(self, site: Site) -> list[Site]:
-        """All that may have been assigned to a name or an attribute, or passed for it."""
-        node, function = site.node, site.function
-        if isinstance(node, ast.Attribute) and not site.file.dotted(node):
-            return [value for store in self._stores[node.attr] for value in self._stored(store)]
-        if not isinstance(node, ast.Name):
-            return []
-        while function and node.id not in function.local_names:
-            function = function.outer
-        stores = [s for s in self._stores[node.id] if isinstance(s.node, ast.Name)]
-        stores = [s for s in stores if s.function is function]
-        stores = [s for s in stores if s.file is site.file] or stores
-        passed = self._passed(function, node.id) if function else ()
-        return [*(value for store in stores for value in self._stored(store)), *passed]
+    def calls_to(self, function: Function, caller: Site | None) -> list[Site]:
+        return [site for site, _ in self.callers(function)]
 
-    def _stored(self, target: Site) -> list[Site]:
-        """What is assigned to a target, or the target itself where no expression stands for it."""
-        parent = self.parent(target.node)
-        if isinstance(parent, ast.Assign | ast.AnnAssign | ast.NamedExpr):
-            return [target.at(parent.value)] if parent.value else []
-        return [target.at(parent.context_expr) if isinstance(parent, ast.withitem) else target]
-
-    def _passed(self, function: Function, name: str) -> Iterator[Site]:
-        names = [parameter.arg for parameter in function.positional][function.is_method :]
-        for site, call in self.callers(function) if name in function.parameter_set else ():
-            position = names.index(name) if name in names else len(call.args)
-            given = syntax.argument(call, position, name)
-            if given and not any(isinstance(a, ast.Starred) for a in call.args[: position + 1]):
-                yield site.at(given)
-            elif default := function.defaults.get(name):
-                yield Site(function.file, default)
-
-    @cached_property
-    def _stores(self) -> dict[str, list[Site]]:
-        found = defaultdict(list)
-        for site in self.sites:
-            if isinstance(getattr(site.node, "ctx", None), ast.Store):
-                found[syntax.last_name(site.node)].append(site)
-        return found
+    def mentions(self, name: str) -> Iterator[tuple[Site, syntax.Mention]]:
+        for file in self.files:
+            uses = (use for use in file.mentions(name) if use.node in self.reached)
+            yield from ((self.reached[use.node], use) for use in uses)
 
     @cached_property
     def _calls_by_function(self) -> dict[Function | None, list[tuple[Site, ast.Call]]]:
@@ -303,14 +289,14 @@ class Code:
 
 
 def files_of(program: Program, script: File) -> set[Path]:
-    """Those that it imports, and that a real run of it has loaded."""
+    """Return the files that a script imports, and that a real run of it has loaded."""
     seen = program.workspace.observed.ranks
     loaded = map(Path, seen.files) if seen.script == str(script.path) else ()
     return {*program.imports.may_be_run_by(script.path), *loaded}
 
 
 def _run_through(named: Function | Class) -> list[Function]:
-    """Python and torch call some methods of any class that is used."""
+    """Return what naming it may run. Python and torch call some methods of any class."""
 
     def is_implicit(method: Function) -> bool:
         return bool(method.owner) and (method.name.startswith("__") or method.name == "forward")
@@ -325,7 +311,7 @@ def is_main(statement: ast.stmt) -> bool:
 
 
 def _is_registered(definition: ast.AST) -> bool:
-    """A decorator may hand it to a registry or a command line. torch's and Python's do not."""
+    """Whether a decorator may hand a definition to a registry or a command line."""
     names = {
         syntax.last_name(getattr(decorator, "func", decorator))
         for decorator in getattr(definition, "decorator_list", ())
@@ -351,11 +337,3 @@ def _owner(site: Site) -> Class | None:
     while function and not function.owner:
         function = function.outer
     return function.owner if function else None
-
-
-def _can_take(function: Function, call: ast.Call) -> bool:
-    if any(isinstance(a, ast.Starred) for a in call.args) or any(not k.arg for k in call.keywords):
-        return True
-    names = [parameter.arg for parameter in function.positional][function.is_method :]
-    missing = set(names[len(call.args) :]) - {k.arg for k in call.keywords} - {*function.defaults}
-    return not missing and (len(call.args) <= len(names) or bool(function.node.args.vararg))

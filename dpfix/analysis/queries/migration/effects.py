@@ -79,7 +79,7 @@ _FIRST_HELPERS_WRAPS = ("on_main", "log_file", "tracker", "main_first")
 
 
 def effects(code: Code, seen: list[Site]) -> Iterator[tuple[Site, Effect]]:
-    """`seen` are the calls in which a real run has written."""
+    """Find each call with an effect. `seen` are those in which a real run has written."""
     written = {site.node for site in seen}
     for site, call in code.calls():
         if code.extends(site, "logging"):  # Only rank 0 may get there.
@@ -150,7 +150,7 @@ def _happens_once(code: Code, site: Site, call: ast.Call, dotted: str, name: str
 
 
 def _is_in_memory(code: Code, target: Site) -> bool:
-    made = (getattr(s.node, "func", None) for s in (target, *code.definitions(target)))
+    made = (getattr(s.node, "func", None) for s in (target, *code.stored_in(target)))
     return any(
         syntax.last_name(func).endswith(("BytesIO", "StringIO", "TemporaryFile")) for func in made
     )
@@ -162,7 +162,7 @@ def _may_write(mode: ast.expr | None) -> bool:
 
 
 def _spells_the_cpu(place: ast.expr | None) -> bool:
-    """As `lambda storage, location: storage` does too."""
+    """Whether a `map_location` is the CPU, as `lambda storage, location: storage` is too."""
     if isinstance(place, ast.Call) and syntax.last_name(place.func) == "device" and place.args:
         place = place.args[0]
     return isinstance(place, ast.Lambda) or syntax.literal(place) == "cpu"

@@ -83,7 +83,7 @@ def visibility_settings(code: Code) -> Iterator[Site]:
 
 
 def _devices_given(code: Code, site: Site, call: ast.Call) -> Iterator[tuple[Site, bool]]:
-    """With whether each is a device for certain. `.to` also takes a dtype or a tensor."""
+    """Find what a call is given as a device, each with whether it is one for certain."""
     dotted, name = site.file.dotted(call.func), syntax.last_name(call.func)
     first = next((site.at(a) for a in call.args[:1] if not isinstance(a, ast.Starred)), None)
     if dotted == "torch.device":
@@ -114,8 +114,9 @@ def _sources(code: Code, site: Site, depth: int) -> list[Site]:
     node = site.node
     if not (depth and isinstance(node, ast.Name | ast.Attribute)) or _is_a_tensors(code, site):
         return [site]
-    assigned = code.definitions(site)
-    if any(isinstance(getattr(value.node, "ctx", None), ast.Store) for value in assigned):
+    sources = code.sources(site)
+    assigned = [value for value in sources.same if value.node in code.reached or not value.function]
+    if len(sources.same) < len(sources.edges):
         return [site]
     if _is_a_setting(node):  # The command line may give it, unless the program makes it a device.
         is_own = (s for s in assigned if not syntax.is_self(_holder(code, s)))
@@ -140,20 +141,20 @@ def _is_a_setting(node: ast.AST) -> bool:
 
 
 def _is_a_tensors(code: Code, site: Site) -> bool:
-    """Or a property of a module, which asks one of its weights."""
+    """Whether it is a tensor's device, or a module's property that asks one of its weights."""
     node = site.node
     if not (isinstance(node, ast.Attribute) and node.attr in ("device", "dtype", "index")):
         return False
     if syntax.is_self(node.value):
         return any(method.is_property for method in code.functions_named(site, node))
-    made = (s for s in code.definitions(site.at(node.value)) if isinstance(s.node, ast.Call))
+    made = (s for s in code.stored_in(site.at(node.value)) if isinstance(s.node, ast.Call))
     is_the_projects = any(code.classes_named(s, getattr(s.node, "func", node)) for s in made)
     is_given = isinstance(call := code.parent(node), ast.Call) and _is_made(site.at(call))
     return not (is_the_projects or is_given or _is_a_setting(node) or site.file.dotted(node))
 
 
 def _may_be_fixed(code: Code, site: Site, depth: int) -> bool:
-    """False for the CPU, the current GPU, and the device of a tensor."""
+    """Whether it may be one certain GPU, unlike the CPU, the current GPU or a tensor's."""
     node, parts = site.node, []
     if isinstance(node, ast.Constant):
         return type(node.value) is int or str(node.value).startswith("cuda:")

@@ -20,11 +20,11 @@ _NO_FORWARD_PASS = ("generate", "get_", "set_", "load", "save", "resize_", "from
 
 
 def model_calls(code: Code, seen: list[Site]) -> list[Site]:
-    """`seen` are those that a real run has made."""
+    """Find the calls to split. `seen` are those that a real run has made."""
     read = [_outermost(code, site) for site in (*_interpreted(code), *seen)]
     names = _names_of_models(code, read)
     named = (site for site, call in code.calls() if _is_on_a_model(code, site, call, names))
-    sites = {site.node: site for site in code.sites}
+    sites = code.reached
     found = {site.node: sites[site.node] for site in (*read, *named) if site.node in sites}
     return [
         site
@@ -42,14 +42,14 @@ def _interpreted(code: Code) -> Iterator[Site]:
 
 
 def _outermost(code: Code, site: Site) -> Site:
-    """`model.encode(x)`, for a call that this method makes to one of the model's layers."""
+    """Return `model.encode(x)` for a call that this method makes to one of its layers."""
     while site.caller and _only_computes(code, site.function):
         site = site.caller
     return site
 
 
 def _only_computes(code: Code, method: Function | None) -> bool:
-    """A model's method that takes a batch, unlike one that runs a loop or a training step."""
+    """Whether a model's method takes a batch, unlike one that runs a loop or a step."""
     if not (method and method.owner and method.is_method and method.name != "__init__"):
         return False
     is_a_models = code.program.lineage(method.owner).is_module
@@ -98,7 +98,7 @@ def _is_on_a_model(code: Code, site: Site, call: ast.Call, names: set[str]) -> b
 
 
 def _calls_a_part(code: Code, method: Function) -> bool:
-    """As `self(x)` and `self.encoder(x)` do, and `self.encode(x)` may."""
+    """Whether a method may call a part of its model, as in `self(x)` or `self.encode(x)`."""
     callees = (call.func for _, call in code.within(method) if call.args or call.keywords)
     others = (c for c in callees if syntax.last_name(c) not in torch_api.METHODS)
     return any(syntax.is_self(node) for callee in others for node in ast.walk(callee))

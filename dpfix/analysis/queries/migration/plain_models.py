@@ -51,7 +51,7 @@ _SURGERY = ("_hook", "add_module", "register_module")
 
 
 def has_only_plain_models(code: Code, model_calls: list[Site]) -> bool:
-    """Each takes one tensor, and is made of torch's layers and functions that keep rows apart."""
+    """Whether each takes one tensor, and uses only operations that keep rows apart."""
     calls = (site.node for site in model_calls if isinstance(site.node, ast.Call))
     if not all(_takes_one_value(call) and not _is_a_method(code, call) for call in calls):
         return False

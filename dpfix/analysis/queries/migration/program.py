@@ -54,7 +54,7 @@ class TrainingProgram:
 def training_program(
     program: Program, script: File, is_helper: Callable[[Path], bool]
 ) -> TrainingProgram | None:
-    """None for a file that trains nothing, or that starts processes of its own already."""
+    """Describe a script's program. None if it trains nothing, or starts its own processes."""
     texts = (script.source.text, *map(program.workspace.text, files_of(program, script)))
     if not any(word in text for text in texts for word in _SIGNS_OF_TRAINING):
         return None
@@ -97,7 +97,7 @@ def _at(code: Code, spots: frozenset[Spot]) -> list[Site]:
 
 
 def _training_out_of_sight(code: Code) -> Iterator[Obstacle]:
-    """A script that makes an optimizer or a trainer does train."""
+    """Find an optimizer or a trainer, which shows that the script does train."""
     for site, call in code.calls():
         dotted, name = site.file.dotted(call.func), syntax.last_name(call.func)
         if dotted and name.endswith(("Trainer", "create_supervised_trainer")):

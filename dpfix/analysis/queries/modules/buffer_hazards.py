@@ -65,7 +65,7 @@ def _project_obstacle(program: Program, file: File) -> str | None:
 
 
 def _walks_attributes(use: syntax.Mention) -> bool:
-    """`self.__dict__.items()` or `vars(model).items()`."""
+    """Whether a use is like `self.__dict__.items()` or `vars(model).items()`."""
     if use.call is None:
         return use.is_own and syntax.last_name(use.parent) == "items"
     owners = (owner.id for owner in use.call.args if isinstance(owner, ast.Name))

@@ -25,7 +25,7 @@ def constructing_scripts(program: Program, cls: Class) -> list[Facts]:
 
 
 def call_without_moving(program: Program, cls: Class) -> Site | None:
-    """A call to an instance whose weights were left on the CPU."""
+    """Find a call to an instance whose weights were left on the CPU."""
     blueprint = program.blueprint(cls)
     if not program.has_state(blueprint.module) or blueprint.facts.has(Happening.MOVE_MODULE):
         return None
@@ -52,7 +52,7 @@ def _makes_weights_on_a_device(constructor: Function) -> bool:
 
 
 def is_never_moved(program: Program, cls: Class) -> bool:
-    """People do not move a loss that has no weights."""
+    """Whether some instance of a class with no weights, such as a loss, is never moved."""
     if program.has_state(program.blueprint(cls).module):
         return False
     for file, mention in program.references(cls.file, cls.name):

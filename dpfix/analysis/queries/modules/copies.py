@@ -8,12 +8,15 @@ from dpfix.analysis.project.scopes import File
 
 
 def pickles_a_model(program: Program, file: File) -> bool:
-    """`torch.save(model, path)`. Such a file lacks any attribute that a fix adds."""
+    """Whether it has `torch.save(model, path)`. Such a file lacks any attribute that a fix adds."""
     return _is_given_a_model(program, file, "torch.save", "obj")
 
 
 def copies_a_model(program: Program, file: File) -> bool:
-    """`copy.deepcopy(model)`. A lambda in the copy still uses the original's layers."""
+    """Whether it has `copy.deepcopy(model)`.
+
+    A lambda in the copy still uses the original's layers.
+    """
     return _is_given_a_model(program, file, "copy.deepcopy", "x")
 
 

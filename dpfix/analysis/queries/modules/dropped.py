@@ -63,7 +63,10 @@ def _is_used_after_the_test(reads: list[Site], write: Write) -> bool:
 
 
 def initialisations(program: Program, summary: Summary) -> Iterator[Site]:
-    """`self.shift.data.copy_(-x.mean(0))`, under a flag that says whether that was done."""
+    """Find weights that forward sets once from its data, under a flag.
+
+    An example is `self.shift.data.copy_(-x.mean(0))`.
+    """
     copies = summary.facts.of("torch.Tensor.copy_")
     attributes = program.attributes(summary.cls) if copies else {}
     for call in copies:
@@ -98,7 +101,11 @@ def stores_on_the_layer(program: Program, hook: Function) -> Iterator[tuple[Site
 def _comes_after_the_call(
     program: Program, hook: Function, store: ast.stmt, file: File, read: syntax.Mention
 ) -> bool:
-    """In the hook ahead of the store, or in code that is no part of a module or of another hook."""
+    """Whether a read needs what an earlier call of the hook has stored.
+
+    It does in the hook ahead of the store, and in code that is no part of a module or of another
+    hook.
+    """
     if read.function is hook.node:
         is_guarded = any(
             isinstance(parent, ast.If)

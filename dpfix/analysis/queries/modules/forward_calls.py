@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from dpfix.analysis import hints
 from dpfix.analysis.domain.events import Arguments, Event, Happening
 from dpfix.analysis.domain.values import UNKNOWN, Module, Site
+from dpfix.analysis.graph.calls import can_take, is_spread
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Class, File, Function
@@ -30,7 +31,7 @@ def forward_calls(program: Program, cls: Class) -> ForwardCalls:
 
 
 def all_forward_calls(program: Program, cls: Class) -> ForwardCalls:
-    """Also those of scripts that get the model from a factory. That takes a run of each."""
+    """Find the calls of scripts that get the model from a factory too, by a run of each."""
 
     def find() -> ForwardCalls:
         dependents = program.imports.dependents
@@ -59,7 +60,7 @@ def _find(program: Program, cls: Class, starts: Sequence[File] = ()) -> ForwardC
             entry = program.entry(module.cls) if module.cls else None
             if entry or module.certain:
                 seen.add(node)
-            if entry and not _can_take(entry, call.node):
+            if entry and not can_take(entry, call.node):
                 continue  # A script with a choice of models has other calls for the other ones.
             if entry is forward:
                 calls.setdefault(node, call)
@@ -84,7 +85,7 @@ def _parents(program: Program, cls: Class) -> Iterator[Summary]:
 
 
 def _own_calls(program: Program, cls: Class) -> Iterator[Event]:
-    """`self(...)`, `self.forward(...)` and `super().forward(...)`, which no run need reach."""
+    """Find `self(...)`, `self.forward(...)` and `super().forward(...)`, run or not."""
     forward = program.entry(cls)
     uses = [(cls.file, use) for use in cls.mentions("self")]
     for file, use in (*uses, *program.references(cls.file, "forward")):
@@ -100,40 +101,27 @@ def _own_calls(program: Program, cls: Class) -> Iterator[Event]:
 
 def _unknown_arguments(call: ast.Call) -> Arguments:
     named = {k.arg: (k.value, UNKNOWN) for k in call.keywords if k.arg}
-    return Arguments(call, [(node, UNKNOWN) for node in call.args], named, _is_spread(call))
+    return Arguments(call, [(node, UNKNOWN) for node in call.args], named, is_spread(call))
 
 
 def _look_alikes(
     program: Program, forward: Function, calls: dict[ast.AST, Event]
 ) -> Iterator[Site]:
-    """`model(batch)` in code that no run has followed, where a known call is spelled alike."""
+    """Find calls that no run has followed, and that are spelled as a known call is."""
     names = {syntax.last_name(call.node.func) for call in calls.values()} - {"", "self", "forward"}
     for file, call in program.calls(forward.file, *sorted(names), nearby=True):
-        if call not in calls and _can_take(forward, call):
+        if call not in calls and can_take(forward, call):
             function = file.enclosing(syntax.parents_of(file.source, call))
             if not (function and function.owner and program.entry(function.owner) is function):
                 yield Site(file, call, function)
 
 
 def _unknown_models(forward: Function, starts: Sequence[File]) -> Iterator[Site]:
-    """`net(x)` at a script's top level, where `net` is what some function has built."""
+    """Find `net(x)` at a script's top level, where some function has built `net`."""
     for file in starts:
         for name, bindings in file.bindings.items():
             values = (getattr(binding.statement, "value", None) for binding in bindings)
             if hints.looks_like_model(name) and any(isinstance(v, ast.Call) for v in values):
                 for use in file.mentions(name):
-                    if use.call and not use.function and _can_take(forward, use.call):
+                    if use.call and not use.function and can_take(forward, use.call):
                         yield Site(file, use.call)
-
-
-def _can_take(forward: Function, call: ast.Call) -> bool:
-    parameters = forward.positional[1:]
-    if _is_spread(call) or forward.node.args.vararg:
-        return True
-    missing = {p.arg for p in parameters[len(call.args) :]} - {k.arg for k in call.keywords}
-    return len(call.args) <= len(parameters) and missing <= forward.defaults.keys()
-
-
-def _is_spread(call: ast.Call) -> bool:
-    has_star = any(isinstance(node, ast.Starred) for node in call.args)
-    return has_star or any(keyword.arg is None for keyword in call.keywords)

@@ -14,12 +14,13 @@ from dpfix.analysis.domain.values import (
     forced_leaves,
     options,
 )
+from dpfix.analysis.graph.value_graph import are_related
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Class, File
 from dpfix.analysis.project.syntax import Located
 from dpfix.analysis.queries.modules.holders import Holder, held_layers
-from dpfix.analysis.queries.modules.uses import are_related, attribute_uses, is_without_gradients
+from dpfix.analysis.queries.modules.uses import attribute_uses, is_without_gradients
 from dpfix.analysis.queries.wrappers.wrapping import contents
 
 _FROZEN = "The layers are frozen, and `train()` and optimizers would now reach them."
@@ -118,14 +119,14 @@ def _registers_weights_by_hand(cls: Class) -> bool:
 
 
 def _loops_over(program: Program, file: File, *methods: str) -> Iterator[syntax.Mention]:
-    """The `for ... in model.method()` in a file's users."""
+    """Find each `for ... in model.method()` in a file's users."""
     for _, use in program.references(file, *methods):
         if use.call and getattr(use.parents[-2], "iter", None) is use.call:
             yield use
 
 
 def _walks_children(program: Program, file: File) -> bool:
-    """Only a loop over a variable: a module that walks its own is another matter."""
+    """Whether code loops over the children of a model other than `self`."""
     for use in _loops_over(program, file, "children", "named_children"):
         model = use.receiver
         model = (
@@ -141,7 +142,7 @@ def _walks_children(program: Program, file: File) -> bool:
 
 
 def _lists_children(program: Program, cls: Class) -> bool:
-    """`list(model.children())`, unless the model is known to be of another class."""
+    """Whether code has `list(model.children())` for a model that may be of this class."""
     for file, use in program.references(cls.file, "children", "named_children"):
         if use.call and use.receiver and not use.is_own:
             facts = program.setup(file.enclosing(use.parents) or file)

@@ -142,7 +142,7 @@ def registration_of(program: Program, cls: Class, value: Value) -> str:
 
 
 def _registers(event: Event, value: Value) -> bool:
-    """Assigning a list registers nothing, also if only the callers show that it is one."""
+    """Whether an event registers a value. Assigning a list registers nothing."""
     given = options(force(event.receiver))
     if event.name == Happening.REGISTER:
         given = tuple(option for option in given if type(force(option)) is not Items)

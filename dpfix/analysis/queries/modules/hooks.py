@@ -12,7 +12,7 @@ from dpfix.analysis.runs.starts import Summary
 def replicated_hooks(
     program: Program, file: File, paths: list[Summary]
 ) -> list[tuple[Site, Function]]:
-    """Where each is registered, and its code. Only a file that registers one has any."""
+    """Find where a file registers each hook, and the hook's code."""
     if not any(map(file.mentions, ("register_forward_hook", "register_forward_pre_hook"))):
         return []
     runs = [

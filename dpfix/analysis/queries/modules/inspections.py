@@ -18,19 +18,19 @@ from dpfix.analysis.domain.values import (
     options,
     wrappers_in,
 )
+from dpfix.analysis.graph.aliases import alias_uses
 from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.libraries.distributed.parallel import WRAP
 from dpfix.analysis.libraries.modules.methods import INSPECT
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Class, File
-from dpfix.analysis.queries.modules.container_uses import followed
 
 _READ_A_SIGNATURE = {f"inspect.{name}" for name in ("signature", "getfullargspec", "getargspec")}
 
 
 def inspections(program: Program, file: File, facts: Facts) -> Iterator[tuple[Site, Value]]:
-    """Each is a call such as `hasattr(model, name)`, or an attribute such as `model.children`."""
+    """Find calls such as `hasattr(model, name)`, and attributes such as `model.children`."""
     for event in facts.of(INSPECT):
         site = event.site
         if site.file is file and isinstance(call := site.node, ast.Call):
@@ -63,7 +63,7 @@ def _classes(value: Value) -> list[Class]:
 
 
 def _has_another_answer(program: Program, facts: Facts, event: Event, use: syntax.Mention) -> bool:
-    """`hasattr`, `getattr` with a default, `isinstance` and `type`."""
+    """Whether `hasattr`, `getattr`, `isinstance` or `type` answers otherwise for a wrapper."""
     lineages = [program.lineage(cls) for cls in _classes(event.receiver)]
     function = syntax.last_name(getattr(use.node, "func", None))
     if function == "type":
@@ -88,7 +88,7 @@ def _has_another_answer(program: Program, facts: Facts, event: Event, use: synta
 
 
 def _decides_something(use: syntax.Mention) -> bool:
-    """A name that is compared or looked up, unlike one that is only shown."""
+    """Whether a name is compared or looked up, unlike one that is only shown."""
     while isinstance(use.parent, ast.Attribute) or use.call:
         if syntax.last_name(use.parent) in ("startswith", "endswith", "find"):
             return True
@@ -118,7 +118,7 @@ def _is_by_name(item: ast.AST) -> bool:
 
 
 def _tests_name(node: ast.AST, name: str, any_test: bool) -> bool:
-    """`"bias" in name` works on a prefixed name, and `name.startswith("head")` does not."""
+    """Whether a test of a name breaks on a prefix, as `name.startswith("head")` does."""
     if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.args:
         subject, other = node.func.value, node.args[0]
         if node.func.attr != "startswith":
@@ -141,14 +141,17 @@ def _is_asked_its_signature(
     if isinstance(parent, ast.Attribute):
         return parent.attr == "__code__"
     is_handed_on = isinstance(parent, ast.Call | ast.keyword | ast.Assign) and not use.call
-    aliases = followed(program, file, use) if hops and is_handed_on and not use.is_store else None
+    aliases = alias_uses(program, file, use) if hops and is_handed_on and not use.is_store else None
     return any(_is_asked_its_signature(program, f, alias, hops - 1) for f, alias in aliases or ())
 
 
 def _wrapped_receivers(
     file: File, facts: Facts, use: syntax.Mention
 ) -> Iterator[tuple[Site, Value]]:
-    """Reading `forward` leaves no event, so the model is told from what else is done with it."""
+    """Find the wrapper whose `forward` is read, from what else is done with it.
+
+    The read itself leaves no event.
+    """
     assert use.receiver
     function, name = file.enclosing(use.parents), getattr(use.receiver, "id", "")
     if function and function not in facts.entered:

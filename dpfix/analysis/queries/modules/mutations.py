@@ -18,7 +18,7 @@ _WEIGHTS = {"weight", "bias", "data", "grad"}
 
 
 def _follow(use: syntax.Mention) -> tuple[Steps, syntax.Mention]:
-    """`["b", "c", "*"]` for the `a` in `a.b["c"][0]`, and the whole expression."""
+    """Return `["b", "c", "*"]` for the `a` in `a.b["c"][0]`, and the whole expression."""
     steps = []
     while isinstance(use.parent, ast.Attribute | ast.Subscript) and use.parent.value is use.node:
         use = use.outward()
@@ -47,7 +47,10 @@ def _read_part(use: syntax.Mention) -> Steps:
 
 
 def changes_what_is_read(change: syntax.Mention, read: syntax.Mention) -> bool:
-    """For two uses of one object: `net.body.append(fc)` changes `self.body[-1]`."""
+    """Whether one use of an object changes what another reads.
+
+    `net.body.append(fc)` changes `self.body[-1]`.
+    """
     changed, wanted = changed_part(change), _read_part(read)
     return (
         changed is not None
@@ -59,7 +62,7 @@ def changes_what_is_read(change: syntax.Mention, read: syntax.Mention) -> bool:
 def later_uses(
     program: Program, constructor: Function, uses: Iterable[syntax.Mention], after: ast.stmt
 ) -> Iterator[syntax.Mention]:
-    """All but those that the constructor, or what it calls, has run by the end of a statement."""
+    """Drop the uses that the constructor, or what it calls, has run by a statement's end."""
     assert constructor.owner
     building = functions_that_build(program, constructor.owner)
     called_later = {
@@ -92,7 +95,7 @@ def argument_changes(
 
 
 def global_changes(constructor: Function, name: str) -> list[syntax.Mention]:
-    """Those to a variable of the file, apart from its first assignment."""
+    """Find the changes to a variable of the file, apart from its first assignment."""
     uses = (use for use in constructor.file.mentions(name) if not use.receiver)
     return [use for use in uses if changed_part(use) is not None and not _is_local(use, name)][1:]
 
@@ -105,7 +108,7 @@ def _is_local(use: syntax.Mention, name: str) -> bool:
 
 
 def swaps_a_layer(use: syntax.Mention) -> bool:
-    """`net.body[0] = ...` and `del net.body.fc`, unlike a new last layer or a new setting."""
+    """Whether a use replaces or removes a layer, as `net.body[0] = ...` does."""
     steps, whole = _follow(use)
     if whole.call:
         return bool(steps) and steps[-1] in _REARRANGE

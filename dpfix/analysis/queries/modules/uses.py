@@ -79,7 +79,7 @@ def _sort_uses(program: Program, home: File, name: str) -> _Uses:
 
 
 def _may_be_a_module(program: Program, function: Function | None, use: syntax.Mention) -> bool:
-    """The owner of an attribute, where that is not `self`."""
+    """Whether the owner of an attribute, where that is not `self`, may be a module."""
     base = syntax.last_name(use.receiver)
     return not (
         use.call
@@ -103,12 +103,8 @@ def is_surely_of(cls: Class, file: File, use: syntax.Mention) -> bool:
     return use.is_own or any(syntax.calls_in(statement, cls.name) for statement in stores)
 
 
-def are_related(program: Program, first: Class, second: Class) -> bool:
-    return first in program.lineage(second).classes or second in program.lineage(first).classes
-
-
 def subclasses(program: Program, cls: Class) -> list[Class]:
-    """At any depth."""
+    """Find a class's subclasses in the project, at any depth."""
     found = [cls]
     for base in found:
         for file, use in program.references(base.file, base.name):
@@ -135,7 +131,7 @@ def is_reflected(program: Program, cls: Class, name: str, access: Literal["get",
 
 
 def _takes_any_name(file: File, call: ast.Call) -> bool:
-    """`getattr(thing, name)`, where the thing may be a module."""
+    """Whether a call is `getattr(thing, name)`, where the thing may be a module."""
     if len(call.args) < 2 or not isinstance(call.args[1], ast.Name):
         return False
     owner = call.args[0]
@@ -189,7 +185,7 @@ def may_be_reassigned(program: Program, attribute: Attribute) -> bool:
 
 
 def _is_surely_a_tensor(file: File, value: ast.expr, name: str) -> bool:
-    """It comes from torch, from a move, or from the attribute's earlier value."""
+    """Whether a value comes from torch, a move, or the attribute's earlier value."""
     return any(
         node.attr in ("to", "cuda", name) or file.dotted(node.value) == "torch"
         for node in ast.walk(value)

@@ -1,15 +1,15 @@
 """What forward computes that never gets to the loss."""
 
 import ast
-from collections.abc import Iterator
 
 from dpfix.analysis.domain.conditions import simple_tests
 from dpfix.analysis.domain.events import Event
 from dpfix.analysis.domain.values import Site
+from dpfix.analysis.graph.aliases import reads_of
+from dpfix.analysis.graph.calls import named_arguments
+from dpfix.analysis.graph.control import guards_at, local_parents
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Function
-from dpfix.analysis.queries.ranks.guards import guards_at, local_parents
-from dpfix.analysis.queries.wrappers.wrapping import named_arguments
 
 
 def is_a_dead_end(read: Site, forward: Function | None, calls: list[Event], hops: int = 4) -> bool:
@@ -43,7 +43,7 @@ def is_a_dead_end(read: Site, forward: Function | None, calls: list[Event], hops
 
 
 def _is_turned_off(read: Site, forward: Function, calls: list[Event]) -> bool:
-    """By a parameter of forward that keeps its default, such as `labels=None`."""
+    """Whether a parameter that keeps its default, such as `labels=None`, skips a read."""
     for test, outcome in simple_tests(tuple((t.node, way) for t, way in guards_at(read))):
         match test:
             case ast.Compare(ast.Name(name), [ast.Is() | ast.IsNot() as op], [ast.Constant(None)]):
@@ -84,17 +84,13 @@ def _drops_key(call: Site, key: object) -> bool:
     return all(other not in (key, ...) for other in asked)
 
 
-def _uses_of(site: Site, name: str) -> Iterator[Site]:
-    uses = site.file.mentions(name, site.function.node if site.function else None)
-    return (
-        site.at(u.node)
-        for u in uses
-        if not (u.receiver or u.is_store) or isinstance(u.parent, ast.AugAssign)
-    )
+def _uses_of(site: Site, name: str) -> list[Site]:
+    scope = site.function.node if site.function else None
+    return [site.at(use.node) for use in reads_of(site.file, scope, name)]
 
 
 def _drops_result(call: Site, position: int, count: int) -> bool:
-    """`out, _ = model(x)` and `model(x)[0]` drop the second."""
+    """Whether a caller drops a result, as `out, _ = model(x)` drops the second."""
     parent = local_parents(call)[-2]
     if isinstance(parent, ast.Subscript):
         index = syntax.literal(parent.slice)

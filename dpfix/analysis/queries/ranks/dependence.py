@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 from dpfix.analysis import hints
 from dpfix.analysis.domain.values import Site
+from dpfix.analysis.graph.control import guards_at, nested_exits_before
+from dpfix.analysis.graph.value_graph import operands
 from dpfix.analysis.project import syntax
-from dpfix.analysis.queries.ranks.definitions import definitions_of, library_name
-from dpfix.analysis.queries.ranks.guards import guards_at, nested_exits_before
+from dpfix.analysis.queries.ranks.job_graph import graph_of
 from dpfix.analysis.queries.ranks.jobs import Job
 from dpfix.analysis.queries.ranks.per_rank import per_rank, rank_variable
 
@@ -48,7 +49,7 @@ def may_skip_ranks(job: Job, site: Site) -> bool:
 
 
 def _may_part_ranks(job: Job, test: Site) -> bool:
-    """`local_rank != -1` asks about the rank, and is the same on all of them."""
+    """Whether the ranks may answer a test differently, unlike `local_rank != -1`."""
     if not _may_decide(job, test):
         return False
     match test.node:
@@ -66,34 +67,35 @@ def _is_per_rank(job: Job, site: Site) -> bool:
     if not isinstance(node, ast.Name | ast.Attribute | ast.Call | ast.Subscript):
         return False
     named = node.func if isinstance(node, ast.Call) else node
-    library = library_name(job, site, named) if isinstance(node, ast.Call) else ""
+    library = graph_of(job).library_name(site, named) if isinstance(node, ast.Call) else ""
     if library in _PER_PROCESS or library.startswith(_MAKE_NAMES):
         return True
-    found = definitions_of(job, site)
+    found = graph_of(job).sources(site)
     words = [syntax.last_name(named)]
     if isinstance(node, ast.Call):  # `config.get("rank")`
         words += (word for given in node.args if isinstance(word := syntax.literal(given), str))
     is_hinted = any(word.isidentifier() and hints.looks_like_per_rank(word) for word in words)
-    return found.is_the_rank or (found.is_open and is_hinted and words != ["__name__"])
+    return found.is_launched or (found.is_open and is_hinted and words != ["__name__"])
 
 
 def _inputs(job: Job, site: Site, is_wide: bool) -> Iterator[tuple[Site, bool]]:
     node = site.node
-    found = definitions_of(job, site)
-    for source in (*found.values, *found.inputs):
+    found = graph_of(job).sources(site)
+    for source in found.all:
         yield source, is_wide
         yield from ((test, False) for test, _ in guards_at(source) if _may_decide(job, test))
     if isinstance(node, ast.Call):
-        if is_wide or library_name(job, site, node.func).startswith(("builtins.", "torch.device")):
+        if is_wide or graph_of(job).library_name(site, node.func).startswith(
+            ("builtins.", "torch.device")
+        ):
             given = [*node.args, *(keyword.value for keyword in node.keywords)]
             # What is loaded onto the rank's own device is still the same on all of them.
-            if found.values or library_name(job, site, node.func) == "torch.load":
+            if found.same or graph_of(job).library_name(site, node.func) == "torch.load":
                 given = [part for part in given if "cuda" not in str(per_rank(job, site.at(part)))]
             given += [node.func.value] if isinstance(node.func, ast.Attribute) else []
             yield from ((site.at(part), is_wide) for part in given)
     elif not isinstance(node, ast.Attribute):
-        parts = (part for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr))
-        yield from ((site.at(part), is_wide) for part in parts)
+        yield from ((part, is_wide) for part in operands(site))
     elif node.attr == "index" or (is_wide and node.attr in ("name", "parent")):
         yield site.at(node.value), is_wide
 

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from dpfix.analysis.domain.conditions import exclude_each_other
 from dpfix.analysis.domain.events import Event
 from dpfix.analysis.domain.values import Distributed, Module, Site, constant_of, options
+from dpfix.analysis.graph.control import loops_around
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.ranks.dependence import may_differ, may_skip_ranks
+from dpfix.analysis.queries.ranks.job_graph import graph_of
 from dpfix.analysis.queries.ranks.jobs import Job, once_per_job
 from dpfix.analysis.queries.ranks.local_rank import is_for_torchrun
-from dpfix.analysis.queries.ranks.loops import distributed_training, loops_around
+from dpfix.analysis.queries.ranks.loops import distributed_training
 from dpfix.analysis.queries.ranks.per_rank import per_rank
-from dpfix.analysis.queries.ranks.sources import makers_of
 from dpfix.analysis.runs.rank_run import SPAWN
 
 _SELECT_GPU = ("torch.cuda.set_device", "torch.accelerator.set_device_index")
@@ -58,7 +59,7 @@ def _names_a_device(job: Job, move: Event) -> bool:
 
 
 def _fixed_choices(job: Job, wrap: Distributed) -> list[SharedGpu]:
-    """`set_device(0)`, if there is no other."""
+    """Find each `set_device(0)`, if there is no other choice of a GPU."""
     choices = job.facts.of(*_SELECT_GPU)
     seen = {choice.node for choice in choices}
     if any(use.call not in seen for _, use in job.mentions(*_SELECTING)):
@@ -99,7 +100,7 @@ def without_own_gpu(job: Job) -> list[Distributed]:
 
 
 def own_gpu(wrap: Distributed) -> Site | None:
-    """`rank` in `device_ids=[rank]`."""
+    """Return the `rank` in `device_ids=[rank]`."""
     given = wrap.built.operand("device_ids")
     members: list[ast.expr] = getattr(given[0], "elts", []) if given else []
     is_one = len(members) == 1 and not isinstance(members[0], ast.Starred)
@@ -111,7 +112,7 @@ def uses_gpus(job: Job) -> bool:
 
 
 def _may_use_nccl(job: Job) -> bool:
-    """Only a job that starts its own group shows all that is done to choose a GPU."""
+    """Whether the job starts its own group, with a backend that may be NCCL."""
     backends = (
         init.operand("backend") or next(iter(init.arguments.positional), None) for init in job.inits
     )
@@ -119,7 +120,7 @@ def _may_use_nccl(job: Job) -> bool:
 
 
 def _shares_a_machine(job: Job) -> bool:
-    """With one rank to a machine, or one GPU visible to each, GPU 0 is every rank's own."""
+    """Whether several ranks see the same GPUs. Otherwise GPU 0 is every rank's own."""
     has_local_ranks = (
         job.facts.has(*SPAWN) or any(job.strings("LOCAL_RANK")) or any(job.mentions("local_rank"))
     )
@@ -182,7 +183,7 @@ def _meet(job: Job, move: Site, call: Site) -> bool:
         for event in events:
             if name.startswith("torch.") or getattr(event.receiver, "layer", "").endswith("Loss"):
                 if len(event.node.args) > 1 and call.order < event.site.order:
-                    given = [makers_of(job, event.site.at(node)) for node in event.node.args]
+                    given = [graph_of(job).origins(event.site.at(node)) for node in event.node.args]
                     nodes = [{maker.node for maker in makers} for makers in given]
                     if {move.node} in nodes and {call.node} in nodes:
                         return True

@@ -13,12 +13,12 @@ from dpfix.analysis.domain.values import (
     Site,
     options,
 )
+from dpfix.analysis.graph.control import loops_around
 from dpfix.analysis.libraries.distributed.parallel import DISTRIBUTED_USE
 from dpfix.analysis.libraries.modules.methods import METHOD_CALL
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.ranks.jobs import Job, once_per_job
-from dpfix.analysis.queries.ranks.loops import loops_around
-from dpfix.analysis.queries.training.training_calls import reaches_backward
+from dpfix.analysis.queries.training.training_calls import is_inside, reaches_backward
 from dpfix.analysis.queries.wrappers.wrapping import contents
 from dpfix.analysis.runs.rank_run import HANDED_ON, PASSED_BY
 
@@ -47,16 +47,14 @@ def unshared_training(job: Job) -> Iterator[tuple[Site, Distributed, bool]]:
         }
         for site, part in calls:
             if (part in models or part in parts) and site.node not in through:
-                if wrap.site.order < site.order and not any(
-                    _is_inside(job, site, m) for m in models
-                ):
+                if wrap.site.order < site.order and not is_inside(job.program, site, models):
                     if not exclude_each_other(site.branch, wrap.site.branch):
                         if reaches_backward(facts, site):
                             yield site, wrap, part in models
 
 
 def _may_average_a_model(reduction: Site) -> bool:
-    """A job may share gradients, or weights, by hand."""
+    """Whether an `all_reduce` may share gradients, or weights, by hand."""
     steps = [reduction, *reduction.callers()]
     loops = (loop.node for loop in loops_around(reduction) if isinstance(loop.node, ast.For))
     scopes = (step.function or step.file for step in steps[:2])
@@ -66,7 +64,7 @@ def _may_average_a_model(reduction: Site) -> bool:
 
 
 def _may_be_trained(job: Job, wrap: Distributed) -> bool:
-    """Through this wrapper or another of the same model, here or in code that cannot be read."""
+    """Whether a model may be trained through a wrapper, here or in unread code."""
     facts = job.facts
     same = {other for other in job.wraps if set(options(other.inner)) & set(options(wrap.inner))}
     if any(
@@ -79,13 +77,8 @@ def _may_be_trained(job: Job, wrap: Distributed) -> bool:
     return any(not same.isdisjoint(options(value)) for value in handed)
 
 
-def _is_inside(job: Job, site: Site, model: Module) -> bool:
-    own = job.program.lineage(model.cls).classes if model.cls else ()
-    return any(step.function and step.function.owner in own for step in (site, *site.callers()))
-
-
 def _is_optimized(facts: Facts, model: Module) -> bool:
-    """Gradients pass through a frozen model too. An optimizer of unknown weights may hold it."""
+    """Whether an optimizer may hold a model. Gradients pass through a frozen one too."""
     results = (event.result for events in facts.events.values() for event in events)
     held = [result.models for result in results if type(result) is Optimizer]
     return any(model in models for models in held) or not (held and all(held))

@@ -11,11 +11,11 @@ from dpfix.analysis.domain.conditions import exclude_each_other, implies
 from dpfix.analysis.domain.evidence import Branch
 from dpfix.analysis.domain.facts import Facts
 from dpfix.analysis.domain.values import Distributed, Site
+from dpfix.analysis.graph.control import guards_on_the_way
 from dpfix.analysis.libraries.distributed.parallel import DISTRIBUTE
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import File
-from dpfix.analysis.queries.ranks.guards import guards_on_the_way
 from dpfix.analysis.runs.rank_run import PROCESSES, SPAWN
 
 Found = TypeVar("Found")
@@ -96,7 +96,7 @@ class Job:
 
 
 def once_per_job(query: Callable[[Job], Iterable[Found]]) -> Callable[[Job], list[Found]]:
-    """Each file that a job runs asks the same questions about it."""
+    """Cache a query's answer. Each file that a job runs asks the same questions."""
 
     @wraps(query)
     def remembered(job: Job) -> list[Found]:
@@ -110,7 +110,7 @@ def _way_to(site: Site) -> Branch:
 
 
 def may_distribute(program: Program) -> bool:
-    """False if the project has no DistributedDataParallel. It takes no run to tell."""
+    """Whether the project has a DistributedDataParallel. It takes no run to tell."""
     return bool(_wrap_calls(program))
 
 
@@ -159,7 +159,7 @@ def _from_the_top(program: Program, path: Path) -> list[Job]:
 
 
 def _from_inside(program: Program, home: File, calls: list[syntax.Mention]) -> list[Job]:
-    """A launcher that cannot be read may be what calls the function that wraps."""
+    """Find the jobs that start in a function with no visible caller."""
 
     def find() -> list[Job]:
         reached: set[ast.AST] = {

@@ -3,13 +3,13 @@
 import ast
 
 from dpfix.analysis.domain.values import Site
+from dpfix.analysis.graph.control import statements_before
 from dpfix.analysis.project import syntax
-from dpfix.analysis.queries.ranks.definitions import definitions_of, library_name
 from dpfix.analysis.queries.ranks.dependence import may_differ
-from dpfix.analysis.queries.ranks.guards import statements_before
+from dpfix.analysis.queries.ranks.job_graph import graph_of
 from dpfix.analysis.queries.ranks.jobs import Job
 from dpfix.analysis.queries.ranks.per_rank import RANKS, per_rank
-from dpfix.analysis.queries.ranks.sources import computed_from, reaching
+from dpfix.analysis.queries.ranks.sources import computed_from
 from dpfix.analysis.runs.rank_run import PROCESSES, SPAWN
 
 
@@ -48,11 +48,11 @@ def local_rank_at(job: Job, place: Site) -> str:
 
 
 def _is_local(job: Job, site: Site) -> bool:
-    """Unlike the rank in the whole job, which exceeds the GPUs of a second machine."""
+    """Whether a value is the rank on its machine, and not the rank in the whole job."""
     return per_rank(job, site) == RANKS and any(
         syntax.literal(getattr(source.node, "slice", None)) == "LOCAL_RANK"
         or [syntax.literal(a) for a in getattr(source.node, "args", ())][:1] == ["LOCAL_RANK"]
-        or definitions_of(job, source).is_the_rank
+        or graph_of(job).sources(source).is_launched
         for source in computed_from(job, site)
     )
 
@@ -83,8 +83,11 @@ def fixed_gpus_in(job: Job, device: Site, hops: int = 5) -> list[Site]:
         return [device] * (type(node.value) is int or str(node.value).startswith("cuda:"))
     if isinstance(node, ast.IfExp):
         parts = [device.at(node.body), device.at(node.orelse)]
-    elif isinstance(node, ast.Call) and library_name(job, device, node.func) == "torch.device":
+    elif (
+        isinstance(node, ast.Call)
+        and graph_of(job).library_name(device, node.func) == "torch.device"
+    ):
         parts = [device.at(part) for part in node.args]
     else:
-        parts = reaching(job, device)
+        parts = graph_of(job).sources(device).all
     return [gpu for part in parts if hops for gpu in fixed_gpus_in(job, part, hops - 1)]

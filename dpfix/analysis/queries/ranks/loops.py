@@ -17,12 +17,12 @@ from dpfix.analysis.domain.values import (
     is_none,
     options,
 )
+from dpfix.analysis.graph.control import loops_around
 from dpfix.analysis.libraries.distributed.parallel import DISTRIBUTED_USE
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.ranks.dependence import may_differ, may_skip_ranks
-from dpfix.analysis.queries.ranks.guards import local_parents
+from dpfix.analysis.queries.ranks.job_graph import graph_of
 from dpfix.analysis.queries.ranks.jobs import Job, once_per_job
-from dpfix.analysis.queries.ranks.sources import reaching
 from dpfix.analysis.queries.training.training_calls import reaches_backward
 from dpfix.analysis.runs.rank_run import BATCH_DRAWN, DISTRIBUTED_SAMPLERS, ENTERED, TorchSampler
 
@@ -47,16 +47,6 @@ def distributed_training(job: Job) -> list[Event]:
     """The calls to a wrapper whose result goes into `backward`."""
     calls = job.facts.of(DISTRIBUTED_USE)
     return [call for call in calls if reaches_backward(job.facts, call.site)]
-
-
-def loops_around(site: Site) -> list[Site]:
-    """Innermost first, also in its callers."""
-    return [
-        step.at(parent)
-        for step in (site, *site.callers())
-        for parent in reversed(local_parents(step)[:-1])
-        if isinstance(parent, ast.For | ast.While)
-    ]
 
 
 @once_per_job
@@ -109,9 +99,9 @@ def _line_in(loop: Site, site: Site) -> int:
 
 
 def _peeled(job: Job, site: Site, hops: int = 6) -> Iterator[Site]:
-    """From `enumerate(tqdm(loader))`, or a variable that holds that, down to `loader`."""
+    """Yield the steps from `enumerate(tqdm(loader))`, or its variable, down to `loader`."""
     yield site
-    held = reaching(job, site) if isinstance(site.node, ast.Name) else [site]
+    held = graph_of(job).sources(site).all if isinstance(site.node, ast.Name) else [site]
     for value in (v for v in held if hops and v.function is site.function):
         node = value.node
         for call in (node.body, node.orelse) if isinstance(node, ast.IfExp) else (node,):
@@ -179,7 +169,7 @@ def _has_items(job: Job, dataset: Value) -> bool:
 
 
 def _may_share_by_hand(job: Job) -> bool:
-    """`batch[rank::size]`, `data.shard(size, rank)`, or a seed of the rank's own."""
+    """Whether it has `batch[rank::size]`, `data.shard(size, rank)` or a seed by rank."""
     for seed, use in job.mentions("manual_seed", "seed", "seed_everything", "set_seed", "shard"):
         if use.call and may_differ(job, seed.at(use.call), through_calls=True):
             return True
@@ -213,7 +203,7 @@ def unchanging_samplers(job: Job, feed: Feed) -> list[tuple[Loader, TorchSampler
 
 
 def _may_set_the_epoch(job: Job) -> bool:
-    """`set_epoch(0)` does not count."""
+    """Whether code may tell a sampler the epoch. `set_epoch(0)` does not count."""
     given = (use.call.args if use.call else [] for _, use in job.mentions("set_epoch"))
     stores = (use for _, use in job.mentions("epoch") if use.is_store and not use.is_own)
     return (
@@ -224,5 +214,5 @@ def _may_set_the_epoch(job: Job) -> bool:
 
 
 def _is_rebuilt(sampler: TorchSampler, feed: Feed) -> bool:
-    """A sampler that each epoch makes anew may get a new seed, or new data."""
+    """Whether each epoch makes a sampler anew, maybe with a new seed or new data."""
     return any(loop.node is feed.outer[0].node for loop in loops_around(sampler.built.site))

@@ -7,9 +7,9 @@ from typing import Any
 
 from dpfix.analysis import hints
 from dpfix.analysis.domain.values import Site
+from dpfix.analysis.graph.control import Precondition, guards_at
 from dpfix.analysis.project import syntax
-from dpfix.analysis.queries.ranks.definitions import definitions_of, library_name
-from dpfix.analysis.queries.ranks.guards import Precondition, guards_at
+from dpfix.analysis.queries.ranks.job_graph import graph_of
 from dpfix.analysis.queries.ranks.jobs import Job
 
 RANKS = (0, 1)
@@ -67,10 +67,13 @@ def ranks_passing(job: Job, guards: list[Precondition]) -> set[int]:
 def rank_variable(job: Job, site: Site) -> RankValues | None:
     """What `os.environ["RANK"]`, `os.getenv("WORLD_SIZE")` or the like gives."""
     node = site.node
-    if isinstance(node, ast.Subscript) and library_name(job, site, node.value) == "os.environ":
+    if (
+        isinstance(node, ast.Subscript)
+        and graph_of(job).library_name(site, node.value) == "os.environ"
+    ):
         return _VARIABLES.get(syntax.literal(node.slice))
     if isinstance(node, ast.Call) and node.args and syntax.literal(node.args[0]) in _VARIABLES:
-        if library_name(job, site, node.func) in ("os.environ.get", "os.getenv"):
+        if graph_of(job).library_name(site, node.func) in ("os.environ.get", "os.getenv"):
             return _VARIABLES[syntax.literal(node.args[0])]
     return None
 
@@ -105,7 +108,7 @@ def _evaluate(job: Job, site: Site) -> RankValues:
                 return _join(list(sides))
             return tuple(sides[bool(passed[rank])][rank] for rank in RANKS)
         case ast.Call(function, arguments, keywords):
-            name = library_name(job, site, function)
+            name = graph_of(job).library_name(site, function)
             if name in _FUNCTIONS and not keywords:
                 return _apply(_FUNCTIONS[name], *map(of, arguments))
             if name in _ANSWERS and not (arguments or keywords):
@@ -125,9 +128,9 @@ def _evaluate(job: Job, site: Site) -> RankValues:
 
 
 def _gpu_option(job: Job, site: Site) -> RankValues | None:
-    """`args.device` for `--device`, whose default is a GPU. All ranks get the same options."""
-    node, found = site.node, definitions_of(job, site)
-    if not isinstance(node, ast.Attribute) or found.values or found.inputs:
+    """Return the GPU that `--device` has by default. All ranks get the same options."""
+    node, found = site.node, graph_of(job).sources(site)
+    if not isinstance(node, ast.Attribute) or found.edges:
         return None
     for at, flag in job.strings(f"--{node.attr}") if "device" in node.attr else ():
         if isinstance(flag.parent, ast.Call) and (
@@ -139,25 +142,28 @@ def _gpu_option(job: Job, site: Site) -> RankValues | None:
 
 
 def _defined(job: Job, site: Site) -> RankValues:
-    found = definitions_of(job, site)
-    if len(found.values) > _MOST_DEFINITIONS:
+    found = graph_of(job).sources(site)
+    if len(found.same) > _MOST_DEFINITIONS:
         return _UNKNOWN
-    values = [RANKS] * found.is_the_rank + [_UNKNOWN] * found.is_open
-    for value in found.values:
+    values = [RANKS] * found.is_launched + [_UNKNOWN] * found.is_open
+    for value in found.same:
         if passing := ranks_passing(job, guards_at(value)):
             values.append(per_rank(job, value) if len(passing) == len(RANKS) else _UNKNOWN)
     return _join(values)
 
 
 def _join(values: list[RankValues]) -> RankValues:
-    """Beside a rank, a constant is for a run with one process. Beside a GPU, so is the CPU."""
+    """Merge the values of several paths.
+
+    Beside a rank, a constant is for a run with one process. Beside a GPU, so is the CPU.
+    """
     kept = [pair for pair in values if ... in pair or pair[0] != pair[1]]
     kept = kept or [pair for pair in values if pair[0] != "cpu"] or values
     return kept[0] if kept and all(pair == kept[0] for pair in kept) else _UNKNOWN
 
 
 def _logic(values: tuple[object, ...], decides: bool) -> object:
-    """`or` is decided by a true operand, and `and` by a false one."""
+    """Evaluate `or`, which a true operand decides, or `and`, which a false one does."""
     if any(value is not ... and bool(value) == decides for value in values):
         return decides
     return ... if ... in values else not decides

@@ -7,24 +7,20 @@ from dataclasses import dataclass
 from dpfix.analysis.domain.conditions import conditions_on
 from dpfix.analysis.domain.events import Event, Happening
 from dpfix.analysis.domain.values import Site, options
-from dpfix.analysis.libraries.distributed.parallel import DISTRIBUTED_USE
-from dpfix.analysis.project import syntax
-from dpfix.analysis.queries.ranks.definitions import definitions_of
-from dpfix.analysis.queries.ranks.dependence import may_differ
-from dpfix.analysis.queries.ranks.guards import (
+from dpfix.analysis.graph.control import (
     Precondition,
     guards_at,
     guards_on_the_way,
     is_an_exit,
     local_parents,
-)
-from dpfix.analysis.queries.ranks.jobs import Job, once_per_job
-from dpfix.analysis.queries.ranks.loops import (
-    distributed_training,
-    draws_around,
-    is_shared_out,
     loops_around,
 )
+from dpfix.analysis.libraries.distributed.parallel import DISTRIBUTED_USE
+from dpfix.analysis.project import syntax
+from dpfix.analysis.queries.ranks.dependence import may_differ
+from dpfix.analysis.queries.ranks.job_graph import graph_of
+from dpfix.analysis.queries.ranks.jobs import Job, once_per_job
+from dpfix.analysis.queries.ranks.loops import distributed_training, draws_around, is_shared_out
 from dpfix.analysis.queries.ranks.per_rank import ranks_passing
 from dpfix.analysis.queries.ranks.sources import computed_from
 from dpfix.analysis.queries.ranks.waiting import COLLECTIVES, first_parting
@@ -89,9 +85,9 @@ def _on_one_rank(job: Job, stop: Site, loop: Site) -> LoneStop | None:
 
 def _changed_only_under(job: Job, variable: Site, loop: Site) -> Precondition | None:
     """The test of the rank without which a flag or a counter keeps its first, constant value."""
-    found = definitions_of(job, variable)
+    found = graph_of(job).sources(variable)
     guards: list[Precondition] = []
-    for value in (*found.values, *found.inputs):
+    for value in found.all:
         ways = _ways_in(job, value, loop)
         parting = [way[at] for way in ways if (at := first_parting(job, way)) is not None]
         guards += parting
@@ -118,7 +114,7 @@ def _ways_in(job: Job, site: Site, loop: Site) -> list[list[Precondition]]:
 
 
 def _on_own_numbers(job: Job, stop: Site, loop: Site) -> LoneStop | None:
-    """A test of a loss that each rank has from its own share, in a job that exchanges none."""
+    """Find a stop on a loss that each rank has from its own share, and never exchanges."""
     guards = guards_within(stop, loop)
     if not guards or _exchanges(job):
         return None

@@ -12,13 +12,13 @@ from dpfix.analysis.domain.values import (
     Value,
     options,
 )
+from dpfix.analysis.graph.control import guards_at, local_parents, loops_around
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Class, Function
 from dpfix.analysis.queries.modules.uses import is_without_gradients
 from dpfix.analysis.queries.ranks.dead_ends import is_a_dead_end
-from dpfix.analysis.queries.ranks.guards import guards_at, local_parents
 from dpfix.analysis.queries.ranks.jobs import Job
-from dpfix.analysis.queries.ranks.loops import distributed_training, loops_around
+from dpfix.analysis.queries.ranks.loops import distributed_training
 
 _REFLECTION = ("getattr", "children", "named_children", "modules", "named_modules", "_modules")
 _ALWAYS_WEIGHTED = (
@@ -85,7 +85,7 @@ def _frozen_parts(job: Job, classes: list[Class]) -> set[str] | None:
 
 
 def _shows_every_use(job: Job, cls: Class) -> bool:
-    """A library's forward, or a walk over the children, uses layers without naming them."""
+    """Whether a class names each layer that it uses, unlike a walk over its children."""
     lineage, path = job.program.lineage(cls), job.program.forward(cls)
     if path is None or not set(lineage.external) <= {"torch.nn.Module", "builtins.object"}:
         return False
@@ -99,7 +99,7 @@ def _shows_every_use(job: Job, cls: Class) -> bool:
 
 
 def _only_assignment(attribute: Attribute) -> Site | None:
-    """`self.name = Layer(...)`, on every path, so that the layer has no other name."""
+    """Find the one `self.name = Layer(...)`, which leaves the layer no other name."""
     if len(attribute.assignments) != 1 or attribute.assignments[0].late:
         return None
     site = attribute.assignments[0].site
@@ -116,7 +116,10 @@ def _is_made_in(value: Value, statement: Site) -> bool:
 
 
 def _has_weights(job: Job, value: Value, made: Site, depth: int = 4) -> bool:
-    """Weights of its own: a member that was made elsewhere may be used through another name."""
+    """Whether a value has weights of its own.
+
+    A member that was made elsewhere may be used through another name.
+    """
     if type(value) is Tensor:
         return value.tag == "parameter" and not _is_fixed(value)
     if type(value) is not Module or not value.certain or not depth:
@@ -150,7 +153,7 @@ def _is_fixed(parameter: Tensor) -> bool:
 
 
 def _is_replaced(job: Job, name: str) -> bool:
-    """Or deleted, or given another layer's weight, as in `self.head.weight = self.embed.weight`."""
+    """Whether an attribute is assigned anew, deleted, or given another layer's weight."""
     return any(
         use.receiver
         and (
@@ -176,7 +179,7 @@ def _reads(job: Job, cls: Class, name: str) -> list[Site] | None:
 
 
 def _initialises(site: Site, use: syntax.Mention) -> bool:
-    """`nn.init.zeros_(self.head.bias)` and `self.head.bias.data.zero_()`."""
+    """Whether a use is like `nn.init.zeros_(self.head.bias)` or `self.head.bias.data.zero_()`."""
     call = use.statement.value if isinstance(use.statement, ast.Expr) else None
     if not isinstance(call, ast.Call):
         return False
@@ -187,7 +190,7 @@ def _initialises(site: Site, use: syntax.Mention) -> bool:
 
 
 def _is_idle(job: Job, method: Function | None) -> bool:
-    """A method that nothing names, other than to call it without gradients."""
+    """Whether nothing names a method, other than to call it without gradients."""
     if method is None or method.name == "forward" or method.name.startswith("__"):
         return False
     uses = (use for _, use in job.mentions(method.name) if use.receiver)
@@ -195,7 +198,7 @@ def _is_idle(job: Job, method: Function | None) -> bool:
 
 
 def _is_one_of_several(job: Job, reads: list[Site], forward: Function, calls: list[Event]) -> bool:
-    """A head that an argument of forward picks, where each backward follows a single call."""
+    """Whether an argument of forward picks this head, and each call has its backward."""
     if not all(read.function is forward and not loops_around(read) for read in reads):
         return False
     if any(job.mentions("no_sync")) or not all(_has_its_own_backward(c, calls) for c in calls):

@@ -5,13 +5,10 @@ from collections.abc import Iterator
 from dpfix.analysis.domain.conditions import implies
 from dpfix.analysis.domain.events import Event
 from dpfix.analysis.domain.values import Site
+from dpfix.analysis.graph.control import Precondition, guards_on_the_way
 from dpfix.analysis.libraries.registry import within
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.ranks.dependence import may_skip_ranks
-from dpfix.analysis.queries.ranks.guards import (
-    Precondition,
-    guards_on_the_way,
-)
 from dpfix.analysis.queries.ranks.jobs import Job, once_per_job
 from dpfix.analysis.queries.ranks.per_rank import per_rank, ranks_passing
 

@@ -5,14 +5,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dpfix.analysis.domain.values import UNKNOWN, Loader, Module, Plain, Site, options, tensors_in
+from dpfix.analysis.graph.calls import arguments_in, named_arguments
+from dpfix.analysis.graph.control import innermost_loop
 from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.libraries.tensors.devices import defaults_to_gpu
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.devices.placement import may_place_itself, spans_devices
-from dpfix.analysis.queries.training.batch_origins import argument_history, arguments_in
-from dpfix.analysis.queries.training.trained_models import Trainee, TrainingCall, innermost_loop
-from dpfix.analysis.queries.wrappers.wrapping import contents, named_arguments
+from dpfix.analysis.queries.training.batch_origins import argument_history
+from dpfix.analysis.queries.training.trained_models import Trainee, TrainingCall
+from dpfix.analysis.queries.wrappers.wrapping import contents
 
 _SPLIT_CLEANLY = ("torchvision.models.", "timm.")
 _GRAPH_LIBRARIES = ("torch_geometric.", "dgl.", "torch_scatter.")
@@ -106,14 +108,14 @@ def _doubts(call: TrainingCall, parts: list[Module], has_forward: bool) -> Itera
 
 
 def _may_be_on(call: TrainingCall, hook: Site, parts: list[Module]) -> bool:
-    """False for a hook on another model, such as the one that a perceptual loss asks."""
+    """Whether a hook may be on these layers, and not on another model's."""
     receiver = getattr(getattr(hook.node, "func", None), "value", None)
     owners = options(call.run.value_at(hook, receiver) if receiver else UNKNOWN)
     return any(type(o) is not Module or o in parts or o.within in parts for o in owners)
 
 
 def _drops_the_last_batch(call: TrainingCall) -> bool:
-    """Noise that is made to fit a batch has no loader of its own, so any of the run's counts."""
+    """Whether the call's loader has `drop_last`. For noise, any loader of the run counts."""
     given = (argument_history(call.run, call.site, node) for node in arguments_in(call.event.node))
     own = [loader.built for history in given for loader in history.loaders]
     loaders = own or call.run.facts.of("torch.utils.data.DataLoader")
@@ -121,7 +123,7 @@ def _drops_the_last_batch(call: TrainingCall) -> bool:
 
 
 def _library_name(module: Module) -> str:
-    """`torchvision.models.resnet18` for what that has built."""
+    """Return a name such as `torchvision.models.resnet18` for what that has built."""
     site = module.site
     if module.cls or module.layer or not (site and isinstance(site.node, ast.Call)):
         return ""
@@ -192,7 +194,7 @@ def _gives_one_sample(loader: Loader) -> bool:
 
 
 def _is_made_once(call: TrainingCall, node: ast.expr) -> bool:
-    """Unlike `torch.zeros(len(x), 4)`, which is made to fit each batch."""
+    """Whether an argument is made without regard to the batch, unlike `zeros(len(x), 4)`."""
     made = argument_history(call.run, call.site, node).calls
     loop = innermost_loop(call.site)
     sized = (c for c in made if isinstance(c, ast.Call) and loop and c in syntax.calls_in(loop))

@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 from dpfix.analysis.domain.events import Event, Happening
 from dpfix.analysis.domain.facts import Facts
 from dpfix.analysis.domain.values import External, Module, Partial, Routine, Site, Tensor, Wrapper
+from dpfix.analysis.graph.calls import arguments_in
+from dpfix.analysis.graph.control import innermost_loop
 from dpfix.analysis.libraries.distributed.parallel import wraps_in
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import File
-from dpfix.analysis.queries.training.batch_origins import argument_history, arguments_in
+from dpfix.analysis.queries.training.batch_origins import argument_history
 from dpfix.analysis.queries.training.training_calls import reaches_backward
 from dpfix.analysis.queries.wrappers.wrapping import contents
 from dpfix.analysis.runs.traced import TracedRun, traced_runs
@@ -66,10 +68,10 @@ class Trainees:
 
 
 def trainees_of(program: Program, file: File) -> Trainees:
-    return program.remember(("trainees", file), lambda: _survey(program, file))
+    return program.remember(("trainees", file), lambda: _find_trained(program, file))
 
 
-def _survey(program: Program, file: File) -> Trainees:
+def _find_trained(program: Program, file: File) -> Trainees:
     files = (program.file(path) for path in (file.path, *program.imports.dependents(file.path)))
     found = Trainees([run for script in files if script for run in traced_runs(program, script)])
     groups: list[Trainee] = []
@@ -126,7 +128,7 @@ def _training_calls(program: Program, run: TracedRun) -> list[TrainingCall]:
 
 
 def calls_of_models(program: Program, run: TracedRun) -> list[TrainingCall]:
-    """Those of evaluation and of frozen models too."""
+    """Find a run's calls of models, in evaluation and of frozen models too."""
     known = (call for call in _module_calls(program, run) if call.model.certain)
     listed = (c for c in _module_calls(program, run) if c.model in _listed(program, run))
     return [*known, *listed, *_unread_calls(run)]
@@ -146,7 +148,7 @@ def _is_part_of(program: Program, part: Module, model: Module) -> bool:
 
 
 def _unread_calls(run: TracedRun) -> Iterator[TrainingCall]:
-    """A value of unknown kind is taken for a model if the script treats it as one that learns."""
+    """Find the calls of unknown values that the script treats as models that learn."""
     lists = (site.node for site in run.calls_named(*_LISTINGS, "train") if not _only_freezes(site))
     names = {syntax.last_name(getattr(getattr(n, "func", n), "value", None)) for n in lists}
     models = {name: Module(None, certain=False, escaped=True) for name in names - {"", "self"}}
@@ -183,7 +185,7 @@ def _listed_in(facts: Facts) -> list[Module]:
 
 
 def _only_freezes(site: Site) -> bool:
-    """`for p in teacher.parameters(): p.requires_grad = False`."""
+    """Whether it is the call in `for p in teacher.parameters(): p.requires_grad = False`."""
     loop = syntax.parents_of(site.file.source, site.node)[-1:]
     return any(
         isinstance(node, ast.For)
@@ -194,25 +196,14 @@ def _only_freezes(site: Site) -> bool:
     )
 
 
-def innermost_loop(site: Site) -> ast.For | ast.While | None:
-    """The loop around a site, in its own function or in a caller."""
-    for step in (site, *site.callers()):
-        for parent in reversed(syntax.parents_of(step.file.source, step.node)):
-            if isinstance(parent, ast.For | ast.While):
-                return parent
-            if isinstance(parent, syntax.FunctionNode):
-                break
-    return None
-
-
-def _is_in_a_step(run: TracedRun, site: Site, steps: set[ast.For | ast.While]) -> bool:
-    """A result that is stored, as in `self.fake = self.net(x)`, counts in a loop that trains."""
+def _is_in_a_step(run: TracedRun, site: Site, steps: set[syntax.Located]) -> bool:
+    """Whether a call's result reaches a backward, or is stored in a loop that has one."""
     is_beside_a_backward = innermost_loop(site) in steps
     return reaches_backward(run.facts, site, if_kept=is_beside_a_backward)
 
 
 def _is_a_loss(call: TrainingCall, calls: list[TrainingCall]) -> bool:
-    """A loss with parameters of its own reduces what a model has given, for the whole batch."""
+    """Whether a module with parameters only reduces another model's result to a number."""
     path = call.run.program.forward(call.model.cls) if call.model.cls else None
     if path is None or type(path.result) is not Tensor or path.result.rank != 0:
         return False
@@ -222,7 +213,7 @@ def _is_a_loss(call: TrainingCall, calls: list[TrainingCall]) -> bool:
 
 
 def _method_around(program: Program, call: TrainingCall) -> Site | None:
-    """`model.loss(x, y)`, for a call that the method makes to one of the model's layers."""
+    """Find the `model.loss(x, y)` within which one of the model's layers is called."""
     if not call.model.registered:
         return None
     inside = [

@@ -75,7 +75,7 @@ def _in_run(program: Program, facts: Facts, scripts: list[Facts]) -> Iterator[By
 
 
 def _is_frozen(program: Program, facts: Facts, wrapper: Wrapper) -> bool:
-    """Gradients pass through a teacher, or a model under attack, but nothing trains it."""
+    """Whether nothing trains a model, though gradients pass through it as through a teacher."""
     own = {wrapper, *options(wrapper.inner)}
     events = [event for found in facts.events.values() for event in found]
     optimized = [event.result.models for event in events if type(event.result) is Optimizer]
@@ -93,7 +93,7 @@ def _is_frozen(program: Program, facts: Facts, wrapper: Wrapper) -> bool:
 
 
 def _is_handed_on(facts: Facts, wrapper: Wrapper) -> bool:
-    """A loss module that is given the wrapper calls it out of this run's sight."""
+    """Whether a module such as a loss is given the wrapper, and may call it out of sight."""
     given = (value for call in facts.of(Happening.MODULE_CALL) for _, value in call.arguments.all())
     return any(wrapper in options(value) for value in given)
 
@@ -132,9 +132,7 @@ def _direct_calls(
         call = site.node
         if not isinstance(call, ast.Call) or call in through or not (call.args or call.keywords):
             continue
-        if exclude_each_other(site.branch, wrapper.site.branch) or _is_inside(
-            program, site, models
-        ):
+        if exclude_each_other(site.branch, wrapper.site.branch) or is_inside(program, site, models):
             continue
         if module in models and module.cls:
             name = call.func.attr if isinstance(call.func, ast.Attribute) else ""
@@ -149,7 +147,8 @@ def _direct_calls(
                 yield Bypass(site, call, wrapper, module, None, call.func in refused)
 
 
-def _is_inside(program: Program, site: Site, models: list[Module]) -> bool:
+def is_inside(program: Program, site: Site, models: list[Module]) -> bool:
+    """Whether a site is in, or called from, the code of one of these models."""
     own = {cls for model in models if model.cls for cls in program.lineage(model.cls).classes}
     return any(s.function and s.function.owner in own for s in (site, *site.callers()))
 
@@ -177,7 +176,10 @@ def as_forward(program: Program, bypass: Bypass) -> Summary:
 
 
 def _applies_weights(program: Program, bypass: Bypass) -> bool:
-    """Unlike a penalty on the weights, or a loss on outputs, which gain nothing from a split."""
+    """Whether a method applies the model's weights to a batch.
+
+    A penalty on the weights, or a loss on outputs, gains nothing from a split.
+    """
     assert bypass.method
     if not bypass.method.is_method:
         return False
@@ -215,7 +217,7 @@ def reaches_backward(facts: Facts, site: Site, *, if_kept: bool = False) -> bool
 
 
 def _calls_backward(call: Event) -> bool:
-    """An object that is called, such as a loss scaler, goes by the name of its variable."""
+    """Whether a call is to an object, such as a loss scaler, that calls `backward`."""
     function = call.receiver.function if type(call.receiver) is Routine else None
     return function is not None and function.name == "__call__" and _steps_itself(function)
 

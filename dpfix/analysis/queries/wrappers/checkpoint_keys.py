@@ -18,6 +18,7 @@ from dpfix.analysis.domain.values import (
     Site,
     Value,
     Wrapper,
+    any_wrappers_in,
     force,
     forced_leaves,
     options,
@@ -115,7 +116,7 @@ def mismatches(program: Program, file: File) -> list[Mismatch]:
 
 
 def _was_given_other_keys(load: Event) -> bool:
-    """A run has shown the keys, where reading cannot tell which file a load gets."""
+    """Whether a real run has shown that a load gets keys of the other form."""
     given = load.operand("state_dict")
     seen = load.site.file.seen.get((given[0], False), []) if given else []
     if not seen or not model_kinds(load.receiver):
@@ -125,7 +126,7 @@ def _was_given_other_keys(load: Event) -> bool:
 
 
 def _is_an_alternative(load: Event, fitting: Event) -> bool:
-    """The other branch takes the project's own files, so this one is for those of others."""
+    """Whether a load is for others' files, as the other branch takes the project's own."""
     return (
         load.site.function is fitting.site.function
         and load.site.file is fitting.site.file
@@ -136,11 +137,14 @@ def _is_an_alternative(load: Event, fitting: Event) -> bool:
 
 
 def has_prefix(model: Value) -> bool:
-    return any(isinstance(option, Wrapper | Distributed) for option in options(model))
+    return bool(any_wrappers_in(model))
 
 
 def reads_own_files(mismatch: Mismatch, runs: list[Facts]) -> bool:
-    """False for a file of a fixed name that the saving code does not know."""
+    """Whether a load may read what the project saves.
+
+    A fixed name that the saving code does not know says no.
+    """
     given = sources_of(force(mismatch.load["state_dict"]))
     reads = (read for facts in runs for read in facts.of("torch.load") if read.result in given)
     paths = [read.constant("f") for read in reads]
@@ -180,7 +184,7 @@ def dependent_loads(program: Program, mismatch: Mismatch, runs: list[Facts]) -> 
 
 
 def _looks_like_training_state(receiver: ast.expr | None) -> bool:
-    """An optimizer, scheduler or gradient scaler that no run has shown."""
+    """Whether its name suggests an optimizer, a scheduler or a gradient scaler."""
     return any(word in syntax.last_name(receiver).lower() for word in ("opt", "sched", "scaler"))
 
 
@@ -201,7 +205,7 @@ def receivers_at(runs: list[Facts], site: Site) -> list[tuple[Site, Value]]:
 
 
 def _constructs_something(start: Function | File) -> bool:
-    """Only then can the model that is loaded be matched with one that is saved."""
+    """Whether code builds an object, which a load needs to be matched with a save."""
     code = start.node if isinstance(start, Function) else start.source.tree
     assigned = (node.value for node in syntax.statements(code) if isinstance(node, ast.Assign))
     return any(
@@ -232,7 +236,7 @@ def checkpoints_for(program: Program, load: Event, runs: list[Facts]) -> list[Ch
 
 
 def _saved_in(program: Program, facts: Facts) -> list[Checkpoint]:
-    """`state_dict()` is also called to copy or to inspect weights."""
+    """Find the state dicts that a run saves, unlike those that it copies or inspects."""
 
     def find() -> list[Checkpoint]:
         written = [leaf for save in facts.of("torch.save") for leaf in forced_leaves(save["obj"])]
@@ -261,7 +265,7 @@ def _may_be_saved_unseen(program: Program, site: Site) -> bool:
 
 
 def _is_listed(site: Site) -> bool:
-    """`model.state_dict().keys()` and `print(model.state_dict())` save nothing."""
+    """Whether a state dict is only listed or printed, as in `model.state_dict().keys()`."""
     parent = syntax.parents_of(site.file.source, site.node)[-1]
     reader = syntax.last_name(getattr(parent, "func", parent))
     return isinstance(parent, ast.For) or reader in ("keys", "list", "len", "sorted", "print")
@@ -282,7 +286,7 @@ def _handles_the_prefix(program: Program, site: Site, *, anywhere: bool) -> bool
 
 
 def _tests_for_the_prefix(program: Program, site: Site) -> bool:
-    """Unlike a comprehension, which only changes the keys of its own result."""
+    """Whether a site's function uses the prefix, other than to build a new dict."""
     scope = site.function.node if site.function else site.file.source.tree
     return any(
         scope in use.parents and not any(isinstance(p, ast.DictComp) for p in use.parents)
@@ -300,7 +304,10 @@ def _is_the_prefix(string: syntax.Mention) -> bool:
 
 
 def model_kinds(value: Value) -> set[object]:
-    """Equal for models that can share a checkpoint: a class, or the code that builds a layer."""
+    """Identify a model by its class, or by the code that builds it.
+
+    Models of one kind can share a checkpoint.
+    """
     kinds = (m.cls or (m.site and syntax.normal_form(m.site.node)) for m in _models_in(value))
     return {kind for kind in kinds if kind}
 

@@ -38,10 +38,10 @@ class Wrapping:
 
 def wrapping(program: Program, file: File) -> Wrapping:
     """What a file and the files that depend on it do with DataParallel."""
-    return program.remember(("wrapping", file), lambda: _survey(program, file), Wrapping())
+    return program.remember(("wrapping", file), lambda: _find_wraps(program, file), Wrapping())
 
 
-def _survey(program: Program, file: File) -> Wrapping:
+def _find_wraps(program: Program, file: File) -> Wrapping:
     result = Wrapping(_scripts(program, file))
     read = [wrapper for facts in result.scripts for wrapper in wraps_in(facts)]
     for wrapper in (*read, *_only_seen(program, read)):
@@ -55,7 +55,7 @@ def _survey(program: Program, file: File) -> Wrapping:
 
 
 def _only_seen(program: Program, read: list[Wrapper]) -> Iterator[Wrapper]:
-    """Stand for the wraps that a run showed and reading did not, such as a library's."""
+    """Yield a wrapper for each wrap that only a run showed, such as a library's."""
     if seen := program.workspace.observed.wrapped:
         known = {getattr(m, "cls", None) for wrapper in read for m in forced_leaves(wrapper.inner)}
         for cls in map(program.definition, seen):
@@ -103,7 +103,7 @@ def files_run_by(program: Program, facts: Facts) -> set[File]:
 
 
 def _is_called(program: Program, cls: Class, name: str, value: Value) -> bool:
-    """Spares the search for callers where a constructor argument is plainly no module."""
+    """Whether an attribute may be a module. That spares a search for its callers."""
     if isinstance(value, Module | Wrapper | Items):
         return True
     return any(ancestor.calls_own(name) for ancestor in program.lineage(cls).classes)
@@ -142,7 +142,7 @@ def runs_calling(program: Program, path: Path, method: str) -> list[Facts]:
 
 
 def may_wrap(program: Program) -> bool:
-    """False if the project has no wrapper anywhere. It takes no run to tell."""
+    """Whether the project has a wrapper anywhere. It takes no run to tell."""
     paths = (path for name in sorted(_WRAPPERS) for path in program.paths_with(name))
     return bool(program.workspace.observed.files_with_wrappers) or program.remember(
         "may wrap", lambda: any(_mentions_wrapper(program, path) for path in paths)
@@ -179,7 +179,7 @@ def _mentions_wrapper(program: Program, path: Path) -> bool:
 
 
 def _builds_wrapper(program: Program, file: File) -> bool:
-    """A helper that only tests for a wrapper gives its importers none."""
+    """Whether a file does more with a wrapper than test for one."""
 
     def is_tested(use: syntax.Mention) -> bool:
         calls = (parent for parent in use.parents[-2:] if isinstance(parent, ast.Call))
@@ -231,7 +231,7 @@ def _uses(file: File, node: syntax.Located, names: set[str]) -> bool:
 
 
 def split_dim(wrapper: Wrapper) -> object:
-    """The constant, or `...`."""
+    """Return the dim that a wrapper splits, or `...` if that is unknown."""
     return wrapper.built.constant("dim", 0) if wrapper.built else 0
 
 
@@ -265,13 +265,6 @@ def bare_calls(program: Program, facts: Facts, cls: Class) -> Iterator[Site]:
 def called_paths(program: Program, wrapper: Wrapper) -> list[Summary]:
     classes = (m.cls for m in forced_leaves(wrapper.inner) if type(m) is Module and m.cls)
     return [summary for cls in classes if (summary := program.forward(cls))]
-
-
-def named_arguments(call: Event, forward: Function) -> Iterator[tuple[str, ast.expr, Value]]:
-    """A call's arguments, by the names that forward gives them."""
-    names = [parameter.arg for parameter in forward.positional[1:]]
-    given = dict(zip(names, call.arguments.positional, strict=False)) | call.arguments.named
-    return ((name, node, value) for name, (node, value) in given.items())
 
 
 def batch_rows(call: Event) -> int | None:
