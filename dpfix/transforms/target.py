@@ -7,14 +7,14 @@ from functools import cached_property
 from typing import Protocol
 
 from dpfix.analysis.domain.events import Happening
-from dpfix.analysis.domain.facts import Facts
+from dpfix.analysis.domain.facts import Facts, Summary
 from dpfix.analysis.domain.values import Site, Wrapper
 from dpfix.analysis.libraries.distributed.parallel import wraps_in
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import File
 from dpfix.analysis.queries.devices.placement import spans_devices
-from dpfix.analysis.queries.ranks.jobs import Job, jobs_using
+from dpfix.analysis.queries.ranks.jobs import DdpJob, jobs_using
 from dpfix.analysis.queries.wrappers.assumed_wraps import scripts_as_if_wrapped
 from dpfix.analysis.queries.wrappers.checkpoint_keys import runs_that_load
 from dpfix.analysis.queries.wrappers.wrapping import (
@@ -25,7 +25,6 @@ from dpfix.analysis.queries.wrappers.wrapping import (
     uses_one_gpu,
     wrapping,
 )
-from dpfix.analysis.runs.starts import Summary
 from dpfix.source.edits import Edit
 from dpfix.source.files import SourceFile
 from dpfix.transforms.diagnostic import Diagnostic, FileEdits, Fix, Note, Options, Safety, Severity
@@ -84,7 +83,7 @@ class Target:
         return Wrapping() if self._skips_wrappers else wrapping(self.program, self.file)
 
     @property
-    def jobs(self) -> list[Job]:
+    def jobs(self) -> list[DdpJob]:
         """The DistributedDataParallel jobs that may run this file's code."""
         return [] if self._skips_wrappers else jobs_using(self.program, self.file)
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from dpfix.analysis.domain.base import Branch as Branch
-from dpfix.analysis.domain.base import Site
+from dpfix.analysis.domain.base import Branch, Site
 
 
 class Coverage:

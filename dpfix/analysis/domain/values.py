@@ -131,7 +131,7 @@ class Tensor(Value):
     rows: int | None = None
     """The size of dim 0, where that is a constant."""
     step: Step = None
-    """How it was computed. `queries/computation.py` reads these."""
+    """How it was computed. `graph/terms.py` reads these."""
 
     def derived(self, rank: int | None = None, keeps_dims: bool = False) -> Tensor:
         """Return the result of an operation on this tensor alone."""

@@ -8,7 +8,7 @@ from dpfix.analysis.domain.values import UNKNOWN, External, Namespace, Site, Val
 from dpfix.analysis.graph import variables
 from dpfix.analysis.graph.calls import given_for
 from dpfix.analysis.graph.variables import Edge, Link
-from dpfix.analysis.program import Program
+from dpfix.analysis.interpreter.frame import Analysis
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Class, File, Function
 
@@ -42,7 +42,7 @@ class ValueGraph:
     A subclass stands for a whole program, and adds its calls and the stores to its attributes.
     """
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Analysis) -> None:
         self.program = program
         self._sources: dict[tuple[ast.AST, Site | None], Sources] = {}
 
@@ -176,7 +176,7 @@ def operands(site: Site) -> list[Site]:
     return [site.at(part) for part in parts if isinstance(part, ast.expr)]
 
 
-def are_related(program: Program, first: Class, second: Class) -> bool:
+def are_related(program: Analysis, first: Class, second: Class) -> bool:
     """Tell whether one of two classes extends the other."""
     return first in program.lineage(second).classes or second in program.lineage(first).classes
 

@@ -14,14 +14,6 @@ from dpfix.analysis.domain.values import (
     options,
 )
 from dpfix.analysis.interpreter.frame import Frame, Side
-from dpfix.analysis.libraries.data.loaders import BATCH_DRAWN as BATCH_DRAWN
-from dpfix.analysis.libraries.distributed.processes import (
-    DISTRIBUTED_SAMPLERS as DISTRIBUTED_SAMPLERS,
-)
-from dpfix.analysis.libraries.distributed.processes import PROCESSES as PROCESSES
-from dpfix.analysis.libraries.distributed.processes import SPAWN as SPAWN
-from dpfix.analysis.libraries.distributed.processes import SPAWNED_RANK as SPAWNED_RANK
-from dpfix.analysis.libraries.distributed.processes import TorchSampler as TorchSampler
 from dpfix.analysis.project import syntax
 from dpfix.analysis.runs.setup_run import SetupRun
 

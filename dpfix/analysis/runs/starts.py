@@ -3,8 +3,7 @@
 import ast
 from functools import partial
 
-from dpfix.analysis.domain.facts import Blueprint, StaleUse
-from dpfix.analysis.domain.facts import Summary as Summary
+from dpfix.analysis.domain.facts import Blueprint, StaleUse, Summary
 from dpfix.analysis.domain.joins import join_results
 from dpfix.analysis.domain.values import Module, Object, Place, Routine, Value, options
 from dpfix.analysis.interpreter.frame import Analysis, Frame, Run

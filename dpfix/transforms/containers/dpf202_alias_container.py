@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from dpfix.analysis.domain.values import Site, Tensor, options
+from dpfix.analysis.graph.value_graph import are_related
 from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.queries.modules.holders import Holder, find_holders
-from dpfix.analysis.queries.modules.uses import are_related
 from dpfix.transforms.containers import aliases
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.edits.attempts import attempt

@@ -15,6 +15,7 @@ from dpfix.analysis.domain.values import (
     forced_leaves,
     options,
 )
+from dpfix.analysis.graph.aliases import alias_uses
 from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
@@ -22,7 +23,6 @@ from dpfix.analysis.project.scopes import Class, File
 from dpfix.analysis.queries.modules import mutations
 from dpfix.analysis.queries.modules.container_uses import (
     ITERATORS,
-    followed,
     is_truth_test,
     is_unpacked,
     only_reads,
@@ -192,7 +192,7 @@ def _adapt_use(
     elif isinstance(parent, ast.Call | ast.keyword | ast.Assign):
         if isinstance(parent, ast.Call) and syntax.last_name(parent.func) in ITERATORS:
             return
-        aliases = followed(conversion.program, file, mention) if hops else None
+        aliases = alias_uses(conversion.program, file, mention) if hops else None
         is_local = isinstance(parent, ast.Assign)
         if not is_local and only_reads(conversion.program, file, mention):
             if aliases is None or not all(isinstance(m.parent, _WORK_ON_ANY) for _, m in aliases):

@@ -3,8 +3,7 @@
 import ast
 
 from dpfix.analysis.domain.evidence import passes_through
-from dpfix.analysis.domain.strays import Origin
-from dpfix.analysis.domain.values import Assignment
+from dpfix.analysis.domain.values import Assignment, Origin
 from dpfix.analysis.program import Program
 from dpfix.analysis.queries.modules.buffer_hazards import buffer_obstacle
 from dpfix.source.edits import Edit

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from dpfix.analysis.domain.events import Happening
+from dpfix.analysis.domain.facts import Summary
 from dpfix.analysis.domain.values import Site, Tensor
 from dpfix.analysis.queries.modules.callers import constructing_scripts
-from dpfix.analysis.runs.starts import Summary
 from dpfix.transforms.devices import strays
 from dpfix.transforms.devices.strays import Stray
 from dpfix.transforms.diagnostic import Diagnostic

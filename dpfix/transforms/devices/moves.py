@@ -4,8 +4,7 @@ import ast
 from collections import defaultdict
 
 from dpfix.analysis.domain.facts import Facts
-from dpfix.analysis.domain.strays import Meeting, Origin
-from dpfix.analysis.domain.values import Site, Tensor, force, tensors_in
+from dpfix.analysis.domain.values import Meeting, Origin, Site, Tensor, force, tensors_in
 from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax

@@ -5,15 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from dpfix.analysis.domain.events import Happening
-from dpfix.analysis.domain.strays import Move
-from dpfix.analysis.domain.values import Place, Site, Tensor
+from dpfix.analysis.domain.facts import Summary
+from dpfix.analysis.domain.values import Move, Place, Site, Tensor
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Function
 from dpfix.analysis.queries.devices.anchors import Context, anchor_for, is_sure_tensor
 from dpfix.analysis.queries.modules.callers import call_without_moving
 from dpfix.analysis.queries.modules.uses import attribute_uses, is_shared_helper
-from dpfix.analysis.runs.starts import Summary
 from dpfix.source.edits import Edit
 from dpfix.transforms.devices import anchoring, legacy_types
 from dpfix.transforms.diagnostic import Diagnostic, Fix

@@ -4,13 +4,12 @@ import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from dpfix.analysis.domain.strays import Origin
-from dpfix.analysis.domain.values import Site, Tensor
+from dpfix.analysis.domain.facts import Summary
+from dpfix.analysis.domain.values import Origin, Site, Tensor
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import File
 from dpfix.analysis.queries.devices.placement import spans_devices
-from dpfix.analysis.runs.starts import Summary
 from dpfix.transforms.devices import buffers, moves
 from dpfix.transforms.devices.plan import Plan, together
 from dpfix.transforms.diagnostic import Fix

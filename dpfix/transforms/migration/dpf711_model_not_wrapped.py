@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from dpfix.analysis.queries.training.split_obstacles import split_obstacles
-from dpfix.analysis.queries.training.trained_models import Trainee, trainees_of
+from dpfix.analysis.queries.training.trained_models import TrainedModel, models_trained_by
 from dpfix.source.edits import Edit
 from dpfix.source.errors import SourceError
 from dpfix.transforms.diagnostic import Destination, Diagnostic, FileEdits
@@ -23,33 +23,33 @@ _LINK = (Edit(0, 0, ""),)
 def check(target: Target) -> Iterator[Diagnostic]:
     if target.options.to is not Destination.DATAPARALLEL:
         return
-    for trainee in trainees_of(target.program, target.file).bare:
-        if target.holds(trainee.first.site):
-            if not any(obstacle.advice for obstacle in split_obstacles(target.program, trainee)):
-                yield _report(target, trainee)
+    for trained in models_trained_by(target.program, target.file).bare:
+        if target.holds(trained.first.site):
+            if not any(obstacle.advice for obstacle in split_obstacles(target.program, trained)):
+                yield _report(target, trained)
 
 
-def _report(target: Target, trainee: Trainee) -> Diagnostic:
-    site = trainee.first.site.at(trainee.first.callee)
+def _report(target: Target, trained: TrainedModel) -> Diagnostic:
+    site = trained.first.site.at(trained.first.callee)
     message = f"{quoted(site)} is trained on one GPU"
-    related: list[Related] = [(trainee.first.model.site, "made here")]
-    fix = target.fix("safe", _NOTE, handles.wrapped_handles(trainee.calls))
+    related: list[Related] = [(trained.first.model.site, "made here")]
+    fix = target.fix("safe", _NOTE, handles.wrapped_handles(trained.calls))
     try:
-        trial = try_wrap(target, trainee, fix)
+        trial = try_wrap(target, trained, fix)
     except SourceError as error:
         return target.report(CODE, site, message, advice=f"{_NOTE} Do that by hand ({error}).")
     # DPF502's fix may give the wrapper `dim=1`, which would not suit the file's other models.
     if any(fault.code == "DPF502" and fault.fix for _, fault in trial.left):
-        models = trainees_of(target.program, target.file).bare
+        models = models_trained_by(target.program, target.file).bare
         if len(models) > 1 or target.file.mentions("DataParallel"):
-            steps = handles.wrapped_handles(trainee.calls, shares_helper=False)
+            steps = handles.wrapped_handles(trained.calls, shares_helper=False)
             fix = target.fix("safe", _NOTE, steps)
     faults = sorted(trial.left, key=lambda found: found[1].fix is not None)
     risks = [
-        *(obstacle.reason for obstacle in split_obstacles(target.program, trainee)),
+        *(obstacle.reason for obstacle in split_obstacles(target.program, trained)),
         *(
             f"`{name}=` fails on a batch that leaves a GPU with no rows"
-            for call in trainee.calls
+            for call in trained.calls
             for name in handles.unsplit_keywords(call)
         ),
         *(

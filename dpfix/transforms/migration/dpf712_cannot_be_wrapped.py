@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from dpfix.analysis.domain.values import Optimizer, Site
 from dpfix.analysis.queries.training.split_obstacles import split_obstacles
-from dpfix.analysis.queries.training.trained_models import Trainees, trainees_of
+from dpfix.analysis.queries.training.trained_models import TrainedModels, models_trained_by
 from dpfix.transforms.diagnostic import Destination, Diagnostic
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target, once_per_node, quoted
@@ -26,11 +26,11 @@ def check(target: Target) -> Iterable[Diagnostic]:
 
 
 def _reports(target: Target) -> Iterator[Diagnostic]:
-    found = trainees_of(target.program, target.file)
-    for trainee in found.bare:
-        certain = (o for o in split_obstacles(target.program, trainee) if o.advice)
+    found = models_trained_by(target.program, target.file)
+    for trained in found.bare:
+        certain = (o for o in split_obstacles(target.program, trained) if o.advice)
         if (obstacle := next(certain, None)) and target.holds(obstacle.site):
-            model = next(call.callee for call in trainee.calls if call.site is obstacle.site)
+            model = next(call.callee for call in trained.calls if call.site is obstacle.site)
             site = obstacle.site.at(model)
             message = f"{quoted(site)} cannot be wrapped: {obstacle.reason}"
             yield target.report(CODE, site, message, advice=obstacle.advice)
@@ -44,7 +44,7 @@ def _reports(target: Target) -> Iterator[Diagnostic]:
             yield target.report(CODE, sign, message, advice=_NOT_FOUND_ADVICE)
 
 
-def _sign_of_training(target: Target, found: Trainees) -> Site | None:
+def _sign_of_training(target: Target, found: TrainedModels) -> Site | None:
     """Find a `backward` in a file with a `step`, or else an optimizer or a library's trainer."""
     file = target.file
     for use in file.mentions("backward") if file.mentions("step") else ():

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dpfix.analysis.domain.values import Plain, Site
+from dpfix.analysis.graph.control import innermost_loop
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import File
-from dpfix.analysis.queries.training.trained_models import TrainingCall, innermost_loop
+from dpfix.analysis.queries.training.trained_models import TrainingCall
 from dpfix.source.edits import Edit
 from dpfix.transforms.edits import rewrite, spelling
 from dpfix.transforms.edits.attempts import Step

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from dpfix.analysis.domain.values import Module
 from dpfix.analysis.program import Program
-from dpfix.analysis.queries.training.trained_models import Trainee
+from dpfix.analysis.queries.training.trained_models import TrainedModel
 from dpfix.analysis.queries.wrappers.wrapping import contents
 from dpfix.source.edits import Edit
 from dpfix.source.files import SourceFile
@@ -29,11 +29,11 @@ class Trial:
     """The files that the fixes which follow the wrap may change."""
 
 
-def try_wrap(target: Target, trainee: Trainee, wrap: Fix) -> Trial:
+def try_wrap(target: Target, trained: TrainedModel, wrap: Fix) -> Trial:
     """Apply a wrap in memory, and then safe fixes until none is left. Raises `SourceError`."""
-    program, scopes = target.program, _scopes(target.program, trainee)
+    program, scopes = target.program, _scopes(target.program, trained)
     # The model's results may reach any file that its runs enter.
-    runs = {call.run for call in trainee.calls}
+    runs = {call.run for call in trained.calls}
     frames = (frame for run in runs for frame in (run.start, *run.frames.values()) if frame)
     paths = sorted({frame.file.path for frame in frames} | {path for path, _ in scopes})
     before = {_identity(*found) for found in _findings(target, program, paths)}
@@ -58,9 +58,9 @@ def _identity(source: SourceFile, diagnostic: Diagnostic) -> tuple[object, ...]:
     return source.path, diagnostic.code, diagnostic.scope, diagnostic.message
 
 
-def _scopes(program: Program, trainee: Trainee) -> set[tuple[Path, str]]:
+def _scopes(program: Program, trained: TrainedModel) -> set[tuple[Path, str]]:
     """Find the classes and functions that replicas run, whose old faults now matter too."""
-    parts = (part for call in trainee.calls for part in contents(program, call.model))
+    parts = (part for call in trained.calls for part in contents(program, call.model))
     own = {part.cls for part in parts if type(part) is Module and part.cls}
     classes = {base for cls in own for base in program.lineage(cls).classes}
     paths = filter(None, map(program.forward, classes))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from dpfix.analysis.queries.ranks.gpus import shared_by_batches, shared_by_models
-from dpfix.analysis.queries.ranks.jobs import Job
+from dpfix.analysis.queries.ranks.jobs import DdpJob
 from dpfix.transforms.diagnostic import Diagnostic
 from dpfix.transforms.edits.attempts import attempt
 from dpfix.transforms.ranks.each_job import for_each_job
@@ -16,7 +16,7 @@ from dpfix.transforms.target import Target
 CODE = "DPF601"
 
 
-def check(target: Target, job: Job) -> Iterator[Diagnostic]:
+def check(target: Target, job: DdpJob) -> Iterator[Diagnostic]:
     models = shared_by_models(job)
     labels = [shared for shared, meets in shared_by_batches(job) if meets]
     for shared in models or labels:

@@ -6,17 +6,17 @@ from functools import partial
 
 from dpfix.analysis.domain.events import Event
 from dpfix.analysis.domain.values import Site, Value
+from dpfix.analysis.graph.control import local_parents
+from dpfix.analysis.libraries.distributed.processes import TorchSampler
 from dpfix.analysis.project import syntax
-from dpfix.analysis.queries.ranks.guards import local_parents
-from dpfix.analysis.queries.ranks.jobs import Job
+from dpfix.analysis.queries.ranks.jobs import DdpJob
 from dpfix.analysis.queries.ranks.loops import (
-    Feed,
+    LoaderLoop,
     distributed_samplers,
-    feeds_of,
+    loader_loops,
     reads_all_data,
     samplers_of,
 )
-from dpfix.analysis.runs.rank_run import TorchSampler
 from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.edits import members, rewrite, spelling
@@ -32,22 +32,22 @@ CODE = "DPF602"
 _STARTED = "torch.distributed.is_initialized"
 
 
-def check(target: Target, job: Job) -> Iterator[Diagnostic]:
-    for feed in feeds_of(job):
-        built = feed.loaders[0].built
-        if target.holds(built.site) and reads_all_data(job, feed):
+def check(target: Target, job: DdpJob) -> Iterator[Diagnostic]:
+    for loader_loop in loader_loops(job):
+        built = loader_loop.loaders[0].built
+        if target.holds(built.site) and reads_all_data(job, loader_loop):
             advice = "Give it `sampler=DistributedSampler(dataset)`."
-            fix, advice = attempt(partial(_fix, target, job, feed), advice)
+            fix, advice = attempt(partial(_fix, target, job, loader_loop), advice)
             message = "every rank trains on all of this loader's data, and not on a share of it"
-            related = [(feed.call.site, "trained here")]
+            related = [(loader_loop.call.site, "trained here")]
             yield target.report(CODE, built.site, message, related=related, fix=fix, advice=advice)
 
 
-def _fix(target: Target, job: Job, feed: Feed) -> Fix:
-    built = feed.loaders[0].built
+def _fix(target: Target, job: DdpJob, loader_loop: LoaderLoop) -> Fix:
+    built = loader_loop.loaders[0].built
     if not job.is_in_ranks(built.site):
         raise NoFixError("the loader may be built before the ranks start")
-    if len(feed.loaders) > 1 or _builds_other_loaders(job, built.site):
+    if len(loader_loop.loaders) > 1 or _builds_other_loaders(job, built.site):
         raise NoFixError("another loader, such as an evaluation's, might get only a share too")
     samplers = samplers_of(built)
     edits = (
@@ -57,7 +57,7 @@ def _fix(target: Target, job: Job, feed: Feed) -> Fix:
     return Fix("unsafe", note, tuple(dict.fromkeys(edits)))
 
 
-def _replace_sampler(target: Target, job: Job, samplers: tuple[Value, ...]) -> list[Edit]:
+def _replace_sampler(target: Target, job: DdpJob, samplers: tuple[Value, ...]) -> list[Edit]:
     """Replace `RandomSampler(dataset)` or `SequentialSampler(dataset)`."""
     old = samplers[0].built if len(samplers) == 1 and type(samplers[0]) is TorchSampler else None
     if not (old and target.holds(old.site) and job.is_in_ranks(old.site)):
@@ -69,7 +69,7 @@ def _replace_sampler(target: Target, job: Job, samplers: tuple[Value, ...]) -> l
     return [*edits, *rewrite.replace(target.source, old.node, new)]
 
 
-def _add_sampler(target: Target, job: Job, built: Event) -> list[Edit]:
+def _add_sampler(target: Target, job: DdpJob, built: Event) -> list[Edit]:
     """Pass a sampler, in place of `shuffle=` if there is that."""
     source, dataset = target.source, built.operand("dataset")
     is_shuffled = built.constant("shuffle", False)
@@ -92,7 +92,7 @@ def _add_sampler(target: Target, job: Job, built: Event) -> list[Edit]:
 
 
 def _sampler(
-    job: Job, site: Site, dataset: str, is_shuffled: bool, alone: str
+    job: DdpJob, site: Site, dataset: str, is_shuffled: bool, alone: str
 ) -> tuple[str, list[Edit]]:
     """Return code for a new sampler, and its imports. A run with no ranks gets `alone`."""
     is_imported = site.file.dotted(ast.Name("DistributedSampler")).startswith("torch.")
@@ -105,7 +105,7 @@ def _sampler(
     return f"{sampler} if {started}() else {alone}", [*imports, *more]
 
 
-def _builds_other_loaders(job: Job, site: Site) -> bool:
+def _builds_other_loaders(job: DdpJob, site: Site) -> bool:
     """Return whether the call is in a comprehension, or in a function with several callers."""
     if any(hasattr(node, "generators") for node in local_parents(site)):
         return True
@@ -113,7 +113,7 @@ def _builds_other_loaders(job: Job, site: Site) -> bool:
     return name not in ("", "__init__") and len(list(job.mentions(name))) > 1
 
 
-def _forgotten_sampler(job: Job, loader: Site, dataset: ast.expr) -> str:
+def _forgotten_sampler(job: DdpJob, loader: Site, dataset: ast.expr) -> str:
     """Find the variable of a sampler that was made for this dataset, and never passed."""
     for sampler in distributed_samplers(job):
         made, given = sampler.built.site, sampler.built.operand("dataset")

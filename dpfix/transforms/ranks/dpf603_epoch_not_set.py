@@ -6,9 +6,14 @@ from functools import partial
 
 from dpfix.analysis.domain.values import Loader
 from dpfix.analysis.project import syntax
-from dpfix.analysis.queries.ranks.jobs import Job
-from dpfix.analysis.queries.ranks.loops import Feed, feeds_of, samplers_of, unchanging_samplers
-from dpfix.analysis.queries.ranks.sources import makers_of
+from dpfix.analysis.queries.ranks.job_graph import graph_of
+from dpfix.analysis.queries.ranks.jobs import DdpJob
+from dpfix.analysis.queries.ranks.loops import (
+    LoaderLoop,
+    loader_loops,
+    samplers_of,
+    unchanging_samplers,
+)
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.edits import rewrite, spelling
 from dpfix.transforms.edits.attempts import NoFixError, attempt, line_of
@@ -23,28 +28,28 @@ _MESSAGE = "nothing calls this sampler's `set_epoch`, so every epoch has the sam
 _ADVICE = "Call `sampler.set_epoch(epoch)` as each epoch starts."
 
 
-def check(target: Target, job: Job) -> Iterator[Diagnostic]:
-    for feed in feeds_of(job):
-        for loader, sampler in unchanging_samplers(job, feed):
+def check(target: Target, job: DdpJob) -> Iterator[Diagnostic]:
+    for loader_loop in loader_loops(job):
+        for loader, sampler in unchanging_samplers(job, loader_loop):
             if target.holds(sampler.built.site):
-                fix, advice = attempt(partial(_fix, target, job, feed, loader), _ADVICE)
-                site, related = sampler.built.site, [(feed.outer[0], "the epochs are here")]
+                fix, advice = attempt(partial(_fix, target, job, loader_loop, loader), _ADVICE)
+                site, related = sampler.built.site, [(loader_loop.outer[0], "the epochs are here")]
                 yield target.report(CODE, site, _MESSAGE, related=related, fix=fix, advice=advice)
 
 
-def _fix(target: Target, job: Job, feed: Feed, loader: Loader) -> Fix:
+def _fix(target: Target, job: DdpJob, loader_loop: LoaderLoop, loader: Loader) -> Fix:
     """Tell the sampler the epoch just before the loader is iterated over."""
-    held = feed.held
+    held = loader_loop.held
     source, statement = held.file.source, rank_code.statement_at(held)
     is_a_variable = isinstance(held.node, ast.expr) and syntax.is_pure(held.node)
     # A progress bar stands for its loader, but has no sampler.
-    is_a_bar = any(syntax.calls_in(maker.node, "tqdm") for maker in makers_of(job, held))
+    is_a_bar = any(syntax.calls_in(maker.node, "tqdm") for maker in graph_of(job).origins(held))
     if is_a_bar or not (is_a_variable and rewrite.stands_alone(source, statement)):
         raise NoFixError(f"the loader is not at hand before {line_of(held)}")
     inside = "batch_sampler.sampler" if loader.built.operand("batch_sampler") else "sampler"
     sampler = f"{source.segment(held.node)}.{inside}"
-    lines = [f"{sampler}.set_epoch({_epoch_at(job, feed) or f'{sampler}.epoch + 1'})"]
-    is_certain = len(samplers_of(loader.built)) == len(feed.loaders) == 1
+    lines = [f"{sampler}.set_epoch({_epoch_at(job, loader_loop) or f'{sampler}.epoch + 1'})"]
+    is_certain = len(samplers_of(loader.built)) == len(loader_loop.loaders) == 1
     if not (is_certain and job.has_started(held)):
         test = f"if hasattr({sampler}, {spelling.string(held, 'set_epoch')}):"
         lines = [test, rewrite.indentation_step(source, statement) + lines[0]]
@@ -52,10 +57,10 @@ def _fix(target: Target, job: Job, feed: Feed, loader: Loader) -> Fix:
     return target.fix("unsafe", "Shuffle anew in each epoch. Seeded results change.", [step])
 
 
-def _epoch_at(job: Job, feed: Feed) -> str:
+def _epoch_at(job: DdpJob, loader_loop: LoaderLoop) -> str:
     """Name the variable of the nearest loop over a range, or the parameter that is given it."""
-    place = feed.held
-    for outer in feed.outer:
+    place = loader_loop.held
+    for outer in loader_loop.outer:
         loop = outer.node
         if not isinstance(loop, ast.For):
             break
@@ -64,7 +69,9 @@ def _epoch_at(job: Job, feed: Feed) -> str:
                 return loop.target.id if loop.target.id != "_" else ""
             for name in place.function.parameter_names if place.function else ():
                 variable = ast.copy_location(ast.Name(name, ast.Load()), place.node)
-                if [maker.node for maker in makers_of(job, place.at(variable))] == [loop.iter]:
+                if [maker.node for maker in graph_of(job).origins(place.at(variable))] == [
+                    loop.iter
+                ]:
                     return name
             break
     return ""

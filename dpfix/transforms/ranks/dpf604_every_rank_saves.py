@@ -7,11 +7,12 @@ from itertools import takewhile
 
 from dpfix.analysis.domain.events import Event
 from dpfix.analysis.domain.values import Site
+from dpfix.analysis.graph.control import guards_at
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.ranks.dependence import may_differ, may_skip_ranks
-from dpfix.analysis.queries.ranks.guards import guards_at
-from dpfix.analysis.queries.ranks.jobs import Job
-from dpfix.analysis.queries.ranks.sources import all_ranks_agree, makers_of
+from dpfix.analysis.queries.ranks.job_graph import graph_of
+from dpfix.analysis.queries.ranks.jobs import DdpJob
+from dpfix.analysis.queries.ranks.sources import all_ranks_agree
 from dpfix.analysis.queries.ranks.waiting import COLLECTIVES
 from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Diagnostic, Fix
@@ -30,7 +31,7 @@ _SHARDING = ("FullyShardedDataParallel", "fully_shard")
 _NOT_READING = ("print", "format", "info", "save", "load")
 
 
-def check(target: Target, job: Job) -> Iterator[Diagnostic]:
+def check(target: Target, job: DdpJob) -> Iterator[Diagnostic]:
     for save in job.facts.of("torch.save"):
         site, path = save.site, save.operand("f")
         if not (path and target.holds(site) and job.is_in_ranks(site)):
@@ -43,7 +44,7 @@ def check(target: Target, job: Job) -> Iterator[Diagnostic]:
             )
 
 
-def _on_rank_zero(target: Target, job: Job, save: Event, path: ast.expr) -> Fix:
+def _on_rank_zero(target: Target, job: DdpJob, save: Event, path: ast.expr) -> Fix:
     """Leave the save to rank 0, and have the others wait before they read the file."""
     source, statements = target.source, _writing(job, save, path)
     if not statements or not all(_can_be_guarded(job, save.site.at(s)) for s in statements):
@@ -67,12 +68,14 @@ def _on_rank_zero(target: Target, job: Job, save: Event, path: ast.expr) -> Fix:
     return target.fix("unsafe", note, [(target.file, [*imports, *edits]), barrier])
 
 
-def _writing(job: Job, save: Event, path: ast.expr) -> list[ast.stmt]:
+def _writing(job: DdpJob, save: Event, path: ast.expr) -> list[ast.stmt]:
     """Find the save or the `with` that opens its file, and the copies and renamings after it."""
     source, first = save.site.file.source, rank_code.statement_at(save.site)
     if not isinstance(first, ast.Expr):
         return []
-    opened = [m.node for m in makers_of(job, save.site.at(path)) if syntax.calls_in(m.node, "open")]
+    opened = [
+        m.node for m in graph_of(job).origins(save.site.at(path)) if syntax.calls_in(m.node, "open")
+    ]
     if opened:
         block = syntax.parents_of(source, first)[-1]
         if not (isinstance(block, ast.With) and block.body == [first]):
@@ -92,7 +95,7 @@ def _only_handles_files(site: Site, statement: ast.stmt) -> bool:
     return isinstance(call, ast.Call) and site.file.dotted(call.func).startswith(_FILE_HANDLING)
 
 
-def _can_be_guarded(job: Job, statement: Site) -> bool:
+def _can_be_guarded(job: DdpJob, statement: Site) -> bool:
     assert isinstance(statement.node, ast.stmt)
     nodes = set(ast.walk(statement.node))
     # Indenting a string that spans lines would change it.
@@ -106,7 +109,7 @@ def _can_be_guarded(job: Job, statement: Site) -> bool:
     return rewrite.stands_alone(statement.file.source, statement.node)
 
 
-def _barrier(job: Job, written: Site, path: ast.expr) -> Step:
+def _barrier(job: DdpJob, written: Site, path: ast.expr) -> Step:
     """Add a barrier that all ranks reach, if one could read the file before it is written."""
     barriers = [
         call.site
@@ -136,7 +139,7 @@ def _barrier(job: Job, written: Site, path: ast.expr) -> Step:
     return reader.file, imports + rewrite.insert_before(source, statement, *lines)
 
 
-def _readers(job: Job, written: Site, path: ast.expr) -> Iterator[Site]:
+def _readers(job: DdpJob, written: Site, path: ast.expr) -> Iterator[Site]:
     """Find the later loads, and the later calls that are given the same path."""
     yield from (load.site for load in job.facts.of("torch.load") if written.order < load.site.order)
     scope = written.function.node if written.function else written.file.source.tree

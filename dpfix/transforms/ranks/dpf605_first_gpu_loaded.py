@@ -14,7 +14,7 @@ from dpfix.analysis.queries.ranks.gpus import (
     uses_gpus,
     without_own_gpu,
 )
-from dpfix.analysis.queries.ranks.jobs import Job
+from dpfix.analysis.queries.ranks.jobs import DdpJob
 from dpfix.analysis.queries.wrappers.checkpoint_keys import LOAD
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.edits import rewrite, spelling
@@ -28,7 +28,7 @@ from dpfix.transforms.target import Target
 CODE = "DPF605"
 
 
-def check(target: Target, job: Job) -> Iterator[Diagnostic]:
+def check(target: Target, job: DdpJob) -> Iterator[Diagnostic]:
     # If the models share a GPU, DPF601 reports the cause, and its fix may mend these too.
     has_a_cause = bool(shared_by_models(job))
     yield from _loads(target, job, named_too=not has_a_cause)
@@ -53,7 +53,7 @@ def check(target: Target, job: Job) -> Iterator[Diagnostic]:
             )
 
 
-def _loads(target: Target, job: Job, *, named_too: bool) -> Iterator[Diagnostic]:
+def _loads(target: Target, job: DdpJob, *, named_too: bool) -> Iterator[Diagnostic]:
     """Report checkpoints loaded with no `map_location`, or if `named_too`, onto a named GPU."""
     loads = [load for load in job.facts.of("torch.load") if target.holds(load.site)]
     # Only a job that saves shows that its files hold GPU tensors.

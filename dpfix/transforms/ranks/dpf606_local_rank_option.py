@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from functools import partial
 
 from dpfix.analysis.domain.values import Site
+from dpfix.analysis.libraries.distributed.processes import PROCESSES, SPAWN
 from dpfix.analysis.project import syntax
-from dpfix.analysis.queries.ranks.definitions import definitions_of
 from dpfix.analysis.queries.ranks.gpus import own_gpu
-from dpfix.analysis.queries.ranks.jobs import Job
-from dpfix.analysis.runs.rank_run import PROCESSES, SPAWN
+from dpfix.analysis.queries.ranks.job_graph import graph_of
+from dpfix.analysis.queries.ranks.jobs import DdpJob
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.edits import rewrite, spelling
 from dpfix.transforms.edits.attempts import NoFixError, attempt
@@ -23,7 +23,7 @@ _FLAGS = ("--local_rank", "--local-rank")
 _ADVICE = 'Read `int(os.environ["LOCAL_RANK"])` where that is set.'
 
 
-def check(target: Target, job: Job) -> Iterator[Diagnostic]:
+def check(target: Target, job: DdpJob) -> Iterator[Diagnostic]:
     for use in target.file.mentions("add_argument"):
         call = use.call
         if call and any(syntax.literal(flag) in _FLAGS for flag in call.args):
@@ -35,7 +35,7 @@ def check(target: Target, job: Job) -> Iterator[Diagnostic]:
                 yield target.report(CODE, site, message, related=related, fix=fix, advice=advice)
 
 
-def _is_the_only_source(job: Job, option: ast.Call) -> bool:
+def _is_the_only_source(job: DdpJob, option: ast.Call) -> bool:
     """Return whether the option picks the GPU, and neither the environment nor the job sets it."""
     strings = (syntax.literal(use.node) for _, use in job.strings("LOCAL_RANK"))
     if "LOCAL_RANK" in strings or job.facts.has(*SPAWN, *PROCESSES):
@@ -55,11 +55,11 @@ def _is_the_only_source(job: Job, option: ast.Call) -> bool:
     return any(_comes_from_the_option(job, device) for device in devices)
 
 
-def _comes_from_the_option(job: Job, device: Site, hops: int = 4) -> bool:
+def _comes_from_the_option(job: DdpJob, device: Site, hops: int = 4) -> bool:
     nodes = [n for n in ast.walk(device.node) if isinstance(n, ast.Name | ast.Attribute)]
     if any(isinstance(node, ast.Attribute) and node.attr == "local_rank" for node in nodes):
         return True
-    sources = (s for node in nodes for s in definitions_of(job, device.at(node)).values)
+    sources = (s for node in nodes for s in graph_of(job).sources(device.at(node)).same)
     return hops > 0 and any(_comes_from_the_option(job, source, hops - 1) for source in sources)
 
 

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator
 
 from dpfix.analysis.domain.events import Event
-from dpfix.analysis.queries.ranks.jobs import Job
+from dpfix.analysis.queries.ranks.jobs import DdpJob
 from dpfix.analysis.queries.ranks.unused import unused_weights
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.edits import rewrite
@@ -17,7 +17,7 @@ CODE = "DPF607"
 _OPTION = "find_unused_parameters"
 
 
-def check(target: Target, job: Job) -> Iterator[Diagnostic]:
+def check(target: Target, job: DdpJob) -> Iterator[Diagnostic]:
     for wrap in (wrap for wrap in job.wraps if target.holds(wrap.site)):
         built = wrap.built
         switches = (built.constant(name, False) for name in (_OPTION, "static_graph"))

@@ -9,7 +9,7 @@ from dpfix.analysis.domain.values import Distributed, Site
 from dpfix.analysis.libraries.modules.methods import METHOD_CALL
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.ranks.gradients import unshared_training
-from dpfix.analysis.queries.ranks.jobs import Job
+from dpfix.analysis.queries.ranks.jobs import DdpJob
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.edits import rewrite
 from dpfix.transforms.edits.attempts import NoFixError, attempt
@@ -24,7 +24,7 @@ _ADVICE = "Have `forward` do this work, and call the wrapper."
 _NOTE = "Call the wrapper. Every rank must then take as many steps, and use every parameter."
 
 
-def check(target: Target, job: Job) -> Iterator[Diagnostic]:
+def check(target: Target, job: DdpJob) -> Iterator[Diagnostic]:
     for site, wrap, is_whole in unshared_training(job):
         if target.holds(site) and isinstance(site.node, ast.Call):
             callee = site.at(site.node.func)
@@ -40,7 +40,7 @@ def check(target: Target, job: Job) -> Iterator[Diagnostic]:
             )
 
 
-def _fix(job: Job, callee: Site, wrap: Distributed, is_whole: bool) -> Fix:
+def _fix(job: DdpJob, callee: Site, wrap: Distributed, is_whole: bool) -> Fix:
     """Call the wrapper in place of `model.module`, or of the bare model's own variable."""
     node = callee.node
     is_a_method = syntax.last_name(getattr(node, "value", None)) == "module" or any(

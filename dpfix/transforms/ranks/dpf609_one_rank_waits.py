@@ -6,10 +6,10 @@ from functools import partial
 from itertools import pairwise
 
 from dpfix.analysis.domain.values import Site
+from dpfix.analysis.graph.control import local_parents
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.ranks.gpus import uses_gpus
-from dpfix.analysis.queries.ranks.guards import local_parents
-from dpfix.analysis.queries.ranks.jobs import Job
+from dpfix.analysis.queries.ranks.jobs import DdpJob
 from dpfix.analysis.queries.ranks.sources import all_ranks_agree
 from dpfix.analysis.queries.ranks.stops import LoneStop, lone_stops
 from dpfix.analysis.queries.ranks.waiting import lone_collectives
@@ -30,7 +30,7 @@ _UNEVEN = ("gather", "gather_object", "scatter", "scatter_object_list")
 """The collectives to which one rank passes a list that the others must leave out."""
 
 
-def check(target: Target, job: Job) -> Iterator[Diagnostic]:
+def check(target: Target, job: DdpJob) -> Iterator[Diagnostic]:
     for call, test in lone_collectives(job):
         # The fault is beside the test. The collective may be in a helper that others call rightly.
         site = next(s for s in (call.site, *call.site.callers()) if s.function is test.function)
@@ -49,7 +49,7 @@ def check(target: Target, job: Job) -> Iterator[Diagnostic]:
         yield target.report(CODE, stop.site, message, related=related, fix=fix, advice=advice)
 
 
-def _out_of_the_test(target: Target, job: Job, site: Site, test: Site) -> Fix:
+def _out_of_the_test(target: Target, job: DdpJob, site: Site, test: Site) -> Fix:
     """Move a collective out of `if rank == 0:`, and split that block if the call is inside it."""
     source, call = target.source, site.node
     statement, choice = rank_code.statement_at(site), rank_code.statement_at(test)
@@ -92,7 +92,7 @@ def _can_leave(call: Site, choice: ast.If) -> bool:
     )
 
 
-def _shared_decision(target: Target, job: Job, stop: LoneStop) -> Fix:
+def _shared_decision(target: Target, job: DdpJob, stop: LoneStop) -> Fix:
     """Have rank 0 decide whether to stop, and broadcast that."""
     source, choice = target.source, rank_code.statement_at(stop.test)
     if not isinstance(choice, ast.If) or rank_code.is_an_elif(source, choice) or 1 in stop.deciding:

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterable
 
-from dpfix.analysis.queries.ranks.jobs import Job
+from dpfix.analysis.queries.ranks.jobs import DdpJob
 from dpfix.transforms.diagnostic import Diagnostic
 from dpfix.transforms.target import Target, once_per_node
 
 
 def for_each_job(
-    check: Callable[[Target, Job], Iterable[Diagnostic]],
+    check: Callable[[Target, DdpJob], Iterable[Diagnostic]],
 ) -> Callable[[Target], Iterable[Diagnostic]]:
     return lambda target: once_per_node(d for job in target.jobs for d in check(target, job))

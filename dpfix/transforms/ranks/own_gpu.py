@@ -4,11 +4,11 @@ import ast
 from collections.abc import Iterator
 
 from dpfix.analysis.domain.values import Distributed, Site
+from dpfix.analysis.graph.control import local_parents
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.ranks.dependence import may_differ
 from dpfix.analysis.queries.ranks.gpus import SharedGpu, own_gpu
-from dpfix.analysis.queries.ranks.guards import local_parents
-from dpfix.analysis.queries.ranks.jobs import Job
+from dpfix.analysis.queries.ranks.jobs import DdpJob
 from dpfix.analysis.queries.ranks.local_rank import (
     fixed_gpus_in,
     is_bound_at,
@@ -29,7 +29,7 @@ GPU_ADVICE = (
 )
 
 
-def to_own_gpu(target: Target, job: Job, shared: SharedGpu) -> Fix:
+def to_own_gpu(target: Target, job: DdpJob, shared: SharedGpu) -> Fix:
     """Replace a fixed GPU with the rank's, or make the rank's the current one."""
     if shared.device is None:
         return select_own_gpu(target, job, shared.wrap, shared.site)
@@ -62,7 +62,7 @@ def _only_names_a_gpu(gpu: Site) -> bool:
 
 
 def _own_gpu_at(
-    job: Job, wrap: Distributed, place: Site, *, is_a_number: bool = False
+    job: DdpJob, wrap: Distributed, place: Site, *, is_a_number: bool = False
 ) -> tuple[str, list[Edit]] | None:
     """Return code for the rank's GPU and its imports. Unless `is_a_number`, it may be a device."""
     own = own_gpu(wrap)
@@ -89,7 +89,7 @@ def _is_set_before(own: Site, place: Site) -> bool:
     )
 
 
-def select_own_gpu(target: Target, job: Job, wrap: Distributed, ahead_of: Site) -> Fix:
+def select_own_gpu(target: Target, job: DdpJob, wrap: Distributed, ahead_of: Site) -> Fix:
     """Add `set_device` where the device is certainly a GPU, before anything is put on one."""
     if any(job.mentions("set_device")):
         raise NoFixError("other code calls `set_device` already")
@@ -109,7 +109,7 @@ def select_own_gpu(target: Target, job: Job, wrap: Distributed, ahead_of: Site) 
     raise NoFixError("no line ahead of the first move has the local rank")
 
 
-def _places(job: Job, wrap: Distributed) -> Iterator[Site]:
+def _places(job: DdpJob, wrap: Distributed) -> Iterator[Site]:
     """Find where `set_device` could go: at the moves before the wrap, then at the group's start."""
     statement = rank_code.statement_at(wrap.site)
     block = members.block_of(wrap.site.file.source, statement)
@@ -122,6 +122,6 @@ def _places(job: Job, wrap: Distributed) -> Iterator[Site]:
             yield job.inits[0].site.at(rank_code.statement_at(job.inits[0].site))
 
 
-def _moves(job: Job, statement: Site) -> bool:
+def _moves(job: DdpJob, statement: Site) -> bool:
     moves = (move.site for move in job.facts.of(".to", ".cuda"))
     return any(m.file is statement.file and statement.node in local_parents(m) for m in moves)

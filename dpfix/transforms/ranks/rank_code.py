@@ -4,13 +4,13 @@ import ast
 
 from dpfix.analysis.domain.values import Site
 from dpfix.analysis.project import syntax
-from dpfix.analysis.queries.ranks.jobs import Job
+from dpfix.analysis.queries.ranks.jobs import DdpJob
 from dpfix.source.edits import Edit
 from dpfix.source.files import SourceFile
 from dpfix.transforms.edits import rewrite, spelling
 
 
-def with_all_ranks(job: Job, statement: Site, call: str) -> tuple[list[str], list[Edit]]:
+def with_all_ranks(job: DdpJob, statement: Site, call: str) -> tuple[list[str], list[Edit]]:
     """Return the lines for a call such as `barrier()` at a statement, and any import they need."""
     assert isinstance(statement.node, ast.stmt)
     dist, imports = spelling.spell(statement, "torch.distributed")

@@ -9,7 +9,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dpfix.analysis.domain.events import Event
+from dpfix.analysis.domain.facts import Summary
 from dpfix.analysis.domain.values import Items, Module, Site, Tensor, Value, Wrapper, forced_leaves
+from dpfix.analysis.graph.calls import named_arguments
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import File
 from dpfix.analysis.queries.batches.layouts import (
@@ -20,8 +22,7 @@ from dpfix.analysis.queries.batches.layouts import (
     trace_of,
     values_passed,
 )
-from dpfix.analysis.queries.wrappers.wrapping import called_paths, named_arguments, split_dim
-from dpfix.analysis.runs.starts import Summary
+from dpfix.analysis.queries.wrappers.wrapping import called_paths, split_dim
 from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Fix
 from dpfix.transforms.edits import rewrite, signatures

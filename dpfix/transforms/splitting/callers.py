@@ -3,14 +3,14 @@
 import ast
 
 from dpfix.analysis.domain.events import Event
+from dpfix.analysis.domain.facts import Summary
 from dpfix.analysis.domain.values import Site
+from dpfix.analysis.graph.calls import passed_for
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.batches.argument_sources import source_of
-from dpfix.analysis.queries.batches.argument_uses import passed_for
 from dpfix.analysis.queries.batches.inputs import Input
 from dpfix.analysis.queries.modules.forward_calls import all_forward_calls
-from dpfix.analysis.runs.starts import Summary
 from dpfix.source.edits import Edit
 from dpfix.transforms.edits import rewrite, signatures
 from dpfix.transforms.edits.attempts import NoFixError, Step, line_of

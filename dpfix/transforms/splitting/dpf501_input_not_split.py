@@ -7,13 +7,13 @@ from functools import partial
 
 from dpfix.analysis import hints
 from dpfix.analysis.domain.events import Event
+from dpfix.analysis.domain.facts import Summary
 from dpfix.analysis.domain.values import Object, Tensor, Wrapper, force
 from dpfix.analysis.queries.batches import inputs, samples
 from dpfix.analysis.queries.batches.argument_uses import argument_uses
 from dpfix.analysis.queries.batches.batch_objects import fields_computed_with, may_be_a_named_tuple
 from dpfix.analysis.queries.batches.inputs import Fault, Input, inputs_of, per_sample_parts
 from dpfix.analysis.queries.wrappers.wrapping import batch_rows, called_paths, wrapped_calls
-from dpfix.analysis.runs.starts import Summary
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.edits.attempts import NoFixError, attempt
 from dpfix.transforms.rule import Rule

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 
 from dpfix.analysis.domain.events import Happening
+from dpfix.analysis.domain.facts import Summary
 from dpfix.analysis.domain.values import Site, Value, constant_of, options, tensors_in
 from dpfix.analysis.libraries.tensors.switches import is_switched_off
 from dpfix.analysis.queries.batches.layouts import (
@@ -14,7 +15,6 @@ from dpfix.analysis.queries.batches.layouts import (
     values_passed,
 )
 from dpfix.analysis.queries.wrappers.wrapping import wrapped_calls
-from dpfix.analysis.runs.starts import Summary
 from dpfix.transforms.diagnostic import Diagnostic
 from dpfix.transforms.edits.attempts import attempt
 from dpfix.transforms.rule import Rule

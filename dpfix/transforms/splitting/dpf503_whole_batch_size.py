@@ -6,6 +6,7 @@ from functools import partial
 
 from dpfix.analysis import hints
 from dpfix.analysis.domain.events import Event, Happening
+from dpfix.analysis.domain.facts import Summary
 from dpfix.analysis.domain.values import (
     Plain,
     Site,
@@ -15,12 +16,12 @@ from dpfix.analysis.domain.values import (
     stored_constant,
     tensors_in,
 )
+from dpfix.analysis.graph.calls import named_arguments, passed_for
 from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.libraries.modules.rnn import UNPACK_SEQUENCE
 from dpfix.analysis.libraries.tensors.sizes import is_longest
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.batches.argument_sources import source_of
-from dpfix.analysis.queries.batches.argument_uses import passed_for
 from dpfix.analysis.queries.batches.size_sources import (
     defaulted_parameter,
     size_sources,
@@ -30,11 +31,9 @@ from dpfix.analysis.queries.modules.forward_calls import forward_calls
 from dpfix.analysis.queries.wrappers.wrapping import (
     batch_rows,
     called_paths,
-    named_arguments,
     split_dim,
     wrapped_calls,
 )
-from dpfix.analysis.runs.starts import Summary
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.edits.attempts import NoFixError, attempt
 from dpfix.transforms.rule import Rule

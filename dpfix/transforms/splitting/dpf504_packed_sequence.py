@@ -7,16 +7,16 @@ from functools import partial
 
 from dpfix.analysis.domain.conditions import implies
 from dpfix.analysis.domain.events import Event
+from dpfix.analysis.domain.facts import Summary
 from dpfix.analysis.domain.values import UNKNOWN, Place, Site, Tensor, Value
+from dpfix.analysis.graph.calls import passed_for
 from dpfix.analysis.libraries.modules.rnn import PACK, UNPACK_SEQUENCE
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
-from dpfix.analysis.queries.batches.argument_uses import passed_for
 from dpfix.analysis.queries.batches.inputs import is_python_data
 from dpfix.analysis.queries.batches.layouts import values_passed
 from dpfix.analysis.queries.devices.anchors import is_sure_tensor
 from dpfix.analysis.queries.modules.forward_calls import forward_calls
-from dpfix.analysis.runs.starts import Summary
 from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.edits import rewrite, signatures, spelling

@@ -4,9 +4,9 @@ import ast
 from collections.abc import Iterable, Iterator
 from functools import partial
 
+from dpfix.analysis.domain.facts import Summary
 from dpfix.analysis.domain.values import Site
 from dpfix.analysis.queries.batches.per_gpu import OutputEntry, PerGpuUse, per_gpu
-from dpfix.analysis.runs.starts import Summary
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.edits.attempts import NoFixError, Step, attempt
 from dpfix.transforms.rule import Rule

@@ -6,7 +6,7 @@ from functools import partial
 from math import ceil
 
 from dpfix.analysis.domain.events import Event
-from dpfix.analysis.domain.facts import Facts
+from dpfix.analysis.domain.facts import Facts, Summary
 from dpfix.analysis.domain.values import (
     Items,
     Module,
@@ -24,7 +24,6 @@ from dpfix.analysis.libraries.tensors.switches import is_switched_off
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.batches.batch_trace import Squeezed, is_bare_squeeze
 from dpfix.analysis.queries.wrappers.wrapping import batch_rows, device_ids, wrapped_calls
-from dpfix.analysis.runs.starts import Summary
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.edits import rewrite
 from dpfix.transforms.edits.attempts import NoFixError, attempt

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from dpfix.analysis.domain.facts import Summary
 from dpfix.analysis.domain.values import tensors_in
 from dpfix.analysis.libraries.tensors.switches import is_switched_off
 from dpfix.analysis.queries.batches.across_samples import sample_mixings
@@ -12,7 +13,6 @@ from dpfix.analysis.queries.wrappers.wrapping import (
     uses_one_gpu,
     wrapped_calls,
 )
-from dpfix.analysis.runs.starts import Summary
 from dpfix.transforms.diagnostic import Diagnostic
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target, call_chain, once_per_node, quoted

@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Iterator
 
+from dpfix.analysis.domain.facts import Summary
 from dpfix.analysis.domain.values import (
     Items,
     Object,
@@ -13,12 +14,11 @@ from dpfix.analysis.domain.values import (
     constant_of,
     forced_leaves,
 )
+from dpfix.analysis.graph.terms import Term, TermScope
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
-from dpfix.analysis.queries.batches.computation import Term, TermScope
 from dpfix.analysis.queries.batches.reductions import reduction_of
 from dpfix.analysis.queries.devices.anchors import Context, anchor_for
-from dpfix.analysis.runs.starts import Summary
 from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Fix
 from dpfix.transforms.edits import rewrite, spelling

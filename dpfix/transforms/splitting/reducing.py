@@ -4,9 +4,10 @@ import ast
 from dataclasses import dataclass, field
 
 from dpfix.analysis.domain.values import Site, Tensor, Wrapper, force
+from dpfix.analysis.graph.calls import named_arguments
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.batches.per_gpu import Output
-from dpfix.analysis.queries.wrappers.wrapping import called_paths, named_arguments
+from dpfix.analysis.queries.wrappers.wrapping import called_paths
 from dpfix.source.edits import Edit
 from dpfix.transforms.edits import rewrite, signatures, spelling
 from dpfix.transforms.edits.attempts import NoFixError

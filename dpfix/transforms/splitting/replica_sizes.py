@@ -8,6 +8,7 @@ from functools import partial
 
 from dpfix.analysis import hints
 from dpfix.analysis.domain.events import Event
+from dpfix.analysis.domain.facts import Summary
 from dpfix.analysis.domain.values import Site, Tensor, Value
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import File, Function
@@ -17,7 +18,6 @@ from dpfix.analysis.queries.batches.size_sources import defaulted_parameter
 from dpfix.analysis.queries.devices.anchors import is_sure_tensor
 from dpfix.analysis.queries.modules.uses import has_unseen_callers
 from dpfix.analysis.queries.wrappers.wrapping import called_paths
-from dpfix.analysis.runs.starts import Summary
 from dpfix.source.edits import Edit
 from dpfix.transforms.edits import rewrite, signatures
 from dpfix.transforms.edits.attempts import NoFixError, Step

@@ -4,11 +4,12 @@ import ast
 
 from dpfix.analysis.domain.events import Happening
 from dpfix.analysis.domain.values import Site
+from dpfix.analysis.graph.calls import passed_for
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Function
 from dpfix.analysis.queries.batches import samples
 from dpfix.analysis.queries.batches.argument_sources import unconverted
-from dpfix.analysis.queries.batches.argument_uses import Use, passed_for
+from dpfix.analysis.queries.batches.argument_uses import Use
 from dpfix.analysis.queries.batches.inputs import Input
 from dpfix.transforms.diagnostic import Fix
 from dpfix.transforms.edits import rewrite, signatures

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from dpfix.analysis.domain.conditions import simple_tests
 from dpfix.analysis.domain.events import Happening
-from dpfix.analysis.domain.strays import Write
+from dpfix.analysis.domain.facts import Summary, Write
 from dpfix.analysis.domain.values import Module, Site, Tensor, constant_of, leaves, tensors_in
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Class
@@ -13,7 +13,6 @@ from dpfix.analysis.queries.modules import dropped
 from dpfix.analysis.queries.modules.hooks import replicated_hooks
 from dpfix.analysis.queries.modules.uses import attribute_uses
 from dpfix.analysis.queries.wrappers.wrapping import bare_calls
-from dpfix.analysis.runs.starts import Summary
 from dpfix.transforms.diagnostic import Diagnostic
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.state import persistence

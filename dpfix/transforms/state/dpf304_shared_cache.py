@@ -7,6 +7,7 @@ from dataclasses import replace
 from dpfix.analysis.domain.conditions import simple_tests
 from dpfix.analysis.domain.events import Event
 from dpfix.analysis.domain.evidence import Coverage
+from dpfix.analysis.domain.facts import Summary
 from dpfix.analysis.domain.values import UNKNOWN, Device, Site, Tensor, is_none, leaves
 from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.libraries.python.caches import OWN_STORE, SHARED_STORE
@@ -14,7 +15,6 @@ from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Function
 from dpfix.analysis.queries.devices.anchors import Context
 from dpfix.analysis.queries.wrappers.wrapping import bare_calls
-from dpfix.analysis.runs.starts import Summary
 from dpfix.transforms.devices import anchoring
 from dpfix.transforms.diagnostic import Diagnostic, Fix
 from dpfix.transforms.edits import rewrite

@@ -2,12 +2,11 @@
 
 import ast
 
-from dpfix.analysis.domain.strays import Write
+from dpfix.analysis.domain.facts import Summary, Write
 from dpfix.analysis.domain.values import Module, Site, Tensor
 from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.modules.uses import is_without_gradients
-from dpfix.analysis.runs.starts import Summary
 from dpfix.source.edits import Edit
 from dpfix.transforms.devices import buffers
 from dpfix.transforms.diagnostic import Fix

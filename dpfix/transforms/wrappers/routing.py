@@ -3,11 +3,12 @@
 import ast
 from collections.abc import Iterator
 
+from dpfix.analysis.domain.facts import Summary
 from dpfix.analysis.domain.values import Items, Plain, Site, Tensor, Value
+from dpfix.analysis.graph.terms import Term, TermScope
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Class, Function
-from dpfix.analysis.queries.batches.computation import Term, TermScope
 from dpfix.analysis.queries.batches.reductions import reduction_of
 from dpfix.analysis.queries.training.training_calls import (
     Bypass,
@@ -16,7 +17,6 @@ from dpfix.analysis.queries.training.training_calls import (
     may_get_another_model,
 )
 from dpfix.analysis.queries.wrappers.wrapping import split_dim
-from dpfix.analysis.runs.starts import Summary
 from dpfix.transforms.diagnostic import Fix
 from dpfix.transforms.edits import members, rewrite, signatures, spelling
 from dpfix.transforms.edits.attempts import NoFixError, Step, line_of

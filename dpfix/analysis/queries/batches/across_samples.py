@@ -5,11 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from dpfix.analysis.domain.facts import Summary
 from dpfix.analysis.domain.values import Site, Tensor, constant_of, leaves
-from dpfix.analysis.libraries.tensors.steps import FORWARD_CALL, OPERATORS
-from dpfix.analysis.program import Program
-from dpfix.analysis.project import syntax
-from dpfix.analysis.queries.batches.computation import (
+from dpfix.analysis.graph.terms import (
     COMBINING,
     DERIVED,
     EITHER,
@@ -18,10 +16,12 @@ from dpfix.analysis.queries.batches.computation import (
     Term,
     TermScope,
 )
+from dpfix.analysis.libraries.tensors.steps import FORWARD_CALL, OPERATORS
+from dpfix.analysis.program import Program
+from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.batches.reductions import KEEP_THE_VALUE
 from dpfix.analysis.queries.batches.term_axes import KEEP_THE_DIMS, batch_dim
 from dpfix.analysis.queries.modules.uses import is_without_gradients
-from dpfix.analysis.runs.starts import Summary
 
 # The widely copied synchronized BatchNorm has this, and shares its statistics between replicas.
 _SYNCHRONIZED = "__data_parallel_replicate__"

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dpfix.analysis.domain.events import Event, Happening
+from dpfix.analysis.domain.facts import Summary
 from dpfix.analysis.domain.values import Module, Site
 from dpfix.analysis.graph.aliases import alias_uses
 from dpfix.analysis.graph.calls import parameter_for
@@ -13,7 +14,6 @@ from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import File
 from dpfix.analysis.queries.batches.argument_sources import unconverted
-from dpfix.analysis.runs.starts import Summary
 
 _MAX_HOPS = 4
 

@@ -3,13 +3,13 @@
 import ast
 
 from dpfix.analysis.domain.evidence import Subject
+from dpfix.analysis.domain.facts import Summary
 from dpfix.analysis.domain.values import Object, Site, Value
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import File
 from dpfix.analysis.queries.batches.argument_sources import source_of, unconverted
 from dpfix.analysis.queries.batches.argument_uses import argument_uses
-from dpfix.analysis.runs.starts import Summary
 
 _MAPPINGS = (".UserDict", ".Mapping", ".MutableMapping", ".BatchEncoding", ".BatchFeature")
 _DICTS_WITH_FIELDS = ("EasyDict", "AttrDict", "Munch", "Box", "DotMap", "ModelOutput", "addict")

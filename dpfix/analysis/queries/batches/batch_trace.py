@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from dpfix.analysis.domain.events import Arguments, Event
 from dpfix.analysis.domain.evidence import Subject
-from dpfix.analysis.domain.facts import Facts
+from dpfix.analysis.domain.facts import Facts, Summary
 from dpfix.analysis.domain.values import (
     Axis,
     Items,
@@ -31,7 +31,6 @@ from dpfix.analysis.program import Program
 from dpfix.analysis.project.scopes import Function
 from dpfix.analysis.runs.parameters import forward_arguments
 from dpfix.analysis.runs.replica_run import ReplicaRun
-from dpfix.analysis.runs.starts import Summary
 
 FOLDED = Subject()
 """Stands for the argument of an axis that holds every time step of the batch, step after step."""

@@ -9,6 +9,7 @@ from functools import cached_property
 from dpfix.analysis import hints
 from dpfix.analysis.domain.events import Event, Happening
 from dpfix.analysis.domain.evidence import Subject
+from dpfix.analysis.domain.facts import Summary
 from dpfix.analysis.domain.values import (
     UNKNOWN,
     Items,
@@ -34,7 +35,6 @@ from dpfix.analysis.queries.batches import argument_sources, batch_objects, samp
 from dpfix.analysis.queries.batches.argument_uses import Use, argument_uses, part_uses
 from dpfix.analysis.queries.batches.layouts import argument_layouts, has_time_major_input
 from dpfix.analysis.queries.wrappers.wrapping import batch_rows, split_dim
-from dpfix.analysis.runs.starts import Summary
 
 _REPEATS = ("repeat", "expand", "tile")
 _COPIES_ROWS = (*_REPEATS, "cat", "stack", "repeat_interleave")

@@ -9,7 +9,7 @@ from typing import Literal
 from dpfix.analysis import hints
 from dpfix.analysis.domain.events import Event, Happening
 from dpfix.analysis.domain.evidence import Subject
-from dpfix.analysis.domain.facts import Facts
+from dpfix.analysis.domain.facts import Facts, Summary
 from dpfix.analysis.domain.values import (
     Axis,
     Items,
@@ -28,7 +28,6 @@ from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.batches.batch_trace import FOLDED, Trace, trace_batch
 from dpfix.analysis.queries.modules.forward_calls import forward_calls
-from dpfix.analysis.runs.starts import Summary
 
 _FLATTEN = ("view", "reshape", "flatten")
 

@@ -18,10 +18,7 @@ from dpfix.analysis.domain.values import (
     constant_of,
     tensors_in,
 )
-from dpfix.analysis.libraries import torch_api
-from dpfix.analysis.libraries.tensors.steps import INDEX, OPERATORS, ROW
-from dpfix.analysis.program import Program
-from dpfix.analysis.queries.batches.computation import (
+from dpfix.analysis.graph.terms import (
     COMBINING,
     DERIVED,
     EITHER,
@@ -30,6 +27,9 @@ from dpfix.analysis.queries.batches.computation import (
     Term,
     TermScope,
 )
+from dpfix.analysis.libraries import torch_api
+from dpfix.analysis.libraries.tensors.steps import INDEX, OPERATORS, ROW
+from dpfix.analysis.program import Program
 from dpfix.analysis.queries.batches.layouts import argument_layouts, has_time_major_input
 from dpfix.analysis.queries.batches.reductions import (
     KEEP_THE_VALUE,

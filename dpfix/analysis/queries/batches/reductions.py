@@ -19,10 +19,10 @@ from dpfix.analysis.domain.values import (
     stored_constant,
     tensors_in,
 )
+from dpfix.analysis.graph.terms import EITHER, MAX_STEPS, MEMBERS, Term, TermInput
 from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.batches.argument_sources import source_of
-from dpfix.analysis.queries.batches.computation import EITHER, MAX_STEPS, MEMBERS, Term, TermInput
 
 ReductionKind = Literal["constant", "mean", "masked", "sum", "max", "min", "mixed", "unknown"]
 """`masked` is a mean over as many items as the data selects. `mixed` adds a sum to a mean."""

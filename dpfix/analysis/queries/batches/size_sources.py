@@ -2,6 +2,7 @@
 
 import ast
 
+from dpfix.analysis.domain.facts import Summary
 from dpfix.analysis.domain.values import Site, Value
 from dpfix.analysis.graph.value_graph import history, operands
 from dpfix.analysis.graph.variables import local_sources, scope_of
@@ -9,7 +10,6 @@ from dpfix.analysis.interpreter.frame import Frame
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.runs.replica_run import ReplicaRun
-from dpfix.analysis.runs.starts import Summary
 
 _ARITHMETIC = (ast.BinOp, ast.BoolOp, ast.IfExp, ast.Tuple, ast.List)
 

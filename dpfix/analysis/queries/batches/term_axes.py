@@ -7,11 +7,11 @@ enough to ask about every wrapped model.
 import ast
 
 from dpfix.analysis.domain.values import Plain, Site, Tensor, constant_of, leaves
+from dpfix.analysis.graph.terms import COMBINING, EITHER, MAX_STEPS, Term
 from dpfix.analysis.graph.variables import latest_edge
 from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.libraries.tensors.sizes import sizes_in
 from dpfix.analysis.project import syntax
-from dpfix.analysis.queries.batches.computation import COMBINING, EITHER, MAX_STEPS, Term
 from dpfix.analysis.queries.batches.reductions import KEEP_THE_VALUE
 
 KEEP_THE_DIMS = KEEP_THE_VALUE | torch_api.ELEMENTWISE | {"clamp", "linear"}

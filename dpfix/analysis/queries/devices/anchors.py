@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from dpfix.analysis import hints
 from dpfix.analysis.domain.evidence import Subject, passes_through
-from dpfix.analysis.domain.strays import Meeting
 from dpfix.analysis.domain.values import (
     Device,
     Items,
+    Meeting,
     Object,
     Place,
     Plain,

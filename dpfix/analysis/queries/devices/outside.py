@@ -8,8 +8,7 @@ from typing import Literal, get_args
 
 from dpfix.analysis.domain.events import Happening
 from dpfix.analysis.domain.facts import Facts
-from dpfix.analysis.domain.strays import Meeting, Origin
-from dpfix.analysis.domain.values import Place, Site, force, tensors_in
+from dpfix.analysis.domain.values import Meeting, Origin, Place, Site, force, tensors_in
 from dpfix.analysis.program import Program
 from dpfix.analysis.project.scopes import Class, File, Function
 from dpfix.analysis.queries.devices.anchors import is_sure_tensor

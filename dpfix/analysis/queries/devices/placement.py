@@ -7,7 +7,7 @@ from functools import partial
 from dpfix.analysis import hints
 from dpfix.analysis.domain.conditions import simple_tests
 from dpfix.analysis.domain.events import Event, Happening
-from dpfix.analysis.domain.facts import Facts
+from dpfix.analysis.domain.facts import Facts, Summary
 from dpfix.analysis.domain.values import (
     Device,
     Module,
@@ -25,7 +25,6 @@ from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Class, File
 from dpfix.analysis.queries.wrappers.wrapping import contents
-from dpfix.analysis.runs.starts import Summary
 
 _LOOPS = (ast.For, ast.ListComp, ast.GeneratorExp, ast.DictComp)
 _RPC = "torch.distributed.rpc"

@@ -22,6 +22,8 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 class Code(ValueGraph):
+    program: Program
+
     def __init__(self, program: Program, script: File, is_helper: Callable[[Path], bool]) -> None:
         super().__init__(program)
         self.script = script

@@ -4,8 +4,7 @@ import ast
 from functools import partial
 
 from dpfix.analysis import hints
-from dpfix.analysis.domain.strays import Origin
-from dpfix.analysis.domain.values import Assignment, Attribute, Place, Tensor, is_none
+from dpfix.analysis.domain.values import Assignment, Attribute, Origin, Place, Tensor, is_none
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Class, File

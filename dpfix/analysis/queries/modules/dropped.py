@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from dpfix.analysis import hints
 from dpfix.analysis.domain.conditions import simple_tests
-from dpfix.analysis.domain.strays import Write
+from dpfix.analysis.domain.facts import Summary, Write
 from dpfix.analysis.domain.values import Site, Tensor, constant_of, tensors_in
 from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.libraries.modules.attributes import UNSET_READ
@@ -13,7 +13,6 @@ from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import File, Function
 from dpfix.analysis.queries.modules.uses import attribute_uses
-from dpfix.analysis.runs.starts import Summary
 
 _STATISTICS = ("mean", "std", "var", "max", "min", "median", "amax", "amin", "quantile")
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from dpfix.analysis import hints
 from dpfix.analysis.domain.events import Arguments, Event, Happening
+from dpfix.analysis.domain.facts import Summary
 from dpfix.analysis.domain.values import UNKNOWN, Module, Site
 from dpfix.analysis.graph.calls import can_take, is_spread
 from dpfix.analysis.program import Program
@@ -13,7 +14,6 @@ from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Class, File, Function
 from dpfix.analysis.queries.modules.callers import constructing_scripts
 from dpfix.analysis.queries.wrappers.wrapping import wrapping
-from dpfix.analysis.runs.starts import Summary
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,11 +4,12 @@ import ast
 from dataclasses import dataclass, field
 
 from dpfix.analysis.domain.events import Event, Happening
-from dpfix.analysis.domain.strays import Origin, StaleUse
+from dpfix.analysis.domain.facts import StaleUse, Summary
 from dpfix.analysis.domain.values import (
     Attribute,
     Items,
     Module,
+    Origin,
     Site,
     Tensor,
     Value,
@@ -21,7 +22,6 @@ from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Class
 from dpfix.analysis.queries.devices.placement import spans_devices
-from dpfix.analysis.runs.starts import Summary
 
 
 @dataclass(slots=True)

@@ -1,12 +1,12 @@
 """The forward hooks that replicas run."""
 
 from dpfix.analysis.domain.events import Happening
+from dpfix.analysis.domain.facts import Summary
 from dpfix.analysis.domain.values import Routine, Site
 from dpfix.analysis.libraries.distributed.parallel import wraps_in
 from dpfix.analysis.program import Program
 from dpfix.analysis.project.scopes import File, Function
 from dpfix.analysis.queries.wrappers.wrapping import wrapping
-from dpfix.analysis.runs.starts import Summary
 
 
 def replicated_hooks(

@@ -9,7 +9,7 @@ from dpfix.analysis.graph.control import guards_at, nested_exits_before
 from dpfix.analysis.graph.value_graph import operands
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.ranks.job_graph import graph_of
-from dpfix.analysis.queries.ranks.jobs import Job
+from dpfix.analysis.queries.ranks.jobs import DdpJob
 from dpfix.analysis.queries.ranks.per_rank import per_rank, rank_variable
 
 _MOST_STEPS = 1500
@@ -18,7 +18,7 @@ _MAKE_NAMES = ("uuid.", "tempfile.", "io.", "wandb.")
 _PLAIN_DECORATORS = {"staticmethod", "classmethod", "no_grad", "inference_mode"}
 
 
-def may_differ(job: Job, site: Site, *, through_calls: bool = False) -> bool:
+def may_differ(job: DdpJob, site: Site, *, through_calls: bool = False) -> bool:
     """Whether a value comes from the rank, or is set under a test of it.
 
     With `through_calls`, a call's result differs if an argument does. That suits a file's name. It
@@ -35,7 +35,7 @@ def may_differ(job: Job, site: Site, *, through_calls: bool = False) -> bool:
     return False
 
 
-def may_skip_ranks(job: Job, site: Site) -> bool:
+def may_skip_ranks(job: DdpJob, site: Site) -> bool:
     """Whether a test or a decorator on the way to a site may keep some ranks from it."""
     shared = {step.function for w in job.wraps for step in (w.site, *w.site.callers())}
     for step in (site, *site.callers()):
@@ -48,7 +48,7 @@ def may_skip_ranks(job: Job, site: Site) -> bool:
     return False
 
 
-def _may_part_ranks(job: Job, test: Site) -> bool:
+def _may_part_ranks(job: DdpJob, test: Site) -> bool:
     """Whether the ranks may answer a test differently, unlike `local_rank != -1`."""
     if not _may_decide(job, test):
         return False
@@ -60,7 +60,7 @@ def _may_part_ranks(job: Job, test: Site) -> bool:
     return may_differ(job, test)
 
 
-def _is_per_rank(job: Job, site: Site) -> bool:
+def _is_per_rank(job: DdpJob, site: Site) -> bool:
     node = site.node
     if variable := rank_variable(job, site):
         return bool(variable[0] != variable[1])
@@ -78,7 +78,7 @@ def _is_per_rank(job: Job, site: Site) -> bool:
     return found.is_launched or (found.is_open and is_hinted and words != ["__name__"])
 
 
-def _inputs(job: Job, site: Site, is_wide: bool) -> Iterator[tuple[Site, bool]]:
+def _inputs(job: DdpJob, site: Site, is_wide: bool) -> Iterator[tuple[Site, bool]]:
     node = site.node
     found = graph_of(job).sources(site)
     for source in found.all:
@@ -100,6 +100,6 @@ def _inputs(job: Job, site: Site, is_wide: bool) -> Iterator[tuple[Site, bool]]:
         yield site.at(node.value), is_wide
 
 
-def _may_decide(job: Job, test: Site) -> bool:
+def _may_decide(job: DdpJob, test: Site) -> bool:
     first, second = per_rank(job, test)
     return first is ... or first != second

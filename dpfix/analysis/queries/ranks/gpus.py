@@ -9,14 +9,14 @@ from dpfix.analysis.domain.conditions import exclude_each_other
 from dpfix.analysis.domain.events import Event
 from dpfix.analysis.domain.values import Distributed, Module, Site, constant_of, options
 from dpfix.analysis.graph.control import loops_around
+from dpfix.analysis.libraries.distributed.processes import SPAWN
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.ranks.dependence import may_differ, may_skip_ranks
 from dpfix.analysis.queries.ranks.job_graph import graph_of
-from dpfix.analysis.queries.ranks.jobs import Job, once_per_job
+from dpfix.analysis.queries.ranks.jobs import DdpJob, once_per_job
 from dpfix.analysis.queries.ranks.local_rank import is_for_torchrun
 from dpfix.analysis.queries.ranks.loops import distributed_training
 from dpfix.analysis.queries.ranks.per_rank import per_rank
-from dpfix.analysis.runs.rank_run import SPAWN
 
 _SELECT_GPU = ("torch.cuda.set_device", "torch.accelerator.set_device_index")
 _SELECTING = ("set_device", "set_device_index", "set_device_idx", "set_default_device")
@@ -33,7 +33,7 @@ class SharedGpu:
 
 
 @once_per_job
-def shared_by_models(job: Job) -> list[SharedGpu]:
+def shared_by_models(job: DdpJob) -> list[SharedGpu]:
     """Where the ranks put a wrapped model on one GPU, which NCCL refuses."""
     if not (_shares_a_machine(job) and _may_use_nccl(job)):
         return []
@@ -53,12 +53,12 @@ def shared_by_models(job: Job) -> list[SharedGpu]:
     return found
 
 
-def _names_a_device(job: Job, move: Event) -> bool:
+def _names_a_device(job: DdpJob, move: Event) -> bool:
     device = syntax.argument(move.node, 0, "device")
     return device is not None and per_rank(job, move.site.at(device)) != ("cuda", "cuda")
 
 
-def _fixed_choices(job: Job, wrap: Distributed) -> list[SharedGpu]:
+def _fixed_choices(job: DdpJob, wrap: Distributed) -> list[SharedGpu]:
     """Find each `set_device(0)`, if there is no other choice of a GPU."""
     choices = job.facts.of(*_SELECT_GPU)
     seen = {choice.node for choice in choices}
@@ -70,7 +70,7 @@ def _fixed_choices(job: Job, wrap: Distributed) -> list[SharedGpu]:
 
 
 @once_per_job
-def shared_by_batches(job: Job) -> Iterator[tuple[SharedGpu, bool]]:
+def shared_by_batches(job: DdpJob) -> Iterator[tuple[SharedGpu, bool]]:
     """Where training sends data to one GPU, and whether it then meets the model's output."""
     if not _shares_a_machine(job):
         return
@@ -90,7 +90,7 @@ def shared_by_batches(job: Job) -> Iterator[tuple[SharedGpu, bool]]:
 
 
 @once_per_job
-def without_own_gpu(job: Job) -> list[Distributed]:
+def without_own_gpu(job: DdpJob) -> list[Distributed]:
     """The first wrap, if it names the rank's GPU and nothing ever makes that the current one."""
     if not (job.inits and _may_use_nccl(job)) or hides_gpus(job) or not _stays_current(job, None):
         return []
@@ -107,11 +107,11 @@ def own_gpu(wrap: Distributed) -> Site | None:
     return wrap.site.at(members[0]) if is_one else None
 
 
-def uses_gpus(job: Job) -> bool:
+def uses_gpus(job: DdpJob) -> bool:
     return any(map(own_gpu, job.wraps)) or job.facts.has(".cuda", *_SELECT_GPU)
 
 
-def _may_use_nccl(job: Job) -> bool:
+def _may_use_nccl(job: DdpJob) -> bool:
     """Whether the job starts its own group, with a backend that may be NCCL."""
     backends = (
         init.operand("backend") or next(iter(init.arguments.positional), None) for init in job.inits
@@ -119,7 +119,7 @@ def _may_use_nccl(job: Job) -> bool:
     return any(not given or constant_of(given[1]) not in ("gloo", "mpi") for given in backends)
 
 
-def _shares_a_machine(job: Job) -> bool:
+def _shares_a_machine(job: DdpJob) -> bool:
     """Whether several ranks see the same GPUs. Otherwise GPU 0 is every rank's own."""
     has_local_ranks = (
         job.facts.has(*SPAWN) or any(job.strings("LOCAL_RANK")) or any(job.mentions("local_rank"))
@@ -127,7 +127,7 @@ def _shares_a_machine(job: Job) -> bool:
     return bool(job.inits) and (has_local_ranks or is_for_torchrun(job)) and not hides_gpus(job)
 
 
-def hides_gpus(job: Job) -> bool:
+def hides_gpus(job: DdpJob) -> bool:
     for site, use in job.strings("CUDA_VISIBLE_DEVICES"):
         value = getattr(use.statement, "value", None)
         if value and may_differ(job, site.at(value), through_calls=True):
@@ -135,7 +135,7 @@ def hides_gpus(job: Job) -> bool:
     return False
 
 
-def _moves_of(job: Job, wrap: Distributed) -> Iterator[Event]:
+def _moves_of(job: DdpJob, wrap: Distributed) -> Iterator[Event]:
     given = wrap.built.operand("module")
     models = {wrap, *(option for option in options(wrap.inner) if type(option) is Module)}
     for move in job.facts.of(".to", ".cuda"):
@@ -147,7 +147,7 @@ def _moves_of(job: Job, wrap: Distributed) -> Iterator[Event]:
                 yield move
 
 
-def _on_shared_gpu(job: Job, move: Event, wrap: Distributed) -> SharedGpu | None:
+def _on_shared_gpu(job: DdpJob, move: Event, wrap: Distributed) -> SharedGpu | None:
     device = syntax.argument(move.node, 0, "device")
     if device and is_one_gpu(job, move.site.at(device)):
         return SharedGpu(move.site, device, wrap)
@@ -157,13 +157,13 @@ def _on_shared_gpu(job: Job, move: Event, wrap: Distributed) -> SharedGpu | None
     return None
 
 
-def is_one_gpu(job: Job, device: Site) -> bool:
+def is_one_gpu(job: DdpJob, device: Site) -> bool:
     first, second = per_rank(job, device)
     is_a_gpu = type(first) is int or re.fullmatch(r"cuda:\d+", str(first)) is not None
     return is_a_gpu and first == second and not may_differ(job, device)
 
 
-def _stays_current(job: Job, until: Site | None) -> bool:
+def _stays_current(job: DdpJob, until: Site | None) -> bool:
     """Whether the ranks still have the same current GPU at a site, or else to the end."""
     choices = job.facts.of(*_SELECT_GPU)
     seen = {choice.node for choice in choices}
@@ -177,7 +177,7 @@ def _stays_current(job: Job, until: Site | None) -> bool:
     return not any(syntax.last_name(use.receiver) == "cuda" for use in blocks)
 
 
-def _meet(job: Job, move: Site, call: Site) -> bool:
+def _meet(job: DdpJob, move: Site, call: Site) -> bool:
     """Whether a function or a loss of torch's gets a moved tensor and the wrapper's output."""
     for name, events in job.facts.events.items():
         for event in events:

@@ -17,14 +17,14 @@ from dpfix.analysis.graph.control import loops_around
 from dpfix.analysis.libraries.distributed.parallel import DISTRIBUTED_USE
 from dpfix.analysis.libraries.modules.methods import METHOD_CALL
 from dpfix.analysis.project import syntax
-from dpfix.analysis.queries.ranks.jobs import Job, once_per_job
+from dpfix.analysis.queries.ranks.jobs import DdpJob, once_per_job
 from dpfix.analysis.queries.training.training_calls import is_inside, reaches_backward
 from dpfix.analysis.queries.wrappers.wrapping import contents
 from dpfix.analysis.runs.rank_run import HANDED_ON, PASSED_BY
 
 
 @once_per_job
-def unshared_training(job: Job) -> Iterator[tuple[Site, Distributed, bool]]:
+def unshared_training(job: DdpJob) -> Iterator[tuple[Site, Distributed, bool]]:
     """The training calls that pass no wrapper, each with whether it is to the whole model."""
     facts = job.facts
     if any(_may_average_a_model(call.site) for call in facts.of("torch.distributed.all_reduce")):
@@ -63,7 +63,7 @@ def _may_average_a_model(reduction: Site) -> bool:
     )
 
 
-def _may_be_trained(job: Job, wrap: Distributed) -> bool:
+def _may_be_trained(job: DdpJob, wrap: Distributed) -> bool:
     """Whether a model may be trained through a wrapper, here or in unread code."""
     facts = job.facts
     same = {other for other in job.wraps if set(options(other.inner)) & set(options(wrap.inner))}

@@ -9,19 +9,20 @@ from dpfix.analysis.domain.values import UNKNOWN, Routine, Site
 from dpfix.analysis.graph.calls import positional_names
 from dpfix.analysis.graph.value_graph import Sources, ValueGraph
 from dpfix.analysis.graph.variables import Edge
+from dpfix.analysis.libraries.distributed.processes import SPAWNED_RANK
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Function
-from dpfix.analysis.queries.ranks.jobs import Job
-from dpfix.analysis.runs.rank_run import ENTERED, SPAWNED_RANK
+from dpfix.analysis.queries.ranks.jobs import DdpJob
+from dpfix.analysis.runs.rank_run import ENTERED
 
 
-def graph_of(job: Job) -> ValueGraph:
+def graph_of(job: DdpJob) -> ValueGraph:
     """In it, a value `is_launched` if it is the rank that `spawn` gives a worker."""
     return job.program.remember(("graph", job), lambda: _JobGraph(job))
 
 
 class _JobGraph(ValueGraph):
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: DdpJob) -> None:
         super().__init__(job.program)
         self._job = job
         self._calls: dict[object, list[Event]] = defaultdict(list)

@@ -7,23 +7,24 @@ from functools import cached_property, wraps
 from pathlib import Path
 from typing import TypeVar
 
+from dpfix.analysis.domain.base import Branch
 from dpfix.analysis.domain.conditions import exclude_each_other, implies
-from dpfix.analysis.domain.evidence import Branch
 from dpfix.analysis.domain.facts import Facts
 from dpfix.analysis.domain.values import Distributed, Site
 from dpfix.analysis.graph.control import guards_on_the_way
 from dpfix.analysis.libraries.distributed.parallel import DISTRIBUTE
+from dpfix.analysis.libraries.distributed.processes import PROCESSES, SPAWN
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import File
-from dpfix.analysis.runs.rank_run import PROCESSES, SPAWN
+from dpfix.analysis.project.texts import whole_word
 
 Found = TypeVar("Found")
 _WRAPPER = "DistributedDataParallel"
 _INIT = "torch.distributed.init_process_group"
 
 
-class Job:
+class DdpJob:
     """One run that wraps a model, and the files that its script can reach."""
 
     def __init__(self, program: Program, script: File, facts: Facts) -> None:
@@ -95,11 +96,11 @@ class Job:
         return bool(self.inits) and all(init.constant("world_size") == 1 for init in self.inits)
 
 
-def once_per_job(query: Callable[[Job], Iterable[Found]]) -> Callable[[Job], list[Found]]:
+def once_per_job(query: Callable[[DdpJob], Iterable[Found]]) -> Callable[[DdpJob], list[Found]]:
     """Cache a query's answer. Each file that a job runs asks the same questions."""
 
     @wraps(query)
-    def remembered(job: Job) -> list[Found]:
+    def remembered(job: DdpJob) -> list[Found]:
         return job.program.remember((query, job), lambda: list(query(job)))
 
     return remembered
@@ -114,12 +115,12 @@ def may_distribute(program: Program) -> bool:
     return bool(_wrap_calls(program))
 
 
-def jobs_using(program: Program, file: File) -> list[Job]:
+def jobs_using(program: Program, file: File) -> list[DdpJob]:
     """The jobs that may run a file's code."""
 
-    def find() -> list[Job]:
+    def find() -> list[DdpJob]:
         users = {file.path, *program.imports.dependents(file.path)}
-        found: list[Job] = []
+        found: list[DdpJob] = []
         for home, calls in _wrap_calls(program).items():
             scripts = [home.path, *program.imports.dependents(home.path)]
             if not users.isdisjoint(scripts):
@@ -144,30 +145,30 @@ def _wrap_calls(program: Program) -> dict[File, list[syntax.Mention]]:
 
 
 def _paths_calling(program: Program, name: str) -> Iterator[Path]:
-    call = re.compile(rf"\b{name}[\s\\)]*\(")
+    call = re.compile(rf"{whole_word(name)}[\s\\)]*\(")
     return (path for path in program.paths_with(name) if call.search(program.text(path)))
 
 
-def _from_the_top(program: Program, path: Path) -> list[Job]:
-    def find() -> list[Job]:
+def _from_the_top(program: Program, path: Path) -> list[DdpJob]:
+    def find() -> list[DdpJob]:
         is_a_script = program.may_mention(path, "__main__") or not program.imports.dependents(path)
         script = program.file(path) if is_a_script else None
-        jobs = [Job(program, script, program.rank_setup(script))] if script else []
+        jobs = [DdpJob(program, script, program.rank_setup(script))] if script else []
         return [job for job in jobs if job.wraps]
 
     return program.remember(("job", path), find, [])
 
 
-def _from_inside(program: Program, home: File, calls: list[syntax.Mention]) -> list[Job]:
+def _from_inside(program: Program, home: File, calls: list[syntax.Mention]) -> list[DdpJob]:
     """Find the jobs that start in a function with no visible caller."""
 
-    def find() -> list[Job]:
+    def find() -> list[DdpJob]:
         reached: set[ast.AST] = {
             wrap.site.node for job in _from_the_top(program, home.path) for wrap in job.wraps
         }
         starts = (home.enclosing(use.parents) for use in calls if use.call not in reached)
         functions = dict.fromkeys(function for function in starts if function)
-        jobs = (Job(program, home, program.rank_setup(f)) for f in functions if not f.owner)
+        jobs = (DdpJob(program, home, program.rank_setup(f)) for f in functions if not f.owner)
         return [job for job in jobs if job.wraps and job.inits]
 
     return program.remember(("inner jobs", home), find, [])

@@ -4,16 +4,16 @@ import ast
 
 from dpfix.analysis.domain.values import Site
 from dpfix.analysis.graph.control import statements_before
+from dpfix.analysis.libraries.distributed.processes import PROCESSES, SPAWN
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.ranks.dependence import may_differ
 from dpfix.analysis.queries.ranks.job_graph import graph_of
-from dpfix.analysis.queries.ranks.jobs import Job
+from dpfix.analysis.queries.ranks.jobs import DdpJob
 from dpfix.analysis.queries.ranks.per_rank import RANKS, per_rank
 from dpfix.analysis.queries.ranks.sources import computed_from
-from dpfix.analysis.runs.rank_run import PROCESSES, SPAWN
 
 
-def is_for_torchrun(job: Job) -> bool:
+def is_for_torchrun(job: DdpJob) -> bool:
     """Whether the ranks learn who they are from an environment that a launcher has set."""
     if job.facts.has(*SPAWN, *PROCESSES) or any(job.strings("SLURM_PROCID")):
         return False
@@ -28,7 +28,7 @@ def is_for_torchrun(job: Job) -> bool:
     )
 
 
-def local_rank_at(job: Job, place: Site) -> str:
+def local_rank_at(job: DdpJob, place: Site) -> str:
     """A variable that holds the number of the rank's GPU at a place. Empty if there is none."""
     candidates = [
         (target, statement.value)
@@ -47,7 +47,7 @@ def local_rank_at(job: Job, place: Site) -> str:
     return ""
 
 
-def _is_local(job: Job, site: Site) -> bool:
+def _is_local(job: DdpJob, site: Site) -> bool:
     """Whether a value is the rank on its machine, and not the rank in the whole job."""
     return per_rank(job, site) == RANKS and any(
         syntax.literal(getattr(source.node, "slice", None)) == "LOCAL_RANK"
@@ -76,7 +76,7 @@ def is_bound_at(value: Site, place: Site) -> bool:
     )
 
 
-def fixed_gpus_in(job: Job, device: Site, hops: int = 5) -> list[Site]:
+def fixed_gpus_in(job: DdpJob, device: Site, hops: int = 5) -> list[Site]:
     """The `"cuda:0"` or the `0` that a device comes from, where that is written."""
     node = device.node
     if isinstance(node, ast.Constant):

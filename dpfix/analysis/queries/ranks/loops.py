@@ -18,19 +18,21 @@ from dpfix.analysis.domain.values import (
     options,
 )
 from dpfix.analysis.graph.control import loops_around
+from dpfix.analysis.libraries.data.loaders import BATCH_DRAWN
 from dpfix.analysis.libraries.distributed.parallel import DISTRIBUTED_USE
+from dpfix.analysis.libraries.distributed.processes import DISTRIBUTED_SAMPLERS, TorchSampler
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.ranks.dependence import may_differ, may_skip_ranks
 from dpfix.analysis.queries.ranks.job_graph import graph_of
-from dpfix.analysis.queries.ranks.jobs import Job, once_per_job
+from dpfix.analysis.queries.ranks.jobs import DdpJob, once_per_job
 from dpfix.analysis.queries.training.training_calls import reaches_backward
-from dpfix.analysis.runs.rank_run import BATCH_DRAWN, DISTRIBUTED_SAMPLERS, ENTERED, TorchSampler
+from dpfix.analysis.runs.rank_run import ENTERED
 
 _PASSING_ON = ("enumerate", "tqdm", "iter")
 
 
 @dataclass(frozen=True, slots=True)
-class Feed:
+class LoaderLoop:
     """A loop over a loader, in which a wrapped model is trained."""
 
     loaders: list[Loader]
@@ -43,14 +45,14 @@ class Feed:
 
 
 @once_per_job
-def distributed_training(job: Job) -> list[Event]:
+def distributed_training(job: DdpJob) -> list[Event]:
     """The calls to a wrapper whose result goes into `backward`."""
     calls = job.facts.of(DISTRIBUTED_USE)
     return [call for call in calls if reaches_backward(job.facts, call.site)]
 
 
 @once_per_job
-def feeds_of(job: Job) -> Iterator[Feed]:
+def loader_loops(job: DdpJob) -> Iterator[LoaderLoop]:
     for call in distributed_training(job):
         wrap = call.receiver
         assert type(wrap) is Distributed
@@ -65,11 +67,11 @@ def feeds_of(job: Job) -> Iterator[Feed]:
                 is_its_head = isinstance(loop.node, ast.For) and held.node in ast.walk(
                     loop.node.iter
                 )
-                yield Feed(drawn, held, around[is_its_head:], call)
+                yield LoaderLoop(drawn, held, around[is_its_head:], call)
                 break
 
 
-def draws_around(job: Job, site: Site) -> Iterator[tuple[Site, Site, list[Loader]]]:
+def draws_around(job: DdpJob, site: Site) -> Iterator[tuple[Site, Site, list[Loader]]]:
     """Each loop around a site that takes batches, with the loader's expression and its values."""
     drawn = job.facts.receivers(Loader, BATCH_DRAWN)
     for loop in loops_around(site):
@@ -98,7 +100,7 @@ def _line_in(loop: Site, site: Site) -> int:
     return step.node.end_lineno or 0
 
 
-def _peeled(job: Job, site: Site, hops: int = 6) -> Iterator[Site]:
+def _peeled(job: DdpJob, site: Site, hops: int = 6) -> Iterator[Site]:
     """Yield the steps from `enumerate(tqdm(loader))`, or its variable, down to `loader`."""
     yield site
     held = graph_of(job).sources(site).all if isinstance(site.node, ast.Name) else [site]
@@ -110,7 +112,7 @@ def _peeled(job: Job, site: Site, hops: int = 6) -> Iterator[Site]:
                 yield from _peeled(job, site.at(call.args[0]), hops - 1)
 
 
-def _passes_batches_on(job: Job, call: ast.Call) -> bool:
+def _passes_batches_on(job: DdpJob, call: ast.Call) -> bool:
     given = (c.arguments.first for c in job.facts.of(ENTERED) if c.node is call)
     return syntax.last_name(call.func) in _PASSING_ON or any(type(v) is Loader for v in given)
 
@@ -125,23 +127,23 @@ def samplers_of(built: Event) -> tuple[Value, ...]:
     return options(given[1]) if given else ()
 
 
-def reads_all_data(job: Job, feed: Feed) -> bool:
+def reads_all_data(job: DdpJob, loader_loop: LoaderLoop) -> bool:
     """Whether nothing gives each rank its own share of the samples."""
     seen = {sampler.built.node for sampler in distributed_samplers(job)}
     return (
-        all(_is_whole(job, loader.built) for loader in feed.loaders)
+        all(_is_whole(job, loader.built) for loader in loader_loop.loaders)
         and all(use.call in seen for _, use in job.mentions("DistributedSampler"))
-        and not may_skip_ranks(job, feed.call.site)
+        and not may_skip_ranks(job, loader_loop.call.site)
         and not _may_share_by_hand(job)
     )
 
 
-def distributed_samplers(job: Job) -> list[TorchSampler]:
+def distributed_samplers(job: DdpJob) -> list[TorchSampler]:
     results = (event.result for event in job.facts.of(*DISTRIBUTED_SAMPLERS))
     return [result for result in results if type(result) is TorchSampler]
 
 
-def _is_whole(job: Job, built: Event) -> bool:
+def _is_whole(job: DdpJob, built: Event) -> bool:
     dataset = built.operand("dataset")
     # `shuffle=True` rules out a sampler among the `**` arguments.
     if dataset is None or (built.arguments.open_ended and built.constant("shuffle") is not True):
@@ -161,14 +163,14 @@ def _is_whole(job: Job, built: Event) -> bool:
     return not may_differ(job, built.site.at(dataset[0]), through_calls=True)
 
 
-def _has_items(job: Job, dataset: Value) -> bool:
+def _has_items(job: DdpJob, dataset: Value) -> bool:
     if type(dataset) is Object:
         lineage = job.program.lineage(dataset.cls)
         return lineage.declares("__getitem__") and not lineage.declares("__iter__")
     return type(dataset) is Items
 
 
-def _may_share_by_hand(job: Job) -> bool:
+def _may_share_by_hand(job: DdpJob) -> bool:
     """Whether it has `batch[rank::size]`, `data.shard(size, rank)` or a seed by rank."""
     for seed, use in job.mentions("manual_seed", "seed", "seed_everything", "set_seed", "shard"):
         if use.call and may_differ(job, seed.at(use.call), through_calls=True):
@@ -189,20 +191,20 @@ def _may_share_by_hand(job: Job) -> bool:
     return False
 
 
-def unchanging_samplers(job: Job, feed: Feed) -> list[tuple[Loader, TorchSampler]]:
+def unchanging_samplers(job: DdpJob, loader_loop: LoaderLoop) -> list[tuple[Loader, TorchSampler]]:
     """The DistributedSamplers that shuffle, and that are never told the epoch."""
-    if not feed.outer or _may_set_the_epoch(job):
+    if not loader_loop.outer or _may_set_the_epoch(job):
         return []
     return [
         (loader, sampler)
-        for loader in feed.loaders
+        for loader in loader_loop.loaders
         for sampler in samplers_of(loader.built)
         if type(sampler) is TorchSampler and sampler.is_distributed
-        if sampler.built.constant("shuffle", True) is True and not _is_rebuilt(sampler, feed)
+        if sampler.built.constant("shuffle", True) is True and not _is_rebuilt(sampler, loader_loop)
     ]
 
 
-def _may_set_the_epoch(job: Job) -> bool:
+def _may_set_the_epoch(job: DdpJob) -> bool:
     """Whether code may tell a sampler the epoch. `set_epoch(0)` does not count."""
     given = (use.call.args if use.call else [] for _, use in job.mentions("set_epoch"))
     stores = (use for _, use in job.mentions("epoch") if use.is_store and not use.is_own)
@@ -213,6 +215,6 @@ def _may_set_the_epoch(job: Job) -> bool:
     )
 
 
-def _is_rebuilt(sampler: TorchSampler, feed: Feed) -> bool:
+def _is_rebuilt(sampler: TorchSampler, loader_loop: LoaderLoop) -> bool:
     """Whether each epoch makes a sampler anew, maybe with a new seed or new data."""
-    return any(loop.node is feed.outer[0].node for loop in loops_around(sampler.built.site))
+    return any(loop.node is loader_loop.outer[0].node for loop in loops_around(sampler.built.site))

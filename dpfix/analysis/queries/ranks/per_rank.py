@@ -10,7 +10,7 @@ from dpfix.analysis.domain.values import Site
 from dpfix.analysis.graph.control import Precondition, guards_at
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.ranks.job_graph import graph_of
-from dpfix.analysis.queries.ranks.jobs import Job
+from dpfix.analysis.queries.ranks.jobs import DdpJob
 
 RANKS = (0, 1)
 RankValues = tuple[Any, ...]
@@ -53,18 +53,18 @@ _OPERATORS: dict[type, Callable[..., object]] = {
 }
 
 
-def per_rank(job: Job, site: Site) -> RankValues:
+def per_rank(job: DdpJob, site: Site) -> RankValues:
     key = ("per rank", job, site.node, site.caller)
     return job.program.remember(key, lambda: _evaluate(job, site), _UNKNOWN)
 
 
-def ranks_passing(job: Job, guards: list[Precondition]) -> set[int]:
+def ranks_passing(job: DdpJob, guards: list[Precondition]) -> set[int]:
     """The ranks that may get past all of these."""
     outcomes = [(per_rank(job, test), wanted) for test, wanted in guards]
     return {r for r in RANKS if all(v[r] is ... or bool(v[r]) == wanted for v, wanted in outcomes)}
 
 
-def rank_variable(job: Job, site: Site) -> RankValues | None:
+def rank_variable(job: DdpJob, site: Site) -> RankValues | None:
     """What `os.environ["RANK"]`, `os.getenv("WORLD_SIZE")` or the like gives."""
     node = site.node
     if (
@@ -78,7 +78,7 @@ def rank_variable(job: Job, site: Site) -> RankValues | None:
     return None
 
 
-def _evaluate(job: Job, site: Site) -> RankValues:
+def _evaluate(job: DdpJob, site: Site) -> RankValues:
     def of(node: ast.expr) -> RankValues:
         return per_rank(job, site.at(node))
 
@@ -127,7 +127,7 @@ def _evaluate(job: Job, site: Site) -> RankValues:
     return _UNKNOWN
 
 
-def _gpu_option(job: Job, site: Site) -> RankValues | None:
+def _gpu_option(job: DdpJob, site: Site) -> RankValues | None:
     """Return the GPU that `--device` has by default. All ranks get the same options."""
     node, found = site.node, graph_of(job).sources(site)
     if not isinstance(node, ast.Attribute) or found.edges:
@@ -141,7 +141,7 @@ def _gpu_option(job: Job, site: Site) -> RankValues | None:
     return None
 
 
-def _defined(job: Job, site: Site) -> RankValues:
+def _defined(job: DdpJob, site: Site) -> RankValues:
     found = graph_of(job).sources(site)
     if len(found.same) > _MOST_DEFINITIONS:
         return _UNKNOWN

@@ -14,14 +14,14 @@ from dpfix.analysis.graph.value_graph import history, operands
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.ranks.dependence import may_differ
 from dpfix.analysis.queries.ranks.job_graph import graph_of
-from dpfix.analysis.queries.ranks.jobs import Job
+from dpfix.analysis.queries.ranks.jobs import DdpJob
 from dpfix.analysis.queries.ranks.per_rank import per_rank
 
 _MOST_SOURCES = 600
 _AGREEING = ("builtins.", "math.", "argparse.", "os.environ", "os.getenv", "torch.distributed.is_")
 
 
-def computed_from(job: Job, site: Site) -> list[Site]:
+def computed_from(job: DdpJob, site: Site) -> list[Site]:
     """Return an expression and all that goes into it, with the tests that choose its value."""
 
     def inputs(step: Site) -> Iterator[Site]:
@@ -39,7 +39,7 @@ def _is_a_count(node: ast.AST) -> bool:
     return is_a_size or syntax.last_name(getattr(node, "func", None)) == "enumerate"
 
 
-def all_ranks_agree(job: Job, site: Site) -> bool:
+def all_ranks_agree(job: DdpJob, site: Site) -> bool:
     """Whether only options and counters decide if a site is reached, and no loss or exception."""
     parents = (node for step in (site, *site.callers()) for node in local_parents(step))
     if any(isinstance(node, ast.ExceptHandler) for node in parents):
@@ -55,7 +55,7 @@ def all_ranks_agree(job: Job, site: Site) -> bool:
     return True
 
 
-def _may_be_the_ranks_own(job: Job, site: Site) -> bool:
+def _may_be_the_ranks_own(job: DdpJob, site: Site) -> bool:
     node = site.node
     if not isinstance(node, ast.Call):
         return isinstance(node, ast.List) and not node.elts

@@ -19,7 +19,7 @@ from dpfix.analysis.libraries.distributed.parallel import DISTRIBUTED_USE
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.ranks.dependence import may_differ
 from dpfix.analysis.queries.ranks.job_graph import graph_of
-from dpfix.analysis.queries.ranks.jobs import Job, once_per_job
+from dpfix.analysis.queries.ranks.jobs import DdpJob, once_per_job
 from dpfix.analysis.queries.ranks.loops import distributed_training, draws_around, is_shared_out
 from dpfix.analysis.queries.ranks.per_rank import ranks_passing
 from dpfix.analysis.queries.ranks.sources import computed_from
@@ -42,7 +42,7 @@ class LoneStop:
 
 
 @once_per_job
-def lone_stops(job: Job) -> Iterator[LoneStop]:
+def lone_stops(job: DdpJob) -> Iterator[LoneStop]:
     loops = {loop.node: loop for c in distributed_training(job) for loop in loops_around(c.site)}
     for loop in loops.values():
         stops = [loop.at(statement) for statement in _stops(loop.node)]
@@ -69,7 +69,7 @@ def guards_within(site: Site, loop: Site) -> list[Precondition]:
     return [guard for guard in guards_at(site) if guard[0].node.lineno > loop.node.lineno]
 
 
-def _on_one_rank(job: Job, stop: Site, loop: Site) -> LoneStop | None:
+def _on_one_rank(job: DdpJob, stop: Site, loop: Site) -> LoneStop | None:
     guards = guards_within(stop, loop)
     if not ranks_passing(job, guards):
         return None
@@ -83,7 +83,7 @@ def _on_one_rank(job: Job, stop: Site, loop: Site) -> LoneStop | None:
     return None
 
 
-def _changed_only_under(job: Job, variable: Site, loop: Site) -> Precondition | None:
+def _changed_only_under(job: DdpJob, variable: Site, loop: Site) -> Precondition | None:
     """The test of the rank without which a flag or a counter keeps its first, constant value."""
     found = graph_of(job).sources(variable)
     guards: list[Precondition] = []
@@ -100,7 +100,7 @@ def _changed_only_under(job: Job, variable: Site, loop: Site) -> Precondition | 
     return guards[0] if len(ranks) == 1 else None
 
 
-def _ways_in(job: Job, site: Site, loop: Site) -> list[list[Precondition]]:
+def _ways_in(job: DdpJob, site: Site, loop: Site) -> list[list[Precondition]]:
     """The tests on each way from a loop to a site, which may be in a function that it calls."""
     if loop.node in local_parents(site):
         return [guards_within(site, loop)]
@@ -113,7 +113,7 @@ def _ways_in(job: Job, site: Site, loop: Site) -> list[list[Precondition]]:
     return [guards_on_the_way(call) for call in inside]
 
 
-def _on_own_numbers(job: Job, stop: Site, loop: Site) -> LoneStop | None:
+def _on_own_numbers(job: DdpJob, stop: Site, loop: Site) -> LoneStop | None:
     """Find a stop on a loss that each rank has from its own share, and never exchanges."""
     guards = guards_within(stop, loop)
     if not guards or _exchanges(job):
@@ -129,22 +129,22 @@ def _on_own_numbers(job: Job, stop: Site, loop: Site) -> LoneStop | None:
     return None
 
 
-def _exchanges(job: Job) -> bool:
+def _exchanges(job: DdpJob) -> bool:
     names = (name.rpartition(".")[2] for name in COLLECTIVES if not name.endswith("barrier"))
     return any(job.mentions(*names, "Join")) or bool(job.files_with("torchmetrics"))
 
 
-def _is_a_model(job: Job, call: Event) -> bool:
+def _is_a_model(job: DdpJob, call: Event) -> bool:
     return any(call.receiver in (wrap, *options(wrap.inner)) for wrap in job.wraps)
 
 
-def _is_on_a_share(job: Job, call: Site) -> bool:
+def _is_on_a_share(job: DdpJob, call: Site) -> bool:
     loaders = next((loaders for _, _, loaders in draws_around(job, call)), [])
     is_repeated = any(hasattr(node, "generators") for node in local_parents(call))
     return bool(loaders) and all(map(is_shared_out, loaders)) and not is_repeated
 
 
-def _may_stop_too(job: Job, other: Site, stop: LoneStop) -> bool:
+def _may_stop_too(job: DdpJob, other: Site, stop: LoneStop) -> bool:
     """Whether the ranks that are kept from one stop may have another of their own."""
     reasons = conditions_on(tuple((test.node, outcome) for test, outcome in guards_at(stop.site)))
     own = conditions_on(tuple((test.node, outcome) for test, outcome in guards_at(other)[-1:]))

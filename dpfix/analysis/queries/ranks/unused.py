@@ -17,7 +17,7 @@ from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Class, Function
 from dpfix.analysis.queries.modules.uses import is_without_gradients
 from dpfix.analysis.queries.ranks.dead_ends import is_a_dead_end
-from dpfix.analysis.queries.ranks.jobs import Job
+from dpfix.analysis.queries.ranks.jobs import DdpJob
 from dpfix.analysis.queries.ranks.loops import distributed_training
 
 _REFLECTION = ("getattr", "children", "named_children", "modules", "named_modules", "_modules")
@@ -34,7 +34,7 @@ _ALWAYS_WEIGHTED = (
 _NORMS = ("BatchNorm", "LayerNorm", "GroupNorm")
 
 
-def unused_weights(job: Job, wrap: Distributed) -> list[tuple[str, Site]]:
+def unused_weights(job: DdpJob, wrap: Distributed) -> list[tuple[str, Site]]:
     """The layers and Parameters of a wrapped model that some step's loss does not come from."""
     calls = [call for call in distributed_training(job) if call.receiver is wrap]
     if not calls or any(job.mentions("_set_static_graph", "_ddp_params_and_buffers_to_ignore")):
@@ -61,7 +61,7 @@ def unused_weights(job: Job, wrap: Distributed) -> list[tuple[str, Site]]:
     return found
 
 
-def _frozen_parts(job: Job, classes: list[Class]) -> set[str] | None:
+def _frozen_parts(job: DdpJob, classes: list[Class]) -> set[str] | None:
     """The attributes that code may freeze. None if it freezes something without naming it."""
     names = {name for cls in classes for name in job.program.attributes(cls)}
     frozen: set[str] = set()
@@ -84,7 +84,7 @@ def _frozen_parts(job: Job, classes: list[Class]) -> set[str] | None:
     return frozen
 
 
-def _shows_every_use(job: Job, cls: Class) -> bool:
+def _shows_every_use(job: DdpJob, cls: Class) -> bool:
     """Whether a class names each layer that it uses, unlike a walk over its children."""
     lineage, path = job.program.lineage(cls), job.program.forward(cls)
     if path is None or not set(lineage.external) <= {"torch.nn.Module", "builtins.object"}:
@@ -115,7 +115,7 @@ def _is_made_in(value: Value, statement: Site) -> bool:
     return made is not None and made.node in set(ast.walk(statement.node))
 
 
-def _has_weights(job: Job, value: Value, made: Site, depth: int = 4) -> bool:
+def _has_weights(job: DdpJob, value: Value, made: Site, depth: int = 4) -> bool:
     """Whether a value has weights of its own.
 
     A member that was made elsewhere may be used through another name.
@@ -152,7 +152,7 @@ def _is_fixed(parameter: Tensor) -> bool:
     )
 
 
-def _is_replaced(job: Job, name: str) -> bool:
+def _is_replaced(job: DdpJob, name: str) -> bool:
     """Whether an attribute is assigned anew, deleted, or given another layer's weight."""
     return any(
         use.receiver
@@ -164,7 +164,7 @@ def _is_replaced(job: Job, name: str) -> bool:
     )
 
 
-def _reads(job: Job, cls: Class, name: str) -> list[Site] | None:
+def _reads(job: DdpJob, cls: Class, name: str) -> list[Site] | None:
     """Where training may read an attribute. None if it may also be reached by its name."""
     words = (use for _, use in job.strings(name) if use.node not in getattr(use.parent, "keys", ()))
     if any(syntax.literal(use.node) == name for use in words):
@@ -189,7 +189,7 @@ def _initialises(site: Site, use: syntax.Mention) -> bool:
     return is_in_place or site.file.dotted(call.func).startswith("torch.nn.init.")
 
 
-def _is_idle(job: Job, method: Function | None) -> bool:
+def _is_idle(job: DdpJob, method: Function | None) -> bool:
     """Whether nothing names a method, other than to call it without gradients."""
     if method is None or method.name == "forward" or method.name.startswith("__"):
         return False
@@ -197,7 +197,9 @@ def _is_idle(job: Job, method: Function | None) -> bool:
     return not any(job.strings(method.name)) and all(map(is_without_gradients, uses))
 
 
-def _is_one_of_several(job: Job, reads: list[Site], forward: Function, calls: list[Event]) -> bool:
+def _is_one_of_several(
+    job: DdpJob, reads: list[Site], forward: Function, calls: list[Event]
+) -> bool:
     """Whether an argument of forward picks this head, and each call has its backward."""
     if not all(read.function is forward and not loops_around(read) for read in reads):
         return False
@@ -227,7 +229,7 @@ def _has_its_own_backward(call: Event, calls: list[Event]) -> bool:
     return bool(syntax.calls_in(scope, "backward"))
 
 
-def _excludes_a_layer(job: Job, forward: Function, test: ast.AST, way: bool) -> bool:
+def _excludes_a_layer(job: DdpJob, forward: Function, test: ast.AST, way: bool) -> bool:
     """Whether the other side of a test has a layer to itself too. One of the two is always idle."""
     assert forward.owner
     for name, attribute in job.program.attributes(forward.owner).items():

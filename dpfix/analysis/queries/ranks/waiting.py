@@ -9,7 +9,7 @@ from dpfix.analysis.graph.control import Precondition, guards_on_the_way
 from dpfix.analysis.libraries.registry import within
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.ranks.dependence import may_skip_ranks
-from dpfix.analysis.queries.ranks.jobs import Job, once_per_job
+from dpfix.analysis.queries.ranks.jobs import DdpJob, once_per_job
 from dpfix.analysis.queries.ranks.per_rank import per_rank, ranks_passing
 
 COLLECTIVES = within(
@@ -21,7 +21,7 @@ COLLECTIVES = within(
 
 
 @once_per_job
-def lone_collectives(job: Job) -> Iterator[tuple[Event, Site]]:
+def lone_collectives(job: DdpJob) -> Iterator[tuple[Event, Site]]:
     """The collectives that some ranks never join, each with the test that keeps them out."""
     if any(job.mentions("new_group", "new_subgroups")):
         return
@@ -44,13 +44,13 @@ def lone_collectives(job: Job) -> Iterator[tuple[Event, Site]]:
             yield call, guards[at][0]
 
 
-def first_parting(job: Job, guards: list[Precondition]) -> int | None:
+def first_parting(job: DdpJob, guards: list[Precondition]) -> int | None:
     """The position of the first guard that keeps a rank out."""
     counts = (len(ranks_passing(job, [guard])) for guard in guards)
     return next((position for position, count in enumerate(counts) if count == 1), None)
 
 
-def _holds(job: Job, guard: Precondition, rank: int) -> bool:
+def _holds(job: DdpJob, guard: Precondition, rank: int) -> bool:
     """Whether a test has its outcome for certain, once the model is wrapped."""
     test, outcome = guard
     starts = (start.branch for start in job.starts)
@@ -66,7 +66,7 @@ def _calls_alike(site: Site, test: Site) -> list[Site]:
     return [step.at(use.call) for use in uses if use.call]
 
 
-def _may_stand_in(job: Job, other: Site, passing: set[int]) -> bool:
+def _may_stand_in(job: DdpJob, other: Site, passing: set[int]) -> bool:
     """Whether the ranks that are kept out may do the same in a place of their own."""
     ranks = ranks_passing(job, guards_on_the_way(other))
     return bool(ranks - passing) and may_skip_ranks(job, other)

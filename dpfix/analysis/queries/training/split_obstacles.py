@@ -13,7 +13,7 @@ from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.devices.placement import may_place_itself, spans_devices
 from dpfix.analysis.queries.training.batch_origins import argument_history
-from dpfix.analysis.queries.training.trained_models import Trainee, TrainingCall
+from dpfix.analysis.queries.training.trained_models import TrainedModel, TrainingCall
 from dpfix.analysis.queries.wrappers.wrapping import contents
 
 _SPLIT_CLEANLY = ("torchvision.models.", "timm.")
@@ -37,15 +37,15 @@ class SplitObstacle:
     """What to do by hand. Without it, this is only a doubt, and a wrap may well be right."""
 
 
-def split_obstacles(program: Program, trainee: Trainee) -> list[SplitObstacle]:
+def split_obstacles(program: Program, trained: TrainedModel) -> list[SplitObstacle]:
     def find() -> list[SplitObstacle]:
         return [
             obstacle
-            for call in trainee.calls
+            for call in trained.calls
             for obstacle in (*_in_model(program, call), *_in_arguments(program, call))
         ]
 
-    return program.remember(("obstacles", trainee), find)
+    return program.remember(("obstacles", trained), find)
 
 
 def _in_model(program: Program, call: TrainingCall) -> Iterator[SplitObstacle]:

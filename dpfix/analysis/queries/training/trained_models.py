@@ -45,7 +45,7 @@ class TrainingCall:
 
 
 @dataclass(slots=True, eq=False)
-class Trainee:
+class TrainedModel:
     """A model's training calls, with those of any other model that one of them may reach."""
 
     calls: list[TrainingCall] = field(default_factory=list)
@@ -56,25 +56,27 @@ class Trainee:
 
 
 @dataclass(slots=True, eq=False)
-class Trainees:
+class TrainedModels:
     """What a file and the scripts that use it train."""
 
     runs: list[TracedRun]
-    bare: list[Trainee] = field(default_factory=list)
+    bare: list[TrainedModel] = field(default_factory=list)
     """Those that no wrapper serves."""
     in_methods: list[Site] = field(default_factory=list)
     """The calls that train a model through a method of its own, and never call the model."""
     has_a_wrapper: bool = False
 
 
-def trainees_of(program: Program, file: File) -> Trainees:
-    return program.remember(("trainees", file), lambda: _find_trained(program, file))
+def models_trained_by(program: Program, file: File) -> TrainedModels:
+    return program.remember(("trained_models", file), lambda: _find_trained(program, file))
 
 
-def _find_trained(program: Program, file: File) -> Trainees:
+def _find_trained(program: Program, file: File) -> TrainedModels:
     files = (program.file(path) for path in (file.path, *program.imports.dependents(file.path)))
-    found = Trainees([run for script in files if script for run in traced_runs(program, script)])
-    groups: list[Trainee] = []
+    found = TrainedModels(
+        [run for script in files if script for run in traced_runs(program, script)]
+    )
+    groups: list[TrainedModel] = []
     wrapped: set[object] = set()
     in_methods: list[tuple[Site, Module]] = []
     for run in found.runs:
@@ -102,13 +104,13 @@ def _find_trained(program: Program, file: File) -> Trainees:
     return found
 
 
-def _with_call(groups: list[Trainee], call: TrainingCall) -> list[Trainee]:
+def _with_call(groups: list[TrainedModel], call: TrainingCall) -> list[TrainedModel]:
     related = [
         group
         for group in groups
         if any(c.model is call.model or c.site.node is call.site.node for c in group.calls)
     ]
-    merged = Trainee([*(other for group in related for other in group.calls), call])
+    merged = TrainedModel([*(other for group in related for other in group.calls), call])
     return [*(group for group in groups if group not in related), merged]
 
 

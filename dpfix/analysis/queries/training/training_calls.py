@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from dpfix.analysis.domain.conditions import exclude_each_other
 from dpfix.analysis.domain.events import Event, Happening
-from dpfix.analysis.domain.facts import Facts
+from dpfix.analysis.domain.facts import Facts, Summary
 from dpfix.analysis.domain.values import (
     Module,
     Optimizer,
@@ -25,7 +25,7 @@ from dpfix.analysis.queries.modules.uses import is_without_gradients
 from dpfix.analysis.queries.wrappers.checkpoint_keys import LOAD
 from dpfix.analysis.queries.wrappers.wrapping import contents, uses_one_gpu, wrapping
 from dpfix.analysis.runs.rank_run import ENTERED
-from dpfix.analysis.runs.starts import Summary, run_forward
+from dpfix.analysis.runs.starts import run_forward
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from dpfix.analysis.domain.events import Event, Happening, Operand
-from dpfix.analysis.domain.facts import Facts
+from dpfix.analysis.domain.facts import Facts, Summary
 from dpfix.analysis.domain.values import (
     Items,
     Module,
@@ -21,8 +21,7 @@ from dpfix.analysis.libraries.distributed.parallel import wraps_in
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Class, File, Function
-from dpfix.analysis.queries.ranks.jobs import Job, may_distribute, once_per_job
-from dpfix.analysis.runs.starts import Summary
+from dpfix.analysis.queries.ranks.jobs import DdpJob, may_distribute, once_per_job
 
 _WRAPPERS = frozenset(["DataParallel", "data_parallel", "parallel_apply"])
 
@@ -88,7 +87,7 @@ def contents(program: Program, value: Value) -> Iterator[Module | Wrapper]:
 
 
 @once_per_job
-def distributed_classes(job: Job) -> Iterator[Class]:
+def distributed_classes(job: DdpJob) -> Iterator[Class]:
     """The classes of the models that a job wraps, and of their children."""
     parts = (part for wrap in job.wraps for part in contents(job.program, wrap.inner))
     return (part.cls for part in parts if type(part) is Module and part.cls)
