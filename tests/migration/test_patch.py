@@ -238,8 +238,12 @@ def test_the_patch_spans_the_imported_files_and_applies(workbench):
         ),
     ],
 )
-def test_the_helper_is_found_however_the_script_could_be_started(workbench, files, starts):
-    pytest.importorskip("torch")
+def test_the_helper_is_found_however_the_script_could_be_started(
+    workbench, tmp_path, monkeypatch, files, starts
+):
+    (tmp_path / "empty/torch/nn/functional").mkdir(parents=True)  # It only has to be imported.
+    (tmp_path / "empty/torch/__init__.py").touch()
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "empty"))
     for name, text in {"pyproject.toml": "", **files}.items():
         workbench.write(name, text)
     assert workbench.dpfix(*TO, "--fix", "lab/train.py").status == 0

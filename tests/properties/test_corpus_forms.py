@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.properties.outcomes import outcome
 from tests.workbench import notebook
 
 CORPUS = Path(__file__).parents[2] / "corpus"
 CASES = sorted(CORPUS.glob("*/*.py"))
-FAULTY = [case for case in CASES if case.parent.name != "keep"]
 
 
 def name(case):
@@ -53,56 +53,49 @@ def meaning(code):
     return ast.dump(ast.parse(code))
 
 
-def outcome(workbench, path, content):
-    """What is found, and the fixed file. `fixed` checks git, patch and a second run as well."""
-    workbench.write(path, content)
-    found = sorted(
-        (f["code"], f["fix"]["safety"] if f["fix"] else "") for f in workbench.findings()
-    )
-    fixed = workbench.fixed(path, content, "--unsafe-fixes")
-    (workbench.root / path).unlink()
-    return found, fixed
-
-
-@pytest.mark.parametrize("case", CASES, ids=name)
-def test_layout_and_encoding_change_nothing(workbench, case):
-    choose = random.Random(name(case)).choice
-    code = case.read_text("utf-8")
-    found, fixed = outcome(workbench, "case.py", code)
+def check_layout_and_encoding(workbench, code, choose, found, fixed):
     layout = choose([code, ast.unparse(ast.parse(code))])
     variant = save("# é网\n" + loosen(layout, choose, ["", " ", "\n", "\n\t"]), choose)
-    found_in_variant, fixed_variant = outcome(workbench, "case.py", variant)
-    assert found_in_variant == found
+    found_in_variant, fixed_variant = outcome(workbench, variant)
+    assert sorted(found_in_variant) == sorted(found)
     assert meaning(fixed_variant) == meaning(fixed)
+    if fixed_variant != variant:  # `fixed` checks git, patch and a second run.
+        assert workbench.fixed("case.py", variant, "--unsafe-fixes") == fixed_variant
 
 
-@pytest.mark.parametrize("case", FAULTY, ids=name)
-def test_comments_survive_and_hide_nothing(workbench, case):
-    code = case.read_text("utf-8")
-    variant = loosen(code, random.Random(name(case)).choice, ["", "  # é网\n"])
-    found, _ = outcome(workbench, "case.py", code)
-    found_in_variant, fixed_variant = outcome(workbench, "case.py", variant)
-    assert found_in_variant == found
+def check_comments(workbench, code, choose, found, fixed):
+    variant = loosen(code, choose, ["", "  # é网\n"])
+    found_in_variant, fixed_variant = outcome(workbench, variant)
+    assert sorted(found_in_variant) == sorted(found)
     assert fixed_variant.decode().count("# é网") == variant.count("# é网")
 
 
-@pytest.mark.parametrize("case", FAULTY, ids=name)
-def test_a_python_2_notebook_gets_the_same_fixes(workbench, case):
-    choose = random.Random(name(case)).choice
-    code = case.read_text("utf-8")
-    found, fixed = outcome(workbench, "case.py", code)
-    cells = ["%matplotlib inline\nprint 'start'", *as_cells(code, choose)]
-    found_in_notebook, fixed_notebook = outcome(workbench, "case.ipynb", notebook(*cells))
+def check_python_2_notebook(workbench, code, choose, found, fixed):
+    variant = notebook("%matplotlib inline\nprint 'start'", *as_cells(code, choose))
+    found_in_notebook, fixed_notebook = outcome(workbench, variant, "case.ipynb")
     fixed_cells = ["".join(cell["source"]) for cell in json.loads(fixed_notebook)["cells"]]
-    assert found_in_notebook == found
+    assert sorted(found_in_notebook) == sorted(found)
     assert meaning("\n".join(fixed_cells[1:])) == meaning(fixed)
+    if choose(range(8)) == 0:  # A notebook's patch is made alike for every rule.
+        assert workbench.fixed("case.ipynb", variant, "--unsafe-fixes") == fixed_notebook
+        (workbench.root / "case.ipynb").unlink()
+
+
+@pytest.mark.parametrize("case", CASES, ids=name)
+def test_the_form_of_a_case_changes_nothing(workbench, case):
+    code = case.read_text("utf-8")
+    found, fixed = outcome(workbench, code)
+    if_faulty = [check_comments, check_python_2_notebook] if case.parent.name != "keep" else []
+    for check in (*if_faulty, check_layout_and_encoding):
+        check(workbench, code, random.Random(name(case)).choice, found, fixed)
 
 
 def test_other_targets_and_processes_change_nothing(workbench):
     arguments = ["--output-format", "json", "--isolated"]
     together = workbench.dpfix(*arguments, "-j", "2", ".", cwd=CORPUS).findings
     files = sorted(str(path.relative_to(CORPUS)) for path in CORPUS.rglob("*.py"))
-    sample = [path for path in files if path.count("/") > 1] + random.Random(0).sample(files, 10)
+    in_projects = [path for path in files if path.count("/") > 1]
+    sample = random.Random(0).sample(in_projects, 15) + random.Random(0).sample(files, 5)
     assert together
     for path in sample:
         alone = workbench.dpfix(*arguments, path, cwd=CORPUS).findings

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.properties import outcomes
+
 CORPUS = Path(__file__).parents[2] / "corpus"
 CASES = sorted(CORPUS.glob("*/*.py"))
 PAIRS = sorted((CORPUS / "pairs").iterdir())
@@ -92,25 +94,21 @@ def renamed(code, names):
 
 
 def outcome(workbench, code):
-    workbench.write("case.py", code)
-    found = [(f["code"], f["fix"] and f["fix"]["safety"]) for f in workbench.findings()]
-    workbench.dpfix("--fix", "--unsafe-fixes")
-    return found, ast.unparse(ast.parse(workbench.read("case.py")))
+    found, fixed = outcomes.outcome(workbench, code)
+    return found, ast.unparse(ast.parse(fixed))
 
 
 @pytest.mark.parametrize("case", CASES, ids=name)
-def test_talk_changes_nothing(workbench, case):
-    code = ast.unparse(ast.parse(case.read_text("utf-8")))
-    found, fixed = outcome(workbench, with_talk(code, random.Random(name(case)).choice))
+def test_talk_and_names_change_nothing(workbench, case):
+    tree = ast.parse(case.read_text("utf-8"))
+    code = ast.unparse(tree)
     expected_found, expected = outcome(workbench, code)
+
+    found, fixed = outcome(workbench, with_talk(code, random.Random(name(case)).choice))
     assert found == expected_found
     assert (without_talk(fixed) == expected) != (case.stem == KEEPS_A_COMMENT)
 
-
-@pytest.mark.parametrize("case", CASES, ids=name)
-def test_names_change_nothing(workbench, case):
-    tree, choose = ast.parse(case.read_text("utf-8")), random.Random(name(case)).choice
-    code = ast.unparse(tree)
+    choose = random.Random(name(case)).choice
     names = {
         old: f"v{chr(97 + n // 26)}{chr(97 + n % 26)}_{choose(MISLEADING)}"
         for n, old in enumerate(own_names(tree))
@@ -118,7 +116,6 @@ def test_names_change_nothing(workbench, case):
     names.pop(UNKNOWN_VALUES.get(case.stem), None)
     found, fixed = outcome(workbench, renamed(code, names))
     original = {new: old for old, new in names.items()}
-    expected_found, expected = outcome(workbench, code)
     assert found == expected_found
     assert DERIVED.sub("_", renamed(fixed, original)) == DERIVED.sub("_", expected)
 

@@ -67,6 +67,14 @@ def dpfix(capfd):
 
 
 @pytest.fixture
+def run_script():
+    """As `dpfix run` does, but with no import of torch. Gives the status and all the output."""
+    return lambda script, *args, **options: forks.run(
+        Job(script, list(args), gpu_kind="virtual-cpu", **options)
+    )
+
+
+@pytest.fixture
 def forked(monkeypatch):
     """Spares each of verify's runs the import of torch."""
     monkeypatch.setattr(cli, "Launcher", lambda *settings: nullcontext(forks.launch))

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
+from multiprocessing import forkserver
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest import mock
@@ -21,15 +22,20 @@ from dpfix.verify.launch import Launcher
 from dpfix.verify.processes import Processes
 from dpfix.verify.progress import Progress
 from dpfix.verify.protocol import JOB_FILE, LOG_FILE
+from tests.verify import fork_server
+
+ROOT = Path(__file__).parents[2]
 
 needs_torch = pytest.mark.skipif(find_spec("torch") is None, reason="torch is not installed")
 
 _server = multiprocessing.get_context("forkserver")
-_server.set_forkserver_preload(["torch", "torch._dynamo", "numpy.random"])
+_server.set_forkserver_preload([fork_server.__name__])
 
 
 @cache
 def real_gpus():
+    if not any(map(os.path.exists, ["/dev/nvidiactl", "/dev/dxg", "/dev/kfd"])):
+        return 0  # With no driver, it need not import torch to ask.
     probe = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
     return int(subprocess.run(probe, capture_output=True, check=True).stdout)
 
@@ -43,7 +49,7 @@ def require(kind, gpus=2):
 class _Processes(Processes):
     def begin(self, folder, workspace):
         (folder / LOG_FILE).touch()
-        self._child = _start(_hidden_child, str(folder))
+        self._child = _start(str(folder), own_session=True)
 
     def wait(self, seconds):
         self._child.join(seconds)
@@ -65,16 +71,19 @@ def launch(job):
     return Launcher(_Processes(sys.executable), 120, Progress(io.StringIO()))(job)
 
 
-def _start(target, folder):
-    child = _server.Process(target=target, args=(folder,))
-    with mock.patch.dict(os.environ, PYTHONHASHSEED="0"):  # As `verify` starts its own server.
-        child.start()
+@cache
+def _start_server():
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    # `verify` starts its own server with this hash seed too.
+    with mock.patch.dict(os.environ, PYTHONHASHSEED="0", PYTHONPATH=path, DPFIX_TESTS_PRELOAD="1"):
+        forkserver.ensure_running()
+
+
+def _start(folder, *, own_session):
+    _start_server()
+    child = _server.Process(target=fork_server.run_job, args=(folder, own_session))
+    child.start()
     return child
-
-
-def _hidden_child(folder):
-    os.setsid()
-    _logged_child(folder)
 
 
 def run(job):
@@ -82,25 +91,7 @@ def run(job):
     with TemporaryDirectory() as folder:
         # One hash seed spares the ranks the import of torch.
         replace(job, hash_seed="0").save(Path(folder, JOB_FILE))
-        child = _start(_logged_child, folder)
+        child = _start(folder, own_session=False)
         child.join(300)
         child.kill()
         return child.exitcode, Path(folder, LOG_FILE).read_text()
-
-
-def _logged_child(folder):
-    with Path(folder, LOG_FILE).open("a") as log:
-        for stream in (1, 2):
-            os.dup2(log.fileno(), stream)
-    _child(folder)
-
-
-def _child(folder):
-    import torch
-
-    from dpfix.verify.child.main import main
-
-    torch.set_num_threads(1)
-    multiprocessing.set_start_method(None, force=True)
-    multiprocessing.current_process()._config.pop("tempdir", None)  # The server's own.
-    main(folder)

@@ -89,14 +89,25 @@ def test_bad_usage(dpfix, write_script, arguments, message):
 @pytest.mark.parametrize(
     ("code", "options", "cause"),
     [
-        ("def broken(:", [], "script.py: "),
         ("while True: pass", ["--timeout", 1], "still running after 1 s"),
         ("import os; os._exit(3)", [], "ended early (exit status 3)"),
-        ("import argparse; argparse.ArgumentParser().parse_args()", ["--", "-x"], "unrecognized"),
     ],
 )
-def test_verify_says_why_it_could_not_test(dpfix, write_script, code, options, cause):
+def test_verify_says_how_its_process_ended(dpfix, write_script, code, options, cause):
     done = dpfix("verify", write_script(code), *options)
+    assert cause in done.stdout.splitlines()[-1].partition("Could not test: ")[2]
+    assert done.returncode == 2
+
+
+@pytest.mark.parametrize(
+    ("code", "cause"),
+    [
+        ("def broken(:", "script.py: "),
+        ("import argparse; argparse.ArgumentParser().parse_args()", "unrecognized"),
+    ],
+)
+def test_verify_says_why_the_script_could_not_start(dpfix, forked, write_script, code, cause):
+    done = dpfix("verify", write_script(code), "--", "-x")
     assert cause in done.stdout.splitlines()[-1].partition("Could not test: ")[2]
     assert done.returncode == 2
 

@@ -52,6 +52,7 @@ if __name__ == "__main__":
     torch.multiprocessing.spawn(train, (ranks,), ranks)
 """
 THROUGH_A_FILE = {'"nccl",': '"nccl", f"file://{os.getcwd()}/meeting",'}
+ONLY_FOR_SEVERAL = {"torch.multiprocessing": "train(0, 1) if ranks == 1 else torch.multiprocessing"}
 LAST_LINE = 'torch.save(net.state_dict(), "last.pt")'
 
 
@@ -196,17 +197,11 @@ def test_no_sync_after_forward_is_a_warning(verify_ranks):
     assert verdict["status"] == "passed"
 
 
+# Each spawned rank imports torch, so only one of these spawns its original too.
 @pytest.mark.parametrize(
     ("replacements", "status"),
-    [
-        ({}, "passed"),
-        ({"dist.all_reduce(total)": "pass"}, "failed"),
-        (
-            {"torch.multiprocessing": "train(0, 1) if ranks == 1 else torch.multiprocessing"},
-            "passed",
-        ),
-    ],
-    ids=["sound", "one shard's score", "spawns only for several GPUs"],
+    [({}, "passed"), ({**ONLY_FOR_SEVERAL, "dist.all_reduce(total)": "pass"}, "failed")],
+    ids=["sound", "one shard's score"],
 )
 def test_a_script_may_spawn_its_own_ranks(verify_ranks, replacements, status):
     verdict = verify_ranks({**THROUGH_A_FILE, **replacements}, start=SPAWN, hash_seed="")
@@ -214,5 +209,6 @@ def test_a_script_may_spawn_its_own_ranks(verify_ranks, replacements, status):
 
 
 def test_spawned_ranks_stop_at_the_limit(verify_ranks):
-    verdict = verify_ranks({**THROUGH_A_FILE, "range(2)": "range(10**9)"}, "--steps=3", start=SPAWN)
+    endless = {**THROUGH_A_FILE, **ONLY_FOR_SEVERAL, "range(2)": "range(10**9)"}
+    verdict = verify_ranks(endless, "--steps=3", start=SPAWN)
     assert (verdict["status"], verdict["stopped_after"]) == ("passed", 3), said(verdict)

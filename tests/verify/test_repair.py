@@ -14,6 +14,7 @@ import pytest
 from tests.verify import forks
 from tests.verify.scripts import scratch_files
 from tests.verify.test_against import git
+from tests.workbench import Workbench
 
 pytestmark = [forks.needs_torch, pytest.mark.usefixtures("forked")]
 
@@ -114,11 +115,10 @@ def test_with_diff_standard_output_is_a_patch(write_script, saved):
     path = Path(write_script(HIDDEN_METHOD.replace("return self.fc", "'éé'; return self.fc")))
     original = saved(path.read_text())
     path.write_bytes(original)
-    command = [sys.executable, "-m", "dpfix", "verify", "--repair", "--diff", path]
-    done = subprocess.run(command, capture_output=True, check=True)
-    assert b"executed     script.py:" in done.stderr
+    done = Workbench(Path.cwd()).dpfix("verify", "--repair", "--diff", path)
+    assert (done.status, "executed     script.py:" in done.err) == (0, True)
     assert path.read_bytes() == original
-    subprocess.run(["git", "apply", "-"], input=done.stdout, check=True)
+    subprocess.run(["git", "apply", "-"], input=done.raw, check=True)
     assert MOVED.encode() in path.read_bytes()
 
 
@@ -193,12 +193,12 @@ def affine(x, weight, shift):
         ("self.fc(x) * self.extra['a']", "2"),
     ],
 )
-def test_a_value_that_other_options_change_still_works(repair, dpfix, result, other):
+def test_a_value_that_other_options_change_still_works(repair, run_script, result, other):
     before = f"import sys\nMADE = '{other}' if sys.argv[1:] else 'torch.ones(4).cuda()'\n"
     init = "self.extra = eval(f'dict(a={MADE})')"
     report = repair(program(f"return {result}", init, before=before), "--fix")
     assert (report["status"], report["written"]) == ("passed", True)
-    assert dpfix("run", "script.py", "--other").returncode == 0
+    assert run_script("script.py", "--other")[0] == 0
 
 
 def test_a_method_that_is_bound_by_a_computed_name(repair):
@@ -235,7 +235,7 @@ def test_the_keys_of_a_checkpoint_from_elsewhere(repair, ending):
     assert (report["status"], codes(report["fixes"])) == ("passed", ["DPF404"])
 
 
-def test_a_caller_that_gets_the_model_from_a_factory_still_works(write_script, repair):
+def test_a_caller_that_gets_the_model_from_a_factory_still_works(write_script, repair, run_script):
     net = program("return self.fc(mixing @ x)", args="x, mixing").partition("model =")[0]
     write_script(f'{net}def build(name):\n    return {{"net": Net}}[name]()\n', "zoo.py")
     start = "import sys\nfrom zoo import build\n"
@@ -246,10 +246,8 @@ def test_a_caller_that_gets_the_model_from_a_factory_still_works(write_script, r
     model(torch.randn(8, 6, 4).cuda(), torch.rand(6, 6).cuda()).pow(2).mean().backward()
     """
     repair(start + dedent(script), "--fix")
-    done = subprocess.run(
-        [sys.executable, other, "net"], capture_output=True, text=True, check=True
-    )
-    assert done.stdout == "torch.Size([2, 6, 4])\n"
+    status, said = run_script(other, "net")
+    assert (status, "\ntorch.Size([2, 6, 4])\n" in said) == (0, True)
 
 
 def test_the_real_batch_dim(repair):

@@ -83,11 +83,11 @@ def test_a_question_with_no_answer_is_no_failure(write_script):
     assert "the script asks for input" in done.stdout
 
 
-def test_streams_of_the_scripts_own(dpfix, forked, write_script):
+def test_streams_of_the_scripts_own(dpfix, run_script, forked, write_script):
     tee = "class Tee:\n    def write(self, text): pass\nsys.stdout = sys.stderr = Tee()\n"
     script = write_script(MODEL + tee + "step(); step()\nsys.stdout = sys.__stdout__")
     assert dpfix("verify", script, "--steps", 1).returncode == 0
-    assert "2 of 2 calls were split" in dpfix("run", script).stderr
+    assert "2 of 2 calls were split" in run_script(script)[1]
 
 
 @pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGKILL])
@@ -136,9 +136,9 @@ def test_the_script_and_its_files_go_with_dpfix(write_script, tmp_path, number):
         ),
     ],
 )
-def test_run_says_how_the_gpus_were_used(dpfix, write_script, code, ending):
-    done = dpfix("run", "--gpu-kind", "virtual-cpu", write_script(code))
-    assert done.stderr.splitlines()[1:] == [f"dpfix: {line}" for line in ending]
+def test_run_says_how_the_gpus_were_used(run_script, write_script, code, ending):
+    _, said = run_script(write_script(code))
+    assert said.splitlines()[1:] == [f"dpfix: {line}" for line in ending]
 
 
 def test_the_table_shows_losses_the_place_and_remaining_findings(dpfix, forked, write_script):

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from dpfix.verify.child.errors import SetupError
-from dpfix.verify.child.torch_version import supported_torch
+from dpfix.verify.child.torch_version import frozen_imports, supported_torch
 from dpfix.verify.child.watchdog import end_with_dpfix
 from dpfix.verify.isolation.protection import protect
 from dpfix.verify.protocol import JOB_FILE, REPORT_FILE, Job, Report
@@ -19,7 +19,7 @@ def main(folder_name: str) -> None:
     try:
         protect_files(job, folder)
         end_with_dpfix(job, folder)
-        with supported_torch():
+        with frozen_imports(), supported_torch():
             from dpfix.verify.child.execute import execute
             from dpfix.verify.child.ranks.torchrun import start_ranks
         if job.torchrun and job.rank is None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import _thread
-import gc
 import importlib
 import json
 import os
@@ -12,10 +11,17 @@ import time
 from contextlib import suppress
 from typing import NoReturn
 
+from dpfix.verify.child.torch_version import frozen_imports
 from dpfix.verify.isolation.tree import remove_folder
 from dpfix.verify.protocol import LOG_FILE
 
 _INTERVAL_SECONDS = 0.2
+
+
+def preload(modules: list[str]) -> None:
+    for name in modules:
+        with suppress(Exception), frozen_imports():  # The job meets any error, and reports it.
+            importlib.import_module(name)
 
 
 def serve(requests_fd: int, replies_fd: int) -> str:
@@ -25,10 +31,7 @@ def serve(requests_fd: int, replies_fd: int) -> str:
     with os.fdopen(requests_fd) as requests, os.fdopen(replies_fd, "w", buffering=1) as replies:
         for line in requests:
             folder, current.workspace, modules = json.loads(line)
-            for name in modules:
-                with suppress(Exception):  # The child meets the same error, and reports it.
-                    importlib.import_module(name)
-            gc.freeze()  # Or each child's first collection would copy all of torch's objects.
+            preload(modules)
             current.child = os.fork()
             if not current.child:
                 os.setsid()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,6 +28,20 @@ def supported_torch() -> Iterator[None]:
             f"dpfix does not work with torch {version} ({_one_line(error)}); upgrade dpfix, "
             f"or use --python to name a Python with torch {_OLDEST} to {_NEWEST_TESTED}"
         ) from None
+
+
+@contextmanager
+def frozen_imports() -> Iterator[None]:
+    """Keep the garbage collector away from what this block imports.
+
+    Collecting torch's objects slows its import and Python's exit, and copies a fork's pages.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _torch_version() -> str:
