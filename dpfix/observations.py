@@ -36,7 +36,7 @@ _NOT_MEANING = ("ctx", "kind", "type_comment")
 
 
 class Spot(NamedTuple):
-    """Stands for all equal code in one function, wherever its lines are."""
+    """Identifies all equal code in one function, whichever lines it is on."""
 
     path: str
     scope: str
@@ -56,7 +56,7 @@ class Seen:
 
     kind: Kind
     definition: Definition = Definition("", "")  # noqa: RUF009 (a tuple)
-    """For an instance, that of its class."""
+    """For an instance, the definition of its class."""
     device: str = ""
     shape: tuple[int, ...] = ()
     members: tuple[tuple[str, Seen], ...] = ()
@@ -74,7 +74,7 @@ class StrayOperand:
     holder: Spot
     """The statement, or the head of a block, that it stands in."""
     position: int
-    """Among `expressions_in` the holder."""
+    """Its index in `expressions_in(holder)`."""
     anchor: str
     """Code for a tensor that was on the other device."""
     device: str
@@ -93,11 +93,11 @@ class ForRanks:
     narrowed: frozenset[Spot] = frozenset()
     """Only the layers of these models may be split."""
     whole: frozenset[Spot] = frozenset()
-    """And nothing of these."""
+    """No part of these models may be split."""
     shares_batches: bool = False
     """The ranks' loaders give different batches."""
     misses_a_gpu: bool = False
-    """A rank has used another's."""
+    """A rank has used another rank's GPU."""
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ class Observations:
     forwards: frozenset[tuple[Definition, Definition]] = frozenset()
     """Each class that was replicated, with the function that calling it ran."""
     wrapped: frozenset[Definition] = frozenset()
-    """Those of the classes whose arguments were split on dim 0."""
+    """The replicated classes whose arguments were split on dim 0."""
     strays: frozenset[StrayOperand] = frozenset()
     time_major: frozenset[Definition] = frozenset()
     """The wrapped classes whose batch may be in dim 1. Only the verdict can tell that it is."""
@@ -115,7 +115,7 @@ class Observations:
 
     @property
     def facts(self) -> Observations:
-        """Without what is only a last resort."""
+        """These observations without the guesses, `strays` and `time_major`."""
         return Observations(self.values, self.forwards, self.wrapped)
 
     def __or__(self, other: Observations) -> Observations:
@@ -129,7 +129,7 @@ class Observations:
 
 
 def spots_in(path: str, tree: ast.AST) -> dict[ast.AST, Spot]:
-    """For each statement, expression and parameter."""
+    """Return the spot of each statement, expression and parameter."""
     spots: dict[ast.AST, Spot] = {}
 
     def digest(node: object, scope: str) -> str:

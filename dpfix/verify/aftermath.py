@@ -6,6 +6,7 @@ import tempfile
 from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import count, takewhile
+from operator import itemgetter
 from pathlib import Path
 
 from dpfix.verify.isolation.tree import TREE_FOLDER, changed_files
@@ -15,12 +16,13 @@ from dpfix.verify.results import STREAMS, TextLine, transcript_name
 _CACHE_VARIABLES = ("XDG_CACHE_HOME", "XDG_CONFIG_HOME", "HF_HOME", "TORCH_HOME", "MPLCONFIGDIR")
 _TOOLS_OWN = {"__pycache__", ".git", "wandb"}
 """wandb keeps a diary of its own work. The numbers that it is given count as printed."""
+_START = itemgetter("start")
 _NO_RESULTS = (".py", ".pyc", ".lock")
 """A script may keep a copy of its code, which a patch rightly changes."""
 
 
 def collect_results(job: Job, folder: Path, report: Report, began: float) -> dict[str, str]:
-    """Fills in `report.results`. Returns where each written file is now, by its name."""
+    """Fill in `report.results`, and return where each written file now is, by its name."""
 
     def changes(owner: Path) -> dict[str, str | None]:
         is_copy, meeting = job.protection != "overlay", {log.meeting_file for log in report.logs}
@@ -63,17 +65,17 @@ def _is_result(path: str, job: Job) -> bool:
 
 
 def _printed(folder: Path, rank: int) -> Iterator[TextLine]:
-    """Without the lines of forward, which each GPU prints for its own samples."""
+    """Yield a rank's printed lines, except forward's, which each GPU prints for itself."""
     marks = [json.loads(line) for line in _whole_lines(folder / transcript_name("marks", rank))]
     for stream, name in STREAMS.items():
         setup = min(
             (m["setup"] for m in marks if m["stream"] == stream and "setup" in m), default=-1
         )
-        writes = sorted((m for m in marks if m["stream"] == stream and "end" in m), key=_start)
+        writes = sorted((m for m in marks if m["stream"] == stream and "end" in m), key=_START)
         offset = 0
         for line in (folder / transcript_name(name, rank)).read_bytes().split(b"\n"):
             last = offset + len(line) - 1
-            index = bisect_right(writes, last, key=_start) - 1
+            index = bisect_right(writes, last, key=_START) - 1
             mark = writes[index] if index >= 0 and last < writes[index]["end"] else {}
             if line and not mark.get("in_forward"):
                 text = line.decode(errors="replace").replace(str(folder / TREE_FOLDER), "")
@@ -83,9 +85,5 @@ def _printed(folder: Path, rank: int) -> Iterator[TextLine]:
 
 
 def _whole_lines(path: Path) -> list[bytes]:
-    """A process may have been killed as it wrote the last."""
+    """Return the complete lines: the process may have been killed as it wrote the last."""
     return path.read_bytes().split(b"\n")[:-1]
-
-
-def _start(mark: dict[str, int]) -> int:
-    return mark["start"]

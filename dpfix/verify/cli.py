@@ -33,7 +33,7 @@ class Kind(StrEnum):
 
 
 class To(StrEnum):
-    """`Destination`, without the import of every rule."""
+    """A copy of `Destination`, whose import would load every rule."""
 
     DDP = "ddp"
     DATAPARALLEL = "dataparallel"
@@ -172,11 +172,11 @@ def verify(
     from dpfix.verify.json_report import render_json
     from dpfix.verify.patching import OwnFiles, Patcher
     from dpfix.verify.repair import migration, search
-    from dpfix.verify.repair.command import Delivery, deliver
     from dpfix.verify.repair.limits import LimitedLaunch
+    from dpfix.verify.repair.report import deliver
     from dpfix.verify.revision import read_revision
     from dpfix.verify.table import render_table
-    from dpfix.verify.verdict.destination import verdict_for
+    from dpfix.verify.verdict.driver import verdict_for
 
     if (model is None) != (not inputs):
         _fail("--model and --input need each other")
@@ -236,7 +236,8 @@ def verify(
     verdict.revision = revision
     if repair:
         with ending_on_signals():
-            if not deliver(outcome, gpus, Delivery(diff, fix, output_format is Format.JSON)):
+            as_json = output_format is Format.JSON
+            if not deliver(outcome, gpus, diff=diff, fix=fix, as_json=as_json):
                 raise typer.Exit(2)
     elif output_format is Format.JSON:
         sys.stdout.write(render_json(verdict, gpus))
@@ -246,7 +247,7 @@ def verify(
 
 
 def _source_of(script: str, as_module: bool) -> Path:
-    """The file to run, or the working folder for a module that the child must look for."""
+    """Return the file to run, or the working folder for a module that the child must find."""
     if as_module:
         if script.endswith(".py") or not all(script.split(".")) or os.sep in script:
             _fail(f"-m takes a module's name, such as pkg.train, not {script}")

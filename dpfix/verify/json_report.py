@@ -111,5 +111,5 @@ def _batch_norm(gap: BatchNormGap) -> Fields:
 
 
 def _number(value: float) -> float | None:
-    """JSON has no NaN and no infinity."""
+    """Return None for NaN and infinity, which JSON lacks."""
     return value if math.isfinite(value) else None

@@ -31,7 +31,7 @@ _ENDING_SIGNALS = [number for number in signal.Signals if number.name in ("SIGTE
 
 
 def run_attached(python: str, job: Job) -> int:
-    """Runs the job on this terminal, and returns its exit status as a shell would."""
+    """Run the job on this terminal, and return its exit status as a shell would."""
     with TemporaryDirectory(prefix="dpfix-") as folder:
         job.save(Path(folder, JOB_FILE))
         child = start(python, folder)
@@ -43,7 +43,7 @@ def run_attached(python: str, job: Job) -> int:
 
 @contextmanager
 def ending_on_signals() -> Iterator[None]:
-    """A closed terminal or a `kill` unwinds dpfix, which ends the children and tidies up."""
+    """Turn SIGHUP and SIGTERM into an exit, so that dpfix ends its children and tidies up."""
     with _on(_ENDING_SIGNALS, lambda number: sys.exit(128 + number)):
         yield
 
@@ -58,7 +58,7 @@ def scratch_folder(within: str = "") -> Iterator[str]:
 
 
 class Launcher:
-    """Runs jobs out of sight, each with a time limit. Use it in a `with` block."""
+    """Runs jobs with their output hidden, each with a time limit. Use it in a `with` block."""
 
     def __init__(self, processes: Processes, timeout: float, progress: Progress) -> None:
         self.timeout = timeout

@@ -35,7 +35,7 @@ class OwnFiles:
         )
 
     def among(self, loaded: Iterable[str]) -> set[Path]:
-        """With the script, which a run need not have got to."""
+        """Return the project's own files among `loaded`, and the script even if it never ran."""
         root = str(self.root)  # Most are torch's, and a string tells that far sooner than a path.
         paths = (Path(name) for name in loaded if name.startswith(root))
         return set(filter(self.holds, (self.script, *paths)))
@@ -63,7 +63,7 @@ class Patcher:
 
     @property
     def remaining(self) -> list[Finding]:
-        """What is still wrong in the files that it has patched, or left alone."""
+        """The findings that the patch leaves."""
         return [finding for findings in self._remaining.values() for finding in findings]
 
     @property
@@ -73,7 +73,7 @@ class Patcher:
 
     @property
     def refusal(self) -> str:
-        """Why the script is not migrated as `--to` asks. Empty if nothing says that it is not."""
+        """The reason why the script is not migrated as `--to` asks, or "" if there is none."""
         left = self._remaining.get(self._own.script, [])
         obstacle = next((finding for finding in left if finding.code in _OBSTACLES), None)
         migration = next((finding for finding in left if finding.code in _MIGRATIONS), None)
@@ -83,7 +83,7 @@ class Patcher:
         return f"it is not migrated: {cause.path}:{cause.line}: {cause.message}{advice}"
 
     def __call__(self, loaded: Iterable[str]) -> dict[str, bytes]:
-        """The patched bytes that are new or have changed since the last call, by real path."""
+        """Return the patched bytes that are new or changed since the last call, by real path."""
         self.prepare(loaded)
         changed, self._fresh = self._fresh, {}
         return changed

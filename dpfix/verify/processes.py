@@ -1,4 +1,4 @@
-"""The processes that run jobs out of sight."""
+"""Starts and ends the child processes that run `verify`'s jobs."""
 
 import json
 import os
@@ -40,21 +40,21 @@ class Processes:
         self._start(folder, folder)
 
     def wait(self, seconds: float) -> int | None:
-        """The job's exit status, or None if it is still running."""
+        """Return the job's exit status, or None if it is still running."""
         assert self._process
         with suppress(subprocess.TimeoutExpired):
             return self._process.wait(seconds)
         return None
 
     def end(self) -> None:
-        """Kills the job, and whatever it has started."""
+        """Kill the job, and whatever it has started."""
         if self._process:
             _kill_with_workers(self._process.pid)
             self._process.wait()
             self._process = None
 
     def learn(self, report: Report) -> None:
-        """Sees what a job did, to start the next one sooner."""
+        """Use what a job did to start the next one sooner."""
 
     def close(self) -> None:
         pass
@@ -118,7 +118,7 @@ class Forks(Processes):
             self._stop_the_server()
 
     def learn(self, report: Report) -> None:
-        """The first optimizer imports torch's compiler, which takes as long as torch itself."""
+        """Preload torch's compiler once a job has imported it, as the first optimizer does."""
         if any(path.endswith(_SLOW_IMPORT) for path in report.imported):
             self._modules.append("torch._dynamo")
 
@@ -133,7 +133,7 @@ class Forks(Processes):
 
 
 def processes_for(python: str) -> Processes:
-    """Only Linux can safely fork a process that has imported torch."""
+    """Return `Forks` on Linux, where forking after torch's import is safe, else `Processes`."""
     return Forks(python) if sys.platform == "linux" else Processes(python)
 
 

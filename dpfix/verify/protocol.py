@@ -54,7 +54,7 @@ class _Message:
 
 @dataclass(frozen=True)
 class Steadying:
-    """How a pair of recordings removes the differences that come with any data parallelism."""
+    """The settings that cancel what any data parallelism changes: draws and batch norm."""
 
     batch_dims: dict[str, frozenset[int]] = field(default_factory=dict)
     """For each kind of draw, further dims whose size follows the split."""
@@ -95,7 +95,7 @@ class BareModels:
 
 @dataclass(frozen=True)
 class Overrun:
-    """Ends a run that passes both. With weights held still, a wait for a low loss is endless."""
+    """The limits that end a run which passes both, such as one that waits for a low loss."""
 
     calls: int
     steps: int
@@ -136,11 +136,11 @@ class Mismatch:
 
 @dataclass
 class Survey:
-    """What a run saw that watched the project's expressions, and went on after each mismatch."""
+    """What an instrumented run saw. It goes on after each device mismatch."""
 
     observations: Observations = field(default_factory=Observations)
     ran: dict[str, dict[Span, bool]] = field(default_factory=dict)
-    """For the expressions of each file."""
+    """For each file, whether each expression was evaluated."""
     reached: set[Spot] = field(default_factory=set)
     unreached: set[Spot] = field(default_factory=set)
     mismatches: set[Mismatch] = field(default_factory=set)
@@ -152,11 +152,13 @@ class Survey:
 class Rank:
     number: int
     folder: str
-    """That of the process which started the ranks."""
+    """The folder of the process that started the ranks."""
 
 
 @dataclass(frozen=True)
 class Job(_Message):
+    """One run of the script, as the child process is asked for it."""
+
     script: str
     args: list[str] = field(default_factory=list)
     gpus: int = 2
@@ -194,7 +196,7 @@ class Job(_Message):
     torchrun: bool = False
     """The script runs once for each GPU, as the ranks of one process group."""
     rank: Rank | None = None
-    """Set in the job of each of those."""
+    """Set in each rank's own job."""
     has_restarted: bool = False
     """The rank's process has run another Python before, and is set up already."""
 
@@ -230,7 +232,7 @@ class Report(_Message):
 
     @property
     def recordings(self) -> list[Recording]:
-        """One for each process that trained."""
+        """One recording for each process that trained."""
         return [report.recording for report in self.ranks or [self]]
 
 
@@ -239,7 +241,7 @@ def rank_folder(folder: Path, rank: int) -> Path:
 
 
 def is_within(path: Path, project: Path) -> bool:
-    """False for a package that is installed inside the project's folder."""
+    """Return whether a path is in the project, and not in a package installed there."""
     return path.is_relative_to(project) and _INSTALLED.isdisjoint(path.relative_to(project).parts)
 
 
@@ -252,6 +254,6 @@ def describe_gpus(count: int, kind: GpuKind) -> str:
 
 
 def without_wrappers(key: str) -> str:
-    """A `state_dict` key as it would be with no DataParallel anywhere."""
+    """Return a `state_dict` key as it would be with no DataParallel anywhere."""
     *owners, name = key.split(".")
     return ".".join([*(owner for owner in owners if owner != "module"), name])

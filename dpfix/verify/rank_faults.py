@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from dpfix.verify.rank_logs import Digest, RankLog
 from dpfix.verify.rank_samples import sample_faults
-from dpfix.verify.usage import count, named, some
+from dpfix.verify.wording import count, named, some
 
 _ROUNDING = 1e-6
 
@@ -16,7 +16,7 @@ Logs = Sequence[RankLog]
 
 
 def closing_lines(logs: Logs) -> list[str]:
-    """What `dpfix run` ends with."""
+    """Return the summary and the warnings that `dpfix run` ends with."""
     if not logs:
         return []
     saved = {name for log in logs for name in log.saved}
@@ -34,7 +34,7 @@ def closing_lines(logs: Logs) -> list[str]:
 def faults(
     logs: Logs, rightly_alike: Collection[str] = (), original: RankLog | None = None
 ) -> list[str]:
-    """Each of these spoils the training.
+    """Return the faults that spoil the training.
 
     `rightly_alike` names the models whose input is known not to depend on the samples.
     """
@@ -68,7 +68,7 @@ def same_files(shared: dict[str, list[int]], verb: str) -> str:
 
 
 def owners_of_shared(owned: Iterable[Iterable[str]]) -> dict[str, list[int]]:
-    """For each thing that several ranks have, those ranks."""
+    """Map each thing that several ranks have to those ranks."""
     owners = defaultdict(list)
     for rank, things in enumerate(owned):
         for thing in things:
@@ -77,9 +77,9 @@ def owners_of_shared(owned: Iterable[Iterable[str]]) -> dict[str, list[int]]:
 
 
 def fed_alike(logs: Logs) -> dict[str, list[int]]:
-    """The models that get rank 0's inputs on other ranks too, with those ranks.
+    """Map each model that gets rank 0's inputs on other ranks too to those ranks.
 
-    One whose input never changes, such as positions, counts only if all of them are so.
+    A model whose input never changes, such as positions, counts only if all are like that.
     """
     inputs: list[dict[str, list[int]]] = [defaultdict(list) for _ in logs]
     for rank, log in enumerate(logs):

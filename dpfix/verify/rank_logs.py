@@ -27,7 +27,7 @@ class Fed:
     samples: tuple[float, ...]
     """A number for each row of the first tensor."""
     digest: int
-    """Of all the tensors, whatever the order of their rows."""
+    """A hash of all the tensors, whatever the order of their rows."""
 
 
 @dataclass
@@ -40,9 +40,9 @@ class LoaderPass:
     contents: dict[str, int]
     """A digest of each attribute of the dataset that has an item for each sample or class."""
     indexes: list[int] = field(default_factory=list)
-    """Into the dataset under any `Subset`."""
+    """The samples asked for, as indexes into the dataset under any `Subset`."""
     is_sharded: bool = False
-    """By a DistributedSampler, whose whole order is known from the start."""
+    """It has a DistributedSampler, whose whole order is known from the start."""
     is_complete: bool = False
     is_trained_on: bool = False
 
@@ -50,7 +50,7 @@ class LoaderPass:
 @dataclass
 class RankLog:
     steps: int = 0
-    """The backward passes."""
+    """The number of backward passes."""
     has_ended: bool = False
     has_data_parallel: bool = False
     has_group: bool = False
@@ -58,22 +58,22 @@ class RankLog:
     splits_calls: bool = False
     """It has dpfix's helper, so all ranks rightly load the same batches."""
     hash_seed: str = ""
-    """The one that the helper gave all ranks."""
+    """The hash seed that the helper gave all ranks."""
     work: Counter[tuple[str, int]] = field(default_factory=Counter)
     """In each of the first steps, the numbers that went into each model, and "" for all layers."""
     model_calls: set[CallPlace] = field(default_factory=set)
     write_calls: set[CallPlace] = field(default_factory=set)
     rows: list[int] = field(default_factory=list)
-    """For each call that was trained on."""
+    """The rows that this rank got in each training call."""
     fed: list[Fed] = field(default_factory=list)
-    """In the first steps."""
+    """The inputs of the first steps' training calls."""
     evaluated: set[float] = field(default_factory=set)
     """The first samples that a trained model was given in evaluation, as in `Fed`."""
     passes: list[LoaderPass] = field(default_factory=list)
     first_state: dict[str, Digest] = field(default_factory=dict)
     """The buffers and frozen weights of the models that the first step calls."""
     weights: dict[int, dict[str, Digest]] = field(default_factory=dict)
-    """After some of the steps."""
+    """The digests of the weights after some of the steps, by step."""
     last_weights: dict[str, Digest] = field(default_factory=dict)
     rates: dict[int, tuple[str, str]] = field(default_factory=dict)
     """By step, the learning rates where they change, and the line of that optimizer step."""

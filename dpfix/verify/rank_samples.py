@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import permutations
 
 from dpfix.verify.rank_logs import LoaderPass, RankLog
-from dpfix.verify.usage import count
+from dpfix.verify.wording import count
 
 _TOO_MANY_FOR_CHANCE = 6
 _SURELY_NO_REPLACEMENT = 14
@@ -15,7 +15,7 @@ _SURELY_NO_REPLACEMENT = 14
 
 
 def sample_faults(logs: Sequence[RankLog], original: RankLog | None) -> list[str]:
-    """At most one, as the first explains the rest."""
+    """Return at most one fault in the ranks' samples, as the first explains the rest."""
     found = (
         *_in_loaders(logs, original),
         *(_never_reshuffled(logs[0], original) if original else ()),
@@ -26,7 +26,7 @@ def sample_faults(logs: Sequence[RankLog], original: RankLog | None) -> list[str
 
 
 def padded_evaluation(logs: Sequence[RankLog]) -> str:
-    """No fault, if the script drops the copies again."""
+    """Describe the padding of an evaluation's shards. The script may drop the copies again."""
     for passes in zip(*(_passes(log, trained=False) for log in logs)):
         if all(each.is_sharded for each in passes) and (padding := _padding(passes)):
             return padding
@@ -34,7 +34,7 @@ def padded_evaluation(logs: Sequence[RankLog]) -> str:
 
 
 def shared_out(logs: Sequence[RankLog], *, trained: bool) -> list[LoaderPass]:
-    """Rank 0's passes in which the other ranks load other samples."""
+    """Return rank 0's passes in which the other ranks load other samples."""
     aligned = zip(*(_passes(log, trained=trained) for log in logs))
     return [first for first, *rest in aligned if any(p.indexes != first.indexes for p in rest)]
 
@@ -97,7 +97,7 @@ def _padding(passes: Sequence[LoaderPass]) -> str:
 
 
 def _trained_on_validation(logs: Sequence[RankLog]) -> Iterator[str]:
-    """A script that evaluates its training data does so within each rank too."""
+    """Find ranks that train on another's held-out samples, unless each evaluates its own."""
     trained = [{sample for fed in log.fed for sample in fed.samples} for log in logs]
     if any(own & log.evaluated for own, log in zip(trained, logs)):
         return
@@ -108,7 +108,7 @@ def _trained_on_validation(logs: Sequence[RankLog]) -> Iterator[str]:
 
 
 def _repeated_rows(logs: Sequence[RankLog], original: RankLog) -> Iterator[str]:
-    """For batches that no loader indexes: the ranks repeat rows sooner than the original does."""
+    """Find ranks that repeat rows sooner than the original, where no loader indexes them."""
     ranks = [_rows_by_step(log) for log in logs]
     for model, steps in _rows_by_step(original).items():
         seen: set[float] = set()

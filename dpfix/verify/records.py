@@ -65,7 +65,7 @@ AUGMENTATION = "the augmentation of "
 
 
 class DrawSite(NamedTuple):
-    """A line that draws, told by its text because a patch moves it."""
+    """A line that draws random numbers, identified by its text because a patch moves it."""
 
     file: str
     function: str
@@ -80,11 +80,11 @@ class DrawLog:
 
     shapes: dict[DrawSite, list[tuple[int, ...]]] = field(default_factory=dict)
     in_training: bool = False
-    """There are some, apart from those that order a loader's samples."""
+    """There are draws, apart from those that order a loader's samples."""
     were_cut: bool = False
     """This rank took its rows from a draw for the whole batch."""
     unsteady: str = ""
-    """The first that could not be made independent of the split."""
+    """The first draw that could not be made independent of the split."""
     own_noise: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """For each draw that covers only this rank's samples, the states of the streams behind it."""
 
@@ -123,16 +123,16 @@ class CallRecord:
     """By replica, and then by kind."""
     batch_norms: set[str] = field(default_factory=set)
     instance_norms: set[str] = field(default_factory=set)
-    """Those that keep running statistics."""
+    """The instance norms that keep running statistics."""
     readings: list[float] = field(default_factory=list)
     """The first numbers that the script then read from tensors, as with `item()`."""
     trace: dict[int, list[Operation]] = field(default_factory=dict)
-    """By replica, for the one call that a job asks to trace."""
+    """The operations of the one call that a job asks to trace, by replica."""
 
 
 @dataclass
 class UpdateRecord:
-    """An optimizer step, as what determines it. Its result would magnify rounding."""
+    """The settings and gradients of an optimizer step. Its result would magnify rounding."""
 
     settings: dict[str, str]
     gradients: dict[str, Sketch | None]
@@ -156,7 +156,7 @@ class Recording:
     steps: list[StepRecord] = field(default_factory=list)
     state_uses: dict[str, StateUse] = field(default_factory=dict)
     parameters: dict[str, Sketch] = field(default_factory=dict)
-    """The first values of those that are registered, or that an optimizer holds."""
+    """The first values of the parameters that are registered, or that an optimizer holds."""
     held_back: list[str] = field(default_factory=list)
     """Parameters that the reference does not train, and so neither did this run."""
     by_step: bool = False
@@ -166,7 +166,7 @@ class Recording:
     trains_past_wrapper: bool = False
     draws: DrawLog = field(default_factory=DrawLog)
     trace: list[Operation] = field(default_factory=list)
-    """For the one step that a job asks to trace."""
+    """The operations of the one step that a job asks to trace."""
 
     @property
     def is_empty(self) -> bool:

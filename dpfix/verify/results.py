@@ -19,17 +19,17 @@ class TextLine:
     """It came before the first call of a model, so it is no result of one."""
     location: str = ""
     step: int = 0
-    """How many had been taken, if that is known."""
+    """How many steps had been taken, if that is known."""
 
 
 @dataclass
 class WrittenFile:
     lines: list[TextLine] = field(default_factory=list)
-    """Of a text, or of a log in some other form."""
+    """The content of a text, or of a log in some other form."""
     values: Contents = field(default_factory=dict)
-    """Of a checkpoint, an array or an image."""
+    """The content of a checkpoint, an array or an image."""
     digest: str = ""
-    """Of a file that could be read as neither."""
+    """The hash of a file that could be read as neither."""
     time: int = 0
 
 
@@ -41,17 +41,17 @@ class Results:
     """The real path of each file that the run wrote, by the name that the user knows."""
     removed: set[str] = field(default_factory=set)
     left_by_rank: list[set[str]] = field(default_factory=list)
-    """If the ranks had separate files."""
+    """What each rank wrote, if the ranks had separate files."""
     files: dict[str, WrittenFile] = field(default_factory=dict)
-    """What is in those that are left. Only a recorded run's are read."""
+    """The content of the files that are left. Only a recorded run's are read."""
     writers: dict[str, str] = field(default_factory=dict)
     """The line that last wrote to each, where Python did."""
     setup: dict[str, bytes] = field(default_factory=dict)
     """How a written file started at the first call of a model."""
     reached: set[str] = field(default_factory=set)
-    """Among `MILESTONES`."""
+    """Which of `MILESTONES` the run got to."""
 
 
 def transcript_name(part: str, rank: int) -> str:
-    """The file, in a run's folder, for a rank's "stdout", "stderr" or "marks"."""
+    """Return the name of the file for a rank's "stdout", "stderr" or "marks"."""
     return f"{part}-{rank}"

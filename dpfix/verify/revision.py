@@ -17,7 +17,7 @@ class Revision:
 
 
 def read_revision(name: str, script: Path) -> Revision:
-    """Raises `GitError`, with a reason for the user."""
+    """Read the files that differ at a revision. Raise `GitError` with a reason for the user."""
     script = real_path(script)
     git = Git(script if script.is_dir() else script.parent)
     root = real_path(Path(git.run("rev-parse", "--show-toplevel")))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, field
+
+from dpfix.verify.wording import count, some
 
 _SHARES_SHOWN = 3
 
@@ -25,7 +26,7 @@ class Usage:
     trained: set[str] = field(default_factory=set)
     """The wrapped classes whose parameters got gradients."""
     trained_split: set[str] = field(default_factory=set)
-    """Those with a split call that a backward pass went through."""
+    """The wrapped classes with a split call that a backward pass went through."""
 
     def summary(self) -> str:
         if not self.calls:
@@ -41,7 +42,7 @@ class Usage:
         )
 
     def warnings(self, *, ran_to_its_end: bool = True) -> list[str]:
-        """For a run that did not fail: a failure cuts short what it would have used."""
+        """Return the warnings about unused GPUs. They hold only for a run that did not fail."""
         if not self.wrapped:
             return ["nothing is wrapped in DataParallel"]
         found = [
@@ -58,17 +59,3 @@ class Usage:
 
 def _rows(rows: tuple[int, ...]) -> str:
     return " + ".join(map(str, rows)) if any(rows) else "no tensor to split"
-
-
-def some(names: list[str], shown: int = 4) -> str:
-    rest = len(names) - shown
-    return ", ".join(names[:shown]) + (f" and {rest} more" if rest > 0 else "")
-
-
-def named(ranks: Sequence[int]) -> str:
-    *others, last = map(str, ranks)
-    return f"ranks {', '.join(others)} and {last}" if others else f"rank {last}"
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

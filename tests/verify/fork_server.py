@@ -15,14 +15,14 @@ from dpfix.verify.protocol import LOG_FILE
 def run_job(folder, own_session):
     import torch
 
-    from dpfix.verify.child import failures
+    from dpfix.verify.child import locations
 
     if own_session:
         os.setsid()
     with Path(folder, LOG_FILE).open("a") as log:
         for stream in (1, 2):
             os.dup2(log.fileno(), stream)
-    failures._START = os.getcwd() + os.sep  # The server imported it in another test's folder.
+    locations._START = os.getcwd() + os.sep  # The server imported it in another test's folder.
     torch.set_num_threads(1)
     multiprocessing.set_start_method(None, force=True)
     multiprocessing.current_process()._config.pop("tempdir", None)  # The server's own.

@@ -8,7 +8,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from dpfix.verify.child import gpus  # noqa: E402
-from dpfix.verify.child.errors import SetupError  # noqa: E402
+from dpfix.verify.child.startup import SetupError  # noqa: E402
 from dpfix.verify.virtual import hardware  # noqa: E402
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"

@@ -35,7 +35,7 @@ class _ReplayedInput(io.RawIOBase):
 
 
 def replay_answers(answers: Path, question: Path) -> None:
-    """While the script waits for a new answer, `question` holds its prompt for dpfix to show."""
+    """Replay earlier runs' input. While the script waits for more, `question` has its prompt."""
     source, real_input = _ReplayedInput(answers, question), builtins.input
     sys.stdin = io.TextIOWrapper(io.BufferedReader(source), errors="surrogateescape")
 

@@ -6,7 +6,6 @@ import os
 import sys
 from pathlib import Path
 
-from dpfix.verify.child.errors import SetupError
 from dpfix.verify.child.failures import describe_failure
 from dpfix.verify.child.gpus import gpu_warnings
 from dpfix.verify.child.ranks.board import Board
@@ -21,12 +20,13 @@ from dpfix.verify.child.ranks.workers import (
 from dpfix.verify.child.results.shutdown import flush_files
 from dpfix.verify.child.results.transcript import flush_output
 from dpfix.verify.child.sources import Sources
-from dpfix.verify.child.torch_version import supported_torch
+from dpfix.verify.child.startup import SetupError, supported_torch
 from dpfix.verify.child.usage_counter import UsageCounter
 from dpfix.verify.child.wrapped_calls import Observer, watch_wrapped_calls
 from dpfix.verify.protocol import GpuKind, Job, describe_gpus
 from dpfix.verify.rank_faults import closing_lines, drift
-from dpfix.verify.usage import Usage, count
+from dpfix.verify.usage import Usage
+from dpfix.verify.wording import count
 
 
 def run_attached(job: Job, kind: GpuKind, folder: Path) -> None:
@@ -56,7 +56,7 @@ def run_attached(job: Job, kind: GpuKind, folder: Path) -> None:
             end_a_hang(board, say)
 
     def end_watch(error: Exception | None = None) -> bool:
-        """True if the error only means that this rank waits for one that is gone."""
+        """End the watchers. Return whether the error only means that another rank is gone."""
         watchers = [observer for observer in observers if isinstance(observer, Watcher)]
         for watcher in watchers:
             watcher.end(error)

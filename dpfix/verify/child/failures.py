@@ -9,13 +9,12 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from dpfix.verify.isolation.tree import real_name
-from dpfix.verify.usage import some
-from dpfix.verify.virtual.placement import is_user_file, user_frames
+from dpfix.verify.child.locations import shortened
+from dpfix.verify.virtual.placement import is_user_file
+from dpfix.verify.wording import some
 
 _FRAME = re.compile(r'^  File "(?P<file>.+)", line (?P<line>\d+).*\n(?:    .*\n)*', re.MULTILINE)
 _TORCH = os.path.dirname(torch.__file__)
-_START = real_name(os.getcwd()) + os.sep
 _PLUMBING = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     os.path.join(_TORCH, "nn", "modules", "module.py"),
@@ -88,7 +87,7 @@ def describe_failure(error: BaseException) -> Failure:
 
 
 def describe_exit(error: SystemExit) -> Failure:
-    """A script that catches an error and then exits has failed by that error."""
+    """Describe a failing exit, by the error that the script caught before it if there is one."""
     if isinstance(error.__context__, Exception):
         cause = describe_failure(error.__context__)
         return replace(cause, message=f"{cause.message} (then SystemExit: {error.code})")
@@ -96,7 +95,7 @@ def describe_exit(error: SystemExit) -> Failure:
 
 
 def _unused_parameters(error: BaseException) -> list[str]:
-    """torch gives only their numbers."""
+    """Name the parameters that DDP's error gives only the numbers of."""
     numbers = _UNUSED.search(str(error))
     for frame, _ in traceback.walk_tb(error.__traceback__) if numbers else ():
         wrapper = frame.f_locals.get("self")
@@ -106,24 +105,3 @@ def _unused_parameters(error: BaseException) -> list[str]:
             places = (place for place in map(int, numbers[1].split()) if place < len(names))
             return [f"{type(model).__name__}.{names[place]}" for place in places]
     return []
-
-
-def current_location() -> str:
-    """The innermost line of the user's code that this thread is running, as `file:line`."""
-    frame = next(user_frames(), None)
-    return shortened(f"{frame.f_code.co_filename}:{frame.f_lineno}") if frame else ""
-
-
-def own_location() -> str:
-    """The same, but not in an installed package, and in the working folder if it can be."""
-    frames = [frame for frame in user_frames() if is_own_file(frame.f_code.co_filename)]
-    frame = min(frames, key=lambda f: not f.f_code.co_filename.startswith(_START), default=None)
-    return shortened(f"{frame.f_code.co_filename}:{frame.f_lineno}") if frame else ""
-
-
-def is_own_file(name: str) -> bool:
-    return is_user_file(name) and "-packages" not in name and not name.startswith("<")
-
-
-def shortened(path: str) -> str:
-    return real_name(path).removeprefix(_START)

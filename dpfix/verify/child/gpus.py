@@ -9,8 +9,7 @@ from itertools import takewhile
 
 import torch
 
-from dpfix.verify.child.errors import SetupError
-from dpfix.verify.child.torch_version import supported_torch
+from dpfix.verify.child.startup import SetupError, supported_torch
 from dpfix.verify.protocol import GpuKind
 from dpfix.verify.virtual.hardware import Hardware, probe
 from dpfix.verify.virtual.install import install
@@ -63,7 +62,7 @@ def provide_gpus(wanted: GpuKind, count: int, *, allow_mixing: bool = False) -> 
 
 
 def gpu_warnings() -> list[str]:
-    """What the user should know about this run's GPUs. Call it when the script has ended."""
+    """Return the warnings about this run's GPUs. Call it when the script has ended."""
     if _provided is None:
         return []
     fall_back = _provided.failure and f"the GPUs are virtual because {_provided.failure}"

@@ -8,6 +8,8 @@ from weakref import WeakKeyDictionary
 
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from dpfix.verify.virtual.patching import replaces
+
 
 class PassListener(Protocol):
     def asked_for(self, indexes: Any) -> None:
@@ -18,9 +20,7 @@ class PassListener(Protocol):
 
 
 def watch_loaders(on_pass: Callable[[Any], PassListener]) -> None:
-    """`on_pass` gets the loader's iterator as each pass begins."""
-    base: Any = _BaseDataLoaderIter
-    real_next, real_index = base.__next__, base._next_index
+    """Call `on_pass` with the loader's iterator as each pass begins."""
     passes: WeakKeyDictionary[Any, tuple[Any, PassListener]] = WeakKeyDictionary()
 
     def listener_of(iterator: Any) -> PassListener:
@@ -29,18 +29,18 @@ def watch_loaders(on_pass: Callable[[Any], PassListener]) -> None:
             passes[iterator] = (iterator._sampler_iter, on_pass(iterator))
         return passes[iterator][1]
 
-    def next_index(iterator: Any) -> Any:
-        indexes = real_index(iterator)
+    @replaces(_BaseDataLoaderIter, "_next_index")
+    def next_index(real: Any, iterator: Any) -> Any:
+        indexes = real(iterator)
         listener_of(iterator).asked_for(indexes)
         return indexes
 
-    def next_batch(iterator: Any) -> Any:
+    @replaces(_BaseDataLoaderIter, "__next__")
+    def next_batch(real: Any, iterator: Any) -> Any:
         try:
-            batch = real_next(iterator)
+            batch = real(iterator)
         except StopIteration:
             listener_of(iterator).went_on(has_ended=True)
             raise
         listener_of(iterator).went_on(has_ended=False)
         return batch
-
-    base.__next__, base._next_index = next_batch, next_index

@@ -6,8 +6,7 @@ import os
 import sys
 from pathlib import Path
 
-from dpfix.verify.child.errors import SetupError
-from dpfix.verify.child.torch_version import frozen_imports, supported_torch
+from dpfix.verify.child.startup import SetupError, frozen_imports, supported_torch
 from dpfix.verify.child.watchdog import end_with_dpfix
 from dpfix.verify.isolation.protection import protect
 from dpfix.verify.protocol import JOB_FILE, REPORT_FILE, Job, Report
@@ -36,7 +35,7 @@ def main(folder_name: str) -> None:
 
 
 def protect_files(job: Job, folder: Path) -> None:
-    """Ranks share the scratch tree of the process that starts them, as a rule."""
+    """Enter a scratch tree. Ranks share their parent's, unless the job separates their files."""
     if job.has_restarted or job.role == "read-files":
         return
     if job.workspace and bool(job.rank) == job.separate_files:

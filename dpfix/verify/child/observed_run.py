@@ -8,11 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
-from dpfix.verify.child.errors import SetupError
 from dpfix.verify.child.failures import Failure, describe_exit, describe_failure
 from dpfix.verify.child.gpus import gpu_warnings
-from dpfix.verify.child.ranks.board import Board
-from dpfix.verify.child.ranks.gathering import gather_reports
+from dpfix.verify.child.ranks.board import Board, gather_reports
 from dpfix.verify.child.ranks.helper import follow_helper
 from dpfix.verify.child.ranks.steps import step_observers
 from dpfix.verify.child.ranks.watcher import Watcher
@@ -25,6 +23,7 @@ from dpfix.verify.child.results.milestones import Milestones
 from dpfix.verify.child.results.transcript import Transcript
 from dpfix.verify.child.scratch import explain_refusal
 from dpfix.verify.child.sources import Sources
+from dpfix.verify.child.startup import SetupError
 from dpfix.verify.child.trial import Trial
 from dpfix.verify.child.usage_counter import UsageCounter
 from dpfix.verify.child.wrapped_calls import Observer, watch_wrapped_calls
@@ -76,11 +75,11 @@ class ObservedRun:
         watch_wrapped_calls(self._watching, split=bool(job.rank) or not is_whole)
 
     def begin_watching(self) -> None:
-        """With --model, the calls that the file makes as it is imported do not count."""
+        """Start observing a --model job, whose calls during the import do not count."""
         self._watching += self._observers
 
     def note(self, error: BaseException) -> None:
-        """Takes what ended the script."""
+        """Put the exception that ended the script in the report."""
         if isinstance(error, SetupError):
             self.report.status, self.report.error = "untested", str(error)
             return
@@ -123,7 +122,7 @@ class ObservedRun:
         os._exit(0)  # No `except:` or waiting thread in the script can hold this up.
 
     def end_with_spawned_ranks(self) -> None:
-        """The script would wait for ever for ranks that hang, or that are stopped at a limit."""
+        """End the run once its spawned ranks fail, hang or stop: the script would wait for ever."""
         while True:
             time.sleep(_POLL_SECONDS)
             ranks = gather_reports(Board(str(self._folder)))

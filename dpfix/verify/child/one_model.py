@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from dpfix.verify.child.errors import SetupError
 from dpfix.verify.child.failures import describe_failure
 from dpfix.verify.child.recording.sketches import sketch_output
 from dpfix.verify.child.sources import Sources
+from dpfix.verify.child.startup import SetupError
 from dpfix.verify.child.wrapped_calls import named_tensors
 from dpfix.verify.protocol import Job
 from dpfix.verify.records import Output
@@ -20,7 +20,7 @@ _PASSES = 2
 
 
 def build(job: Job, sources: Sources) -> tuple[nn.Module, list[Any]]:
-    """Imports the file, and evaluates `--model` and `--input` in it."""
+    """Import the file, and evaluate `--model` and `--input` in it."""
     assert job.model is not None
     module, code = sources.prepare_module(job.script, job.args)
     interruption = ""
@@ -66,7 +66,7 @@ def train(job: Job, model: nn.Module, inputs: list[Any]) -> None:
 
 
 def _merged(output: torch.Tensor, expected: Output | None, dim: int) -> torch.Tensor:
-    """Where each GPU returns its own value, takes their mean or their sum, as a caller would."""
+    """Take the mean or the sum of an output that each GPU returns, as a caller would."""
     parts = output.numel() // max(expected.whole.elements, 1) if expected else 1
     if expected is None or parts < 2 or output.size(dim) % parts:
         return output

@@ -1,4 +1,4 @@
-"""One of `verify`'s runs: the script out of sight, and the workers that it starts."""
+"""Runs one of `verify`'s jobs, and follows the workers that the script starts."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ from dpfix.verify.child.results import shutdown
 from dpfix.verify.child.scratch import adapt_to_scratch_tree
 from dpfix.verify.child.seeds import hash_seed, seed_everything
 from dpfix.verify.child.sources import Sources
+from dpfix.verify.child.startup import supported_torch
 from dpfix.verify.child.survey.surveyor import Surveyor
-from dpfix.verify.child.torch_version import supported_torch
 from dpfix.verify.protocol import (
     JOB_FILE,
     QUESTION_FILE,
@@ -81,7 +81,7 @@ def _follow_workers(job: Job, kind: GpuKind, folder: Path) -> None:
 
 
 def join(worker: int, folder_name: str, kind: GpuKind, may_be_a_rank: bool = True) -> None:
-    """Sets up a process that the script has spawned, before that loads any of the user's code."""
+    """Set up a process that the script has spawned, before it loads any of the user's code."""
     folder = Path(folder_name)
     job = adapt_to_scratch_tree(Job.load(folder / JOB_FILE))
     sources = Sources(job.patched)
@@ -125,7 +125,7 @@ def join(worker: int, folder_name: str, kind: GpuKind, may_be_a_rank: bool = Tru
 
 
 def _refuse_to_be_a_rank(job: Job, folder: Path) -> None:
-    """Ends the run from a worker that is about to join a group, and that nothing observes."""
+    """End the run as untested, from an unobserved worker that is about to join a group."""
     reason = "the script forks its ranks, and verify follows only spawned ones"
     report = Report("untested", reason, starts_ranks=True)
     report.save(Path(job.rank.folder if job.rank else folder, REPORT_FILE))

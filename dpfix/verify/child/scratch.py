@@ -31,7 +31,7 @@ def _make_writable(write: Write) -> None:
 
 
 def explain_refusal(error: BaseException | None, job: Job) -> str:
-    """Says so if the error looks like a write that the protection of files has refused."""
+    """Explain an error that looks like a write which the protection of files refused."""
     if error is None or not job.workspace or job.protection == "none":
         return ""
     if job.protection == "overlay":

@@ -13,7 +13,7 @@ from dpfix.verify.protocol import Job
 
 
 def hash_seed(job: Job, rank: int) -> str:
-    """It decides the order of a set of strings. Each of torchrun's ranks draws its own."""
+    """Choose a rank's PYTHONHASHSEED, which orders sets. Each of torchrun's ranks has its own."""
     if job.hash_seed:
         return job.hash_seed
     if job.role == "run":

@@ -11,7 +11,7 @@ import time
 from contextlib import suppress
 from typing import NoReturn
 
-from dpfix.verify.child.torch_version import frozen_imports
+from dpfix.verify.child.startup import frozen_imports
 from dpfix.verify.isolation.tree import remove_folder
 from dpfix.verify.protocol import LOG_FILE
 
@@ -25,7 +25,10 @@ def preload(modules: list[str]) -> None:
 
 
 def serve(requests_fd: int, replies_fd: int) -> str:
-    """Returns only in a child, with its job's folder. Replies are its id, and then its status."""
+    """Fork for each request, and reply with the child's id and then its exit status.
+
+    Only the child returns, with its job's folder.
+    """
     current = _Current()
     _thread.start_new_thread(current.end_with_dpfix, (os.getppid(),))
     with os.fdopen(requests_fd) as requests, os.fdopen(replies_fd, "w", buffering=1) as replies:
@@ -46,7 +49,7 @@ def serve(requests_fd: int, replies_fd: int) -> str:
 
 
 class _Current:
-    """A child cannot remove its own workspace, as it is kept from the folder around that."""
+    """The running job, which the server tidies up: a child cannot remove its own workspace."""
 
     child = 0
     workspace = ""

@@ -13,7 +13,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
 
-from dpfix.verify.child.errors import SetupError
+from dpfix.verify.child.startup import SetupError
 from dpfix.verify.child.survey.surveyor import Surveyor
 from dpfix.verify.isolation.tree import real_name, resolved_name, seen_name
 from dpfix.verify.protocol import Job
@@ -46,7 +46,7 @@ class Sources:
             sys.meta_path.insert(sys.meta_path.index(PathFinder), _MissingFiles(missing))
 
     def intercept_main(self) -> None:
-        """For a spawned worker, which runs the script again by its path."""
+        """Patch the script in a spawned worker, which runs it again by its path."""
 
         def get_code(*arguments: str) -> object:
             code = self._compile(arguments[-1])
@@ -61,7 +61,7 @@ class Sources:
             self._run_script(job.script, job.args)
 
     def _run_module(self, name: str, args: list[str]) -> None:
-        """As `python -m name args` would."""
+        """Do what `python -m name args` does."""
         sys.argv[:] = ["-m", *args]
         sys.path.insert(0, os.getcwd())
         try:
@@ -73,7 +73,7 @@ class Sources:
             raise SetupError(f"-m {name}: {error}") from None
 
     def _run_script(self, script: str, args: list[str]) -> None:
-        """As `python script args` would."""
+        """Do what `python script args` does."""
         path = seen_name(os.path.abspath(script))
         sys.argv[:] = [script, *args]
         sys.path.insert(0, seen_name(os.path.dirname(os.path.realpath(script))))
@@ -82,7 +82,7 @@ class Sources:
         exec(self._compile(path), vars(module))
 
     def prepare_module(self, file: str, args: list[str]) -> tuple[ModuleType, CodeType]:
-        """The empty module and its code, named so that imports within its package work."""
+        """Return an empty module and its code, named so that imports within its package work."""
         path = Path(seen_name(os.path.abspath(file)))
         root = path.parent
         while (root / "__init__.py").is_file() and root != root.parent:
@@ -99,7 +99,7 @@ class Sources:
         return module, self._compile(str(path))
 
     def _compile(self, path: str) -> CodeType:
-        """The code names the user's own file, even if it was read from a copy."""
+        """Compile a file under the user's own name for it, even if it is read from a copy."""
         real_path, name = resolved_name(path), real_name(path)
         self.imported.append(real_path)
         if real_path in self.patched:

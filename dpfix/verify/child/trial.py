@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from dpfix.verify.child.failures import Failure, describe_failure
-from dpfix.verify.child.wrapped_calls import BackwardPass, Observer, Perform
+from dpfix.verify.child.wrapped_calls import BackwardPass, ModelNames, Observer, Perform
 from dpfix.verify.protocol import Report, without_wrappers
 from dpfix.verify.virtual.calls import WrappedCall
 from dpfix.verify.virtual.placement import unobserved
@@ -30,7 +30,7 @@ class Trial(Observer):
         self._progress = progress
         self._last_progress = 0.0
         self._started_calls = 0
-        self._models: dict[int, tuple[str, nn.Module]] = {}
+        self._names = ModelNames()
         self._trained: set[str] = set()
 
     def call(self, call: WrappedCall, perform: Perform) -> Any:
@@ -49,7 +49,7 @@ class Trial(Observer):
 
     def backward(self, backward: BackwardPass, perform: Perform) -> Any:
         result = perform()
-        if backward.inputs is None and self._models:
+        if backward.inputs is None and self._names.models:
             with unobserved():
                 gradients = {name: weight.grad for name, weight in self.parameters()}
                 for name, gradient in gradients.items():
@@ -61,18 +61,15 @@ class Trial(Observer):
         return result
 
     def name_of(self, call: WrappedCall) -> str:
-        """The model's class, numbered from its second instance on."""
-        if id(call.module) not in self._models:
-            name = type(call.module).__name__
-            earlier = sum(type(other).__name__ == name for _, other in self._models.values())
-            name += f"#{earlier + 1}" if earlier else ""
-            self._models[id(call.module)] = (name, call.module)
+        """Return the model's name, and note its `state_dict` keys the first time."""
+        name = self._names(call.module)
+        if name not in self.report.state_keys:
             self.report.state_keys[name] = list(call.model.state_dict(keep_vars=True))
-        return self._models[id(call.module)][0]
+        return name
 
     def parameters(self) -> Iterator[tuple[str, Tensor]]:
-        """The trainable ones of every model that has been called."""
-        for model_name, module in self._models.values():
+        """Yield the trainable parameters of every model that has been called."""
+        for model_name, module in self._names.models.items():
             for name, parameter in module.named_parameters():
                 if parameter.requires_grad:
                     yield f"{model_name}.{without_wrappers(name)}", parameter

@@ -101,7 +101,7 @@ class UsageCounter(Observer):
 
 
 def is_custom(call: WrappedCall) -> bool:
-    """Whether the wrapper is a subclass with its own way to split or to gather."""
+    """Return whether the wrapper is a subclass with its own way to split or to gather."""
     return isinstance(call.model, nn.DataParallel) and any(
         getattr(type(call.model), name) is not getattr(nn.DataParallel, name)
         for name in ("forward", "scatter", "gather")
@@ -109,7 +109,7 @@ def is_custom(call: WrappedCall) -> bool:
 
 
 def when_trained(output: Any, action: Callable[[], object]) -> None:
-    """Calls `action` each time that a backward pass reaches a tensor in `output`."""
+    """Call `action` each time that a backward pass reaches a tensor in `output`."""
 
     def hook(gradients: object) -> None:
         action()

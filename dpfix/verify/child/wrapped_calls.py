@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial, wraps
 from typing import Any
@@ -14,6 +13,7 @@ from torch.autograd import Variable
 from torch.nn.parallel.scatter_gather import scatter_kwargs
 
 from dpfix.verify.virtual.calls import WrappedCall, active_calls, inside
+from dpfix.verify.virtual.patching import after_init, replace_in, wrapped
 
 Perform = Callable[[], Any]
 
@@ -41,20 +41,20 @@ class Observer:
         pass
 
     def call(self, call: WrappedCall, perform: Perform) -> Any:
-        """Only outermost calls."""
+        """Observe an outermost DataParallel call."""
         return perform()
 
     def replica(self, replica: Replica, perform: Perform) -> Any:
-        """In the replica's thread. A call that stays on one GPU may have no replica."""
+        """Observe a replica, in its thread. A call that stays on one GPU may have none."""
         return perform()
 
     def backward(self, backward: BackwardPass, perform: Perform) -> Any:
-        """Only outermost passes, outside any call."""
+        """Observe an outermost backward pass, outside any call."""
         return perform()
 
 
 def watch_wrapped_calls(observers: Sequence[Observer] = (), *, split: bool = True) -> None:
-    """The first observer is outermost. With `split` off, each call runs whole on its first GPU."""
+    """Install the observers, the first outermost. Without `split`, calls stay on one GPU."""
 
     def observed(event: str, subject: object, perform: Perform) -> Any:
         for observer in reversed(observers):
@@ -76,8 +76,24 @@ def watch_wrapped_calls(observers: Sequence[Observer] = (), *, split: bool = Tru
     Variable._execution_engine = _Engine(Variable._execution_engine, partial(observed, "backward"))  # type: ignore[assignment]
 
 
+class ModelNames:
+    """Names each model by its class, numbered from the class's second instance on."""
+
+    def __init__(self) -> None:
+        self.models: dict[str, nn.Module] = {}
+        self._names: dict[int, str] = {}
+
+    def __call__(self, model: nn.Module) -> str:
+        if id(model) not in self._names:
+            name = type(model).__name__
+            earlier = sum(type(other).__name__ == name for other in self.models.values())
+            name += f"#{earlier + 1}" if earlier else ""
+            self._names[id(model)], self.models[name] = name, model
+        return self._names[id(model)]
+
+
 def named_tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
-    """The tensors that DataParallel would split or merge, with the way to reach each."""
+    """Yield the tensors that DataParallel would split or merge, with the path to each."""
     if isinstance(value, Tensor):
         yield name, value
     elif isinstance(value, (list, tuple, dict)):
@@ -86,17 +102,15 @@ def named_tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
 
 
 def rows_of(inputs: Any, dim: int) -> int:
-    """The size of the first tensor along the dim that is split, or 0 if there is none."""
+    """Return the size of the first tensor along the dim that is split, or 0 if there is none."""
     tensors = (tensor for _, tensor in named_tensors(inputs, ""))
     return next((tensor.size(dim) for tensor in tensors if -tensor.dim() <= dim < tensor.dim()), 0)
 
 
 def _watch_wrappers(observers: Sequence[Observer], handle: Callable[..., Any], split: bool) -> None:
-    stock_init, stock_forward = nn.DataParallel.__init__, nn.DataParallel.forward
+    stock_forward = nn.DataParallel.forward
 
-    @wraps(stock_init)
-    def initialise(wrapper: nn.DataParallel[Any], /, *args: Any, **kwargs: Any) -> None:
-        stock_init(wrapper, *args, **kwargs)
+    def on_wrap(wrapper: nn.DataParallel[Any]) -> None:
         for observer in observers:
             observer.wrap(wrapper)
 
@@ -122,15 +136,13 @@ def _watch_wrappers(observers: Sequence[Observer], handle: Callable[..., Any], s
         real_init_subclass(cls, **options)
         watch_forward(cls)
 
-    wrapper_class.__init__ = initialise
+    after_init(nn.DataParallel, on_wrap)
     wrapper_class.__init_subclass__ = classmethod(init_subclass)
 
 
 def _watch_function(handle: Callable[..., Any], split: bool) -> None:
-    real: Any = nn.parallel.data_parallel
-
-    @wraps(real)
     def data_parallel(
+        real: Any,
         module: nn.Module,
         inputs: Any,
         device_ids: Any = None,
@@ -148,36 +160,26 @@ def _watch_function(handle: Callable[..., Any], split: bool) -> None:
         perform = partial(real, module, inputs, device_ids, output_device, dim, module_kwargs)
         return handle(call, perform)
 
-    _replace_in_parallel("data_parallel", data_parallel)
+    replace_in(nn.parallel, data_parallel=wrapped(nn.parallel.data_parallel, data_parallel))
 
 
 def _watch_replicas(observe: Callable[[Replica, Perform], Any]) -> None:
-    real: Any = nn.parallel.parallel_apply
-
     def run(call: WrappedCall, index: int, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         replica = Replica(call, index, module, rows_of([args, kwargs], call.dim))
         return observe(replica, partial(module, *args, **kwargs))
 
-    @wraps(real)
-    def parallel_apply(modules: Sequence[nn.Module], *args: Any, **kwargs: Any) -> Any:
+    def parallel_apply(real: Any, modules: Sequence[nn.Module], *args: Any, **kwargs: Any) -> Any:
         calls = active_calls()
         if len(calls) != 1:
             return real(modules, *args, **kwargs)
         watched = [partial(run, calls[0], index, module) for index, module in enumerate(modules)]
         return real(watched, *args, **kwargs)
 
-    _replace_in_parallel("parallel_apply", parallel_apply)
-
-
-def _replace_in_parallel(name: str, replacement: Any) -> None:
-    original = getattr(nn.parallel, name)
-    for module_name, module in list(sys.modules.items()):
-        if module_name.startswith("torch.nn.parallel") and vars(module).get(name) is original:
-            setattr(module, name, replacement)
+    replace_in(nn.parallel, parallel_apply=wrapped(nn.parallel.parallel_apply, parallel_apply))
 
 
 def _stock_forward_on_one_gpu(wrapper: nn.DataParallel[Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Unlike torch's, this does not mind where the model is."""
+    """Do DataParallel's forward on its first GPU, without torch's check of the model's device."""
     gpus = wrapper.device_ids[:1]
     if not gpus:
         return wrapper.module(*args, **kwargs)

@@ -10,12 +10,12 @@ import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import wraps
 from typing import Any, Literal
 
 import torch
 
-from dpfix.verify.child.failures import shortened
+from dpfix.verify.child.locations import shortened
+from dpfix.verify.virtual.patching import replaces
 
 Kind = Literal["overwrite", "update", "rename", "entry"]
 """A `rename` puts another file at the path. An `entry` is made or removed in its folder."""
@@ -47,7 +47,7 @@ _thread = threading.local()
 def on_write(listener: Callable[[Write], None]) -> None:
     if not _listeners:
         sys.addaudithook(_audit)
-        _watch_torch_save()
+        replaces(torch, "save")(_save)
     _listeners.append(listener)
 
 
@@ -64,16 +64,10 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
         _tell(args[0], "update", is_raw=True)
 
 
-def _watch_torch_save() -> None:
-    real = torch.save
-
-    @wraps(real)
-    def save(obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
-        is_path = isinstance(f, (str, os.PathLike))
-        _tell(f if is_path else getattr(f, "name", None), "overwrite", is_checkpoint=True)
-        return real(obj, f, *args, **kwargs)
-
-    vars(torch).update(save=save)
+def _save(real: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
+    is_path = isinstance(f, (str, os.PathLike))
+    _tell(f if is_path else getattr(f, "name", None), "overwrite", is_checkpoint=True)
+    return real(obj, f, *args, **kwargs)
 
 
 def _tell(path: Any, kind: Kind, **details: bool) -> None:

@@ -11,7 +11,7 @@ from dpfix.verify.isolation.syscalls import call
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _ASK_FOR_VERSION, _PATH_BENEATH, _NO_NEW_PRIVILEGES = 1, 1, 38
 _OLDEST_VERSION = 3
-"""That of Linux 6.2. Earlier ones let a process truncate any file."""
+"""The version in Linux 6.2. Earlier ones let a process truncate any file."""
 _WRITE, _TRUNCATE = 1 << 1, 1 << 14
 _ANY_CHANGE = _WRITE | sum(1 << bit for bit in range(4, 14)) | _TRUNCATE
 """Bits 4 to 13 remove, make, link and rename entries."""
@@ -19,7 +19,7 @@ _SHARED_MEMORY = "/dev/shm"
 
 
 def restrict(workspace: str, project: str) -> None:
-    """Applies to this thread, and to all that it starts."""
+    """Allow this thread, and all that it starts, to write only in the workspace."""
     if call("syscall", _CREATE_RULESET, None, 0, _ASK_FOR_VERSION) < _OLDEST_VERSION:
         raise OSError(errno.ENOSYS, "it needs Linux 6.2")
     if f"{project}/".startswith(f"{_SHARED_MEMORY}/"):

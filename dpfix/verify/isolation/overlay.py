@@ -28,9 +28,9 @@ _OPTIONS = "userxattr,volatile"
 
 
 def enter(folder: str, workspace: str, project: str, named: Iterable[str]) -> None:
-    """`workspace` stays real. `named` are further paths that the script is likely to write to.
+    """Move this process, which must have one thread, into an overlay of the whole file system.
 
-    The process must have one thread.
+    `workspace` stays real. `named` are further paths that the script is likely to write to.
     """
     start, tree, root = os.getcwd(), f"{folder}/{TREE_FOLDER}", f"{folder}/root"
     was_writable = os.access(start, os.W_OK)
@@ -61,7 +61,7 @@ def _unshare_mounts() -> bool:
 
 
 def _unshare_users() -> None:
-    """In the new namespace, only this user and one group are known."""
+    """Enter a user namespace, in which only this user and one group are known."""
     user, group = os.geteuid(), os.getegid()
     syscalls.call("unshare", syscalls.NEW_USERS | syscalls.NEW_MOUNTS)
     Path("/proc/self/setgroups").write_text("deny")
@@ -76,7 +76,7 @@ def _stock_folder(tree: str, folder: str) -> None:
 
 
 def _stock_what_others_own(tree: str, project: str) -> None:
-    """The kernel cannot copy what has an owner or a group that the namespace does not know."""
+    """Copy files whose owner or group the namespace will not know: the kernel could not."""
 
     def is_foreign(path: str) -> bool:
         with suppress(OSError):
@@ -120,7 +120,7 @@ class _Mounts:
         syscalls.make_read_only(self._root + path)
 
     def _cover(self, folder: str) -> None:
-        """Makes a folder that shows read-only writable, where that can be done."""
+        """Make a read-only folder writable through an overlay, where that can be done."""
         if folder not in self._forks:
             with suppress(OSError):
                 _stock_folder(self._tree, folder)
@@ -135,7 +135,7 @@ class _Mounts:
             self._cover(path)
 
     def _rebuild(self, folder: str) -> None:
-        """Puts the tree's own folder in its place, with the real entries copied or mounted."""
+        """Replace a folder with the tree's own, which has the real entries copied or mounted."""
         copies, mounted = SmallCopies(), []
         for entry in entries_of(folder):
             own = self._tree + entry.path
@@ -159,7 +159,7 @@ class _Mounts:
         mount("overlay", self._root + folder, "overlay", 0, ",".join([*options, _OPTIONS]))
 
     def _cover_shared_memory(self) -> None:
-        """Loaders pass their batches through it, so its writes stay in memory."""
+        """Overlay /dev/shm with memory, because loaders pass their batches through it."""
         memory = f"{self._folder}/memory"
         os.mkdir(memory)
         mount("tmpfs", memory, "tmpfs")
@@ -168,7 +168,7 @@ class _Mounts:
 
 
 def _stand_in(entry: os.DirEntry[str], path: str) -> None:
-    """An empty file to mount a large one on. It passes for an unchanged copy."""
+    """Make an empty file to mount a large one on. It passes for an unchanged copy."""
     status = entry.stat()
     with open(path, "wb") as file:
         file.truncate(status.st_size)
@@ -193,7 +193,7 @@ def _is_socket(path: str) -> bool:
 
 
 def allow_folder_renames() -> None:
-    """An overlay will not rename a folder that was there before, so copy it, as `mv` does."""
+    """Make `os.rename` copy a folder that an overlay refuses to rename, as `mv` does."""
 
     def copying(real: Any) -> Any:
         def rename(src: Any, dst: Any, **options: Any) -> None:

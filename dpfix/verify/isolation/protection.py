@@ -39,7 +39,7 @@ def choose_protection(wanted: Protection | Literal["auto"], project: str) -> Pro
 def protect(
     protection: Protection, folder: str, workspace: str, project: str, args: Sequence[str] = ()
 ) -> None:
-    """From here on, writes go to a scratch tree in `folder`. The process must have one thread."""
+    """Send all later writes to a scratch tree in `folder`. The process must have one thread."""
     if protection == "overlay":
         overlay.enter(folder, workspace, project, filter(None, map(path_in, args)))
         return
@@ -50,7 +50,7 @@ def protect(
 
 
 def _try(protection: Protection, project: str) -> str:
-    """What goes wrong when a fork of this process tries it."""
+    """Try a protection in a fork, and return what goes wrong, or ""."""
     folder = os.path.realpath(tempfile.mkdtemp(prefix="dpfix-"))
     reader, writer = os.pipe()
     if not (child := os.fork()):

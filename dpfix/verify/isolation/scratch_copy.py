@@ -37,20 +37,20 @@ def enter(folder: str, project: str) -> None:
 
 
 def seen_argument(argument: str) -> str:
-    """The argument, with the absolute path in it pointed to the copy."""
+    """Return the argument with the absolute path in it pointed to the copy."""
     path = path_in(argument)
     return argument.removesuffix(path) + seen_name(path) if path else argument
 
 
 def import_from_the_copy(project: str) -> None:
-    """So that a module's `__file__` leads to where the script may write."""
+    """Point `sys.path` to the copy, so that `__file__` leads to where the script may write."""
     for index, entry in enumerate(sys.path):
         if f"{entry}/".startswith(f"{project}/") and "-packages" not in entry:
             sys.path[index] = seen_name(entry)
 
 
 def make_writable(path: str, *, follows_link: bool, keeps_content: bool) -> None:
-    """Replaces the links on the way to a path that Python is about to change."""
+    """Replace the links on the way to a path that Python is about to change."""
     tree = os.environ[COPY_VARIABLE]
     target = os.path.realpath(path if follows_link else os.path.dirname(path))
     if not path.startswith(tree) or target.startswith((tree, "/dev/", "/proc/")):
@@ -66,7 +66,7 @@ def make_writable(path: str, *, follows_link: bool, keeps_content: bool) -> None
 
 
 def _expand(tree: str, folder: str, copies: SmallCopies | None = None) -> None:
-    """Turns the link to a real folder into a folder with a link or a copy for each entry."""
+    """Turn the link to a real folder into a folder with a link or a copy for each entry."""
     own = (tree + folder).rstrip("/")
     if os.path.isdir(own) and not os.path.islink(own):
         return

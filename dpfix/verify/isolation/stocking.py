@@ -12,7 +12,7 @@ _LARGEST_FILE, _MOST_BYTES = 2**23, 2**27
 
 
 def small_folders(project: str) -> Iterator[str]:
-    """The project's folder, and each branch of it that is no data set and no environment."""
+    """Yield the project's folders, except in branches as large as a data set or environment."""
     yield project
     room = _MOST_ENTRIES
     for entry in sorted(entries_of(project), key=lambda entry: entry.name):
@@ -23,7 +23,7 @@ def small_folders(project: str) -> Iterator[str]:
 
 
 def _branch(top: str, room: int) -> tuple[list[str], int]:
-    """All its folders and the number of their entries, or nothing if there are too many."""
+    """Return a branch's folders and the number of their entries, or nothing if it is too large."""
     folders, size = [top], 0
     for folder in folders:
         for entry in entries_of(folder):
@@ -41,14 +41,14 @@ def entries_of(folder: str) -> Iterator[os.DirEntry[str]]:
 
 
 def with_parents(path: str) -> list[str]:
-    """The folders that exist on the way to a real path, outermost first."""
+    """Return the folders that exist on the way to a real path, outermost first."""
     parts = path.rstrip("/").split("/")
     steps = ("/".join(parts[:length]) or "/" for length in range(1, len(parts) + 1))
     return [step for step in steps if os.path.isdir(step)]
 
 
 def path_in(argument: str) -> str:
-    """The absolute path that an argument of the script gives, as in `--out=/data/runs`."""
+    """Return the absolute path in an argument of the script, as in `--out=/data/runs`, or ""."""
     value = argument if argument.startswith("/") else argument.partition("=")[2]
     return value if value.startswith("/") and len(with_parents(value)) > 1 else ""
 
@@ -58,7 +58,7 @@ class SmallCopies:
         self._room = _MOST_BYTES
 
     def copy(self, entry: os.DirEntry[str], target: str) -> bool:
-        """False for anything but a small, readable file."""
+        """Copy a small, readable file. Return False for anything else."""
         with suppress(OSError):
             size = entry.stat(follow_symlinks=False).st_size
             if entry.is_file(follow_symlinks=False) and size <= min(_LARGEST_FILE, self._room):

@@ -14,7 +14,7 @@ _CAPABILITIES_VERSION = 0x20080522
 
 
 def call(function: str, *arguments: int | str | bytes | None) -> int:
-    """Calls a function of the C library, and raises `OSError` if it fails."""
+    """Call a function of the C library, and raise `OSError` if it fails."""
     values = [os.fsencode(a) if isinstance(a, str) else a for a in arguments]
     native = getattr(ctypes.CDLL(None, use_errno=True), function)
     result = int(native(*(ctypes.c_long(v) if isinstance(v, int) else v for v in values)))
@@ -28,7 +28,7 @@ def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str
 
 
 def make_read_only(target: str) -> None:
-    """Applies to the mount and to all those under it."""
+    """Make a mount, and all those under it, read-only."""
     attributes = struct.pack("4Q", _READ_ONLY, 0, 0, 0)
     call("syscall", _MOUNT_SETATTR, _AT_FDCWD, target, _AT_RECURSIVE, attributes, len(attributes))
 

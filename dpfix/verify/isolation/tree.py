@@ -16,28 +16,28 @@ _CLOCK_TICK_SECONDS = 0.01
 
 
 def real_name(path: str) -> str:
-    """The user's own name for a path that the script sees."""
+    """Return the user's own name for a path that the script sees."""
     return path.removeprefix(os.environ.get(COPY_VARIABLE, ""))
 
 
 def resolved_name(path: str) -> str:
-    """The same, with every link followed."""
+    """Return `real_name` with every link followed."""
     return real_name(os.path.realpath(path))
 
 
 def seen_name(path: str) -> str:
-    """The script's name for an absolute path."""
+    """Return the script's name for an absolute path."""
     return os.environ.get(COPY_VARIABLE, "") + real_name(path)
 
 
 def mark_as_stocked(tree: str) -> None:
-    """What is in the tree by now is no change, even if some program then changes its original."""
+    """Mark the time before which the tree's content is no change, whatever its originals do."""
     Path(f"{tree}.stocked").touch()
     time.sleep(_CLOCK_TICK_SECONDS)
 
 
 def changed_files(tree: str, *, is_copy: bool, since: float) -> dict[str, str | None]:
-    """By real path, where each written file is now, or None for what was removed.
+    """Map each written file's real path to where it now is, and each removed one to None.
 
     `since` is when the run began. A real file that is newer was made by some other program.
     """
@@ -91,7 +91,7 @@ def _is_unchanged(tree: str, path: str, own: os.stat_result) -> bool:
 
 
 def remove_folder(folder: str | Path) -> None:
-    """Deletes what runs left, read-only folders too, and follows no link to a real file."""
+    """Delete what runs left, read-only folders too, and follow no link to a real file."""
     with suppress(OSError):
         os.chmod(folder, stat.S_IRWXU)
         for entry in list(os.scandir(folder)):

@@ -19,7 +19,7 @@ _CALL_THE_WRAPPER = (
 
 
 def what_to_change(verdict: Verdict, own: OwnFiles, bypassing: list[Finding]) -> list[str]:
-    """`bypassing` are the findings whose fix would train past the wrapper."""
+    """Return advice for a failed verdict. The fixes of `bypassing` would train past the wrapper."""
 
     def advise(finding: Finding) -> str:
         advice = _CALL_THE_WRAPPER if finding in bypassing else _for_finding(finding)

@@ -1,9 +1,10 @@
-"""One patch, and the runs that show how good it is. Each is made only when it is asked for."""
+"""One patch, the runs that show how good it is, made on demand, and the better of two."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
 from dpfix.engine.api import Result
 from dpfix.engine.findings import MadeFix
@@ -13,10 +14,12 @@ from dpfix.verify.patching import OwnFiles
 from dpfix.verify.protocol import Job, Report
 from dpfix.verify.repair.limits import LimitedLaunch
 from dpfix.verify.verdict.driver import decide
+from dpfix.verify.verdict.program import Files
 from dpfix.verify.verdict.replicas import Replicas
 from dpfix.verify.verdict.verdict import Verdict
 
-Files = dict[str, bytes]
+Standing = Literal["better", "same", "worse"]
+"""What cannot be ranked counts as worse."""
 
 
 class Bench:
@@ -34,7 +37,7 @@ class Bench:
         self.unpatched = Attempt(self, Guidance(), Result((), ()))
 
     def attempt(self, guidance: Guidance) -> "Attempt":
-        """The patch that the rules make, for the project's files that runs have loaded so far."""
+        """Return the patch that the rules make for the files that runs have loaded so far."""
         return Attempt(self, guidance, self.own.check(self._loaded, guidance))
 
     def trial_job(self, patched: Files) -> Job:
@@ -82,7 +85,7 @@ class Attempt:
         return [fix for file in self.result.files for fix in file.made]
 
     def without(self, *fixes: MadeFix) -> Guidance:
-        """Several findings may share one fix."""
+        """Return guidance that withholds these fixes, from every finding that shares one."""
         edits = {fix.ranges for fix in fixes}
         keys = (fix.finding.fingerprint for fix in self.fixes if fix.ranges in edits)
         return replace(self.guidance, withheld=self.guidance.withheld.union(keys))
@@ -106,3 +109,42 @@ class Attempt:
     @property
     def passes(self) -> bool:
         return self.runs and self.verdict.status == "passed"
+
+
+def standing(changed: Attempt, current: Attempt) -> Standing:
+    """Say whether a change to the patch brings the run closer to the original's on one GPU."""
+    if changed.patched == current.patched:
+        return "same"
+    if current.runs:
+        return _by_numbers(changed.verdict, current.verdict) if changed.runs else "worse"
+    return "better" if changed.runs else _by_reach(changed.surveyed, current.surveyed)
+
+
+def _by_numbers(new: Verdict, old: Verdict) -> Standing:
+    if new.status != old.status:
+        return "better" if new.status == "passed" else "worse"
+    first, old_first = (v.comparison.first if v.comparison else None for v in (new, old))
+    if old_first and (first.step > old_first.step if first else new.results):
+        return "better"
+    # A second wrap, or a layer that is not registered, changes no number and is still a fault.
+    is_alike = new.keys == old.keys and set(new.warnings) <= set(old.warnings)
+    return "same" if is_alike and _outcome(new) == _outcome(old) else "worse"
+
+
+def _outcome(verdict: Verdict) -> object:
+    differences = verdict.comparison.differences.values() if verdict.comparison else ()
+    # The reason starts with what was run, which is the patched or the unchanged code.
+    reason = verdict.reason.partition(" code ")[2] or verdict.reason
+    return reason, [(found.kind, found.step, found.text) for found in differences]
+
+
+def _by_reach(new: Report, old: Report) -> Standing:
+    """Rank two runs that fail. The better gets further, or else has fewer mismatches."""
+    if new.survey.unreached & old.survey.reached or new.usage.calls < old.usage.calls:
+        return "worse"
+    if new.survey.reached & old.survey.unreached or new.usage.calls > old.usage.calls:
+        return "better"
+    mismatches, old_mismatches = len(new.survey.mismatches), len(old.survey.mismatches)
+    if new.error != old.error or mismatches > old_mismatches:
+        return "worse"
+    return "better" if mismatches < old_mismatches else "same"

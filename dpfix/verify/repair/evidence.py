@@ -21,7 +21,7 @@ def coverage(attempt: Attempt, fix: MadeFix) -> Coverage:
 
 
 def _ran(attempt: Attempt, path: Path, start: int, end: int) -> Iterator[bool]:
-    """For the expressions in an edit, or the one around it. Nothing for an import, say."""
+    """Yield whether the expressions in or around an edit ran. An import, say, yields nothing."""
     if (source := _patched_source(attempt, path)) is None:
         return
     watched = attempt.surveyed.survey.ran.get(str(path))
@@ -40,7 +40,7 @@ def _ran(attempt: Attempt, path: Path, start: int, end: int) -> Iterator[bool]:
 
 
 def edited_lines(attempt: Attempt, fix: MadeFix) -> list[Line]:
-    """In the patched files."""
+    """Return the lines that a fix edits, numbered as in the patched files."""
     lines: set[Line] = set()
     for path, start, end in fix.ranges:
         if source := _patched_source(attempt, path):
@@ -52,19 +52,19 @@ def edited_lines(attempt: Attempt, fix: MadeFix) -> list[Line]:
 
 
 def trains_past_the_wrapper(attempt: Attempt, fix: MadeFix) -> bool:
-    """Whether it unwraps a model on a line that then trains its layers on one GPU."""
+    """Return whether a fix unwraps a model on a line that then trains it on one GPU."""
     bypasses = attempt.surveyed.survey.bypasses
     return fix.finding.code == "DPF403" and not bypasses.isdisjoint(edited_lines(attempt, fix))
 
 
 def is_confirmed(finding: Finding, original: Survey) -> bool:
-    """Whether a stray was made, or met another tensor, at its line of the original."""
+    """Return whether a stray tensor was made, or met another, at the finding's line."""
     place = _line(finding.path, finding.line)
     return any(place in (found.origin, *found.stack[:1]) for found in original.mismatches)
 
 
 def was_reached(finding: Finding, survey: Survey) -> bool:
-    """Whether the run passed through every place that a finding names."""
+    """Return whether the run passed through every place that a finding names."""
     places = [(finding.path, finding.line), *((r.path, r.line) for r in finding.related)]
     for path, line in (_line(*place) for place in places):
         watched = survey.ran.get(path)

@@ -4,8 +4,8 @@ import time
 from dataclasses import replace
 
 from dpfix.verify.protocol import Job, Report
-from dpfix.verify.usage import count
 from dpfix.verify.verdict.program import Launch
+from dpfix.verify.wording import count
 
 
 class LimitError(Exception):

@@ -20,7 +20,7 @@ from dpfix.verify.protocol import Job, Report
 from dpfix.verify.rank_logs import CallPlace, RankLog
 from dpfix.verify.repair.limits import LimitedLaunch, LimitError
 from dpfix.verify.repair.outcome import Outcome
-from dpfix.verify.verdict.destination import verdict_for
+from dpfix.verify.verdict.driver import verdict_for
 from dpfix.verify.verdict.program import Files
 from dpfix.verify.verdict.ranks import UNDIVIDED
 from dpfix.verify.verdict.verdict import Verdict
@@ -95,7 +95,7 @@ class _Search:
             self.best = self._attempt(known)
 
     def _narrow(self, calls: frozenset[Spot]) -> None:
-        """The failure that stays is the first, which has the fewest changes."""
+        """Split less and less until the verdict passes. Failing that, keep the first failure."""
         for known in _narrower(self.best.known, calls):
             attempt = self._attempt(known)
             if attempt.verdict.status == "passed":
@@ -124,7 +124,7 @@ class _Search:
 
 
 def _narrower(known: ForRanks, calls: frozenset[Spot]) -> Iterator[ForRanks]:
-    """From the least that is given up to the most."""
+    """Yield ways to split less, from the one that gives up least."""
     singles = [frozenset({call}) for call in sorted(calls)] if len(calls) > 1 else []
     for some in (*singles, calls):
         yield replace(known, narrowed=some)

@@ -21,7 +21,7 @@ class KeptFix:
     finding: Finding
     path: str
     line: int
-    """That of its edit nearest to the finding, in the patched file."""
+    """The line of its edit nearest to the finding, in the patched file."""
     others: tuple[tuple[str, int], ...]
     """Where its other edits start."""
     coverage: evidence.Coverage

@@ -11,10 +11,10 @@ from dpfix.verify.launch import scratch_folder
 from dpfix.verify.patching import OwnFiles, UnreadableError
 from dpfix.verify.protocol import Job, Survey
 from dpfix.verify.repair import evidence
-from dpfix.verify.repair.attempts import Attempt, Bench, Files
-from dpfix.verify.repair.closeness import standing
+from dpfix.verify.repair.attempts import Attempt, Bench, standing
 from dpfix.verify.repair.limits import LimitedLaunch, LimitError
 from dpfix.verify.repair.outcome import Outcome, Reason, outcome_of
+from dpfix.verify.verdict.program import Files
 from dpfix.verify.verdict.verdict import Verdict
 
 
@@ -54,7 +54,7 @@ class _Search:
         return self.best.verdict
 
     def _learn(self, attempt: Attempt) -> Attempt:
-        """Patches and runs, until a run shows nothing that changes the patch."""
+        """Patch and run, until a run shows nothing that changes the patch."""
         tried: list[Files] = []
         while attempt.patched not in tried:
             tried.append(attempt.patched)
@@ -87,7 +87,7 @@ class _Search:
             yield _knowing(best.guidance, Observations(time_major=frozenset([model]))), []
 
     def _prune(self) -> None:
-        """Drops the unsafe fixes that the run does not need, and the safe ones it disproves."""
+        """Drop the unsafe fixes that the run does not need, and the safe ones that it disproves."""
         doubtful = [fix for fix in self.best.fixes if self._is_doubtful(fix)]
         if len(doubtful) > 1:
             self._drop_if_idle(doubtful)
@@ -119,7 +119,7 @@ class _Search:
         return not _needs_proof(fix) and self._is_confirmed(fix)
 
     def _is_doubtful(self, fix: MadeFix) -> bool:
-        """So unlikely to be needed that one run can dismiss all its like."""
+        """Return whether a fix is so unlikely to be needed that one run can dismiss all such."""
         if fix.finding.severity != "error":
             return not self._is_confirmed(fix)
         return not fix.is_safe and evidence.coverage(self.best, fix) == "not executed"
@@ -132,7 +132,7 @@ class _Search:
         self.left_out.update((fix.finding.fingerprint, reason) for fix in fixes)
 
     def verdict_at(self, limit: LimitError) -> Verdict:
-        """A patch that still fails may only be unfinished, so that decides nothing."""
+        """Return the verdict at a limit. A patch that still fails may only be unfinished."""
         with suppress(LimitError):
             if self.best.passes:
                 risk = "the patch may hold fixes that it does not need"
@@ -147,7 +147,7 @@ class _Search:
 
 
 def _lessons(guidance: Guidance, survey: Survey) -> Iterator[Guidance]:
-    """Each adds to the last. Operands are moved only once the rules have nothing better."""
+    """Yield guidance that uses ever more of a run. Moving operands is the last resort."""
     guidance = _knowing(guidance, survey.observations.facts)
     yield guidance
     if survey.mismatches:
@@ -161,5 +161,5 @@ def _knowing(guidance: Guidance, observations: Observations) -> Guidance:
 
 
 def _needs_proof(fix: MadeFix) -> bool:
-    """It is unsafe, or it mends what works under DataParallel."""
+    """Return whether a fix is unsafe, or mends what already works under DataParallel."""
     return not fix.is_safe or fix.finding.severity != "error"

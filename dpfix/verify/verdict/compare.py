@@ -72,7 +72,7 @@ class Comparison:
         self.differences.setdefault(difference.kind, difference)
 
     def including(self, difference: Difference) -> "Comparison":
-        """With a difference that was too small to count by itself."""
+        """Return this comparison with a difference that was too small to count by itself."""
         place = difference.kind, difference.step
         losses = [
             replace(loss, matches=False) if place == ("loss", step) else loss
@@ -83,7 +83,7 @@ class Comparison:
 
 
 def compare(whole: Recording, split: Recording, *, allow_new_form: bool = False) -> Comparison:
-    """With `allow_new_form`, outputs that are no longer of the same form are left out."""
+    """Compare two recordings. `allow_new_form` leaves out outputs whose form has changed."""
     tolerance = HALF_PRECISION_TOLERANCE if whole.half_precision else TOLERANCE
     comparison = Comparison()
     pairs = list(_paired_calls(whole, split, comparison, allow_new_form))
@@ -181,7 +181,7 @@ def _same_loss(old: StepRecord, new: StepRecord, calls: list[Paired], tolerance:
 
 
 def _suspect(calls: list[Paired], tolerance: float) -> tuple[int | None, str]:
-    """The call of a step that is most likely to have changed its loss, and how it did."""
+    """Return the call of a step that most likely changed its loss, and how it did."""
     per_gpu = [
         (merging(old.outputs[name], new.outputs[name], tolerance), index, new.model, name)
         for index, old, new in calls

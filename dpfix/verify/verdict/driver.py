@@ -4,26 +4,44 @@ import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import PurePath
 
+from dpfix.transforms.diagnostic import Destination
 from dpfix.verify.aftermath import is_temporary
 from dpfix.verify.launch import scratch_folder
-from dpfix.verify.patching import UnreadableError
+from dpfix.verify.patching import Patcher, UnreadableError
 from dpfix.verify.protocol import Job, Report
 from dpfix.verify.results import MILESTONES, SAVE
-from dpfix.verify.usage import count, some
 from dpfix.verify.verdict.compare import Comparison, Difference
 from dpfix.verify.verdict.gaps import HALF_PRECISION_TOLERANCE, RESULT_TOLERANCE
-from dpfix.verify.verdict.pair import Pair
 from dpfix.verify.verdict.parting import MIXING
 from dpfix.verify.verdict.program import Files, Launch, Patch, Program, StopError, require_tested
+from dpfix.verify.verdict.ranks import Ranks
+from dpfix.verify.verdict.replicas import Replicas
 from dpfix.verify.verdict.results.comparison import ResultComparison, compare_results
 from dpfix.verify.verdict.results.lines import Leeway
 from dpfix.verify.verdict.steadying import instance_norms
-from dpfix.verify.verdict.strategy import Strategy
+from dpfix.verify.verdict.strategy import Pair, Strategy
 from dpfix.verify.verdict.verdict import Verdict
+from dpfix.verify.wording import count, some
 
 _UNREPEATABLE = "the original's numbers change from run to run; seed it"
+
+
+def verdict_for(
+    to: Destination | None, job: Job, launch: Launch, patcher: Patcher, revision: Files | None
+) -> Verdict:
+    """Verify a script with the strategy for what it is migrated to."""
+    if to is Destination.DDP:
+        verdict = decide(job, launch, patcher, partial(Ranks, patcher=patcher), revision)
+    else:
+        replicas = partial(Replicas, adds_wrappers=to is not None)
+        verdict = decide(job, launch, patcher, replicas, revision)
+        if verdict.after and verdict.after.status == "passed" and not verdict.after.usage.calls:
+            verdict.reason = patcher.refusal or verdict.reason
+    verdict.findings = patcher.remaining
+    return verdict
 
 
 def decide(
@@ -133,7 +151,7 @@ class _Verification:
         return compare_results(*runs, leeway, job.project)
 
     def _judge_kinds_of_file(self, before: Report, after: Report, pair: Pair) -> None:
-        """A script may save only once it has learnt enough, which a recorded run need not."""
+        """Check the kinds of file that only the trials leave, as a save of a good model may be."""
 
         def by_kind(report: Report) -> dict[str, str]:
             left = report.results.left.items()

@@ -1,7 +1,8 @@
 """Compares gradients, and the optimizer steps that use them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from operator import attrgetter
+from typing import NamedTuple
 
 from dpfix.verify.records import Sketch, StepRecord
 from dpfix.verify.verdict.gaps import gap, off_by
@@ -13,23 +14,24 @@ _RARE_TOLERANCE = 0.2
 _SMALL_GRADIENT = 0.01
 """A gradient that should be zero is all rounding. It is measured against this share of the rest."""
 
+_SHARE = attrgetter("share")
+
 Pairs = list[tuple[StepRecord, StepRecord]]
 
 
-@dataclass(frozen=True)
-class _Gap:
+class _Gap(NamedTuple):
     step: int
     share: float
     text: str
 
 
 def gradient_difference(steps: Pairs, tolerance: float) -> tuple[int, str] | None:
-    """The first step whose gradients differ, and how."""
+    """Return the first step whose gradients differ, and how they do."""
     usual = max(_USUAL_TOLERANCE, tolerance)
     gaps = [
         found
         for number, (old, new) in enumerate(steps, 1)
-        if (found := max(_gaps(number, old, new), key=_share, default=None)) and found.share > usual
+        if (found := max(_gaps(number, old, new), key=_SHARE, default=None)) and found.share > usual
     ]
     if 2 * len(gaps) <= len(steps):
         gaps = [found for found in gaps if found.share > _RARE_TOLERANCE]
@@ -55,7 +57,7 @@ def update_differences(old: StepRecord, new: StepRecord, *, is_last: bool) -> It
 
 
 def moved_while_unused(steps: Pairs) -> str | None:
-    """A weight that got zeros in place of no gradient, and that the last of `steps` then uses."""
+    """Find a weight that got zeros in place of no gradient, and that the last step uses."""
     *earlier, (last, _) = steps
     for old, new in earlier:
         for expected, actual in zip(old.updates, new.updates, strict=False):
@@ -63,10 +65,6 @@ def moved_while_unused(steps: Pairs) -> str | None:
                 if gradient is None and actual.gradients.get(name) and last.gradients.get(name):
                     return name
     return None
-
-
-def _share(found: _Gap) -> float:
-    return found.share
 
 
 def _gaps(step: int, old: StepRecord, new: StepRecord) -> Iterator[_Gap]:

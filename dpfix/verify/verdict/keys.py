@@ -19,7 +19,7 @@ class KeyChanges:
 def changed_keys(
     before: dict[str, list[str]], after: dict[str, list[str]], *, adds_wrappers: bool = False
 ) -> KeyChanges:
-    """For the models that both runs called. Each key gets its model's name in front.
+    """Compare the keys of the models that both runs called, each prefixed with its model.
 
     A wrapper that a migration adds is only called, and the script goes on saving the bare model.
     """

@@ -43,7 +43,7 @@ def check_outputs(old: CallRecord, new: CallRecord, tolerance: float) -> OutputC
 
 
 def per_gpu_outputs(old: CallRecord, new: CallRecord) -> list[str]:
-    """The outputs of which each GPU returned a whole one, as it does of a loss."""
+    """Name the outputs of which each GPU returned a whole one, as it does of a loss."""
     return [
         name
         for name, output in old.outputs.items()
@@ -52,7 +52,7 @@ def per_gpu_outputs(old: CallRecord, new: CallRecord) -> list[str]:
 
 
 def merging(whole: Output, split: Output, tolerance: float) -> str | None:
-    """Whether the "mean" or the "sum" of the GPUs' values gives the whole batch's."""
+    """Return "mean" or "sum" if that merges the GPUs' values into the whole batch's."""
     fitting = (how for how, merged in split.merged.items() if gap(whole.whole, merged) <= tolerance)
     return next(fitting, None)
 

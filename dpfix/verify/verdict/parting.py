@@ -16,7 +16,7 @@ _Key = tuple[str, str]
 
 
 def first_parting(whole: CallRecord, split: CallRecord) -> Operation | None:
-    """A loss or a metric rightly differs between GPUs, so it is named only if nothing else is."""
+    """Find the first operation that differs. A loss or metric is named only if no other does."""
     fallback = None
     for operation, agreement in _agreements(whole, split):
         if agreement in ("different", "mixes rows"):
@@ -27,7 +27,7 @@ def first_parting(whole: CallRecord, split: CallRecord) -> Operation | None:
 
 
 def first_mixing(whole: CallRecord, split: CallRecord) -> Operation | None:
-    """The first operation that differs, if it combines rows: that is no rounding and no noise."""
+    """Return the first operation that differs if it combines rows, as no rounding or noise does."""
     for operation, agreement in _agreements(whole, split):
         if agreement in ("different", "mixes rows"):
             return operation if agreement == "mixes rows" else None

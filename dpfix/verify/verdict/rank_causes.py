@@ -11,7 +11,7 @@ from dpfix.verify.rank_samples import padded_evaluation, shared_out
 from dpfix.verify.records import AUGMENTATION
 from dpfix.verify.verdict.compare import Difference
 from dpfix.verify.verdict.gaps import TOLERANCE
-from dpfix.verify.verdict.pair import Pair
+from dpfix.verify.verdict.strategy import Pair
 
 HASH_SEED = (
     "each rank has its own hash seed, and so its own order for a set of strings, as when it "
@@ -44,7 +44,7 @@ def unsteady_evaluation(pair: Pair) -> str:
 
 
 def sharded_evaluation(logs: Sequence[RankLog]) -> str:
-    """Only a guess, as the difference need not come from an evaluation."""
+    """Guess that a difference in results comes from a sharded or padded evaluation."""
     if padding := padded_evaluation(logs):
         return f"if this comes from an evaluation: {padding}"
     if sharded := shared_out(logs, trained=False):
@@ -101,14 +101,14 @@ def _for_gradients(pair: Pair, difference: Difference) -> Difference:
 
 
 def _inputs(pair: Pair, step: int) -> tuple[Fed | None, list[Fed]]:
-    """Those of the step's first call, if the original and all ranks make it."""
+    """Return the inputs of the step's first call, if the original and all ranks make it."""
     whole, *found = (_first_fed(log, step) for log in (*pair.whole.logs, *pair.split.logs))
     parts = [part for part in found if part and whole and part.model == whole.model]
     return (whole, parts) if len(parts) == len(found) else (None, [])
 
 
 def _first_fed(log: RankLog, step: int) -> Fed | None:
-    """Calls are logged as the backward pass reaches them, so the first comes last."""
+    """Return a step's first call. The backward pass logs calls, so it is logged last."""
     return next((fed for fed in reversed(log.fed) if fed.step == step), None)
 
 

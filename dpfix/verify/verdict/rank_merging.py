@@ -17,7 +17,7 @@ _Calls = dict[str, CallRecord]
 
 
 def compare_ranks(whole: Recording, ranks: Sequence[Recording]) -> Comparison:
-    """A loss may be scaled by the number of ranks, if the optimizer gets the same gradients."""
+    """Compare the ranks with the original. A loss may be scaled if the updates still agree."""
     means = [_mean_step(steps) for steps in zip(*(rank.steps for rank in ranks), strict=False)]
     plain = _compare(whole, ranks, means)
     if "loss" not in plain.differences:
@@ -61,7 +61,7 @@ def _mean(sketches: Sequence[Sketch | None]) -> Sketch | None:
 
 
 def _weighted_sum(sketches: Sequence[Sketch | None], weights: Sequence[float]) -> Sketch | None:
-    """A sketch is linear in its tensor. None counts as zeros."""
+    """Sum sketches, which are linear in their tensors. None counts as zeros."""
     terms = [(sketch, weight) for sketch, weight in zip(sketches, weights, strict=True) if sketch]
     if not terms:
         return None
@@ -81,7 +81,7 @@ def _share_of(old: CallRecord, whole: Recording, own: _Calls, ranks: list[_Calls
 
 
 def _is_left_for_the_caller(old: CallRecord, parts: list[CallRecord], path: str) -> bool:
-    """Like an output, as `self.kl` is: each rank has its own rows, or its term of the whole."""
+    """Return whether each rank's state is its rows or its term of the whole, as `self.kl` is."""
     if any(path not in part.changed for part in parts):
         return False
     rows = [part.rows[0] or 1 for part in parts]

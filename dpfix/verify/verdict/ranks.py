@@ -7,52 +7,19 @@ from dpfix.verify import rank_faults
 from dpfix.verify.patching import Patcher
 from dpfix.verify.protocol import Recipe, Reference, Report, Steadying
 from dpfix.verify.records import CallRecord, Operation, Recording
-from dpfix.verify.usage import Usage, count, some
+from dpfix.verify.usage import Usage
 from dpfix.verify.verdict import rank_causes
 from dpfix.verify.verdict.compare import Comparison, Difference
-from dpfix.verify.verdict.pair import Pair
 from dpfix.verify.verdict.parting import first_mixing
 from dpfix.verify.verdict.program import Program, StopError
 from dpfix.verify.verdict.rank_merging import compare_ranks
 from dpfix.verify.verdict.steadying import batch_norms
-from dpfix.verify.verdict.strategy import SPARE_STEPS, STEPS_AFTER_HARDWARE, Strategy
+from dpfix.verify.verdict.strategy import SPARE_STEPS, STEPS_AFTER_HARDWARE, Pair, Strategy
+from dpfix.verify.wording import count, some
 
 _NAMES_ANOTHER_GPU = ("invalid device ordinal", "invalid device id")
 _MOST_WORK = 0.8
 UNDIVIDED = "the work is not divided"
-
-
-class _ByStep:
-    def compare(self, whole: Recording, split: Report) -> Comparison:
-        return compare_ranks(whole, split.recordings) if split.ranks else Comparison()
-
-    def reference(self, whole: Recording) -> Reference:
-        models = frozenset(call.model.partition("#")[0] for call in whole.calls)
-        return Reference(whole.parameters, {}, models, whole.draws)
-
-    def learn(self, pair: Pair) -> Steadying:
-        whole, ranks, known = pair.whole.recording, pair.split.recordings, pair.recipe.steadying
-        per_sample = frozenset(
-            site
-            for site, shapes in whole.draws.shapes.items()
-            if all(0 < len(rank.draws.shapes.get(site, ())) < len(shapes) for rank in ranks)
-        )
-        # SyncBatchNorm calls torch's batch norm only when it is on a single GPU.
-        synced = known.free_batch_norms | (batch_norms(whole) - batch_norms(ranks[0]))
-        return replace(
-            known, sites_per_sample=known.sites_per_sample | per_sample, free_batch_norms=synced
-        )
-
-    def up_to(self, recipe: Recipe, split: Recording, step: int, call: int | None) -> Recipe:
-        return replace(recipe, steps=step)
-
-    def tracing(self, recipe: Recipe, difference: Difference) -> Recipe:
-        return replace(recipe, traced_step=difference.step if difference.kind == "loss" else None)
-
-    def trace_of(self, report: Report) -> CallRecord | None:
-        """The step, as if it were one call."""
-        traces = {number: rank.trace for number, rank in enumerate(report.recordings)}
-        return CallRecord("", 0, 0, trace=traces) if traces[0] else None
 
 
 class Ranks(Strategy):
@@ -148,13 +115,13 @@ class Ranks(Strategy):
             limit = min(steps, STEPS_AFTER_HARDWARE)
         most = limit or 2 * max(steps, before.logs[0].steps if before.logs else 0) + SPARE_STEPS
         self._most_steps = min(steps, most)
-        takes_turns = any(each.is_sharded and each.is_trained_on for each in after.logs[0].passes)
         log = after.logs[0]
+        takes_turns = any(each.is_sharded and each.is_trained_on for each in log.passes)
         if log.hash_seed.isdigit():  # That spares each rank its restart.
             self.program.patched = replace(self.program.patched, hash_seed=log.hash_seed)
         steadying = Steadying(interleaved=takes_turns, frees_all_batch_norms=log.splits_calls)
         recipe = Recipe("", steadying, steps=most)
-        pair = Pair(self.program.launch, _ByStep(), self._original, self.program.patched, recipe)
+        pair = Pair(self, self._original, self.program.patched, recipe)
         if not pair.whole.recording.steps:
             cause = pair.whole.error or "it runs no backward pass"
             raise StopError("untested", f"the original gave no numbers to compare: {cause}")
@@ -167,7 +134,7 @@ class Ranks(Strategy):
         return [pair]
 
     def _require_sharing(self, pair: Pair, after: Report) -> None:
-        """Ranks that each train on the whole batch would match the original exactly."""
+        """Fail ranks that each train on the whole batch, which would match the original exactly."""
         ranks = pair.split.recordings
         losses = {tuple(step.loss for step in rank.steps) for rank in ranks}
         inputs = {tuple(fed.digest for fed in log.fed) for log in pair.split.logs}
@@ -175,10 +142,7 @@ class Ranks(Strategy):
             self._require_divided_work(pair, after)
         elif len(losses) == len(inputs) == 1:
             after.usage.split_calls = 0
-            if set(after.usage.shares) == {(1,) * len(ranks)}:
-                raise StopError(
-                    "untested", "a batch of one sample cannot be shared; use a larger one"
-                )
+            _require_several_samples(after)
             self.program.fail("the ranks see the same data: each trains on the whole batch")
         if faults := rank_faults.faults(after.logs, rank_faults.fed_alike(pair.split.logs)):
             self.program.fail(*faults)
@@ -190,9 +154,8 @@ class Ranks(Strategy):
         share = min(_share_of_work(pair, of_models=True), _share_of_work(pair, of_models=False))
         if share <= _MOST_WORK:
             self.verdict.notes.append(f"the busiest rank does {share:.0%} of one GPU's training")
-        elif set(after.usage.shares) == {(1,) * len(after.logs)}:
-            raise StopError("untested", "a batch of one sample cannot be shared; use a larger one")
         else:
+            _require_several_samples(after)
             after.usage.split_calls = 0
             self.program.fail(f"{UNDIVIDED}: a rank does {share:.0%} of one GPU's training")
 
@@ -232,7 +195,7 @@ class Ranks(Strategy):
         return whole.status == "passed"
 
     def hidden_mixing(self, pair: Pair) -> Comparison | None:
-        """A gap in the loss that is within the tolerance counts if rows are mixed in a model."""
+        """Count a gap in the loss that is within the tolerance, if a model mixes rows."""
 
         def mixing(whole: CallRecord, split: CallRecord) -> Operation | None:
             found = first_mixing(whole, split)
@@ -255,9 +218,45 @@ class Ranks(Strategy):
             self.verdict.notes.append(scaled)
         self.verdict.batch_norm = pair.batch_norm_gap()
 
+    def compare(self, whole: Recording, split: Report) -> Comparison:
+        return compare_ranks(whole, split.recordings) if split.ranks else Comparison()
+
+    def reference(self, whole: Recording) -> Reference:
+        models = frozenset(call.model.partition("#")[0] for call in whole.calls)
+        return Reference(whole.parameters, {}, models, whole.draws)
+
+    def learn(self, pair: Pair) -> Steadying:
+        whole, ranks, known = pair.whole.recording, pair.split.recordings, pair.recipe.steadying
+        per_sample = frozenset(
+            site
+            for site, shapes in whole.draws.shapes.items()
+            if all(0 < len(rank.draws.shapes.get(site, ())) < len(shapes) for rank in ranks)
+        )
+        # SyncBatchNorm calls torch's batch norm only when it is on a single GPU.
+        synced = known.free_batch_norms | (batch_norms(whole) - batch_norms(ranks[0]))
+        return replace(
+            known, sites_per_sample=known.sites_per_sample | per_sample, free_batch_norms=synced
+        )
+
+    def up_to(self, recipe: Recipe, split: Recording, step: int, call: int | None) -> Recipe:
+        return replace(recipe, steps=step)
+
+    def tracing(self, recipe: Recipe, difference: Difference) -> Recipe:
+        return replace(recipe, traced_step=difference.step if difference.kind == "loss" else None)
+
+    def trace_of(self, report: Report) -> CallRecord | None:
+        """Return the traced step as if it were one call."""
+        traces = {number: rank.trace for number, rank in enumerate(report.recordings)}
+        return CallRecord("", 0, 0, trace=traces) if traces[0] else None
+
+
+def _require_several_samples(after: Report) -> None:
+    if set(after.usage.shares) == {(1,) * len(after.logs)}:
+        raise StopError("untested", "a batch of one sample cannot be shared; use a larger one")
+
 
 def _share_of_work(pair: Pair, *, of_models: bool) -> float:
-    """That of the busiest rank, in the steps that both sides took."""
+    """Return the busiest rank's share of the work, in the steps that both sides took."""
     whole, ranks = pair.whole.logs[0].work, [log.work for log in pair.split.logs]
     steps = [key for key in whole if bool(key[0]) == of_models and key in ranks[0]]
     total = sum(whole[key] for key in steps)
@@ -265,7 +264,7 @@ def _share_of_work(pair: Pair, *, of_models: bool) -> float:
 
 
 def _with_the_better_row_order(pair: Pair) -> Pair:
-    """A rank's rows of a draw are either a block of the batch, or every Nth."""
+    """Try the other way to share a draw's rows, blocks or every Nth, and keep the better."""
     old, steadying = pair.comparison.first, pair.recipe.steadying
     if not old or not any(rank.draws.were_cut for rank in pair.split.recordings):
         return pair
@@ -276,7 +275,7 @@ def _with_the_better_row_order(pair: Pair) -> Pair:
 
 
 def _usage(report: Report) -> Usage:
-    """Of the calls that were trained on."""
+    """Count the rows that each rank got in each training call."""
     shares = Counter(zip(*(log.rows for log in report.logs), strict=False))
     calls = shares.total()
     return Usage(calls, calls if len(report.ranks) > 1 else 0, shares)

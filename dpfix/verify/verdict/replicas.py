@@ -4,37 +4,15 @@ from dataclasses import replace
 
 from dpfix.verify.protocol import BareModels, Overrun, Recipe, Reference, Report, Steadying
 from dpfix.verify.records import CallRecord, Recording
-from dpfix.verify.usage import count, some
 from dpfix.verify.verdict.compare import Comparison, Difference, compare
 from dpfix.verify.verdict.keys import changed_keys
-from dpfix.verify.verdict.pair import Pair
 from dpfix.verify.verdict.parting import first_mixing
 from dpfix.verify.verdict.program import Program, StopError
 from dpfix.verify.verdict.steadying import batch_norms, drawn_for_each_row, learn, rigid_draw
-from dpfix.verify.verdict.strategy import SPARE_STEPS, STEPS_AFTER_HARDWARE, Strategy
+from dpfix.verify.verdict.strategy import SPARE_STEPS, STEPS_AFTER_HARDWARE, Pair, Strategy
+from dpfix.verify.wording import count, some
 
 _STEPS_WITH_VARIED_DRAWS = 5
-
-
-class _ByCall:
-    def compare(self, whole: Recording, split: Report) -> Comparison:
-        return compare(whole, split.recording)
-
-    def reference(self, whole: Recording) -> Reference:
-        return Reference(whole.parameters, whole.calls[0].outputs if whole.calls else {})
-
-    def learn(self, pair: Pair) -> Steadying:
-        return learn(pair.recipe.steadying, pair.whole.recording, pair.split.recording)
-
-    def up_to(self, recipe: Recipe, split: Recording, step: int, call: int | None) -> Recipe:
-        calls = sum(other.step <= step for other in split.calls) if call is None else call + 1
-        return replace(recipe, calls=calls)
-
-    def tracing(self, recipe: Recipe, difference: Difference) -> Recipe:
-        return replace(recipe, traced_call=difference.call)
-
-    def trace_of(self, report: Report) -> CallRecord | None:
-        return next((call for call in report.recording.calls if call.trace), None)
 
 
 class Replicas(Strategy):
@@ -79,7 +57,7 @@ class Replicas(Strategy):
         may_be_bare = self._adds_wrappers or bool(program.revision)
         recipe = Recipe("", bare=bare if may_be_bare else BareModels(), overrun=overrun)
         original = replace(subject, patched=program.revision)
-        pair = Pair(program.launch, _ByCall(), original, subject, recipe)
+        pair = Pair(self, original, subject, recipe)
         if not pair.whole.recording.is_empty:
             self.verdict.keys = changed_keys(
                 pair.whole.state_keys, after.state_keys, adds_wrappers=self._adds_wrappers
@@ -87,11 +65,8 @@ class Replicas(Strategy):
         else:
             cause = pair.whole.error or f"it calls no {some(list(usage.wrapped))}"
             if pair.whole.status == "failed" and subject.model is None:
-                unwrapped, bare_recipe = (
-                    replace(original, unwrapped=True),
-                    replace(recipe, bare=bare),
-                )
-                pair = Pair(program.launch, _ByCall(), unwrapped, subject, bare_recipe)
+                unwrapped = replace(original, unwrapped=True)
+                pair = Pair(self, unwrapped, subject, replace(recipe, bare=bare))
             if pair.whole.recording.is_empty:
                 raise StopError("untested", f"the original gave no numbers to compare: {cause}")
             self.verdict.notes.append("the original fails in a wrapper, so it ran without one")
@@ -102,7 +77,7 @@ class Replicas(Strategy):
         # What the original cannot vouch for is held to the new code on one device.
         pair.is_partial = True
         pair.comparison = compare(pair.whole.recording, pair.split.recording, allow_new_form=True)
-        return [Pair(program.launch, _ByCall(), subject, subject, recipe), pair]
+        return [Pair(self, subject, subject, recipe), pair]
 
     def explain(self, pair: Pair, difference: Difference) -> Difference | None:
         if pair.is_partial and _is_unsteady_past_the_wrapper(pair):
@@ -117,7 +92,7 @@ class Replicas(Strategy):
         return located
 
     def check_length(self, pair: Pair, after: Report) -> bool:
-        """A recording may fail at the script's end, where a test of its accuracy often is."""
+        """Allow a recording to fail only at the script's end, where a test of accuracy often is."""
         whole, split = pair.whole, pair.split
         calls = min(after.usage.calls, self._limit or after.usage.calls)
         passes = after.usage.backward_passes if calls == after.usage.calls else 0
@@ -129,7 +104,7 @@ class Replicas(Strategy):
         return not (any if self._limit else all)([whole.stopped, split.stopped])
 
     def hidden_mixing(self, pair: Pair) -> Comparison | None:
-        """A small weight can hide it, and so can equal draws for all rows.
+        """Look for mixing that a small weight, or equal draws for all rows, would hide.
 
         Both signs can be innocent, so each counts only if it leads to a line that mixes rows.
         """
@@ -168,6 +143,25 @@ class Replicas(Strategy):
         if self.program.patched.model is not None:
             for name, how in comparison.mergings.items():
                 verdict.notes.append(f"{name} comes from each GPU: its caller must take the {how}")
+
+    def compare(self, whole: Recording, split: Report) -> Comparison:
+        return compare(whole, split.recording)
+
+    def reference(self, whole: Recording) -> Reference:
+        return Reference(whole.parameters, whole.calls[0].outputs if whole.calls else {})
+
+    def learn(self, pair: Pair) -> Steadying:
+        return learn(pair.recipe.steadying, pair.whole.recording, pair.split.recording)
+
+    def up_to(self, recipe: Recipe, split: Recording, step: int, call: int | None) -> Recipe:
+        calls = sum(other.step <= step for other in split.calls) if call is None else call + 1
+        return replace(recipe, calls=calls)
+
+    def tracing(self, recipe: Recipe, difference: Difference) -> Recipe:
+        return replace(recipe, traced_call=difference.call)
+
+    def trace_of(self, report: Report) -> CallRecord | None:
+        return next((call for call in report.recording.calls if call.trace), None)
 
 
 def _mixing(pair: Pair, sign: Difference | None) -> Comparison | None:

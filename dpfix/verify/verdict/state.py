@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from dpfix.verify.records import CallRecord, Contents, Sketch, StateUse
-from dpfix.verify.verdict.gaps import gap, off_by
+from dpfix.verify.verdict.gaps import gap, in_place_of, off_by
 
 _LOST = "is set on a replica, and lost with it"
 
@@ -33,21 +33,21 @@ def state_differences(
 
 
 def _difference(old: Contents, new: Contents, tolerance: float, rows: tuple[int, ...]) -> str:
-    """With `rows`, a value that is the first GPU's share of the whole one passes."""
+    """Say how two values differ. With `rows`, the first GPU's share of the whole passes."""
     if old and new and old.keys().isdisjoint(new) and "" in {*old, *new}:
         return " holds another kind of value"
     for rest, expected in old.items():
         actual = new.get(rest, expected)
         if isinstance(expected, str) or isinstance(actual, str):
             if expected != actual:
-                return f"{rest} is {_shown(actual)}, not {_shown(expected)}"
+                return f"{rest} is {in_place_of(expected, actual, 5)}"
         elif rows and _is_first_share(expected, actual, rows):
             continue
         elif expected.shape != actual.shape:
             return f"{rest} has shape {list(actual.shape)}, not {list(expected.shape)}"
         elif (share := gap(expected, actual)) > tolerance:
             if expected.elements == 1 and not expected.non_finite + actual.non_finite:
-                return f"{rest} is {_shown(actual)}, not {_shown(expected)}"
+                return f"{rest} is {in_place_of(expected, actual, 5)}"
             return f"{rest} {off_by(expected, actual, share)}"
     return ""
 
@@ -56,9 +56,3 @@ def _is_first_share(whole: Sketch, part: Sketch, rows: tuple[int, ...]) -> bool:
     if not whole.shape:
         return (tuple(whole.values), tuple(part.values)) == ((sum(rows),), (rows[0],))
     return whole.shape != part.shape and whole.elements * rows[0] == part.elements * sum(rows)
-
-
-def _shown(value: Sketch | str) -> str:
-    if isinstance(value, str):
-        return value
-    return f"{value.values[0]:.5g}" if len(value.values) == 1 else "a tensor"

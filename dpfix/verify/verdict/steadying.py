@@ -1,4 +1,4 @@
-"""Learns from one pair of recordings how the next should steady its draws and its batch norm.
+"""Learns from one pair of recordings how the next should control its draws and its batch norm.
 
 A run cannot tell which dim of a draw is the batch. Two runs can: it is the one whose size differs.
 """
@@ -31,7 +31,7 @@ def learn(steadying: Steadying, whole: Recording, split: Recording) -> Steadying
 
 
 def rigid_draw(whole: Recording, split: Recording) -> str | None:
-    """The line of a draw over the batch that cannot be made independent of the split."""
+    """Find the line of a draw over the batch that cannot be made independent of the split."""
     for kind, old, new in _paired_draws(whole, split):
         if new.rigid_at is not None and _differing_dims(old, new):
             return f"{kind.partition('/')[0]}{new.rigid_at and ' at '}{new.rigid_at}"
@@ -39,7 +39,7 @@ def rigid_draw(whole: Recording, split: Recording) -> str | None:
 
 
 def drawn_for_each_row(whole: Recording, split: Recording) -> frozenset[str]:
-    """The kinds of draw that always have the batch as one dim, apart from dropout."""
+    """Return the kinds of draw that always have the batch as one dim, apart from dropout."""
     kinds, irregular = set(), set()
     for kind, old, new in _paired_draws(whole, split):
         dims = _differing_dims(old, new)

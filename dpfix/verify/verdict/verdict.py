@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 from dpfix.engine.findings import Finding
 from dpfix.verify.protocol import Report, Status
 from dpfix.verify.revision import Revision
-from dpfix.verify.usage import count
 from dpfix.verify.verdict.compare import Comparison, Difference
-from dpfix.verify.verdict.gaps import percent
 from dpfix.verify.verdict.keys import KeyChanges
 from dpfix.verify.verdict.results.comparison import ResultComparison
+from dpfix.verify.wording import count, percent
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,7 @@ class BatchNormGap:
 
 @dataclass
 class Verdict:
-    """What is None was not reached."""
+    """What a verification found. A field is None if it did not get that far."""
 
     status: Status = "untested"
     reason: str = ""
@@ -34,10 +33,10 @@ class Verdict:
     comparison: Comparison | None = None
     results: ResultComparison | None = None
     difference: Difference | None = None
-    """The first, with the place where the runs part."""
+    """The first difference, with the place where the runs diverge."""
     batch_norm: BatchNormGap | None = None
     instance_norms: list[str] = field(default_factory=list)
-    """Those that keep running statistics, which each GPU does for its own samples."""
+    """The instance norms that keep running statistics, as each GPU does for its own samples."""
     draws_random_numbers: bool = False
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)

@@ -6,7 +6,7 @@ reach Python: in a custom `Function.backward`, a hook, `.grad` or `autograd.grad
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from torch.utils import checkpoint
 
 from dpfix.verify.virtual.machine import machine
 from dpfix.verify.virtual.mode import VirtualGpuMode
+from dpfix.verify.virtual.patching import replaces
 from dpfix.verify.virtual.placement import (
     Placement,
     known_placement,
@@ -30,7 +31,7 @@ def install(mode: VirtualGpuMode) -> None:
     Variable._execution_engine = _Engine(Variable._execution_engine, mode)  # type: ignore[assignment]
     _remember_placements_in_forward()
     _ignore_devices_in_recomputation()
-    BackwardCFunction.apply = _with_placed_gradients(BackwardCFunction.apply)  # type: ignore[method-assign]
+    replaces(BackwardCFunction, "apply")(_backward)
 
 
 class _Engine:
@@ -75,7 +76,7 @@ def _remember_placements_in_forward() -> None:
 
 
 def _ignore_devices_in_recomputation() -> None:
-    """Activation checkpointing notes devices inside operators, where only real ones show."""
+    """Make activation checkpointing compare real devices, which are all that it noted."""
     checks = checkpoint._allowed_determinism_checks_to_fns
     real_check = checks["default"]
 
@@ -86,22 +87,19 @@ def _ignore_devices_in_recomputation() -> None:
     checks["default"] = check
 
 
-def _with_placed_gradients(real_backward: Callable[..., Any]) -> Callable[..., Any]:
-    def backward(node: Any, *grads: Any) -> Any:
-        if not hasattr(node, "output_placements"):
-            return real_backward(node, *grads)
-        # Each GPU has its own backward thread, in which that GPU is the current device.
-        gpus = (p.gpu for p in node.output_placements if p and p.gpu is not None)
-        previous = machine.switch_to(next(gpus, -1))
-        try:
-            result = real_backward(node, *_place_each(grads, node.output_placements))
-        finally:
-            machine.switch_to(previous)
-        returned = result if isinstance(result, tuple) else (result,)
-        _check_gradients(f"{type(node).__name__} returned", returned, node.input_placements)
-        return result
-
-    return backward
+def _backward(real: Any, node: Any, *grads: Any) -> Any:
+    if not hasattr(node, "output_placements"):
+        return real(node, *grads)
+    # Each GPU has its own backward thread, in which that GPU is the current device.
+    gpus = (p.gpu for p in node.output_placements if p and p.gpu is not None)
+    previous = machine.switch_to(next(gpus, -1))
+    try:
+        result = real(node, *_place_each(grads, node.output_placements))
+    finally:
+        machine.switch_to(previous)
+    returned = result if isinstance(result, tuple) else (result,)
+    _check_gradients(f"{type(node).__name__} returned", returned, node.input_placements)
+    return result
 
 
 def _placements(values: Sequence[Any]) -> list[Placement | None]:

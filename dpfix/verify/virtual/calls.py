@@ -35,12 +35,12 @@ _thread = threading.local()
 
 
 def active_calls() -> tuple[WrappedCall, ...]:
-    """Outermost first. A replica's thread inherits the calls of the thread that started it."""
+    """Return the calls in progress, outermost first. A replica's thread inherits its parent's."""
     return getattr(_thread, "calls", ())
 
 
 def home_gpu() -> int:
-    """Where this thread's tensors belong. A call on one GPU does not make that the current one."""
+    """Return the GPU where this thread's tensors belong, which need not be the current one."""
     calls = active_calls()
     return calls[-1].gpus[0] if calls and len(calls[-1].gpus) == 1 else machine.thread.gpu
 

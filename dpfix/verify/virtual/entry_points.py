@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import wraps
 from typing import Any
 
 import torch
@@ -10,60 +9,49 @@ import torch.utils.dlpack
 from torch import Tensor
 
 from dpfix.verify.virtual.machine import machine
+from dpfix.verify.virtual.patching import replaces, wrapped
 from dpfix.verify.virtual.placement import Placement, place, placement_of, tensors_in, unobserved
 from dpfix.verify.virtual.tensor_methods import move
 
 
 def install() -> None:
-    from_dlpack = _following_its_source(torch.utils.dlpack.from_dlpack)
+    from_dlpack = wrapped(torch.utils.dlpack.from_dlpack, _from_dlpack)
     for module in (torch, torch.utils.dlpack):
         vars(module).update(from_dlpack=from_dlpack)
-    vars(torch.nested).update(nested_tensor=_moving_its_result(torch.nested.nested_tensor))
-    vars(torch.jit).update(load=_loading_through_the_cpu(torch.jit.load))
+    replaces(torch.nested, "nested_tensor")(_nested_tensor)
+    replaces(torch.jit, "load")(_load_script)
 
 
-def _following_its_source(real: Any) -> Any:
-    @wraps(real)
-    def from_dlpack(ext_tensor: Any, *, device: Any = None, **options: Any) -> Tensor:
-        with unobserved():
-            result: Tensor = real(ext_tensor, **options)
-        if isinstance(ext_tensor, Tensor):
-            place(result, placement_of(ext_tensor))
-        return result if device is None else result.to(device)
-
-    return from_dlpack
+def _from_dlpack(real: Any, ext_tensor: Any, *, device: Any = None, **options: Any) -> Tensor:
+    with unobserved():
+        result: Tensor = real(ext_tensor, **options)
+    if isinstance(ext_tensor, Tensor):
+        place(result, placement_of(ext_tensor))
+    return result if device is None else result.to(device)
 
 
-def _moving_its_result(real: Any) -> Any:
-    @wraps(real)
-    def nested_tensor(tensor_list: Any, *, device: Any = None, **options: Any) -> Any:
-        if options.get("layout") == torch.jagged:  # That kind is built in Python, in plain view.
-            return real(tensor_list, device=device, **options)
-        if device is None:
-            device = next((tensor.device for tensor in tensors_in(tensor_list)), "cpu")
-        gpu = machine.gpu_of(device)
-        options.pop("pin_memory", None)
-        with unobserved():
-            result = real(tensor_list, device=device if gpu is None else machine.backing, **options)
-        place(result, Placement(gpu))
-        return result
-
-    return nested_tensor
+def _nested_tensor(real: Any, tensor_list: Any, *, device: Any = None, **options: Any) -> Any:
+    if options.get("layout") == torch.jagged:  # That kind is built in Python, in plain view.
+        return real(tensor_list, device=device, **options)
+    if device is None:
+        device = next((tensor.device for tensor in tensors_in(tensor_list)), "cpu")
+    gpu = machine.gpu_of(device)
+    options.pop("pin_memory", None)
+    with unobserved():
+        result = real(tensor_list, device=device if gpu is None else machine.backing, **options)
+    place(result, Placement(gpu))
+    return result
 
 
-def _loading_through_the_cpu(real: Any) -> Any:
-    @wraps(real)
-    def load(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if map_location is None or machine.gpu_of(map_location) is None:
-            return real(f, map_location, *args, **kwargs)
-        loaded = real(f, "cpu", *args, **kwargs).to(map_location)
-        # Unlike `to`, loading also moves plain attributes.
-        for module in loaded.modules():
-            members = torch._C._jit_debug_module_iterators(module._c)  # type: ignore[attr-defined]
-            for name, value in members["named_attributes"]:
-                if isinstance(value, Tensor):
-                    with unobserved():
-                        module._c.setattr(name, move(value, map_location))
-        return loaded
-
-    return load
+def _load_script(real: Any, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if map_location is None or machine.gpu_of(map_location) is None:
+        return real(f, map_location, *args, **kwargs)
+    loaded = real(f, "cpu", *args, **kwargs).to(map_location)
+    # Unlike `to`, loading also moves plain attributes.
+    for module in loaded.modules():
+        members = torch._C._jit_debug_module_iterators(module._c)  # type: ignore[attr-defined]
+        for name, value in members["named_attributes"]:
+            if isinstance(value, Tensor):
+                with unobserved():
+                    module._c.setattr(name, move(value, map_location))
+    return loaded

@@ -72,7 +72,7 @@ def mismatch_error(operator: str, operands: list[Tensor], conflict: ConflictErro
 
 
 def describe(tensor: Tensor) -> str:
-    """For example `h0, float32 [1, 4, 6] on cuda:0`."""
+    """Describe a tensor, as in `h0, float32 [1, 4, 6] on cuda:0`."""
     names = (
         f"{name}, "
         for frame in user_frames()
@@ -84,7 +84,7 @@ def describe(tensor: Tensor) -> str:
 
 
 def _as_passed(tensor: Tensor, operands: list[Tensor]) -> Tensor:
-    """The caller's own tensor, where the kernel got a view of it or an intermediate result."""
+    """Return the caller's own tensor, where the kernel got a view or an intermediate result."""
     related = [operand for operand in operands if placement_of(operand) is placement_of(tensor)]
     return related[0] if related and all(t is not tensor for t in related) else tensor
 
@@ -106,7 +106,7 @@ def _origin(placement: Placement) -> str:
 
 
 def _diagnose(stray: Tensor) -> tuple[_Holding | None, str | None]:
-    """The attribute that the stray tensor came from, and the rule that explains it."""
+    """Return the attribute that the stray tensor came from, and the rule that explains it."""
     placement = placement_of(stray)
     calls = active_calls()
     holdings = _holdings_of(stray, _modules_in_use())
@@ -168,7 +168,7 @@ def _search(
 
 
 def _members(value: Any) -> Iterator[tuple[str, Any, bool]]:
-    """What `value` holds: how each member is spelled, and whether DataParallel replicates it."""
+    """Yield what `value` holds: its spelling, the member, and whether it is replicated."""
     if isinstance(value, (list, tuple)):
         yield from ((f"[{index}]", item, False) for index, item in enumerate(value))
     elif isinstance(value, dict):

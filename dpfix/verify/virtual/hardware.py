@@ -27,7 +27,7 @@ class Hardware(NamedTuple):
 
 
 def probe(count: int) -> Hardware:
-    """Tries at most `count` GPUs."""
+    """Try at most `count` GPUs."""
     if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
         return Hardware(0)
     answer = _ask_a_fork(count) if hasattr(os, "fork") else _ask_a_new_python(count)
@@ -51,7 +51,7 @@ def _try_gpus(count: int) -> str:
 
 
 def _ask_a_fork(count: int) -> str:
-    """A fork saves the seconds that importing torch again would take."""
+    """Try the GPUs in a fork, which saves importing torch again."""
     reader, writer = os.pipe()
     child = os.fork()
     if child == 0:

@@ -22,11 +22,12 @@ from dpfix.verify.virtual.cuda.randomness import Streams
 from dpfix.verify.virtual.distributed import process_groups, sync_batch_norm
 from dpfix.verify.virtual.machine import machine
 from dpfix.verify.virtual.mode import VirtualGpuMode
+from dpfix.verify.virtual.patching import replaces
 from dpfix.verify.virtual.placement import placement_of
 
 
 def install(count: int, *, on_gpu: bool = False, allow_mixing: bool = False) -> None:
-    """Provides `count` virtual GPUs, backed by the CPU or by the first real GPU."""
+    """Provide `count` virtual GPUs, backed by the CPU or by the first real GPU."""
     if on_gpu:
         torch.cuda.init()  # type: ignore[no-untyped-call]
         machine.backing = torch.device("cuda", 0)
@@ -45,7 +46,7 @@ def install(count: int, *, on_gpu: bool = False, allow_mixing: bool = False) -> 
     backward.install(mode)
     threads.install(mode)
     torchscript.install(mode)
-    _note_attribute_origins()
+    replaces(torch.nn.Module, "__setattr__")(_set_attribute)
     mode.__enter__()  # type: ignore[no-untyped-call]
     self_check.run()
 
@@ -55,13 +56,8 @@ def install(count: int, *, on_gpu: bool = False, allow_mixing: bool = False) -> 
         os.register_at_fork(after_in_child=machine.note_fork)
 
 
-def _note_attribute_origins() -> None:
-    """`self.w = torch.from_numpy(a)` is otherwise first seen where forward uses it."""
-    real_setattr = torch.nn.Module.__setattr__
-
-    def set_attribute(module: torch.nn.Module, name: str, value: Any) -> None:
-        if isinstance(value, torch.Tensor):
-            placement_of(value)
-        real_setattr(module, name, value)
-
-    torch.nn.Module.__setattr__ = set_attribute  # type: ignore[assignment,method-assign]
+def _set_attribute(real: Any, module: torch.nn.Module, name: str, value: Any) -> None:
+    """Place a tensor as it becomes an attribute, so that a `from_numpy` one has the right line."""
+    if isinstance(value, torch.Tensor):
+        placement_of(value)
+    real(module, name, value)

@@ -73,7 +73,7 @@ def result_placement(func: Any, values: list[Any]) -> Placement | None:
 
 
 def leading_placement(placements: list[Placement]) -> Placement:
-    """Where the result of a legal mix lives: on the first GPU among its operands."""
+    """Return where the result of a legal mix lives: on the first GPU among its operands."""
     return next((p for p in placements if p.gpu is not None), placements[0])
 
 
@@ -82,7 +82,7 @@ def works_on_lists(func: Any) -> bool:
 
 
 def rows(args: Any) -> list[list[Any]]:
-    """The arguments of a call on lists of tensors, for each position in the lists."""
+    """Return the arguments of a call on lists of tensors, for each position in the lists."""
     return [
         [arg[row] if isinstance(arg, (list, tuple)) and len(arg) > row else arg for arg in args]
         for row in range(len(args[0]))
@@ -90,7 +90,7 @@ def rows(args: Any) -> list[list[Any]]:
 
 
 def first_conflict(values: Iterable[Any]) -> ConflictError | None:
-    """The rule for most kernels: all tensors are on one device."""
+    """Apply the rule of most kernels: all tensors are on one device."""
     operands = _placed(values)
     for tensor, placement in operands[1:]:
         if placement.gpu != operands[0][1].gpu:
@@ -107,7 +107,7 @@ def _on_cpu(value: Any) -> bool:
 
 
 def _pointwise_conflict(full_name: str, args: Any, kwargs: Any) -> ConflictError | None:
-    """A 0-dim CPU tensor may be read, but not written."""
+    """Check a pointwise kernel, which may read a 0-dim CPU tensor but not write it."""
     name = full_name.rstrip("_")
     if name in _POINTWISE_WITHOUT_CPU_SCALARS:
         return first_conflict([*args, *kwargs.values()])
@@ -119,7 +119,7 @@ def _pointwise_conflict(full_name: str, args: Any, kwargs: Any) -> ConflictError
 
 
 def _list_conflict(full_name: str, args: Any) -> ConflictError | None:
-    """Each position is judged alone, as the plain operator would judge it."""
+    """Check each position of the lists alone, as the plain operator would."""
     plain = full_name.removeprefix("_foreach_")
     if plain.startswith("copy"):
         return None
@@ -144,7 +144,7 @@ def _reading_conflict(source: Tensor, indices: Any) -> ConflictError | None:
 def _writing_conflict(
     target: Tensor, indices: Any, value: Tensor, accumulate: bool = False
 ) -> ConflictError | None:
-    """Writing moves the indices to the target, from anywhere, and a 0-dim value too."""
+    """Check a write by index, which moves the indices and a 0-dim value to the target."""
     if value.dim() == 0:
         return None
     masks = tensors_in(indices)
@@ -156,5 +156,5 @@ def _writing_conflict(
 
 
 def _filling_conflict(name: str, args: Any) -> ConflictError | None:
-    """The value is read as a number, but it sends masked_fill to a kernel that wants a GPU."""
+    """Check a fill. Its value is read as a number, but on a GPU it picks masked_fill's kernel."""
     return first_conflict(args if name == "masked_fill" and _on_cpu(args[0]) else args[:-1])

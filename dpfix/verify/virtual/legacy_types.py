@@ -15,7 +15,7 @@ _ELEMENTS = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Cha
 
 
 class _TensorType(type):
-    """The real types bypass torch function modes, and see only the backing device."""
+    """Stands in for a legacy type, which would bypass torch function modes."""
 
     real: Any
     is_cuda: bool
@@ -59,7 +59,7 @@ def install() -> None:
 
 
 def _new_tensor(cls: Any, *args: Any, **kwargs: Any) -> Any:
-    """`torch.Tensor(2, 3)` makes a tensor of the default type."""
+    """Make `torch.Tensor(2, 3)` follow the default type onto a GPU."""
     tensor = torch._C.TensorBase.__new__(cls, *args, **kwargs)
     is_alias = bool(args) and isinstance(args[0], Tensor)
     return tensor.cuda() if machine.gpu_by_default and not is_alias else tensor

@@ -38,7 +38,7 @@ class Machine:
         self.thread = _Thread()
 
     def gpu_of(self, device: Any) -> int | None:
-        """The GPU that a device argument names, or None if it names another kind of device."""
+        """Return the GPU that a device argument names, or None for another kind of device."""
         if not isinstance(device, Integral):
             device = torch.device(device)
             if device.type != "cuda":
@@ -55,10 +55,7 @@ class Machine:
         return int(device)
 
     def gpu_named(self, device: Any = None) -> int:
-        """The GPU that an argument of a `torch.cuda` function names.
-
-        As in torch, anything that is no device means the current one.
-        """
+        """Return the GPU that a `torch.cuda` argument names. A non-device means the current one."""
         gpu = self.gpu_of(device if isinstance(device, (Integral, str, torch.device)) else "cuda")
         if gpu is None:
             raise ValueError(f"Expected a cuda device, but got: {device}")
@@ -76,7 +73,7 @@ class Machine:
         self.in_bad_fork = self.started
 
     def switch_to(self, gpu: int) -> int:
-        """Makes `gpu` this thread's current device, and returns the previous one."""
+        """Make `gpu` this thread's current device, and return the previous one."""
         previous = self.thread.gpu
         if gpu >= 0:
             self.thread.gpu = self.gpu_named(gpu)

@@ -29,7 +29,7 @@ _CHECK_THEIR_OPERANDS = {"meshgrid", "block_diag"}
 
 
 def run_checked(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Calls `func` and places its results. Raises `ConflictError` where CUDA would fail."""
+    """Call `func` and place its results. Raise `ConflictError` where CUDA would fail."""
     name = getattr(func, "__name__", "")
     if name in _MOVE_THEIR_OPERANDS:
         result = func(*args, **kwargs)

@@ -75,7 +75,7 @@ class VirtualGpuMode(TorchFunctionMode):
         return placed(result, Placement(gpu))
 
     def operate(self, func: Any, args: Any, kwargs: Any, *, opaque: bool = False) -> Any:
-        """Runs an operator. An `opaque` one may reach tensors that are not among its arguments."""
+        """Run an operator. An `opaque` one may reach tensors that are not among its arguments."""
         operands = tensors_in((*args, *kwargs.values()))
         if not operands:
             return func(*args, **kwargs)
@@ -107,7 +107,7 @@ class VirtualGpuMode(TorchFunctionMode):
 
 
 def _follows_an_operand(func: Any, args: Any, kwargs: Any) -> bool:
-    """Other factories read a tensor argument as a size or a number."""
+    """Return whether a factory's result goes where its operand is. Most read one as a size."""
     if kwargs.get("out") is not None:
         return True
     return func in _FOLLOW_THEIR_DATA and any(

@@ -53,7 +53,7 @@ def is_user_file(name: str) -> bool:
 
 
 def user_frames() -> Iterator[FrameType]:
-    """This thread's frames outside torch, dpfix and the standard library, innermost first."""
+    """Yield this thread's frames outside torch, dpfix and the standard library, inmost first."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if is_user_file(frame.f_code.co_filename):
@@ -62,7 +62,7 @@ def user_frames() -> Iterator[FrameType]:
 
 
 def _holder(tensor: Tensor) -> Any:
-    """The object that carries the tensor's placement."""
+    """Return the object that carries the tensor's placement."""
     with unobserved():
         try:
             return tensor.untyped_storage()
@@ -75,7 +75,7 @@ def _holder(tensor: Tensor) -> Any:
 
 
 def known_placement(tensor: Tensor) -> Placement | None:
-    """None for what torch made unobserved: gradients, and temporaries inside an operator."""
+    """Return the placement, or None for gradients and temporaries that torch made unobserved."""
     return getattr(_holder(tensor), "placement", None)
 
 
@@ -96,7 +96,7 @@ def gpu_of(tensor: Tensor) -> int | None:
 
 
 def place(value: Any, placement: Placement) -> None:
-    """Gives `placement` to each tensor in `value` that has none yet."""
+    """Give `placement` to each tensor in `value` that has none yet."""
     for tensor in tensors_in((value,)):
         holder = _holder(tensor)
         if not hasattr(holder, "placement"):
@@ -104,7 +104,7 @@ def place(value: Any, placement: Placement) -> None:
 
 
 def placed(tensor: Tensor, placement: Placement) -> Tensor:
-    """The tensor on that device: itself, or a copy if its storage is on another one."""
+    """Return the tensor on that device: itself, or a copy if its storage is on another one."""
     known = known_placement(tensor)
     if known is not None and known.gpu != placement.gpu:
         with unobserved():
@@ -114,7 +114,7 @@ def placed(tensor: Tensor, placement: Placement) -> Tensor:
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
-    """The tensors among `values`, also inside lists and tuples."""
+    """Return the tensors among `values`, also inside lists and tuples."""
     found = []
     for value in values:
         if isinstance(value, Tensor):

@@ -20,7 +20,7 @@ class _Scale(nn.Module):
 
 
 def run() -> None:
-    """Draws no random number, and leaves nothing behind."""
+    """Run the check. It draws no random number, and leaves nothing behind."""
     _expect(torch.cuda.device_count() == machine.count, "torch does not count them")
     gpus = list(range(min(machine.count, 2)))
     model = _Scale().cuda()

@@ -66,7 +66,7 @@ def _new_device(real: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _spell_out(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    """Rewrites `.to(0)` and `.to(other)`, which torch would resolve to real devices."""
+    """Rewrite `.to(0)` and `.to(other)`, which torch would resolve to real devices."""
     if "device" in kwargs:
         args = (kwargs.pop("device"), *args)
     for name in ("tensor", "other"):
@@ -101,7 +101,7 @@ def _to(real: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def move(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """`Tensor.to` for virtual devices. Call it with the mode off."""
+    """Do `Tensor.to` for virtual devices. Call it with the mode off."""
     result: Tensor = _to(Tensor.to, tensor, *args, **kwargs)
     return result
 
@@ -160,13 +160,13 @@ def _new_tensor(real: Any, tensor: Tensor, *args: Any, device: Any = None, **kwa
 
 
 def require_type(expected: str, found: str) -> None:
-    """Given a tensor, the legacy constructors make an alias. They convert and move nothing."""
+    """Refuse a tensor of the other device type, which a legacy constructor cannot alias."""
     if (".cuda." in expected) != (".cuda." in found) and not machine.allow_mixing:
         raise TypeError(f"expected {expected} (got {found})")
 
 
 def require_device_type(is_cuda: bool, device: Any) -> None:
-    """A legacy constructor's `device` can only choose among the devices of its own type."""
+    """Refuse a `device` that is not of the legacy constructor's own type."""
     if device is not None and (machine.gpu_of(device) is not None) != is_cuda:
         if not machine.allow_mixing:
             expected = "cuda" if is_cuda else "cpu"
@@ -229,7 +229,7 @@ def _require_cpu(name: str, tensor: Tensor) -> None:
 
 @_handles(_Tensor.data.__set__)
 def _set_data(real: Any, tensor: Tensor, data: Any) -> None:
-    """A weight that changes its device loses its gradient accumulator, and the hooks on that."""
+    """Set `.data`. A weight that changes device loses its gradient accumulator and its hooks."""
     if isinstance(data, Tensor) and tensor.requires_grad and tensor.layout == torch.strided:
         old, new = known_placement(tensor), known_placement(data)
         if old and new and old.gpu != new.gpu:

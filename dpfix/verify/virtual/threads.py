@@ -10,14 +10,14 @@ from typing import Any
 
 from dpfix.verify.virtual.calls import active_calls, inside
 from dpfix.verify.virtual.mode import VirtualGpuMode
+from dpfix.verify.virtual.patching import replaces
 
 _PATIENCE_SECONDS = 0.1
 
 
 def install(mode: VirtualGpuMode) -> None:
-    real_start = threading.Thread.start
-
-    def start(thread: Any) -> None:
+    @replaces(threading.Thread, "start")
+    def start(real_start: Any, thread: Any) -> None:
         real_run = thread.run
 
         def run() -> None:
@@ -28,7 +28,6 @@ def install(mode: VirtualGpuMode) -> None:
         thread.run = run
         real_start(thread)
 
-    threading.Thread.start = start  # type: ignore[assignment,method-assign]
     parallel_apply: Any = sys.modules["torch.nn.parallel.parallel_apply"]
     parallel_apply.threading = SimpleNamespace(Thread=_Replica, Lock=threading.Lock)
 

@@ -1,15 +1,17 @@
-"""The folder through which the ranks tell the process that started them how they are."""
+"""The folder in which ranks post their status, logs and reports for their parent process."""
 
 from __future__ import annotations
 
 import os
 import pickle
+import signal
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from dpfix.verify.protocol import REPORT_FILE, Report, rank_folder
 from dpfix.verify.rank_logs import RankLog
 
 PULSE_SECONDS = 0.25
@@ -38,18 +40,18 @@ class Board:
             os.replace(self.folder / f"new-{name}", self.folder / name)
 
     def pulses(self) -> list[Pulse]:
-        """Empty until every rank has one."""
+        """Return each rank's status, or nothing until every rank has posted one."""
         first = self._read("Pulse", 1)
         return self._read("Pulse", first[0].ranks) if first else []
 
     def logs(self) -> list[RankLog]:
-        """Each rank's latest. One that has not ended is given a moment to post it."""
+        """Return each rank's latest log. A rank that has not ended gets a moment to post it."""
         if not all(pulse.ended for pulse in self.pulses()):
             time.sleep(2 * PULSE_SECONDS)
         return self._read("RankLog", len(self.pulses()))
 
     def hang(self) -> str:
-        """Says where each rank is, if none can go on."""
+        """Say where each rank is if none can go on, or else return ""."""
         pulses = self.pulses()
         if not any(p.stuck for p in pulses) or not all(p.stuck or p.ended for p in pulses):
             return ""
@@ -64,3 +66,44 @@ class Board:
             return [pickle.loads((self.folder / f"{kind}-{r}").read_bytes()) for r in range(ranks)]
         except FileNotFoundError:
             return []
+
+
+def gather_reports(
+    board: Board, ranks: int | None = None, statuses: dict[int, int] | None = None
+) -> Report | None:
+    """Return the first failure, or rank 0's report with all ranks' in it. None while they run.
+
+    `statuses` are the exit statuses of the processes that have exited.
+    """
+    hang, pulses = board.hang(), board.pulses()
+    files = [rank_folder(board.folder, rank) / REPORT_FILE for rank in range(ranks or len(pulses))]
+    reports = {rank: Report.load(file) for rank, file in enumerate(files) if file.exists()}
+    imported = sorted({path for report in reports.values() for path in report.imported})
+    stuck = {rank for rank, pulse in enumerate(board.pulses()) if pulse.stuck}
+
+    def failure(report: Report) -> Report:
+        return replace(report, imported=imported, logs=board.logs())
+
+    for rank, report in reports.items():
+        if report.status != "passed" and rank not in stuck:
+            return failure(
+                replace(report, error=report.error + f" (rank {rank})" * (len(files) > 1))
+            )
+    for rank, status in (statuses or {}).items():
+        if rank not in reports:
+            aborted = status == -signal.SIGABRT  # gloo does so when collectives do not match.
+            error = f"rank {rank} ended early, with {describe_death(status)}"
+            return failure(Report("failed" if aborted else "untested", error))
+    ended = {rank for rank, pulse in enumerate(pulses) if pulse.ended}
+    if hang and ended <= reports.keys():  # Not sooner, as a rank that has ended may have failed.
+        return failure(Report("failed", hang))
+    everyone = list(reports.values())
+    if not files or len(reports) < len(files) or any(r.status != "passed" for r in everyone):
+        return None
+    warnings = list(dict.fromkeys(text for report in everyone for text in report.warnings))
+    logs = [report.logs[0] for report in everyone]
+    return replace(reports[0], imported=imported, warnings=warnings, ranks=everyone, logs=logs)
+
+
+def describe_death(status: int) -> str:
+    return f"signal {-status}" if status < 0 else f"exit status {status}"

@@ -16,7 +16,7 @@ _MOST_ROWS, _BLOCK = 4096, 1024
 
 
 def is_replicated(tensor: Tensor) -> bool:
-    """False for a shard, as FSDP makes them, and for a weight with no values yet."""
+    """Return False for a shard, as FSDP makes them, and for a weight with no values yet."""
     is_shard = hasattr(tensor, "placements") or any(
         getattr(tensor, mark, False) for mark in ("_is_flat_param", "_fsdp_flattened")
     )
@@ -49,7 +49,7 @@ def fed(step: int, model: str, inputs: Any) -> Fed:
 
 
 def _row_sums(tensor: Tensor) -> tuple[float, ...]:
-    """Weighted, because one-hot rows all have the same plain sum."""
+    """Return a weighted sum of each row. One-hot rows would all have the same plain sum."""
     if tensor.layout != torch.strided or tensor.is_nested or not tensor.numel():
         return ()
     rows = tensor.detach()[:_MOST_ROWS]

@@ -17,7 +17,7 @@ from dpfix.verify.virtual.placement import is_user_file
 
 _LOADERS = os.path.dirname(torch.utils.data.__file__) + os.sep
 _LEAST_LIKENESS = 0.5
-"""Of a line to its twin in another function. A draw that is new must not take another's seeds."""
+"""For a match in another function. A new draw must not take another's seeds."""
 
 
 class DrawSites:
@@ -26,7 +26,7 @@ class DrawSites:
         self._twins: dict[DrawSite, DrawSite | None] = {}
 
     def current(self, kind: str) -> DrawSite:
-        """A helper that the original lacks has no twin, and the line that calls it stands in."""
+        """Return the original's line for this draw. A new helper's caller stands in for it."""
         sites = _sites(kind)
         innermost = next(sites)
         if not self._originals or in_a_loader(innermost):
@@ -56,7 +56,7 @@ def in_a_loader(site: DrawSite) -> bool:
 
 
 def _sites(kind: str) -> Iterator[DrawSite]:
-    """From the innermost frame outwards. The outermost always counts, so that there is one."""
+    """Yield the user's lines from the innermost outwards, and always the outermost frame."""
     frame: FrameType | None = sys._getframe()
     while frame:
         file, function = frame.f_code.co_filename, frame.f_code.co_name
@@ -67,6 +67,6 @@ def _sites(kind: str) -> Iterator[DrawSite]:
 
 
 def _likeness(one: str, other: str) -> float:
-    """The share of their words and signs that two lines have in common."""
+    """Return the share of their words and signs that two lines have in common."""
     ours, theirs = (Counter(re.findall(r"\w+|\S", line)) for line in (one, other))
     return 2 * sum((ours & theirs).values()) / (sum((ours + theirs).values()) or 1)

@@ -7,8 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from dpfix.verify.child.failures import own_location
-from dpfix.verify.child.ranks.call_places import own_call
+from dpfix.verify.child.locations import own_call, own_location
 from dpfix.verify.child.writes import Write, on_write
 from dpfix.verify.isolation.tree import resolved_name
 from dpfix.verify.rank_logs import RankLog
@@ -41,7 +40,7 @@ def meeting_file() -> str:
 
 
 def _is_a_cache(file: str) -> bool:
-    """Python's, or one that an installed library keeps for itself, as matplotlib does of fonts."""
+    """Return whether a file is in Python's cache or a library's, such as matplotlib's fonts."""
     if "__pycache__" in file:
         return True
     folders = [*map(os.path.expanduser, _CACHES), *map(os.environ.get, _CACHE_VARIABLES)]

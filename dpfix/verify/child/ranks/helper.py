@@ -25,7 +25,7 @@ helper = SimpleNamespace(is_rehearsing=False, own_rows=[])
 
 
 def allow_restart(job: Job, folder: Path) -> None:
-    """The helper restarts Python to fix the hash seed. That must not lose the GPUs or the patch."""
+    """Keep the GPUs and the patch when the helper restarts Python to fix the hash seed."""
     seed, real_exec = os.environ.get("PYTHONHASHSEED", ""), os.execve
     if seed.isdigit() and not job.hash_seed:
         os.environ["PYTHONHASHSEED"] = f"+{seed}"  # The same to Python, and not the user's choice.
@@ -46,7 +46,7 @@ def allow_restart(job: Job, folder: Path) -> None:
 def follow_helper(
     log: RankLog, say: Callable[[str], None] | None, *, has_own_files: bool = False
 ) -> None:
-    """Call it as the process group starts. With `say`, the helper's messages go there."""
+    """Hook into the helper if it is starting the process group. `say` gets its messages."""
     frame: FrameType | None = sys._getframe()
     while frame and "HELPER_FORMAT" not in frame.f_globals:
         frame = frame.f_back
@@ -75,7 +75,7 @@ def follow_helper(
 
 
 def _repeat_known_writes(names: dict[str, Any]) -> None:
-    """Gives a rank that has files of its own the folders and checkpoints that rank 0 makes."""
+    """Give a rank with files of its own the folders and checkpoints that rank 0 makes."""
     on_main = names["on_main"]
 
     def on_each_rank(function: Any) -> Any:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import threading
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from dpfix.verify.child.recording.layers import Layers
-from dpfix.verify.child.wrapped_calls import Perform
+from dpfix.verify.child.wrapped_calls import ModelNames, Perform
 
 OnCall = Callable[[str, nn.Module, Any, Perform], Any]
 """Gets the model's name, the model, its arguments, and a way to run it."""
@@ -24,17 +23,16 @@ class ModelCalls:
     """A model is the outermost module of a call that has weights and is no wrapper."""
 
     def __init__(self, on_call: OnCall, classes: Collection[str] | None = None) -> None:
-        """Given `classes`, a module of any other, such as an adapter, counts as a wrapper."""
+        """Given `classes`, treat a module of any other class, such as an adapter, as a wrapper."""
         Layers(self._on_module_call)
         self._on_call, self._classes = on_call, classes
         self._home = (os.getpid(), threading.get_ident())
-        self._models: dict[int, tuple[str, nn.Module]] = {}
-        self._instances: Counter[str] = Counter()
+        self._name_of = ModelNames()
         self._is_paused = False
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """For a call's inside, and for a backward pass, as checkpointing calls layers again."""
+        """Ignore calls inside a model, or in a backward pass that repeats checkpointed ones."""
         outer, self._is_paused = self._is_paused, True
         try:
             yield
@@ -52,12 +50,3 @@ class ModelCalls:
         if self._classes is not None and type(module).__name__ not in self._classes:
             return False
         return not isinstance(module, _WRAPPERS) and next(module.parameters(), None) is not None
-
-    def _name_of(self, module: nn.Module) -> str:
-        """The model's class, numbered from its second instance on."""
-        if id(module) not in self._models:
-            name = type(module).__name__
-            self._instances[name] += 1
-            number = self._instances[name]
-            self._models[id(module)] = (f"{name}#{number}" if number > 1 else name, module)
-        return self._models[id(module)][0]

@@ -11,8 +11,8 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import DistributedSampler, IterableDataset, Subset
 
-from dpfix.verify.child.failures import own_location
 from dpfix.verify.child.loaders import watch_loaders
+from dpfix.verify.child.locations import own_location
 from dpfix.verify.rank_logs import LoaderPass, RankLog
 from dpfix.verify.virtual.placement import unobserved
 
@@ -89,7 +89,7 @@ def _numbers_names(table: dict[Any, Any]) -> bool:
 
 
 def _plain(value: Any) -> Any:
-    """The start of it, with no address or device that would differ between ranks."""
+    """Return the first items of a value, with no address or device that differs between ranks."""
     if isinstance(value, Tensor) or _is_array(value):
         items = value if value.ndim > 1 else [value]
         return [

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import inspect
 import random
 import sys
 import zlib
-from functools import wraps
 from typing import Any
 
 import torch
@@ -19,6 +17,7 @@ from dpfix.verify.child.recording.python_draws import stream_restorer
 from dpfix.verify.child.recording.state import summary
 from dpfix.verify.child.recording.torch_draws import stream_lock
 from dpfix.verify.records import AUGMENTATION, DrawLog
+from dpfix.verify.virtual.patching import before_init, replaces
 
 _NO_WORKERS = {
     "num_workers": 0,
@@ -33,15 +32,13 @@ _worker_seeders: list[Any] = []
 
 
 def steady_samples(draws: SharedDraws, log: DrawLog) -> None:
-    real_init = _MapDatasetFetcher.__init__
-
-    def initialise(fetcher: Any, dataset: Any, *args: Any, **kwargs: Any) -> None:
+    @replaces(_MapDatasetFetcher, "__init__")
+    def initialise(real: Any, fetcher: Any, dataset: Any, *args: Any, **kwargs: Any) -> None:
         loads_batches = hasattr(dataset, "__getitems__") and type(dataset) is not Subset
         steady = dataset if loads_batches else _SteadyDataset(dataset, draws, log)
-        real_init(fetcher, steady, *args, **kwargs)
+        real(fetcher, steady, *args, **kwargs)
 
-    _MapDatasetFetcher.__init__ = initialise  # type: ignore[assignment,method-assign]
-    _load_in_this_process()
+    before_init(DataLoader, _load_in_this_process)
 
 
 class _SteadyDataset:
@@ -78,7 +75,7 @@ class _SteadyDataset:
         return self._dataset[index]
 
     def _probe(self, index: Any) -> list[Any]:
-        """Returns the streams of this process that the dataset's augmentation follows from."""
+        """Return the random streams of this process that the dataset's augmentation depends on."""
 
         def load(reseeded: Any = None) -> list[Any]:
             return [summary(leaf) for leaf in tree_flatten(self._load(index, reseeded))[0]]
@@ -98,18 +95,9 @@ def _streams() -> list[Any]:
     return list(filter(None, [torch.default_generator, random, sys.modules.get("numpy.random")]))
 
 
-def _load_in_this_process() -> None:
-    """What a worker draws as it collates cannot be counted. Some datasets need their workers."""
-    real_init = DataLoader.__init__
-    signature = inspect.signature(real_init)
-
-    @wraps(real_init)
-    def initialise(*args: Any, **kwargs: Any) -> None:
-        bound = signature.bind(*args, **kwargs)
-        if bound.arguments.get("worker_init_fn") is None:
-            if bound.arguments.get("num_workers") and not _worker_seeders:
-                _worker_seeders.append(bound.arguments.get("generator") or torch.default_generator)
-            bound.arguments.update(_NO_WORKERS)
-        real_init(*bound.args, **bound.kwargs)
-
-    DataLoader.__init__ = initialise  # type: ignore[method-assign]
+def _load_in_this_process(options: dict[str, Any]) -> None:
+    """Turn off a loader's workers, whose draws cannot be counted, unless they have a set-up."""
+    if options.get("worker_init_fn") is None:
+        if options.get("num_workers") and not _worker_seeders:
+            _worker_seeders.append(options.get("generator") or torch.default_generator)
+        options.update(_NO_WORKERS)

@@ -15,18 +15,17 @@ import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import wraps
-from typing import Any
 
 import torch
 
-from dpfix.verify.child.failures import current_location, own_location
+from dpfix.verify.child.locations import current_location, own_location
 from dpfix.verify.child.ranks.draw_sites import DrawSites, in_a_loader
 from dpfix.verify.child.ranks.helper import helper
 from dpfix.verify.child.recording.draws import MOST_DRAWS, Draw, Draws
 from dpfix.verify.child.recording.python_draws import stream_digest
 from dpfix.verify.protocol import Recipe
 from dpfix.verify.records import DrawSite, Recording
+from dpfix.verify.virtual.patching import after_init
 from dpfix.verify.virtual.placement import unobserved
 
 
@@ -41,14 +40,7 @@ class SharedDraws(Draws):
         self._sites = DrawSites(self._whole)
         self._in_step: Counter[tuple[int, DrawSite]] = Counter()
         self._noted: dict[str, int] = {}
-        real_init = torch.optim.Optimizer.__init__
-
-        @wraps(real_init)
-        def initialise(*args: Any, **kwargs: Any) -> None:
-            real_init(*args, **kwargs)
-            self.begin()
-
-        torch.optim.Optimizer.__init__ = initialise  # type: ignore[method-assign]
+        after_init(torch.optim.Optimizer, lambda optimizer: self.begin())
 
     def begin(self) -> None:
         self._has_begun = True
@@ -98,7 +90,7 @@ class SharedDraws(Draws):
         return Draw(seed, wholes[number], kept=kept)
 
     def note_own_noise(self, draw: str, streams: Iterable[object]) -> None:
-        """Steady draws advance no stream, so two ranks' states are equal if their seeds are."""
+        """Note the streams' states. No draw advances them, so equal states mean equal seeds."""
         if self._noted.get(draw) != len(self._recording.steps):
             self._noted[draw] = len(self._recording.steps)
             with unobserved():
@@ -118,7 +110,10 @@ class SharedDraws(Draws):
         return number if self._in_step[key] > MOST_DRAWS else 0
 
     def _kept(self, whole: tuple[int, ...], own: tuple[int, ...]) -> dict[int, list[int]] | None:
-        """The first dim that fits is the batch's. Any other is shorter by its padding."""
+        """Return this rank's indexes into the whole draw, for each dim that is shorter.
+
+        The first dim that fits is the batch's. Any other is shorter by its padding.
+        """
         kept: dict[int, list[int]] = {}
         has_rows = False
         for dim, (total, size) in enumerate(zip(whole, own)):
@@ -131,7 +126,7 @@ class SharedDraws(Draws):
         return kept if has_rows or not kept else None
 
     def _rows(self, total: int, size: int) -> list[int] | None:
-        """A sample may have several rows, as when its tokens are flattened into the batch."""
+        """Return this rank's rows. A sample may have several, as when its tokens are flattened."""
         for width in (width for width in range(1, size + 1) if not total % width):
             count, rank, ranks = total // width, self._rank, self._ranks
             if self._steadying.interleaved:

@@ -14,8 +14,7 @@ from typing import NoReturn
 
 import torch
 
-from dpfix.verify.child.ranks.board import Board
-from dpfix.verify.child.ranks.gathering import describe_death, gather_reports
+from dpfix.verify.child.ranks.board import Board, describe_death, gather_reports
 from dpfix.verify.child.ranks.helper import BOOT
 from dpfix.verify.child.seeds import hash_seed
 from dpfix.verify.protocol import JOB_FILE, REPORT_FILE, Job, Rank, rank_folder
@@ -27,7 +26,7 @@ _SECONDS_TO_END = 5
 
 
 def start_ranks(job: Job, folder: Path) -> Path:
-    """Returns only in a forked rank, with its folder. This process stays to watch over them."""
+    """Start the ranks and supervise them. Only a forked rank returns, with its folder."""
     shared = _environment(job.gpus)
     ranks = _Ranks(folder, job.gpus)
     for number, own in enumerate(ranks.folders):
@@ -58,11 +57,11 @@ class _Ranks:
         self.board = Board(str(folder))
         self.folders = [rank_folder(folder, number) for number in range(count)]
         self.statuses: dict[int, int] = {}
-        """Of those that have exited, in that order."""
+        """The exit statuses of the ranks that have exited, in that order."""
         self._processes: list[int | subprocess.Popen[bytes]] = []
 
     def start(self, folder: Path, environment: dict[str, str]) -> bool:
-        """True in the new rank. A fork saves the import of torch, but keeps this hash seed."""
+        """Start a rank, and return True in it if it is a fork, which needs the same hash seed."""
         has_own_seed = environment["PYTHONHASHSEED"] != os.environ.get("PYTHONHASHSEED", "random")
         if has_own_seed or sys.platform != "linux":
             command = [sys.executable, str(BOOT), str(folder)]
@@ -110,7 +109,7 @@ class _Ranks:
 
 
 def _start_afresh() -> None:
-    """torchrun's ranks have one thread each, and random streams of their own."""
+    """Give a forked rank one thread and random streams of its own, as torchrun's have."""
     torch.default_generator.seed()
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(1)
@@ -119,7 +118,7 @@ def _start_afresh() -> None:
 
 
 def _attend(ranks: _Ranks) -> NoReturn:
-    """For `dpfix run`."""
+    """Supervise the ranks of `dpfix run`, and exit with their status."""
     # The terminal sends Ctrl-C to the ranks as well, and the script decides what it means.
     signal.signal(signal.SIGINT, lambda number, frame: None)
     for name in ("SIGTERM", "SIGHUP"):
@@ -145,7 +144,7 @@ def _attend(ranks: _Ranks) -> NoReturn:
 
 
 def _collect(ranks: _Ranks) -> NoReturn:
-    """For `dpfix verify`. A rank that has reported stays, so that its sockets stay open."""
+    """Save the ranks' joint report for `verify`. They stay until then, to keep sockets open."""
     while not (ranks.board.folder / REPORT_FILE).exists():
         time.sleep(_POLL_SECONDS)
         ranks.poll()

@@ -16,7 +16,7 @@ from types import FrameType
 
 import torch
 
-from dpfix.verify.child.failures import shortened
+from dpfix.verify.child.locations import shortened
 from dpfix.verify.child.ranks.board import PULSE_SECONDS, Board, Pulse
 from dpfix.verify.rank_logs import RankLog
 from dpfix.verify.virtual.placement import is_user_file
@@ -39,7 +39,7 @@ Stack = Sequence[tuple[FrameType, int]]
 
 
 class Heart:
-    """Posts the pulse of the thread that makes it, and its log, as it may be killed at any time."""
+    """Keeps posting the status and the log of a rank, which may be killed at any time."""
 
     def __init__(self, board: Board, rank: int, ranks: int, log: RankLog) -> None:
         self._board, self._rank, self._log = board, rank, log
@@ -51,7 +51,7 @@ class Heart:
         _thread.start_new_thread(self._beat, (threading.get_ident(), time.sleep))
 
     def end(self, error: BaseException | None = None) -> None:
-        """gloo raises an error when a rank that it waits for is gone. NCCL goes on waiting."""
+        """Post the last status. gloo's error for a lost peer counts as a wait, as on NCCL."""
         waits = ""
         if isinstance(error, RuntimeError) and any(sign in str(error) for sign in _PEER_IS_GONE):
             waits = _waiting_place([*traceback.walk_tb(error.__traceback__)][::-1])
@@ -97,7 +97,7 @@ class Heart:
 
 
 def _waiting_place(stack: Stack) -> str:
-    """Empty unless the innermost of the user's lines has called something that needs all ranks."""
+    """Say where the stack waits, if the user's innermost line called a collective."""
     call = ""
     for frame, line in stack:
         file = frame.f_code.co_filename
@@ -117,7 +117,7 @@ def _waiting_place(stack: Stack) -> str:
 
 
 def _lines(stack: Stack) -> str:
-    """The innermost is often in a helper, which says little without its caller."""
+    """Name the innermost lines of two files, as a line in a helper says little by itself."""
     lines: dict[str, int] = {}
     for frame, line in stack:
         if is_user_file(frame.f_code.co_filename) and frame.f_code.co_filename != "<string>":

@@ -11,10 +11,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from dpfix.verify.child.failures import own_location
+from dpfix.verify.child.locations import own_call, own_location
 from dpfix.verify.child.ranks import digests
 from dpfix.verify.child.ranks.board import Board
-from dpfix.verify.child.ranks.call_places import own_call
 from dpfix.verify.child.ranks.file_writes import log_writes, meeting_file
 from dpfix.verify.child.ranks.helper import helper
 from dpfix.verify.child.ranks.model_calls import ModelCalls
@@ -148,6 +147,6 @@ class Watcher(Observer):
 
 
 def _gpu_name(gpu: int) -> str:
-    """A rank may have chosen its GPU by hiding the others."""
+    """Return the machine's name for a GPU, which a rank may have chosen by hiding the others."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     return f"cuda:{visible[gpu] if gpu < len(visible) and visible[gpu] else gpu}"

@@ -10,7 +10,6 @@ import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import wraps
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -44,7 +43,7 @@ def prepare_spawned_workers(
     arguments: tuple[object, ...],
     hash_seed: Callable[[int], str | None] = lambda worker: None,
 ) -> None:
-    """Each calls `function` first of all, with its own number and then `arguments`."""
+    """Make each spawned worker first call `function`, with its number and then `arguments`."""
     real_preparation, numbers = multiprocessing.spawn.get_preparation_data, count()
 
     class JoinsWhenUnpickled:
@@ -70,22 +69,18 @@ def on_joining_a_group(
     before: Callable[[], None] = lambda: None,
     after: Callable[[int, int], None] = lambda rank, ranks: None,
 ) -> None:
-    def watched(real: Any) -> Any:
-        @wraps(real)
-        def init_process_group(*args: Any, **kwargs: Any) -> Any:
-            before()
-            result = real(*args, **kwargs)
-            after(dist.get_rank(), dist.get_world_size())
-            return result
-
-        return init_process_group
+    def init_process_group(real: Any, /, *args: Any, **kwargs: Any) -> Any:
+        before()
+        result = real(*args, **kwargs)
+        after(dist.get_rank(), dist.get_world_size())
+        return result
 
     if dist.is_available():
-        replace_in_distributed("init_process_group", watched)
+        replace_in_distributed("init_process_group", init_process_group)
 
 
 def share_gpus_with_workers(kind: GpuKind, gpus: int, board: str) -> None:
-    """With a `board`, a worker that joins a process group is watched as a rank."""
+    """Give spawned workers these GPUs. With a `board`, watch those that become ranks."""
     prepare_spawned_workers(join, (kind, gpus, board))
 
 
@@ -100,7 +95,7 @@ def join(worker: int, kind: GpuKind, gpus: int, board: str) -> None:
 
 
 def watch_as_rank(board: Board, observers: list[Observer]) -> None:
-    """Adds a `Watcher` to the observers, once this process has joined a process group."""
+    """Add a `Watcher` to the observers once this process has joined a process group."""
 
     def watch(rank: int, ranks: int) -> None:
         if not any(isinstance(observer, Watcher) for observer in observers):

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import wraps
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
-from dpfix.verify.child.failures import own_location
+from dpfix.verify.child.locations import own_location
+from dpfix.verify.virtual.patching import after_init, replaces
 
 
 @dataclass
@@ -25,23 +25,18 @@ class Wrappers:
     def __init__(self) -> None:
         # Weak, because a wrapper keeps its hooks on the weights for as long as it lives.
         self._wraps: WeakKeyDictionary[Any, _Wrap] = WeakKeyDictionary()
-        cls: Any = nn.parallel.DistributedDataParallel
-        real_init, real_forward = cls.__init__, cls.forward
+        after_init(nn.parallel.DistributedDataParallel, self._on_wrap)
+        replaces(nn.parallel.DistributedDataParallel, "forward")(self._forward)
 
-        @wraps(real_init)
-        def initialise(wrapper: Any, /, *args: Any, **kwargs: Any) -> None:
-            real_init(wrapper, *args, **kwargs)
-            weights = {id(weight): weight.requires_grad for weight in wrapper.parameters()}
-            self._wraps[wrapper] = _Wrap(own_location(), weights)
+    def _on_wrap(self, wrapper: nn.Module) -> None:
+        weights = {id(weight): weight.requires_grad for weight in wrapper.parameters()}
+        self._wraps[wrapper] = _Wrap(own_location(), weights)
 
-        @wraps(real_forward)
-        def forward(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if wrap := self._wraps.get(wrapper):
-                wrap.calls += 1
-                wrap.last_call_exchanges = wrapper.require_backward_grad_sync
-            return real_forward(wrapper, *args, **kwargs)
-
-        cls.__init__, cls.forward = initialise, forward
+    def _forward(self, real: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if wrap := self._wraps.get(wrapper):
+            wrap.calls += 1
+            wrap.last_call_exchanges = wrapper.require_backward_grad_sync
+        return real(wrapper, *args, **kwargs)
 
     def why_unexchanged(self, weight: Tensor) -> str:
         wraps = list(self._wraps.values())
@@ -56,7 +51,7 @@ class Wrappers:
         return "" if any(wrap.calls for wrap in own) else f"training never calls {wrapper}"
 
     def late_no_sync(self) -> str:
-        """A warning, if this backward pass is under `no_sync()` and its forward was not."""
+        """Return a warning if this backward pass is under `no_sync()` and its forward was not."""
         for wrapper, wrap in self._wraps.items():
             if wrap.last_call_exchanges and not wrapper.require_backward_grad_sync:
                 if wrapper.require_forward_param_sync:

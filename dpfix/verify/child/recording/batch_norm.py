@@ -19,11 +19,11 @@ from dpfix.verify.child.recording.layers import Visit
 from dpfix.verify.child.recording.store import Store
 from dpfix.verify.protocol import Recipe
 from dpfix.verify.virtual.machine import Perform
+from dpfix.verify.virtual.patching import bind
 from dpfix.verify.virtual.placement import placed, placement_of
 
 BATCH_NORM = F.batch_norm
 INSTANCE_NORM = F.instance_norm
-_SIGNATURES = {norm: inspect.signature(norm) for norm in (BATCH_NORM, INSTANCE_NORM)}
 
 
 class FrozenStatistics:
@@ -77,7 +77,7 @@ class FrozenStatistics:
         return run(BATCH_NORM, bound.args, bound.kwargs)
 
     def track(self, visit: Visit, in_call: bool, args: Any, kwargs: Any, run: Perform) -> Any:
-        """Runs an instance norm, and leaves it with the reference's running statistics."""
+        """Run an instance norm, and leave it with the reference's running statistics."""
         bound = _bound(INSTANCE_NORM, args, kwargs)
         arguments = bound.arguments
         running = [arguments["running_mean"], arguments["running_var"]]
@@ -99,7 +99,7 @@ class FrozenStatistics:
 
 
 def _bound(norm: Any, args: Any, kwargs: Any) -> inspect.BoundArguments:
-    bound = _SIGNATURES[norm].bind(*args, **kwargs)
+    bound = bind(norm, args, kwargs)
     bound.apply_defaults()
     return bound
 

@@ -15,12 +15,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from dpfix.verify.child.failures import current_location
+from dpfix.verify.child.locations import current_location
 from dpfix.verify.protocol import Steadying
 from dpfix.verify.records import DrawSummary
 
 MOST_DRAWS = 10_000
-"""Of one kind in one call. More is a loop that waits for a value which steady draws never give."""
+"""The limit for one kind in one call. More is a loop that waits for a different value."""
 _MOST_VARIED_ROWS = 4096
 
 
@@ -73,7 +73,7 @@ class Draws:
             self._thread.scope = outer
 
     def next(self, function: str, shape: Sequence[int] = (), *, rigid: bool = False) -> Draw:
-        """A `rigid` draw, such as a permutation, has no rows that could be made alike."""
+        """Plan a draw. A `rigid` one, such as a permutation, has no rows to make alike."""
         scope = self.scope
         assert scope is not None
         kind = f"{function}/{len(shape)}"
@@ -100,7 +100,7 @@ class Draws:
 
 
 def _row_seeds(seed: int, size: int, scope: Scope) -> tuple[int, ...]:
-    """A sample may have several rows, as when its tokens are flattened into the batch."""
+    """Return a seed for each row. A sample may have several, as when its tokens are flattened."""
     if not scope.rows or size % scope.rows or size > _MOST_VARIED_ROWS:
         return ()
     first = scope.first_row * (size // scope.rows)

@@ -27,7 +27,7 @@ class Visit:
 
 class Layers:
     def __init__(self, on_call: OnCall) -> None:
-        """`on_call` gets each module that is called, its arguments, and a way to run it."""
+        """Call `on_call` with each module that is called, its arguments, and a way to run it."""
         self.names: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
         self._thread = threading.local()
         real_call: Any = nn.Module._call_impl

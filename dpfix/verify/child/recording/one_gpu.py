@@ -10,11 +10,10 @@ from weakref import WeakSet
 from torch import nn
 
 from dpfix.verify.protocol import without_wrappers
+from dpfix.verify.virtual.patching import replaces
 
 
 def see_through_wrappers() -> None:
-    real_load = nn.Module.load_state_dict
-
     def get_attribute(wrapper: nn.DataParallel[Any], name: str) -> Any:
         try:
             return nn.Module.__getattr__(wrapper, name)
@@ -27,21 +26,21 @@ def see_through_wrappers() -> None:
                 raise
             return getattr(wrapper.module, name)
 
-    def load_state_dict(module: nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+    @replaces(nn.Module, "load_state_dict")
+    def load_state_dict(real: Any, module: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
         try:
-            return real_load(module, state_dict, *args, **kwargs)
+            return real(module, state_dict, *args, **kwargs)
         except RuntimeError:
             keys = {without_wrappers(key): key for key in module.state_dict()}
             renamed = {keys.get(without_wrappers(k), k): value for k, value in state_dict.items()}
-            return real_load(module, renamed, *args, **kwargs)
+            return real(module, renamed, *args, **kwargs)
 
     wrapper_class: Any = nn.DataParallel
     wrapper_class.__getattr__ = get_attribute
-    nn.Module.load_state_dict = load_state_dict  # type: ignore[assignment,method-assign]
 
 
 def leave_models_bare() -> None:
-    """For an original that no wrapper lets start. A model then stands in for its `.module`."""
+    """Make `DataParallel(model)` return the model, which then stands in for its `.module`."""
     models: WeakSet[nn.Module] = WeakSet()
     real_get_attribute = nn.Module.__getattr__
 

@@ -1,4 +1,4 @@
-"""Steady draws for `random` and NumPy."""
+"""Makes the draws of `random` and NumPy independent of the split."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def steady_python_draws(draws: Draws) -> None:
 
 
 def stream_restorer(held: Iterable[Any]) -> Callable[[], None]:
-    """Gives a way back to the present state of the global streams, and of those among `held`."""
+    """Return a function that restores the global random streams, and those among `held`."""
     numpy = sys.modules.get("numpy")
     restorers: list[Callable[[], None]] = [partial(random.setstate, random.getstate())]
     if numpy:
@@ -48,7 +48,7 @@ def stream_restorer(held: Iterable[Any]) -> Callable[[], None]:
 
 
 def stream_digest(stream: Any) -> int:
-    """Of the state of a torch generator, of `random` or of `numpy.random`."""
+    """Hash the state of a torch generator, of `random` or of `numpy.random`."""
     if stream is random:
         return hash(random.getstate()[1])
     state = stream.get_state()

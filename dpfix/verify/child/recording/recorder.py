@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dpfix.verify.child.failures import current_location
+from dpfix.verify.child.locations import current_location
 from dpfix.verify.child.recording import state
 from dpfix.verify.child.recording.batch_norm import BATCH_NORM, INSTANCE_NORM, FrozenStatistics
 from dpfix.verify.child.recording.draws import Draws, Scope
@@ -142,7 +142,7 @@ class Recorder(Observer):
         return result
 
     def _name_models_trained_bare(self) -> None:
-        """An original may train through a method of the model, and never call its wrapper."""
+        """Name the weights of an original that trains through a method, and not its wrapper."""
         for unused in [] if self._recipe.reference or self._recording.calls else self._uncalled:
             if any(weight.grad is not None for weight in unused.module.parameters()):
                 self._recording.trains_past_wrapper = True
@@ -150,7 +150,7 @@ class Recorder(Observer):
                 self._weights.name_all(Members(unused.module, name).leaves())
 
     def _series_of(self, model: str, call: WrappedCall) -> str:
-        """Two runs pair their calls by counting those of each series."""
+        """Return the series in which a call is counted. Two runs pair their calls by that count."""
         return model
 
     def _begin(self, call: WrappedCall) -> _OpenCall:
@@ -207,7 +207,7 @@ class Recorder(Observer):
                 output.grad_fn.register_prehook(partial(add, output.detach(), output.output_nr))
 
     def _on_module_call(self, module: nn.Module, args: Any, kwargs: Any, perform: Perform) -> Any:
-        """Records a model that one side of the comparison wraps, where it is called bare."""
+        """Record the bare call of a model that only the other side of the comparison wraps."""
         dim = self._recipe.bare.batch_dims.get(type(module).__name__)
         if dim is None or self._open or active_calls() or self._draws.scope:
             return perform()
@@ -253,7 +253,7 @@ class Recorder(Observer):
 
 
 def _loss(backward: BackwardPass) -> float:
-    """The number whose gradient the pass computes, also for `losses.backward(weights)`."""
+    """Return the number whose gradient the pass computes, also for `losses.backward(weights)`."""
     total = 0.0
     for index, output in enumerate(backward.outputs):
         gradient = backward.output_gradients[index]

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from functools import wraps
 from typing import Any
 from weakref import WeakSet
 
@@ -22,6 +21,7 @@ from dpfix.verify.child.recording.weights import Weights
 from dpfix.verify.child.wrapped_calls import BackwardPass
 from dpfix.verify.protocol import Recipe
 from dpfix.verify.records import Recording
+from dpfix.verify.virtual.patching import after_init
 
 _MOST_STORED_BYTES = 2**29
 _STEPS_TO_FIRST_UPDATE = 20
@@ -38,10 +38,11 @@ class SharedGradients:
         self._leads = recipe.reference is None
         self._store = Store(recipe.folder)
         self._passes: Counter[int] = Counter()
-        self._optimizers = _watch_optimizers()
+        self._optimizers: WeakSet[torch.optim.Optimizer] = WeakSet()
+        after_init(torch.optim.Optimizer, self._optimizers.add)
 
     def share(self, backward: BackwardPass, result: Any) -> None:
-        """Call it unobserved, after each pass."""
+        """Give this run the reference's gradients, after each pass. Call it with recording off."""
         step = len(self._recording.steps)
         self._passes[step] += 1
         file = f"gradients-{step}-{self._passes[step]}"
@@ -66,7 +67,7 @@ class SharedGradients:
     def _used_by_hand(
         self, backward: BackwardPass, result: Any
     ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """The gradients of weights, and those of other tensors, such as an input."""
+        """Return the gradients that no optimizer steps with: the weights', and other tensors'."""
         stepped = {
             id(weight)
             for optimizer in self._optimizers
@@ -92,19 +93,6 @@ class SharedGradients:
         return is_early or sketch(weight) != self._recording.parameters.get(name)
 
 
-def _watch_optimizers() -> WeakSet[torch.optim.Optimizer]:
-    optimizers: WeakSet[torch.optim.Optimizer] = WeakSet()
-    real_init = torch.optim.Optimizer.__init__
-
-    @wraps(real_init)
-    def initialise(optimizer: torch.optim.Optimizer, /, *args: Any, **kwargs: Any) -> None:
-        real_init(optimizer, *args, **kwargs)
-        optimizers.add(optimizer)
-
-    torch.optim.Optimizer.__init__ = initialise  # type: ignore[assignment,method-assign]
-    return optimizers
-
-
 def _gradients(backward: BackwardPass, result: Any) -> Iterator[tuple[Any, Any]]:
     if backward.inputs is not None:
         yield from zip(backward.inputs, result)
@@ -121,7 +109,7 @@ def _gradients(backward: BackwardPass, result: Any) -> Iterator[tuple[Any, Any]]
 
 
 def _can_replace(gradient: Tensor | None) -> bool:
-    """One that is part of a graph feeds a loss, such as a penalty, which must show its errors."""
+    """Return whether a gradient may be overwritten. One that feeds a loss must show its errors."""
     if gradient is None or gradient.requires_grad or gradient.is_nested:
         return False
     return gradient.layout == torch.strided and 0 not in gradient.stride()

@@ -15,7 +15,7 @@ _WIDTH = 32
 
 
 def sketch(tensor: Tensor, *, compress: bool = False) -> Sketch:
-    """`compress` keeps huge values, such as masked logits, from drowning out the rest."""
+    """Sketch a tensor. `compress` keeps huge values, such as masked logits, from dominating."""
     with unobserved():
         flat = real_numbers(tensor)
         flat = flat.asinh() if compress else flat
@@ -38,7 +38,7 @@ def sketch_output(tensor: Tensor, replicas: int, dim: int) -> Output:
 
 
 def real_numbers(tensor: Tensor) -> Tensor:
-    """The elements in one row, in single or double precision. Call it unobserved."""
+    """Return the elements in one row, in single or double precision. Call it unobserved."""
     dense = tensor.detach()
     if dense.is_nested:
         dense = torch.cat([part.flatten() for part in dense.unbind()])
@@ -64,7 +64,10 @@ def _weighted_sums(flat: Tensor) -> Tensor:
 
 @cache
 def _weights(bits: int) -> Tensor:
-    """Random signs keep distances. Unequal sizes keep equal errors from cancelling."""
+    """Return weights of random sign, which keep distances, and of unequal size.
+
+    With equal sizes, equal errors could cancel.
+    """
     generator = torch._C.Generator().manual_seed(0)
     uniform = torch.rand(2**bits, generator=generator, dtype=torch.float32, device="cpu") - 0.5
     return uniform + 0.75 * uniform.sign()

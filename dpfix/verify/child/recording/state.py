@@ -47,7 +47,7 @@ def summary(leaf: Any) -> Sketch | str:
 
 
 class Readers:
-    """An attribute that is always set again before it is read is no state, only a local."""
+    """Notes who reads a changed attribute. One that is always set again first is no state."""
 
     def __init__(self, uses: dict[str, StateUse], in_forward: Callable[[], bool]) -> None:
         self._uses = uses

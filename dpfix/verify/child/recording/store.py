@@ -19,7 +19,7 @@ class Store:
         self.bytes_put = 0
 
     def put(self, name: str, tensors: dict[str, Tensor]) -> None:
-        """Writes their plain bytes, so that a large model is neither copied nor checksummed."""
+        """Write plain bytes, so that a large model is neither copied nor checksummed."""
         layout = {}
         with unobserved(), (self._folder / name).open("wb") as file:
             for key, tensor in tensors.items():
@@ -36,7 +36,7 @@ class Store:
         return dict(self.each(name)) if self.has(name) else None
 
     def each(self, name: str) -> Iterator[tuple[str, Tensor]]:
-        """Reads one at a time."""
+        """Yield the stored tensors, reading one at a time."""
         layout = pickle.loads((self._folder / f"{name}.layout").read_bytes())
         with (self._folder / name).open("rb") as file:
             for key, (offset, dtype, shape) in layout.items():

@@ -1,4 +1,4 @@
-"""Steady draws for torch, made at the level of its few random kernels."""
+"""Makes torch's draws independent of the split, at the level of its few random kernels."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def _seeded(seed: int) -> Iterator[None]:
 
 
 def _sample(draw: Draw, make: Callable[[], Tensor]) -> Tensor:
-    """`make` gives a tensor of the draw's shape."""
+    """Call `make`, which gives a tensor of the draw's shape, under each of the draw's seeds."""
     rows = []
     for seed in draw.row_seeds or [draw.seed]:
         with _seeded(seed):
@@ -55,7 +55,7 @@ def _cut(whole: Tensor, draw: Draw) -> Tensor:
 
 
 def _padded(part: Tensor, draw: Draw) -> Tensor:
-    """The reverse of `_cut`. Copies of the first row stand in for those of the other ranks."""
+    """Undo `_cut`. Copies of the first row stand in for the rows of the other ranks."""
     for dim, kept in (draw.kept or {}).items():
         places = {index: place for place, index in enumerate(kept)}
         rows = [places.get(index, 0) for index in range(draw.shape[dim])]
@@ -94,7 +94,7 @@ class SteadyKernels(TorchDispatchMode):  # type: ignore[no-untyped-call]
         return result.contiguous() if target is None else target.copy_(result)
 
     def _initialise(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """Weights are not noise: a layer that is built in forward differs between the GPUs."""
+        """Draw other weights on each GPU, as a layer that is built in forward really does."""
         replica = self.draws.scope.replica if self.draws.scope else 0
         with _seeded(self.draws.next("weights").seed + replica):
             return func(*args, **kwargs)
@@ -131,7 +131,7 @@ class SteadyKernels(TorchDispatchMode):  # type: ignore[no-untyped-call]
         return hits.to(args[0].dtype).expand(args[0].shape)
 
     def _row_by_row(self, name: str, func: Any, args: Any, kwargs: Any) -> Tensor:
-        """Each row has its own distribution, and gets the same seed."""
+        """Draw from each row's own distribution, with the same seed for every row."""
         count = sum(isinstance(arg, Tensor) for arg in args)
         tensors, rest = torch.broadcast_tensors(*args[:count]), args[count:]  # type: ignore[no-untyped-call]
         shape = tensors[0].shape[:-1] if name in _OF_EACH_VECTOR else tensors[0].shape

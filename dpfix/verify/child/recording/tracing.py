@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from dpfix.verify.child.failures import current_location
+from dpfix.verify.child.locations import current_location
 from dpfix.verify.child.recording.sketches import real_numbers
 from dpfix.verify.records import Operation
 from dpfix.verify.virtual.placement import tensors_in, unobserved

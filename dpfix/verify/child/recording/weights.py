@@ -42,7 +42,7 @@ class Weights:
         register_optimizer_step_post_hook(self._after_update)
 
     def name_all(self, leaves: Iterable[tuple[str, Any]]) -> None:
-        """Takes all that a model holds."""
+        """Name the weights among all that a model holds."""
         tensors = {
             path: leaf
             for path, leaf in leaves
@@ -61,7 +61,7 @@ class Weights:
         return self._known[id(tensor)][0] if self.knows(tensor) else None
 
     def gradients(self, pairs: Iterable[tuple[Tensor, Tensor | None]]) -> dict[str, Sketch | None]:
-        """Takes weights with their gradients. It zeroes those that the reference does not train."""
+        """Sketch each weight's gradient, and zero those that the reference does not train."""
         found = {}
         for weight, gradient in pairs:
             name = self._trained_name(weight)
@@ -74,7 +74,7 @@ class Weights:
         return found
 
     def _name_in_reference(self, path: str, tensors: dict[str, Tensor]) -> str:
-        """A weight that was renamed is known by its first values."""
+        """Return the reference's name for a weight. A renamed one is known by its first values."""
         if self._reference is None or path in self._reference:
             return path
         model, first = path.partition(".")[0], sketch(tensors[path])
@@ -114,7 +114,7 @@ class Weights:
         return update <= _REAL_UPDATES and self._store.bytes_put < _MOST_STORED_BYTES
 
     def _kept(self, name: str, weight: Tensor) -> Tensor | Sketch:
-        """A copy, if the update is to be undone. Otherwise enough to see whether it moves."""
+        """Return a copy of the weight if its update is to be undone, or else a sketch of it."""
         if not self._is_real(self._updates + 1) or name in self._recording.held_back:
             return weight.detach().clone()
         return sketch(weight) if self._reference is None else Sketch((), ())

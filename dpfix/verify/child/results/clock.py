@@ -12,7 +12,7 @@ import time
 from itertools import count
 from typing import Any
 
-from dpfix.verify.child.failures import is_own_file
+from dpfix.verify.child.locations import is_own_file
 
 _CLOCKS = ("time", "perf_counter", "monotonic", "process_time")
 _LEAP_SECONDS = 3671.3

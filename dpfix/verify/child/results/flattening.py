@@ -21,7 +21,7 @@ _REGISTRIES = ("_parameters", "_buffers", "_modules")
 
 
 def flatten(value: Any) -> Contents:
-    """`CUT_OFF` stands for what is too much or too deep."""
+    """Return each leaf by its path. `CUT_OFF` stands for what is too much or too deep."""
     found: Contents = {}
     seen: Counter[str] = Counter()
     for place, (path, leaf) in enumerate(_leaves(value, "", set())):
@@ -73,7 +73,7 @@ def _leaf(value: Any) -> Sketch | str:
 
 
 def _members(instance: Instance) -> dict[Any, Any]:
-    """A module counts by its tensors, under the names that they have if they are registered."""
+    """Return an object's fields. For a module, those are its registered tensors and children."""
     parts = instance.parts
     if not all(isinstance(parts.get(name), dict) for name in _REGISTRIES):
         return parts
@@ -81,7 +81,7 @@ def _members(instance: Instance) -> dict[Any, Any]:
 
 
 def _is_random_state(value: Any) -> bool:
-    """Whether it is the state of a generator of torch, NumPy or `random`."""
+    """Return whether a value is the state of a generator of torch, NumPy or `random`."""
     if isinstance(value, dict):
         return isinstance(value.get("bit_generator"), str) and "state" in value
     try:

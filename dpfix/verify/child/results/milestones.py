@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import nn
 
-from dpfix.verify.child.failures import own_location
 from dpfix.verify.child.loaders import watch_loaders
+from dpfix.verify.child.locations import own_location
 from dpfix.verify.child.recording.layers import Layers
 from dpfix.verify.child.results.transcript import Transcript
 from dpfix.verify.child.wrapped_calls import BackwardPass, Observer, Perform
@@ -87,7 +87,7 @@ class _Pass:
 
 
 def _print_what_wandb_logs() -> None:
-    """It keeps them in no file that could be compared."""
+    """Print the numbers given to `wandb.log`, which reach no file that could be compared."""
     wandb = sys.modules.get("wandb")
     run = getattr(wandb, "run", None)
 

@@ -123,7 +123,7 @@ def _array(path: str) -> WrittenFile:
 
 
 def _image(path: str) -> WrittenFile:
-    """In small, so that a line which rounding moves by a pixel changes little."""
+    """Read an image at a small size, so that a line which moves by a pixel changes little."""
     with import_module("PIL.Image").open(path) as image:
         size, small = image.size, image.convert("RGB").resize((64, 64)).tobytes()
     pixels = torch.tensor(list(small), dtype=torch.float32)
@@ -131,7 +131,7 @@ def _image(path: str) -> WrittenFile:
 
 
 def _events(path: str) -> WrittenFile:
-    """TensorBoard's scalars, as a line each."""
+    """Read TensorBoard's scalars, as a line each."""
     package = "tensorboard.compat" if find_spec("tensorboard") else "tensorboardX"
     proto = import_module(f"{package}.proto.event_pb2")
     scalars = []
@@ -146,7 +146,7 @@ def _events(path: str) -> WrittenFile:
 
 
 def _records(data: bytes) -> Iterator[bytes]:
-    """Each has its length and a checksum before it, and a checksum after it."""
+    """Split a TFRecord file. Each record has a length and a checksum before it, and one after."""
     offset = 0
     while offset + 12 <= len(data):
         (length,) = struct.unpack_from("<Q", data, offset)

@@ -15,7 +15,7 @@ _SECONDS_FOR_THREADS = 10
 
 
 def forget_exit_handlers() -> None:
-    """Those so far are not the script's, and may belong to the process that this one forked."""
+    """Drop the exit handlers so far, which are not the script's and may be the parent's."""
     atexit._clear()
 
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from dpfix.verify.child.failures import own_location
+from dpfix.verify.child.locations import own_location
 from dpfix.verify.results import STREAMS, transcript_name
 
 _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND

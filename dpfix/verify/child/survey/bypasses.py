@@ -33,7 +33,7 @@ class BypassWatch:
         return result
 
     def _applies_a_weight(self, operands: list[Tensor]) -> bool:
-        """A penalty on the weights alone has no batch to split."""
+        """Return whether a weight meets a batch. A penalty on the weights alone has none."""
         is_weight = [id(t) in self._weights or id(t._base) in self._weights for t in operands]
         shapes = [t.shape for t, found in zip(operands, is_weight) if found and t.dim()]
         others = (t for t, found in zip(operands, is_weight) if not found)

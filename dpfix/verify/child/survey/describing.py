@@ -30,7 +30,7 @@ class Describer:
         self._real_paths: dict[str | None, str] = {}
 
     def describe(self, value: Any, home: int | None, depth: int = 2) -> Seen:
-        """`home` is the GPU of the replica in which the value is seen."""
+        """Describe a value. `home` is the GPU of the replica in which it is seen."""
         kind = type(value)
         if kind in _PLAIN:
             return Seen(_PLAIN[kind])
@@ -61,7 +61,7 @@ class Describer:
         return self._object(value, home, depth)
 
     def definition(self, thing: Any) -> Definition:
-        """That of a class or a function. Empty for a method of a tensor, and the like."""
+        """Return where a class or function is defined. It is empty for a tensor's method, say."""
         if type(thing) is FunctionType:
             thing = inspect.unwrap(thing)
         name = getattr(thing, "__qualname__", "").replace(".<locals>", "")
@@ -115,7 +115,7 @@ class Describer:
 
 
 def _files_of(thing: Any) -> Iterable[str | None]:
-    """A class that was loaded from a path is in no known module, but its methods have a file."""
+    """Yield the files that may define a thing. A class in no known module has its methods'."""
     if type(thing) is FunctionType:
         yield thing.__code__.co_filename
     elif isinstance(thing, type):

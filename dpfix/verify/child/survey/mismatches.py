@@ -27,7 +27,7 @@ class MismatchLog:
 
     @property
     def strays(self) -> Iterator[StrayOperand]:
-        """With an anchor that held each time."""
+        """The stray operands, each with a tensor that was on the right device every time."""
         for stray, anchors in self._anchors.items():
             if anchors:
                 yield replace(stray, anchor=anchors[0])
@@ -56,7 +56,7 @@ class MismatchLog:
 
 
 def _operand(probes: list[Probe], stray: Tensor) -> Probe | None:
-    """The latest expression that gave the tensor, or else something that it is computed from."""
+    """Return the latest expression that gave the tensor, or else one that it is computed from."""
     latest_first = sorted(probes, key=lambda probe: -probe.time)
     tensors = [(probe, probe.tensor()) for probe in latest_first]
     same = (probe for probe, tensor in tensors if tensor is stray)
@@ -69,7 +69,7 @@ def _operand(probes: list[Probe], stray: Tensor) -> Probe | None:
 
 
 def _anchors(frame: FrameType, probes: list[Probe], gpu: int | None) -> Iterator[str]:
-    """Code for the tensors in scope that are on a GPU: arguments, operands, and then the rest."""
+    """Yield code for the tensors in scope on a GPU: arguments, operands, and then the rest."""
 
     def fits(value: object) -> bool:
         return isinstance(value, Tensor) and gpu_of(value) == gpu

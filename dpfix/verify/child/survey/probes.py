@@ -38,7 +38,7 @@ class Probe:
 
 
 def compile_watched(source: bytes, path: str, real_path: str, probes: list[Probe]) -> CodeType:
-    """Adds the file's probes to `probes`."""
+    """Compile a file with a probe on each expression, and add those to `probes`."""
     tree = ast.parse(source, path)
     _Inserter(spots_in(real_path, tree), probes).visit_all(tree)
     return compile(ast.fix_missing_locations(tree), path, "exec", dont_inherit=True)
@@ -111,7 +111,7 @@ def _context(node: ast.AST) -> object:
 
 
 def _changed_by(node: ast.AST) -> ast.AST | None:
-    """`out` in `out[i] = x` and in `out.add_(x)`."""
+    """Return what a node changes in place: `out` in `out[i] = x` and in `out.add_(x)`."""
     if isinstance(node, ast.Subscript) and not isinstance(node.ctx, ast.Load):
         return node.value
     if isinstance(node, ast.Attribute) and node.attr.endswith("_") and node.attr[0] != "_":
@@ -120,7 +120,7 @@ def _changed_by(node: ast.AST) -> ast.AST | None:
 
 
 def _is_compiled_elsewhere(node: ast.AST) -> bool:
-    """Numba and its kin translate a function's bytecode, and would not know the watcher."""
+    """Return whether Numba or its like compiles a function, and so could not call a probe."""
     names = (
         _dotted(getattr(decorator, "func", decorator))
         for decorator in getattr(node, "decorator_list", ())

@@ -109,7 +109,7 @@ def _agree_in_dim_1(call: WrappedCall) -> bool:
 
 
 def _sort_of(value: Any) -> object:
-    """Each class and each function counts as a type of its own."""
+    """Return a key for a value's type. Each class and each function counts as its own type."""
     kind = type(value)
     if kind is MethodType:
         return id(value.__func__)
@@ -119,5 +119,5 @@ def _sort_of(value: Any) -> object:
 
 
 def _spans_that_ran(probes: list[Probe]) -> dict[Span, bool]:
-    """A file that is loaded twice has two probes for each span."""
+    """Say whether each expression ran. A file that is loaded twice has two probes for each."""
     return {probe.span: probe.ran for probe in sorted(probes, key=lambda probe: probe.ran)}

@@ -7,7 +7,6 @@ from itertools import takewhile, zip_longest
 
 from dpfix.verify.aftermath import is_temporary
 from dpfix.verify.results import Results, TextLine, WrittenFile
-from dpfix.verify.usage import count
 from dpfix.verify.verdict.compare import Difference
 from dpfix.verify.verdict.results.lines import (
     Leeway,
@@ -20,6 +19,7 @@ from dpfix.verify.verdict.results.lines import (
 from dpfix.verify.verdict.results.parsing import Parsed, comparable, shown
 from dpfix.verify.verdict.results.values import compare_values
 from dpfix.verify.verdict.results.variation import Variation, by_shape
+from dpfix.verify.wording import count
 
 _OF_ANOTHER_RANK = re.compile(r"rank[\W_]?0*[1-9]", re.IGNORECASE)
 
@@ -55,7 +55,7 @@ class ResultComparison:
 def compare_results(
     whole: Results, again: Results, split: Results, leeway: Leeway, project: str
 ) -> ResultComparison:
-    """`again` is from a second run of the original, or is `whole` itself."""
+    """Compare lines and files. `again` is from a second run of the original, or is `whole`."""
     found = ResultComparison()
     _compare_printed(whole, again, split, leeway, found)
     files = _Files(whole, again, split, leeway, found)
@@ -99,7 +99,7 @@ def _text_mismatch(
     found: ResultComparison,
     file: str = "",
 ) -> Mismatch | None:
-    """Set-up may tell of GPUs and shares in other words, but must not lose or change the rest."""
+    """Find the first line that differs. Set-up may describe GPUs and shares in other words."""
 
     def learn(first: list[TextLine], second: list[TextLine]) -> Variation:
         variation, place = Variation(first, second), f" in {file}" * bool(file)
@@ -176,7 +176,7 @@ class _Files:
                 yield Difference("file", 0, f"{verb} {name}")
 
     def _is_a_ranks_own(self, name: Parsed, expected: list[Parsed]) -> bool:
-        """As `rank1.log` is, beside the `rank0.log` that is compared."""
+        """Warn, and return True, for a file such as `rank1.log` beside the compared `rank0.log`."""
         text = name.line.text
         is_own = bool(expected and _OF_ANOTHER_RANK.search(text)) and not any(
             _OF_ANOTHER_RANK.search(other.line.text) for other in expected

@@ -41,7 +41,7 @@ class Mismatch:
         return found
 
     def describe(self, has: str, lacks: str) -> str:
-        """Takes verbs, such as "prints" and "does not print"."""
+        """Describe the mismatch with verbs such as "prints" and "does not print"."""
         if self.expected and self.actual:
             expected, actual = (
                 _quoted(self.expected, self.actual),
@@ -60,7 +60,7 @@ def first_mismatch(
     *,
     in_any_order: bool = False,
 ) -> Mismatch | None:
-    """A line with new wording is no difference: a migration may say what it does."""
+    """Find the first line that differs. New wording is allowed: a migration may announce itself."""
     ours = [line for line in variation.parsed(expected) if line.shape not in variation.irregular]
     shapes = {line.shape for line in ours}
     everything = _without_prefixes(variation.parsed(actual), shapes)
@@ -93,7 +93,7 @@ def first_mismatch(
 def setup_mismatches(
     expected: Sequence[TextLine], actual: Sequence[TextLine], variation: Variation, leeway: Leeway
 ) -> Iterator[tuple[Mismatch, bool]]:
-    """The first difference in each shape of set-up line, and whether the patch may explain it."""
+    """Yield the first difference in each shape of set-up line, and whether it is excused."""
     ours, theirs = variation.parsed(expected), by_shape(variation.parsed(actual))
     numbers = NumberCheck(ours, variation, leeway)
     for shape, lines in by_shape(ours).items():
@@ -155,7 +155,7 @@ def _last_digit(number: str) -> float:
 
 
 def _without_prefixes(lines: list[Parsed], expected: set[Shape]) -> list[Parsed]:
-    """A line may have gained words at either end, such as "[rank 0]"."""
+    """Strip words that a line has gained at either end, such as "[rank 0]"."""
     missing = sorted(expected - {line.shape for line in lines}, key=len, reverse=True)
     if len(missing) > _MOST_PREFIXED_SHAPES:
         return lines
@@ -171,7 +171,7 @@ def _parts(line: Parsed, shapes: list[Shape]) -> Iterator[Parsed]:
 
 
 def _quoted(line: TextLine, other: TextLine) -> str:
-    """A long line is cut to where it starts to differ from the other."""
+    """Quote a line. A long one is cut to where it starts to differ from the other."""
     text, twin = shown(line.text), shown(other.text)
     if len(text) > _LONGEST_QUOTE:
         same = next(

@@ -32,13 +32,13 @@ class Parsed:
 
 
 def shown(text: str) -> str:
-    """What stays of a line on a terminal, without a progress bar or wandb's own remarks."""
+    """Return what stays of a line on a terminal, without a progress bar or wandb's remarks."""
     last = _ESCAPES.sub("", text).rstrip().rpartition("\r")[2]
     return _PROGRESS_BAR.sub("", last).strip()
 
 
 def comparable(text: str) -> str:
-    """Also without what is known to be no result."""
+    """Return the shown line without times, sizes, addresses and other known noise."""
     return _NO_RESULT.sub("", shown(text))
 
 

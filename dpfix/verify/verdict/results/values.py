@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from dpfix.verify.protocol import without_wrappers
 from dpfix.verify.records import Contents, Sketch
 from dpfix.verify.results import CUT_OFF, LONG_BYTES, RANDOM_STATE
-from dpfix.verify.verdict.gaps import gap, off_by
+from dpfix.verify.verdict.gaps import gap, in_place_of, off_by
 from dpfix.verify.verdict.results.lines import Leeway
 
 _IMAGE_TOLERANCE = 0.03
@@ -35,7 +35,7 @@ class ValueComparison:
 def compare_values(
     expected: Contents, again: Contents, actual: Contents, leeway: Leeway
 ) -> ValueComparison:
-    """`again` is from a second run of the original. The lists have `*` for each index."""
+    """Compare two files' values. `again` is from a second run of the original."""
     if leeway.has_new_keys:
         expected, again, actual = (
             {without_wrappers(path): value for path, value in values.items()}
@@ -69,7 +69,7 @@ def compare_values(
 
 
 def _excuse(path: str, old: Sketch | str | None, new: Sketch | str | None, leeway: Leeway) -> str:
-    """Why the two values need not agree, if there is a reason."""
+    """Return why the two values need not agree, or ""."""
     if new == RANDOM_STATE and old in (None, RANDOM_STATE):
         return "random states"
     if old is None or (leeway.has_new_keys and (new is None or _OPTIMIZER_LAYOUT.search(path))):
@@ -85,7 +85,7 @@ def _excuse(path: str, old: Sketch | str | None, new: Sketch | str | None, leewa
 
 
 def _describes_gpus(path: str, old: Sketch | str, new: Sketch | str | None, gpus: int) -> bool:
-    """The key must speak of GPUs, and the values be their names, numbers, shares or a switch."""
+    """Return whether a key is about GPUs and its values are names, counts, shares or switches."""
     values = [value for value in (old, new) if value is not None]
     if not _ABOUT_GPUS.search(path) or not all(map(_is_scalar, values)):
         return False
@@ -108,21 +108,15 @@ def _difference(old: Sketch | str | None, new: Sketch | str | None, tolerance: f
     if old is None or new is None:
         return "" if old is new else "is missing" if new is None else "is new"
     if isinstance(old, str) or isinstance(new, str):
-        return "" if old == new else f"is {_shown(new)}, not {_shown(old)}"
+        return "" if old == new else f"is {in_place_of(old, new, 6)}"
     if old.shape != new.shape:
         return f"has shape {list(new.shape)}, not {list(old.shape)}"
     is_count = not old.shape and not _is_fraction(old) and not _is_fraction(new)
     if (share := gap(old, new)) <= (0 if is_count else tolerance):
         return ""
     is_number = not old.shape and not old.non_finite + new.non_finite
-    return f"is {_shown(new)}, not {_shown(old)}" if is_number else off_by(old, new, share)
+    return f"is {in_place_of(old, new, 6)}" if is_number else off_by(old, new, share)
 
 
 def _is_fraction(value: Sketch | str) -> bool:
     return isinstance(value, Sketch) and not all(float(v).is_integer() for v in value.values)
-
-
-def _shown(value: Sketch | str) -> str:
-    if isinstance(value, str):
-        return value
-    return f"{value.values[0]:.6g}" if len(value.values) == 1 else "a tensor"

@@ -74,7 +74,7 @@ def _without_twin(lines: list[Parsed], others: list[Parsed]) -> list[str]:
 
 
 def _pattern(text: str, candidates: list[str]) -> re.Pattern[str] | None:
-    """Matches the text, and any other words where the most similar candidate has others."""
+    """Build a pattern for the text, with a group where the most similar candidate differs."""
     fields = _FIELD.findall(text)
 
     def likeness(other: list[str]) -> float:
@@ -92,7 +92,7 @@ def _pattern(text: str, candidates: list[str]) -> re.Pattern[str] | None:
 
 
 def _in_common(one: list[str], other: list[str]) -> tuple[tuple[int, int], ...]:
-    """The places, in both, of a longest common subsequence."""
+    """Return the places, in both lists, of a longest common subsequence."""
     row: list[tuple[tuple[int, int], ...]] = [()] * (len(other) + 1)
     for ours, field in enumerate(one):
         above, row = row, [()]

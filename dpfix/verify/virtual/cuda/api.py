@@ -13,12 +13,13 @@ import torch.cuda.nccl
 from dpfix.verify.virtual.cuda import memory, profiling, stream_api
 from dpfix.verify.virtual.cuda.randomness import Generator, Streams
 from dpfix.verify.virtual.machine import machine
-from dpfix.verify.virtual.patching import do_nothing, replace_in_cuda, replace_native
+from dpfix.verify.virtual.patching import do_nothing, replace_in, replace_native
 from dpfix.verify.virtual.placement import tensors_in
 
 
 def install(streams: Streams) -> None:
-    replace_in_cuda(
+    replace_in(
+        torch.cuda,
         _initialized=True,
         is_available=lambda: True,
         device_count=lambda: machine.count,
@@ -68,7 +69,7 @@ def _properties(device: Any = None) -> SimpleNamespace:
 
 
 def _group_by_device_and_dtype(columns: Any, with_indices: bool = False) -> Any:
-    """How optimizers, gradient clipping and loss scaling batch their tensors."""
+    """Group tensors as optimizers, gradient clipping and loss scaling do."""
     rows = defaultdict(list)
     for row, tensor in enumerate(tensors_in(columns[0])):
         rows[tensor.device, tensor.dtype].append(row)

@@ -65,7 +65,7 @@ Policy = Callable[[Any, Any, Any], Any]
 
 
 def run_as_on_cuda(run: Callable[[], Any]) -> Any:
-    """Runs a call on GPU tensors under CUDA's autocast, if it is on, and never the CPU's."""
+    """Run a call on GPU tensors under CUDA's autocast, if it is on, and never the CPU's."""
     if not (torch.is_autocast_enabled() or torch.is_autocast_enabled("cpu")):
         return run()
     with _lock:
@@ -76,7 +76,7 @@ def run_as_on_cuda(run: Callable[[], Any]) -> Any:
 
 @cache
 def _register_kernels() -> Any:
-    """The kernels last as long as the library that this returns."""
+    """Register the casting kernels. They last as long as the library that this returns."""
     library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
     # Asking torch which overloads it casts follows the lists from one version to the next.
     names = _native._dispatch_get_registrations_for_dispatch_key("AutocastCUDA")
@@ -117,7 +117,7 @@ def _in_float32(operator: Any, args: Any, kwargs: Any) -> Any:
 def _in_low_precision(
     operator: Any, args: Any, kwargs: Any, dtype: torch.dtype | None = None
 ) -> Any:
-    """Rounds going in and coming out. The CPU's half-precision kernels are slow, or missing."""
+    """Round the operands and the result. The CPU's half-precision kernels are slow or missing."""
     if not any(map(_is_eligible, tensors_in(args))):
         return operator(*args, **kwargs)
     dtype = dtype or torch.get_autocast_dtype("cuda")

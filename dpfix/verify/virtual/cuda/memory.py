@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from dpfix.verify.virtual.machine import machine
-from dpfix.verify.virtual.patching import do_nothing, replace_in_cuda, replace_native
+from dpfix.verify.virtual.patching import do_nothing, replace_in, replace_native
 
 TOTAL_BYTES = 16 * 2**30
 
@@ -22,7 +24,7 @@ _COUNTS = (
 
 def install() -> None:
     fractions: dict[int, float] = {}
-    replace_in_cuda(mem_get_info=_free_and_total)
+    replace_in(torch.cuda, mem_get_info=_free_and_total)
     replace_native(
         _cuda_memoryStats=_statistics,
         _cuda_hostMemoryStats=dict,

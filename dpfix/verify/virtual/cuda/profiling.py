@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from dpfix.verify.virtual.machine import machine
-from dpfix.verify.virtual.patching import do_nothing, replace_in_cuda, replace_native
+from dpfix.verify.virtual.patching import after_init, do_nothing, replace_in, replace_native
 
 _GAUGES = (
     *("utilization", "memory_usage", "device_memory_used"),
@@ -46,7 +46,8 @@ def install() -> None:
         cudaError=SimpleNamespace(success=0),
     )
     vars(torch.cuda.nvtx).update(_nvtx=_Ranges())
-    replace_in_cuda(
+    replace_in(
+        torch.cuda,
         _cudart=runtime,
         list_gpu_processes=lambda device=None: f"GPU:{machine.gpu_named(device)} is virtual",
         **dict.fromkeys(_GAUGES, _read_gauge),
@@ -64,15 +65,13 @@ def install() -> None:
 
 
 def _profile_only_the_cpu(profiler: Any) -> None:
-    """Otherwise torch prints a native stack trace for each operator that it cannot time."""
-    real_init = profiler.profile.__init__
+    """Keep the profiler off CUDA, or torch prints a stack trace for each operator."""
 
-    def init(profile: Any, *args: Any, **kwargs: Any) -> None:
-        real_init(profile, *args, **kwargs)
+    def configure(profile: Any) -> None:
         profile.profiler_kind = profiler.ProfilerState.KINETO
         profile.kineto_activities = {profiler.ProfilerActivity.CPU}
 
-    profiler.profile.__init__ = init
+    after_init(profiler.profile, configure)
 
 
 def _read_gauge(device: Any = None) -> int:

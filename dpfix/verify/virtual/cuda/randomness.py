@@ -93,7 +93,7 @@ class Streams:
 
 
 def generator_for(args: Any, kwargs: Any) -> Any:
-    """The one that a random function with these arguments draws from."""
+    """Return the generator that a random function with these arguments draws from."""
     if kwargs.get("generator") is not None:
         return kwargs["generator"]
     if kwargs.get("device") is not None:

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from dpfix.verify.virtual.machine import machine
-from dpfix.verify.virtual.patching import do_nothing, replace_in_cuda, replace_native
+from dpfix.verify.virtual.patching import do_nothing, replace_in, replace_native
 
 
 class Event:
-    """Only a time."""
+    """An event that only holds a time."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.record()
@@ -46,7 +46,7 @@ _new_ids = itertools.count(1)
 
 
 class Stream:
-    """Only a GPU and a number."""
+    """A stream that only holds a GPU and a number."""
 
     device_type = 1  # CUDA, in torch's numbering.
 
@@ -112,7 +112,8 @@ class _AnyDeviceType(type):
 
 
 def install() -> None:
-    replace_in_cuda(
+    replace_in(
+        torch.cuda,
         Event=Event,
         Stream=Stream,
         current_stream=_current_stream,

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import atexit
-import inspect
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable
 from functools import wraps
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import torch
 import torch.distributed as dist
 
 from dpfix.verify.virtual.distributed import loopback, nccl_rules
 from dpfix.verify.virtual.machine import machine
+from dpfix.verify.virtual.patching import Replacement, bind, replaces, wrapped
 from dpfix.verify.virtual.placement import gpu_of, place, placement_of, tensors_in, unobserved
 
 _OF_TENSORS = (
@@ -32,7 +30,7 @@ _OF_OBJECTS = (
 _SECONDS_TO_FINISH = 0.3
 
 gpus_used: set[int] = set()
-"""Those on which this process has taken part in an NCCL collective."""
+"""The GPUs on which this process has taken part in an NCCL collective."""
 
 _backends: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 """What the script asked for, for each group that it takes to be NCCL's."""
@@ -45,120 +43,96 @@ def install() -> None:
     os.environ["PYTORCH_DDP_USE_SIDE_STREAM"] = "0"
     loopback.install()
     for name in ("init_process_group", "new_group"):
-        replace_in_distributed(name, _on_gloo)
+        replace_in_distributed(name, _create_group)
     for name in _OF_TENSORS + _OF_OBJECTS:
-        replace_in_distributed(name, _checked)
-    replace_in_distributed("barrier", _without_devices)
-    replace_in_distributed("monitored_barrier", _only_for_gloo)
-    _place_gradient_buckets()
+        replace_in_distributed(name, _collective)
+    replace_in_distributed("barrier", _barrier)
+    replace_in_distributed("monitored_barrier", _monitored_barrier)
+    replaces(dist, "get_backend")(_get_backend)
+    vars(dist).update(is_nccl_available=lambda: True)
+    ddp = sys.modules["torch.nn.parallel.distributed"]
+    replaces(ddp, "_verify_param_shape_across_processes")(_verify_shapes)
+    replaces(ddp.DistributedDataParallel, "register_comm_hook")(_register_comm_hook)
     atexit.register(_let_gloo_finish)
-    vars(dist).update(is_nccl_available=lambda: True, get_backend=_as_asked(dist.get_backend))
-    ddp = vars(sys.modules["torch.nn.parallel.distributed"])
-    verify_shapes = ddp["_verify_param_shape_across_processes"]
-
-    def check_parameters(group: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        _admit(group, tensors)
-        return verify_shapes(group, tensors, *args, **kwargs)
-
-    ddp["_verify_param_shape_across_processes"] = check_parameters
 
 
-def replace_in_distributed(name: str, wrap: Callable[[Any], Any]) -> None:
+def replace_in_distributed(name: str, replacement: Replacement) -> None:
     if hasattr(dist, name):
-        replacement = wrap(getattr(dist, name))
+        function = wrapped(getattr(dist, name), replacement)
         for module in (dist, dist.distributed_c10d):
-            setattr(module, name, replacement)
+            setattr(module, name, function)
 
 
-def _on_gloo(real: Any) -> Any:
-    signature = inspect.signature(real)
+def _create_group(real: Any, *args: Any, **kwargs: Any) -> Any:
+    bound = bind(real, args, kwargs)
     is_first = real.__name__ == "init_process_group"
-
-    @wraps(real)
-    def create(*args: Any, **kwargs: Any) -> Any:
-        bound = signature.bind(*args, **kwargs)
-        default = "cpu:gloo,cuda:nccl" if is_first else _backends.get(dist.group.WORLD, "")
-        asked = str(bound.arguments.get("backend") or default).lower()
-        if "nccl" in asked:
-            bound.arguments.update(backend="gloo", pg_options=None)
-        bound.arguments.pop("device_id", None)
-        with unobserved():
-            result = real(*bound.args, **bound.kwargs)
-        group = dist.group.WORLD if is_first else result
-        if "nccl" in asked and isinstance(group, dist.ProcessGroup):
-            _backends[group] = asked
-        return result
-
-    return create
+    default = "cpu:gloo,cuda:nccl" if is_first else _backends.get(dist.group.WORLD, "")
+    asked = str(bound.arguments.get("backend") or default).lower()
+    if "nccl" in asked:
+        bound.arguments.update(backend="gloo", pg_options=None)
+    bound.arguments.pop("device_id", None)
+    with unobserved():
+        result = real(*bound.args, **bound.kwargs)
+    group = dist.group.WORLD if is_first else result
+    if "nccl" in asked and isinstance(group, dist.ProcessGroup):
+        _backends[group] = asked
+    return result
 
 
-def _checked(real: Any) -> Any:
-    signature = inspect.signature(real)
-
-    @wraps(real)
-    def collective(*args: Any, **kwargs: Any) -> Any:
-        if getattr(_thread, "inside", False):  # Objects travel in CPU tensors of torch's own.
-            return real(*args, **kwargs)
-        bound = signature.bind(*args, **kwargs)
-        group = bound.arguments.get("group")
-        if real.__name__ in _OF_TENSORS:
-            _admit(group, (*args, *kwargs.values()))
-        elif _backend(group) == "nccl" and kwargs.get("device") is None:
-            gpus_used.add(machine.thread.gpu)
-        if kwargs.get("device") is not None:
-            kwargs["device"] = None
-        _thread.inside = True
-        try:
-            if real.__name__ in _OF_TENSORS and _goes_through_nccl(group, bound.arguments.values()):
-                return nccl_rules.perform(real, bound)
-            return real(*args, **kwargs)
-        finally:
-            _thread.inside = False
-
-    return collective
+def _collective(real: Any, *args: Any, **kwargs: Any) -> Any:
+    if getattr(_thread, "inside", False):  # Objects travel in CPU tensors of torch's own.
+        return real(*args, **kwargs)
+    bound = bind(real, args, kwargs)
+    group = bound.arguments.get("group")
+    if real.__name__ in _OF_TENSORS:
+        _admit(group, (*args, *kwargs.values()))
+    elif _backend(group) == "nccl" and kwargs.get("device") is None:
+        gpus_used.add(machine.thread.gpu)
+    if kwargs.get("device") is not None:
+        kwargs["device"] = None
+    _thread.inside = True
+    try:
+        if real.__name__ in _OF_TENSORS and _goes_through_nccl(group, bound.arguments.values()):
+            return nccl_rules.perform(real, bound)
+        return real(*args, **kwargs)
+    finally:
+        _thread.inside = False
 
 
 def _goes_through_nccl(group: Any, values: Any) -> bool:
     return bool(_backend(group)) and any(gpu_of(t) is not None for t in tensors_in(values))
 
 
-def _only_for_gloo(real: Any) -> Any:
-    @wraps(real)
-    def monitored_barrier(group: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if _backend(group) and "gloo" not in _backend(group):
-            raise ValueError("monitored_barrier is only implemented for GLOO backend.")
-        return real(group, *args, **kwargs)
-
-    return monitored_barrier
+def _monitored_barrier(real: Any, group: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if _backend(group) and "gloo" not in _backend(group):
+        raise ValueError("monitored_barrier is only implemented for GLOO backend.")
+    return real(group, *args, **kwargs)
 
 
-def _place_gradient_buckets() -> None:
-    """torch makes them unobserved, and then hands them to a communication hook."""
-    wrapper: Any = torch.nn.parallel.DistributedDataParallel
-    real = wrapper.register_comm_hook
+def _register_comm_hook(real: Any, self: Any, state: Any, hook: Any) -> None:
+    """Place the buckets, which torch makes unobserved, before a hook gets them."""
 
-    @wraps(real)
-    def register_comm_hook(self: Any, state: Any, hook: Any) -> None:
-        @wraps(hook)
-        def placing(state: Any, bucket: Any) -> Any:
-            place(bucket.buffer(), placement_of(bucket.parameters()[0]))
-            return hook(state, bucket)
+    @wraps(hook)
+    def placing(state: Any, bucket: Any) -> Any:
+        place(bucket.buffer(), placement_of(bucket.parameters()[0]))
+        return hook(state, bucket)
 
-        real(self, state, placing)
-
-    wrapper.register_comm_hook = register_comm_hook
+    real(self, state, placing)
 
 
-def _without_devices(real: Any) -> Any:
-    @wraps(real)
-    def barrier(group: Any = None, async_op: bool = False, device_ids: Any = None, **k: Any) -> Any:
-        return real(group, async_op, **k)
+def _verify_shapes(real: Any, group: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    _admit(group, tensors)
+    return real(group, tensors, *args, **kwargs)
 
-    return barrier
+
+def _barrier(
+    real: Any, group: Any = None, async_op: bool = False, device_ids: Any = None, **k: Any
+) -> Any:
+    return real(group, async_op, **k)
 
 
 def _let_gloo_finish() -> None:
-    """A gloo thread that frees its last work while Python shuts down aborts the process."""
+    """Wait at exit: a gloo thread that frees its last work during shutdown aborts the process."""
     if gpus_used:
         time.sleep(_SECONDS_TO_FINISH)
 
@@ -179,9 +153,5 @@ def _backend(group: Any) -> str:
     return _backends.get(group, "") if isinstance(group, dist.ProcessGroup) else ""
 
 
-def _as_asked(real: Any) -> Any:
-    @wraps(real)
-    def get_backend(group: Any = None) -> Any:
-        return _backend(group) or real(group)
-
-    return get_backend
+def _get_backend(real: Any, group: Any = None) -> Any:
+    return _backend(group) or real(group)

@@ -49,7 +49,7 @@ def _normalise(
     group: Any,
     ranks: int,
 ) -> Tensor:
-    """Normalises all ranks' rows as one batch, so that it rounds as one GPU does."""
+    """Normalise all ranks' rows as one batch, so that it rounds as one GPU does."""
     sizes = torch.zeros(ranks, 2, dtype=torch.int64, device=batch.device)
     sizes[dist.get_rank(group)] = torch.tensor([len(batch), math.prod(batch.shape[2:])])
     dist.all_reduce(sizes, group=group)

@@ -1,4 +1,4 @@
-"""Turns a missing, old or unfamiliar torch into one clear line."""
+"""Imports torch, and turns whatever keeps a job from starting into one clear line."""
 
 from __future__ import annotations
 
@@ -7,15 +7,17 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from dpfix.verify.child.errors import SetupError
-
 _OLDEST = "2.4"
 _NEWEST_TESTED = "2.14.1"
 
 
+class SetupError(Exception):
+    """The code cannot be tested here, through no fault of its own."""
+
+
 @contextmanager
 def supported_torch() -> Iterator[None]:
-    """For the imports and set-up that reach into torch's internals. Not for the user's code."""
+    """Report an error in dpfix's use of torch's internals as an unsupported version."""
     version = _torch_version()
     try:
         yield
