@@ -1,8 +1,15 @@
+from importlib.util import find_spec
+
 import pytest
 
 from dpfix import transforms
 from tests.toy_rules import TOY_RULES
 from tests.workbench import Workbench
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("needs_torch") and find_spec("torch") is None:
+        pytest.skip("torch is not installed")
 
 
 @pytest.fixture

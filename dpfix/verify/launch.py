@@ -11,7 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 from typing import Self
 
-from dpfix.verify.aftermath import collect_results
+from dpfix.verify.collecting import collect_results
 from dpfix.verify.isolation.tree import remove_folder
 from dpfix.verify.processes import Processes, start
 from dpfix.verify.progress import Progress

@@ -25,7 +25,7 @@ Role = Literal["run", "trial", "record-split", "record-whole", "read-files"]
 Status = Literal["passed", "failed", "untested"]
 Line = tuple[str, int]
 """A real path, and a line in it."""
-Span = tuple[int, int, int, int]
+Position = tuple[int, int, int, int]
 """A node's position, as `ast` gives it."""
 
 _INSTALLED = {"site-packages", "dist-packages"}
@@ -53,7 +53,7 @@ class _Message:
 
 
 @dataclass(frozen=True)
-class Steadying:
+class Controls:
     """The settings that cancel what any data parallelism changes: draws and batch norm."""
 
     batch_dims: dict[str, frozenset[int]] = field(default_factory=dict)
@@ -107,7 +107,7 @@ class Recipe:
 
     folder: str
     """Where the reference leaves its weights and batch statistics for the runs that follow it."""
-    steadying: Steadying = field(default_factory=Steadying)
+    controls: Controls = field(default_factory=Controls)
     reference: Reference | None = None
     """None in the reference itself."""
     bare: BareModels = field(default_factory=BareModels)
@@ -135,11 +135,11 @@ class Mismatch:
 
 
 @dataclass
-class Survey:
+class Inspection:
     """What an instrumented run saw. It goes on after each device mismatch."""
 
     observations: Observations = field(default_factory=Observations)
-    ran: dict[str, dict[Span, bool]] = field(default_factory=dict)
+    ran: dict[str, dict[Position, bool]] = field(default_factory=dict)
     """For each file, whether each expression was evaluated."""
     reached: set[Spot] = field(default_factory=set)
     unreached: set[Spot] = field(default_factory=set)
@@ -174,8 +174,8 @@ class Job(_Message):
     recipe: Recipe | None = None
     unwrapped: bool = False
     """`nn.DataParallel(model)` gives the model itself."""
-    surveyed: str = ""
-    """The project's folder, if the trial is to make a `Survey` of it."""
+    inspected: str = ""
+    """The project's folder, if the trial is to make an `Inspection` of it."""
     seconds: float = math.inf
     """Ends the run sooner than `--timeout` would."""
     title: str = ""
@@ -221,7 +221,7 @@ class Report(_Message):
     without_gradient: list[str] | None = None
     """None if there was no backward pass."""
     recording: Recording = field(default_factory=Recording)
-    survey: Survey = field(default_factory=Survey)
+    inspection: Inspection = field(default_factory=Inspection)
     ranks: list[Report] = field(default_factory=list)
     """Each rank's own, if all of them passed."""
     logs: list[RankLog] = field(default_factory=list)

@@ -38,7 +38,7 @@ def faults(
 
     `rightly_alike` names the models whose input is known not to depend on the samples.
     """
-    alike = (found for found in fed_alike(logs).items() if found[0] not in rightly_alike)
+    alike = (found for found in same_inputs(logs).items() if found[0] not in rightly_alike)
     found = list(_shared_gpus(logs))
     if logs[0].splits_calls:
         return list(filter(None, [*found, drift(logs), _other_state(logs)]))
@@ -76,14 +76,14 @@ def owners_of_shared(owned: Iterable[Iterable[str]]) -> dict[str, list[int]]:
     return {thing: ranks for thing, ranks in sorted(owners.items()) if len(ranks) > 1}
 
 
-def fed_alike(logs: Logs) -> dict[str, list[int]]:
+def same_inputs(logs: Logs) -> dict[str, list[int]]:
     """Map each model that gets rank 0's inputs on other ranks too to those ranks.
 
     A model whose input never changes, such as positions, counts only if all are like that.
     """
     inputs: list[dict[str, list[int]]] = [defaultdict(list) for _ in logs]
     for rank, log in enumerate(logs):
-        for fed in log.fed:
+        for fed in log.inputs:
             inputs[rank][fed.model].append(fed.digest)
     alike = {}
     for model, own in inputs[0].items():

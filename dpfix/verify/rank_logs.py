@@ -19,7 +19,7 @@ class CallPlace(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Fed:
+class ModelInput:
     """What one training call was given."""
 
     step: int
@@ -65,10 +65,10 @@ class RankLog:
     write_calls: set[CallPlace] = field(default_factory=set)
     rows: list[int] = field(default_factory=list)
     """The rows that this rank got in each training call."""
-    fed: list[Fed] = field(default_factory=list)
+    inputs: list[ModelInput] = field(default_factory=list)
     """The inputs of the first steps' training calls."""
     evaluated: set[float] = field(default_factory=set)
-    """The first samples that a trained model was given in evaluation, as in `Fed`."""
+    """The first samples that a trained model was given in evaluation, as in `ModelInput`."""
     passes: list[LoaderPass] = field(default_factory=list)
     first_state: dict[str, Digest] = field(default_factory=dict)
     """The buffers and frozen weights of the models that the first step calls."""

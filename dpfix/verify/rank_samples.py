@@ -98,7 +98,7 @@ def _padding(passes: Sequence[LoaderPass]) -> str:
 
 def _trained_on_validation(logs: Sequence[RankLog]) -> Iterator[str]:
     """Find ranks that train on another's held-out samples, unless each evaluates its own."""
-    trained = [{sample for fed in log.fed for sample in fed.samples} for log in logs]
+    trained = [{sample for fed in log.inputs for sample in fed.samples} for log in logs]
     if any(own & log.evaluated for own, log in zip(trained, logs)):
         return
     for one, other in permutations(range(len(logs)), 2):
@@ -134,6 +134,6 @@ def _repeated_rows(logs: Sequence[RankLog], original: RankLog) -> Iterator[str]:
 
 def _rows_by_step(log: RankLog) -> dict[str, dict[int, tuple[float, ...]]]:
     found: dict[str, dict[int, tuple[float, ...]]] = defaultdict(dict)
-    for fed in log.fed:
+    for fed in log.inputs:
         found[fed.model][fed.step] = fed.samples
     return found

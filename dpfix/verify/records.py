@@ -83,7 +83,7 @@ class DrawLog:
     """There are draws, apart from those that order a loader's samples."""
     were_cut: bool = False
     """This rank took its rows from a draw for the whole batch."""
-    unsteady: str = ""
+    uncontrolled: str = ""
     """The first draw that could not be made independent of the split."""
     own_noise: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """For each draw that covers only this rank's samples, the states of the streams behind it."""
@@ -124,7 +124,7 @@ class CallRecord:
     batch_norms: set[str] = field(default_factory=set)
     instance_norms: set[str] = field(default_factory=set)
     """The instance norms that keep running statistics."""
-    readings: list[float] = field(default_factory=list)
+    scalars_read: list[float] = field(default_factory=list)
     """The first numbers that the script then read from tensors, as with `item()`."""
     trace: dict[int, list[Operation]] = field(default_factory=dict)
     """The operations of the one call that a job asks to trace, by replica."""

@@ -9,7 +9,6 @@ import sys
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
-from importlib.util import find_spec
 from multiprocessing import forkserver
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -26,7 +25,7 @@ from tests.verify import fork_server
 
 ROOT = Path(__file__).parents[2]
 
-needs_torch = pytest.mark.skipif(find_spec("torch") is None, reason="torch is not installed")
+needs_torch = pytest.mark.needs_torch
 
 _server = multiprocessing.get_context("forkserver")
 _server.set_forkserver_preload([fork_server.__name__])

@@ -158,7 +158,7 @@ def test_verify_fails_a_batch_object_that_is_not_split(dpfix, forked, write_scri
     ("present", "kind"), [(0, "virtual-cpu"), (1, "virtual-gpu"), (2, "real"), (8, "real")]
 )
 def test_the_best_kind_is_chosen(present, kind):
-    from dpfix.verify.child.gpus import choose_kind
+    from dpfix.verify.child.gpu_choice import choose_kind
 
     assert choose_kind("auto", 2, present) == kind
 

@@ -197,10 +197,9 @@ def test_no_sync_after_forward_is_a_warning(verify_ranks):
     assert verdict["status"] == "passed"
 
 
-# Each spawned rank imports torch, so only one of these spawns its original too.
 @pytest.mark.parametrize(
     ("replacements", "status"),
-    [({}, "passed"), ({**ONLY_FOR_SEVERAL, "dist.all_reduce(total)": "pass"}, "failed")],
+    [({}, "passed"), ({"dist.all_reduce(total)": "pass"}, "failed")],
     ids=["sound", "one shard's score"],
 )
 def test_a_script_may_spawn_its_own_ranks(verify_ranks, replacements, status):

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from dpfix.verify.child.failures import describe_failure
-from dpfix.verify.child.gpus import gpu_warnings
+from dpfix.verify.child.gpu_choice import gpu_warnings
 from dpfix.verify.child.ranks.board import Board
 from dpfix.verify.child.ranks.helper import follow_helper
 from dpfix.verify.child.ranks.watcher import Watcher
@@ -60,7 +60,7 @@ def run_attached(job: Job, kind: GpuKind, folder: Path) -> None:
         watchers = [observer for observer in observers if isinstance(observer, Watcher)]
         for watcher in watchers:
             watcher.end(error)
-        return any(watcher.heart.is_stuck for watcher in watchers)
+        return any(watcher.heartbeat.is_stuck for watcher in watchers)
 
     try:
         Sources({}).run(job)

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from dpfix.verify.child.attached import run_attached
-from dpfix.verify.child.gpus import provide_gpus
+from dpfix.verify.child.gpu_choice import provide_gpus
 from dpfix.verify.child.ranks.helper import allow_restart
 from dpfix.verify.child.reporting import run_and_report
 from dpfix.verify.child.results.reading import read_file

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from dpfix.verify.child.failures import Failure, describe_exit, describe_failure
-from dpfix.verify.child.gpus import gpu_warnings
+from dpfix.verify.child.gpu_choice import gpu_warnings
 from dpfix.verify.child.ranks.board import Board, gather_reports
 from dpfix.verify.child.ranks.helper import follow_helper
 from dpfix.verify.child.ranks.steps import step_observers
@@ -43,14 +43,14 @@ class ObservedRun:
     def __init__(self, job: Job, kind: GpuKind, folder: Path, sources: Sources) -> None:
         self.report = report = Report("passed", gpu_kind=kind, imported=sources.imported)
         self.shared_folder = shared = Path(job.rank.folder) if job.rank else folder
-        self._job, self._folder, self._surveyor = job, folder, sources.surveyor
+        self._job, self._folder, self._inspector = job, folder, sources.inspector
         self._process, rank = os.getpid(), job.rank.number if job.rank else 0
         self._error: BaseException | None = None
         self._trial = trial = Trial(report, job.limit, shared / PROGRESS_FILE, stop=self.end)
         self._watcher = None
         observers: list[Observer] = [trial, UsageCounter(report.usage, report.warnings.append)]
-        if self._surveyor:
-            observers.append(self._surveyor)
+        if self._inspector:
+            observers.append(self._inspector)
         if job.by_step:
             # Without a rank of its own, this process leaves the board to those that it starts.
             board = Board(str(shared if job.rank else shared / "alone"))
@@ -108,8 +108,8 @@ class ObservedRun:
         if (fault := self._trial.fault) and report.status == "passed":
             self._fail(replace(fault, message=f"{fault.message} (the script caught this)"))
         report.stopped = stopped
-        if self._surveyor:
-            report.survey = self._surveyor.result()
+        if self._inspector:
+            report.inspection = self._inspector.result()
         report.warnings += gpu_warnings()
         if self._job.by_step and not self._job.rank:
             report = self._with_spawned_ranks(report)

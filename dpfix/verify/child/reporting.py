@@ -15,7 +15,8 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from dpfix.verify.child import one_model
 from dpfix.verify.child.answers import replay_answers
-from dpfix.verify.child.gpus import provide_gpus
+from dpfix.verify.child.gpu_choice import provide_gpus
+from dpfix.verify.child.inspection.inspector import Inspector
 from dpfix.verify.child.observed_run import ObservedRun
 from dpfix.verify.child.ranks.workers import on_joining_a_group, prepare_spawned_workers
 from dpfix.verify.child.results import shutdown
@@ -23,7 +24,6 @@ from dpfix.verify.child.scratch import adapt_to_scratch_tree
 from dpfix.verify.child.seeds import hash_seed, seed_everything
 from dpfix.verify.child.sources import Sources
 from dpfix.verify.child.startup import supported_torch
-from dpfix.verify.child.survey.surveyor import Surveyor
 from dpfix.verify.protocol import (
     JOB_FILE,
     QUESTION_FILE,
@@ -39,7 +39,7 @@ from dpfix.verify.virtual.distributed import loopback
 
 def run_and_report(job: Job, kind: GpuKind, folder: Path) -> NoReturn:
     with supported_torch():
-        sources = Sources(job.patched, Surveyor(job.surveyed) if job.surveyed else None)
+        sources = Sources(job.patched, Inspector(job.inspected) if job.inspected else None)
         job = adapt_to_scratch_tree(job)
         run = ObservedRun(job, kind, folder, sources)
         _follow_workers(job, kind, folder)

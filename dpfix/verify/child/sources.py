@@ -13,17 +13,17 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
 
+from dpfix.verify.child.inspection.inspector import Inspector
 from dpfix.verify.child.startup import SetupError
-from dpfix.verify.child.survey.surveyor import Surveyor
 from dpfix.verify.isolation.tree import real_name, resolved_name, seen_name
 from dpfix.verify.protocol import Job
 from dpfix.verify.virtual.placement import is_user_file
 
 
 class Sources:
-    def __init__(self, patched: dict[str, bytes], surveyor: Surveyor | None = None) -> None:
+    def __init__(self, patched: dict[str, bytes], inspector: Inspector | None = None) -> None:
         self.patched = patched
-        self.surveyor = surveyor
+        self.inspector = inspector
         self.imported: list[str] = []
         """The real path of every source file that was loaded, in order."""
 
@@ -34,8 +34,8 @@ class Sources:
             # A patched file must neither read nor write the bytecode cache.
             real_path = resolved_name(loader.path)
             is_copied = real_name(loader.path) != loader.path and "-packages" not in real_path
-            is_surveyed = self.surveyor and self.surveyor.covers(real_path)
-            if real_path in self.patched or is_copied or is_surveyed:
+            is_inspected = self.inspector and self.inspector.covers(real_path)
+            if real_path in self.patched or is_copied or is_inspected:
                 return self._compile(loader.path)
             self.imported.append(real_path)
             return real_get_code(loader, name)
@@ -109,8 +109,8 @@ class Sources:
             linecache.cache[path] = linecache.cache[name] = (len(source), None, lines, name)
         else:
             source = Path(path).read_bytes()
-        if self.surveyor and self.surveyor.covers(real_path):
-            return self.surveyor.compile(source, name, real_path)
+        if self.inspector and self.inspector.covers(real_path):
+            return self.inspector.compile(source, name, real_path)
         return compile(source, name, "exec", dont_inherit=True)
 
 

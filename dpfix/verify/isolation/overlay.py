@@ -17,9 +17,9 @@ from pathlib import Path
 from typing import Any
 
 from dpfix.verify.isolation import syscalls
-from dpfix.verify.isolation.stocking import SmallCopies, entries_of, small_folders, with_parents
+from dpfix.verify.isolation.prefill import SmallCopies, entries_of, small_folders, with_parents
 from dpfix.verify.isolation.syscalls import BIND, PRIVATE, RECURSIVE, mount
-from dpfix.verify.isolation.tree import TREE_FOLDER, mark_as_stocked
+from dpfix.verify.isolation.tree import TREE_FOLDER, mark_as_prefilled
 
 _DEVICES = ("/dev", "/proc", "/sys")
 _SHARED_MEMORY = "/dev/shm"
@@ -37,14 +37,14 @@ def enter(folder: str, workspace: str, project: str, named: Iterable[str]) -> No
     likely = [start, project, tempfile.gettempdir(), os.path.expanduser("~"), *named]
     on_the_way = {step for path in likely for step in with_parents(os.path.realpath(path))}
     for step in sorted(on_the_way):
-        _stock_folder(tree, step)
+        _mirror_folder(tree, step)
     os.mkdir(root)
     is_privileged = _unshare_mounts()
     if not is_privileged:
-        _stock_what_others_own(tree, project)
+        _copy_what_others_own(tree, project)
         _unshare_users()
     _Mounts(folder, project, on_the_way).build(workspace)
-    mark_as_stocked(tree)
+    mark_as_prefilled(tree)
     os.chroot(root)
     os.chdir(start)
     if not is_privileged:
@@ -69,13 +69,13 @@ def _unshare_users() -> None:
     Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
 
 
-def _stock_folder(tree: str, folder: str) -> None:
+def _mirror_folder(tree: str, folder: str) -> None:
     if not os.path.isdir(tree + folder):
         os.makedirs(tree + folder)
         os.chmod(tree + folder, stat.S_IMODE(os.stat(folder).st_mode) | stat.S_IRWXU)
 
 
-def _stock_what_others_own(tree: str, project: str) -> None:
+def _copy_what_others_own(tree: str, project: str) -> None:
     """Copy files whose owner or group the namespace will not know: the kernel could not."""
 
     def is_foreign(path: str) -> bool:
@@ -87,11 +87,11 @@ def _stock_what_others_own(tree: str, project: str) -> None:
 
     copies = SmallCopies()
     for folder in small_folders(project):
-        _stock_folder(tree, folder)
+        _mirror_folder(tree, folder)
         for entry in entries_of(folder):
             if is_foreign(entry.path):
                 if entry.is_dir(follow_symlinks=False):
-                    _stock_folder(tree, entry.path)
+                    _mirror_folder(tree, entry.path)
                 else:
                     copies.copy(entry, tree + entry.path)
 
@@ -123,7 +123,7 @@ class _Mounts:
         """Make a read-only folder writable through an overlay, where that can be done."""
         if folder not in self._forks:
             with suppress(OSError):
-                _stock_folder(self._tree, folder)
+                _mirror_folder(self._tree, folder)
                 self._overlay(folder, self._tree + folder, self._folder)
             return
         inner = {e.path for e in entries_of(folder) if e.is_dir(follow_symlinks=False)}
@@ -143,7 +143,7 @@ class _Mounts:
                 if entry.is_symlink():
                     os.symlink(os.readlink(entry), own)
                 elif entry.is_dir():
-                    _stock_folder(self._tree, entry.path)
+                    _mirror_folder(self._tree, entry.path)
                     mounted.append(entry.path)
                 elif not copies.copy(entry, own):
                     _stand_in(entry, own)
@@ -163,7 +163,7 @@ class _Mounts:
         memory = f"{self._folder}/memory"
         os.mkdir(memory)
         mount("tmpfs", memory, "tmpfs")
-        _stock_folder(memory, _SHARED_MEMORY)
+        _mirror_folder(memory, _SHARED_MEMORY)
         self._overlay(_SHARED_MEMORY, memory + _SHARED_MEMORY, memory)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from dpfix.verify.isolation import landlock, overlay, scratch_copy
-from dpfix.verify.isolation.stocking import path_in
+from dpfix.verify.isolation.prefill import path_in
 from dpfix.verify.isolation.tree import remove_folder
 
 Protection = Literal["overlay", "landlock", "none"]

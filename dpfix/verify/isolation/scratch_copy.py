@@ -9,25 +9,25 @@ import sys
 import tempfile
 from contextlib import suppress
 
-from dpfix.verify.isolation.stocking import (
+from dpfix.verify.isolation.prefill import (
     SmallCopies,
     entries_of,
     path_in,
     small_folders,
     with_parents,
 )
-from dpfix.verify.isolation.tree import COPY_VARIABLE, TREE_FOLDER, mark_as_stocked, seen_name
+from dpfix.verify.isolation.tree import COPY_VARIABLE, TREE_FOLDER, mark_as_prefilled, seen_name
 
 _NAMES_A_FOLDER = re.compile(r"(?!PYTHON)(\w+_)?(HOME|CACHE|DIR|PWD)|MPLCONFIGDIR")
 
 
 def enter(folder: str, project: str) -> None:
     start, tree = os.getcwd(), f"{folder}/{TREE_FOLDER}"
-    copies, stocked = SmallCopies(), dict.fromkeys([*small_folders(project), start])
-    for path in stocked:
+    copies, prefilled = SmallCopies(), dict.fromkeys([*small_folders(project), start])
+    for path in prefilled:
         for step in with_parents(path):
-            _expand(tree, step, copies if step in stocked else None)
-    mark_as_stocked(tree)
+            _expand(tree, step, copies if step in prefilled else None)
+    mark_as_prefilled(tree)
     os.chdir(tree + start)
     os.environ[COPY_VARIABLE] = tree
     for name, value in os.environ.items():

@@ -30,9 +30,9 @@ def seen_name(path: str) -> str:
     return os.environ.get(COPY_VARIABLE, "") + real_name(path)
 
 
-def mark_as_stocked(tree: str) -> None:
+def mark_as_prefilled(tree: str) -> None:
     """Mark the time before which the tree's content is no change, whatever its originals do."""
-    Path(f"{tree}.stocked").touch()
+    Path(f"{tree}.prefilled").touch()
     time.sleep(_CLOCK_TICK_SECONDS)
 
 
@@ -52,7 +52,7 @@ def changed_files(tree: str, *, is_copy: bool, since: float) -> dict[str, str | 
                 yield from walk(path, is_whole)
             elif stat.S_ISCHR(own.st_mode):  # An overlay's mark for a removed file.
                 yield path, None
-            elif own.st_ctime_ns > stocked or not os.path.lexists(path):
+            elif own.st_ctime_ns > prefilled or not os.path.lexists(path):
                 if not _is_unchanged(tree, path, own):
                     yield path, tree + path
         for name in _names_in(f"{folder}/") - names if is_whole else ():
@@ -60,9 +60,9 @@ def changed_files(tree: str, *, is_copy: bool, since: float) -> dict[str, str | 
                 if os.lstat(f"{folder}/{name}").st_ctime < since:
                     yield f"{folder}/{name}", None
 
-    if not os.path.exists(f"{tree}.stocked"):
+    if not os.path.exists(f"{tree}.prefilled"):
         return {}
-    stocked = os.stat(f"{tree}.stocked").st_ctime_ns
+    prefilled = os.stat(f"{tree}.prefilled").st_ctime_ns
     return dict(sorted(walk("", is_copy)))
 
 

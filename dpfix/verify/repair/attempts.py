@@ -22,7 +22,7 @@ Standing = Literal["better", "same", "worse"]
 """What cannot be ranked counts as worse."""
 
 
-class Bench:
+class Session:
     """What all attempts share."""
 
     def __init__(
@@ -43,13 +43,13 @@ class Bench:
     def trial_job(self, patched: Files) -> Job:
         return replace(self.job, patched=patched, title="patched" if patched else "as it is")
 
-    def survey(self, patched: Files) -> Report:
+    def inspect(self, patched: Files) -> Report:
         # Only a virtual GPU can go on after a mismatch.
         has_hardware = self.unpatched.trial.gpu_kind in ("real", "virtual-gpu")
         job = replace(
             self.trial_job(patched),
             gpu_kind="virtual-gpu" if has_hardware else "virtual-cpu",
-            surveyed=str(self.own.root),
+            inspected=str(self.own.root),
             title=f"looking for faults in the {'patched' if patched else 'original'} code",
         )
         report = self.launch(job)
@@ -74,8 +74,8 @@ def _once(patched: Files) -> Callable[[object], Files]:
 
 
 class Attempt:
-    def __init__(self, bench: Bench, guidance: Guidance, result: Result) -> None:
-        self.bench = bench
+    def __init__(self, session: Session, guidance: Guidance, result: Result) -> None:
+        self.session = session
         self.guidance = guidance
         self.result = result
         self.patched = {str(f.absolute_path): f.patched for f in result.files if f.patch}
@@ -92,19 +92,19 @@ class Attempt:
 
     @cached_property
     def trial(self) -> Report:
-        return self.bench.launch(self.bench.trial_job(self.patched))
+        return self.session.launch(self.session.trial_job(self.patched))
 
     @property
     def runs(self) -> bool:
         return self.trial.status == "passed"
 
     @cached_property
-    def surveyed(self) -> Report:
-        return self.bench.survey(self.patched)
+    def inspected(self) -> Report:
+        return self.session.inspect(self.patched)
 
     @cached_property
     def verdict(self) -> Verdict:
-        return self.bench.verdict(self.patched)
+        return self.session.verdict(self.patched)
 
     @property
     def passes(self) -> bool:
@@ -117,7 +117,7 @@ def standing(changed: Attempt, current: Attempt) -> Standing:
         return "same"
     if current.runs:
         return _by_numbers(changed.verdict, current.verdict) if changed.runs else "worse"
-    return "better" if changed.runs else _by_reach(changed.surveyed, current.surveyed)
+    return "better" if changed.runs else _by_reach(changed.inspected, current.inspected)
 
 
 def _by_numbers(new: Verdict, old: Verdict) -> Standing:
@@ -140,11 +140,11 @@ def _outcome(verdict: Verdict) -> object:
 
 def _by_reach(new: Report, old: Report) -> Standing:
     """Rank two runs that fail. The better gets further, or else has fewer mismatches."""
-    if new.survey.unreached & old.survey.reached or new.usage.calls < old.usage.calls:
+    if new.inspection.unreached & old.inspection.reached or new.usage.calls < old.usage.calls:
         return "worse"
-    if new.survey.reached & old.survey.unreached or new.usage.calls > old.usage.calls:
+    if new.inspection.reached & old.inspection.unreached or new.usage.calls > old.usage.calls:
         return "better"
-    mismatches, old_mismatches = len(new.survey.mismatches), len(old.survey.mismatches)
+    mismatches, old_mismatches = len(new.inspection.mismatches), len(old.inspection.mismatches)
     if new.error != old.error or mismatches > old_mismatches:
         return "worse"
     return "better" if mismatches < old_mismatches else "same"

@@ -1,4 +1,4 @@
-"""What a survey shows about one fix, or about its finding."""
+"""What an inspection shows about one fix, or about its finding."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -9,7 +9,7 @@ from dpfix.engine.findings import Finding, MadeFix
 from dpfix.engine.projects.paths import real_path
 from dpfix.source.files import SourceFile
 from dpfix.source.storage import document_from
-from dpfix.verify.protocol import Line, Survey
+from dpfix.verify.protocol import Inspection, Line
 from dpfix.verify.repair.attempts import Attempt
 
 Coverage = Literal["executed", "partly executed", "not executed"]
@@ -24,7 +24,7 @@ def _ran(attempt: Attempt, path: Path, start: int, end: int) -> Iterator[bool]:
     """Yield whether the expressions in or around an edit ran. An import, say, yields nothing."""
     if (source := _patched_source(attempt, path)) is None:
         return
-    watched = attempt.surveyed.survey.ran.get(str(path))
+    watched = attempt.inspected.inspection.ran.get(str(path))
     if watched is None:
         yield False
         return
@@ -53,21 +53,21 @@ def edited_lines(attempt: Attempt, fix: MadeFix) -> list[Line]:
 
 def trains_past_the_wrapper(attempt: Attempt, fix: MadeFix) -> bool:
     """Return whether a fix unwraps a model on a line that then trains it on one GPU."""
-    bypasses = attempt.surveyed.survey.bypasses
+    bypasses = attempt.inspected.inspection.bypasses
     return fix.finding.code == "DPF403" and not bypasses.isdisjoint(edited_lines(attempt, fix))
 
 
-def is_confirmed(finding: Finding, original: Survey) -> bool:
+def is_confirmed(finding: Finding, original: Inspection) -> bool:
     """Return whether a stray tensor was made, or met another, at the finding's line."""
     place = _line(finding.path, finding.line)
     return any(place in (found.origin, *found.stack[:1]) for found in original.mismatches)
 
 
-def was_reached(finding: Finding, survey: Survey) -> bool:
+def was_reached(finding: Finding, inspection: Inspection) -> bool:
     """Return whether the run passed through every place that a finding names."""
     places = [(finding.path, finding.line), *((r.path, r.line) for r in finding.related)]
     for path, line in (_line(*place) for place in places):
-        watched = survey.ran.get(path)
+        watched = inspection.ran.get(path)
         if watched is None or not all(ran for span, ran in watched.items() if span[0] == line):
             return False
     return True

@@ -47,5 +47,5 @@ class LimitedLaunch:
 
 
 def _key(trial: Job) -> object:
-    kind = (trial.gpus, trial.torchrun, trial.separate_files, trial.surveyed)
+    kind = (trial.gpus, trial.torchrun, trial.separate_files, trial.inspected)
     return kind, frozenset(trial.patched.items())

@@ -48,8 +48,8 @@ def outcome_of(attempt: Attempt, verdict: Verdict, reasons: dict[str, Reason]) -
     kept = sorted((_kept(attempt, fix) for fix in distinct), key=lambda k: (k.path, k.line))
     bypassing = [finding for finding, reason in left_out if reason == "bypasses the wrapper"]
     has_failed = verdict.status == "failed"
-    advice = what_to_change(verdict, attempt.bench.own, bypassing) if has_failed else []
-    return Outcome(verdict, attempt.result, kept, left_out, advice, attempt.bench.launch.runs)
+    advice = what_to_change(verdict, attempt.session.own, bypassing) if has_failed else []
+    return Outcome(verdict, attempt.result, kept, left_out, advice, attempt.session.launch.runs)
 
 
 def _kept(attempt: Attempt, fix: MadeFix) -> KeptFix:

@@ -9,9 +9,9 @@ from dpfix.engine.guidance import Guidance
 from dpfix.observations import Observations
 from dpfix.verify.launch import scratch_folder
 from dpfix.verify.patching import OwnFiles, UnreadableError
-from dpfix.verify.protocol import Job, Survey
+from dpfix.verify.protocol import Inspection, Job
 from dpfix.verify.repair import evidence
-from dpfix.verify.repair.attempts import Attempt, Bench, standing
+from dpfix.verify.repair.attempts import Attempt, Session, standing
 from dpfix.verify.repair.limits import LimitedLaunch, LimitError
 from dpfix.verify.repair.outcome import Outcome, Reason, outcome_of
 from dpfix.verify.verdict.program import Files
@@ -22,7 +22,7 @@ def repair(
     job: Job, launch: LimitedLaunch, own: OwnFiles, revision: Files | None = None
 ) -> Outcome:
     with scratch_folder() as workspace:
-        search = _Search(Bench(replace(job, workspace=workspace), launch, own, revision))
+        search = _Search(Session(replace(job, workspace=workspace), launch, own, revision))
         try:
             verdict = search.run()
         except LimitError as limit:
@@ -33,24 +33,24 @@ def repair(
 
 
 class _Search:
-    def __init__(self, bench: Bench) -> None:
-        self.bench = bench
-        self.best = bench.unpatched
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.best = session.unpatched
         self.left_out: dict[str, Reason] = {}
         """Why the fix of the finding with each fingerprint is withheld."""
 
     def run(self) -> Verdict:
-        original = self.bench.unpatched
+        original = self.session.unpatched
         if original.trial.status == "untested":
             return original.verdict
-        if original.surveyed.status == "untested" and not original.surveyed.survey.reached:
-            return Verdict("untested", original.surveyed.error, before=original.trial)
-        self.best = self.bench.attempt(Guidance(original.surveyed.survey.observations.facts))
+        if original.inspected.status == "untested" and not original.inspected.inspection.reached:
+            return Verdict("untested", original.inspected.error, before=original.trial)
+        self.best = self.session.attempt(Guidance(original.inspected.inspection.observations.facts))
         self.best = self._learn(self.best)
         while not self.best.passes and (better := self._improved()):
             self.best = better
         self._prune()
-        self.best.surveyed  # noqa: B018 (the report says which edits it executed)
+        self.best.inspected  # noqa: B018 (the report says which edits it executed)
         return self.best.verdict
 
     def _learn(self, attempt: Attempt) -> Attempt:
@@ -60,15 +60,17 @@ class _Search:
             tried.append(attempt.patched)
             refused = [f for f in attempt.fixes if evidence.trains_past_the_wrapper(attempt, f)]
             self._leave_out(refused, "bypasses the wrapper")
-            for guidance in _lessons(attempt.without(*refused), attempt.surveyed.survey):
+            for guidance in _growing_guidance(
+                attempt.without(*refused), attempt.inspected.inspection
+            ):
                 if attempt.patched == tried[-1] and guidance != attempt.guidance:
-                    attempt = self.bench.attempt(guidance)
+                    attempt = self.session.attempt(guidance)
         return attempt
 
     def _improved(self) -> Attempt | None:
         best = self.best
         for guidance, dropped in self._alternatives():
-            changed = self.bench.attempt(guidance)
+            changed = self.session.attempt(guidance)
             if changed.patched != best.patched:
                 changed = self._learn(changed)
                 if standing(changed, best) == "better":
@@ -83,8 +85,8 @@ class _Search:
         for fix in sorted(best.fixes, key=lambda fix: fix.is_safe):
             if not self._is_certain(fix) and evidence.coverage(best, fix) != "not executed":
                 yield best.without(fix), [fix]
-        for model in sorted(best.surveyed.survey.observations.time_major):
-            yield _knowing(best.guidance, Observations(time_major=frozenset([model]))), []
+        for model in sorted(best.inspected.inspection.observations.time_major):
+            yield _with_observations(best.guidance, Observations(time_major=frozenset([model]))), []
 
     def _prune(self) -> None:
         """Drop the unsafe fixes that the run does not need, and the safe ones that it disproves."""
@@ -101,19 +103,19 @@ class _Search:
                 self._drop_if_idle([fix])
 
     def _drop_if_idle(self, fixes: list[MadeFix]) -> None:
-        changed = self.bench.attempt(self.best.without(*fixes))
+        changed = self.session.attempt(self.best.without(*fixes))
         if standing(changed, self.best) == "worse":
             return
         keys = {fix.finding.fingerprint for fix in fixes}
         left = [finding for finding in changed.result.remaining if finding.fingerprint in keys]
-        survey = changed.surveyed.survey
-        is_disproved = changed.runs and all(evidence.was_reached(f, survey) for f in left)
+        inspection = changed.inspected.inspection
+        is_disproved = changed.runs and all(evidence.was_reached(f, inspection) for f in left)
         if is_disproved or all(map(_needs_proof, fixes)):
             self._leave_out(fixes, "not needed" if is_disproved and changed.passes else "unproved")
             self.best = changed
 
     def _is_confirmed(self, fix: MadeFix) -> bool:
-        return evidence.is_confirmed(fix.finding, self.bench.unpatched.surveyed.survey)
+        return evidence.is_confirmed(fix.finding, self.session.unpatched.inspected.inspection)
 
     def _is_certain(self, fix: MadeFix) -> bool:
         return not _needs_proof(fix) and self._is_confirmed(fix)
@@ -139,24 +141,24 @@ class _Search:
                 self.best.verdict.warnings.append(f"it stopped after {limit}, so {risk}")
                 return self.best.verdict
         before, after = (
-            self.bench.launch.earlier(self.bench.trial_job(patched))
+            self.session.launch.earlier(self.session.trial_job(patched))
             for patched in ({}, self.best.patched)
         )
         reason = f"no patch was proved within {limit}"
         return Verdict("untested", reason, self.best.patched, before, after)
 
 
-def _lessons(guidance: Guidance, survey: Survey) -> Iterator[Guidance]:
+def _growing_guidance(guidance: Guidance, inspection: Inspection) -> Iterator[Guidance]:
     """Yield guidance that uses ever more of a run. Moving operands is the last resort."""
-    guidance = _knowing(guidance, survey.observations.facts)
+    guidance = _with_observations(guidance, inspection.observations.facts)
     yield guidance
-    if survey.mismatches:
+    if inspection.mismatches:
         guidance = replace(guidance, portability=True)
         yield guidance
-        yield _knowing(guidance, Observations(strays=survey.observations.strays))
+        yield _with_observations(guidance, Observations(strays=inspection.observations.strays))
 
 
-def _knowing(guidance: Guidance, observations: Observations) -> Guidance:
+def _with_observations(guidance: Guidance, observations: Observations) -> Guidance:
     return replace(guidance, observations=guidance.observations | observations)
 
 

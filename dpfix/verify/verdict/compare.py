@@ -7,7 +7,6 @@ from itertools import groupby
 from typing import Literal
 
 from dpfix.verify.records import CallRecord, Recording, StepRecord
-from dpfix.verify.verdict.gaps import HALF_PRECISION_TOLERANCE, TOLERANCE
 from dpfix.verify.verdict.gradients import (
     gradient_difference,
     moved_while_unused,
@@ -15,6 +14,7 @@ from dpfix.verify.verdict.gradients import (
 )
 from dpfix.verify.verdict.outputs import check_outputs, merging, per_gpu_outputs
 from dpfix.verify.verdict.state import state_differences
+from dpfix.verify.verdict.tolerances import HALF_PRECISION_TOLERANCE, TOLERANCE
 
 Kind = Literal["output", "state", "loss", "gradient", "update", "printed", "file"]
 _IN_A_STEP: tuple[Kind, ...] = ("output", "state", "loss", "gradient", "update")

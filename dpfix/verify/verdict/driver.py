@@ -8,21 +8,21 @@ from functools import partial
 from pathlib import PurePath
 
 from dpfix.transforms.diagnostic import Destination
-from dpfix.verify.aftermath import is_temporary
+from dpfix.verify.collecting import is_temporary
 from dpfix.verify.launch import scratch_folder
 from dpfix.verify.patching import Patcher, UnreadableError
 from dpfix.verify.protocol import Job, Report
 from dpfix.verify.results import MILESTONES, SAVE
 from dpfix.verify.verdict.compare import Comparison, Difference
-from dpfix.verify.verdict.gaps import HALF_PRECISION_TOLERANCE, RESULT_TOLERANCE
-from dpfix.verify.verdict.parting import MIXING
+from dpfix.verify.verdict.controls import instance_norms
+from dpfix.verify.verdict.divergence import MIXING
 from dpfix.verify.verdict.program import Files, Launch, Patch, Program, StopError, require_tested
 from dpfix.verify.verdict.ranks import Ranks
 from dpfix.verify.verdict.replicas import Replicas
 from dpfix.verify.verdict.results.comparison import ResultComparison, compare_results
 from dpfix.verify.verdict.results.lines import Leeway
-from dpfix.verify.verdict.steadying import instance_norms
 from dpfix.verify.verdict.strategy import Pair, Strategy
+from dpfix.verify.verdict.tolerances import HALF_PRECISION_TOLERANCE, RESULT_TOLERANCE
 from dpfix.verify.verdict.verdict import Verdict
 from dpfix.verify.wording import count, some
 

@@ -5,7 +5,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from dpfix.verify.records import Sketch, StepRecord
-from dpfix.verify.verdict.gaps import gap, off_by
+from dpfix.verify.verdict.tolerances import gap, off_by
 
 # Rounding can tip a ReLU or a maximum the other way. That barely moves the loss, but it does move
 # a gradient, now and then by much. A fault that shows only in gradients shows in most steps.

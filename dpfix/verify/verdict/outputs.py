@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from dpfix.verify.records import CallRecord, Output, Sketch
-from dpfix.verify.verdict.gaps import gap, off_by
+from dpfix.verify.verdict.tolerances import gap, off_by
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,8 @@ def check_outputs(old: CallRecord, new: CallRecord, tolerance: float) -> OutputC
             return OutputCheck(f"{name} {off_by(whole, split, share)}")
     if not per_gpu or new.trained:
         return OutputCheck()  # The loss shows what became of them.
-    if old.readings and len(old.readings) == len(new.readings):
-        return _check_readings(per_gpu[0], old.readings, new.readings, tolerance)
+    if old.scalars_read and len(old.scalars_read) == len(new.scalars_read):
+        return _check_scalars_read(per_gpu[0], old.scalars_read, new.scalars_read, tolerance)
     unmerged = (
         name for name in per_gpu if not merging(old.outputs[name], new.outputs[name], tolerance)
     )
@@ -72,7 +72,9 @@ def _is_per_gpu(whole: Sketch, split: Sketch, call: CallRecord) -> bool:
     return list(split.shape) == repeated
 
 
-def _check_readings(name: str, old: list[float], new: list[float], tolerance: float) -> OutputCheck:
+def _check_scalars_read(
+    name: str, old: list[float], new: list[float], tolerance: float
+) -> OutputCheck:
     for expected, actual in zip(old, new, strict=True):
         both_nan = math.isnan(expected) and math.isnan(actual)
         if not both_nan and not math.isclose(expected, actual, rel_tol=tolerance, abs_tol=1e-6):

@@ -6,12 +6,12 @@ from dataclasses import replace
 from itertools import combinations
 
 from dpfix.verify.protocol import Report
-from dpfix.verify.rank_logs import Fed, RankLog
+from dpfix.verify.rank_logs import ModelInput, RankLog
 from dpfix.verify.rank_samples import padded_evaluation, shared_out
 from dpfix.verify.records import AUGMENTATION
 from dpfix.verify.verdict.compare import Difference
-from dpfix.verify.verdict.gaps import TOLERANCE
 from dpfix.verify.verdict.strategy import Pair
+from dpfix.verify.verdict.tolerances import TOLERANCE
 
 HASH_SEED = (
     "each rank has its own hash seed, and so its own order for a set of strings, as when it "
@@ -30,11 +30,11 @@ def shared_noise(split: Report) -> str:
     return ""
 
 
-def unsteady_draw(pair: Pair) -> str:
-    return next(filter(None, (rank.draws.unsteady for rank in pair.split.recordings)), "")
+def uncontrolled_draw(pair: Pair) -> str:
+    return next(filter(None, (rank.draws.uncontrolled for rank in pair.split.recordings)), "")
 
 
-def unsteady_evaluation(pair: Pair) -> str:
+def uncontrolled_evaluation(pair: Pair) -> str:
     own = pair.split.recording.draws.shapes
     for site, shapes in pair.whole.recording.draws.shapes.items():
         is_noise = not site.with_gradients and all(shapes) and "torch/utils/data" not in site.file
@@ -100,16 +100,16 @@ def _for_gradients(pair: Pair, difference: Difference) -> Difference:
     return replace(difference, location=new.location, cause=cause)
 
 
-def _inputs(pair: Pair, step: int) -> tuple[Fed | None, list[Fed]]:
+def _inputs(pair: Pair, step: int) -> tuple[ModelInput | None, list[ModelInput]]:
     """Return the inputs of the step's first call, if the original and all ranks make it."""
-    whole, *found = (_first_fed(log, step) for log in (*pair.whole.logs, *pair.split.logs))
+    whole, *found = (_first_input(log, step) for log in (*pair.whole.logs, *pair.split.logs))
     parts = [part for part in found if part and whole and part.model == whole.model]
     return (whole, parts) if len(parts) == len(found) else (None, [])
 
 
-def _first_fed(log: RankLog, step: int) -> Fed | None:
+def _first_input(log: RankLog, step: int) -> ModelInput | None:
     """Return a step's first call. The backward pass logs calls, so it is logged last."""
-    return next((fed for fed in reversed(log.fed) if fed.step == step), None)
+    return next((fed for fed in reversed(log.inputs) if fed.step == step), None)
 
 
 def _is_close(one: float, other: float) -> bool:

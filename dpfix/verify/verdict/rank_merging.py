@@ -11,7 +11,7 @@ from statistics import fmean
 
 from dpfix.verify.records import CallRecord, Recording, Sketch, StepRecord
 from dpfix.verify.verdict.compare import Comparison, compare
-from dpfix.verify.verdict.gaps import TOLERANCE, gap
+from dpfix.verify.verdict.tolerances import TOLERANCE, gap
 
 _Calls = dict[str, CallRecord]
 

@@ -5,15 +5,15 @@ from dataclasses import replace
 
 from dpfix.verify import rank_faults
 from dpfix.verify.patching import Patcher
-from dpfix.verify.protocol import Recipe, Reference, Report, Steadying
+from dpfix.verify.protocol import Controls, Recipe, Reference, Report
 from dpfix.verify.records import CallRecord, Operation, Recording
 from dpfix.verify.usage import Usage
 from dpfix.verify.verdict import rank_causes
 from dpfix.verify.verdict.compare import Comparison, Difference
-from dpfix.verify.verdict.parting import first_mixing
+from dpfix.verify.verdict.controls import batch_norms
+from dpfix.verify.verdict.divergence import first_mixing
 from dpfix.verify.verdict.program import Program, StopError
 from dpfix.verify.verdict.rank_merging import compare_ranks
-from dpfix.verify.verdict.steadying import batch_norms
 from dpfix.verify.verdict.strategy import SPARE_STEPS, STEPS_AFTER_HARDWARE, Pair, Strategy
 from dpfix.verify.wording import count, some
 
@@ -72,7 +72,7 @@ class Ranks(Strategy):
         logs, original = after.logs, before.logs[0] if before.logs else None
         self.verdict.warnings += rank_faults.warnings(logs)
         # Only the recording can tell whether equal inputs are a fault.
-        faults = rank_faults.faults(logs, rank_faults.fed_alike(logs), original) if logs else []
+        faults = rank_faults.faults(logs, rank_faults.same_inputs(logs), original) if logs else []
         if after.status == "failed":
             if before.error and after.error.startswith(before.error):
                 raise StopError("untested", f"the original fails on one GPU too: {before.error}")
@@ -119,8 +119,8 @@ class Ranks(Strategy):
         takes_turns = any(each.is_sharded and each.is_trained_on for each in log.passes)
         if log.hash_seed.isdigit():  # That spares each rank its restart.
             self.program.patched = replace(self.program.patched, hash_seed=log.hash_seed)
-        steadying = Steadying(interleaved=takes_turns, frees_all_batch_norms=log.splits_calls)
-        recipe = Recipe("", steadying, steps=most)
+        controls = Controls(interleaved=takes_turns, frees_all_batch_norms=log.splits_calls)
+        recipe = Recipe("", controls, steps=most)
         pair = Pair(self, self._original, self.program.patched, recipe)
         if not pair.whole.recording.steps:
             cause = pair.whole.error or "it runs no backward pass"
@@ -137,14 +137,14 @@ class Ranks(Strategy):
         """Fail ranks that each train on the whole batch, which would match the original exactly."""
         ranks = pair.split.recordings
         losses = {tuple(step.loss for step in rank.steps) for rank in ranks}
-        inputs = {tuple(fed.digest for fed in log.fed) for log in pair.split.logs}
+        inputs = {tuple(fed.digest for fed in log.inputs) for log in pair.split.logs}
         if after.logs[0].splits_calls:
             self._require_divided_work(pair, after)
         elif len(losses) == len(inputs) == 1:
             after.usage.split_calls = 0
             _require_several_samples(after)
             self.program.fail("the ranks see the same data: each trains on the whole batch")
-        if faults := rank_faults.faults(after.logs, rank_faults.fed_alike(pair.split.logs)):
+        if faults := rank_faults.faults(after.logs, rank_faults.same_inputs(pair.split.logs)):
             self.program.fail(*faults)
         if fault := rank_causes.shared_noise(pair.split):
             self.program.fail(fault)
@@ -162,7 +162,7 @@ class Ranks(Strategy):
     def explain(self, pair: Pair, difference: Difference) -> Difference | None:
         if found := rank_causes.other_batch_size(pair, difference):
             return found
-        if cause := rank_causes.unsteady_draw(pair):
+        if cause := rank_causes.uncontrolled_draw(pair):
             raise StopError("untested", f"the numbers differ, as they must, since {cause}")
         if self._depends_on_hash_seed(pair, difference.step):
             return replace(difference, location="", cause=rank_causes.HASH_SEED)
@@ -173,7 +173,7 @@ class Ranks(Strategy):
         if self.program.patched.hash_seed:
             return False
         recipe = replace(pair.recipe, one_hash_seed=True, steps=step)
-        alike = pair.followed_again(recipe, "finding the difference")
+        alike = pair.with_new_subject_run(recipe, "finding the difference")
         ours, theirs = (
             [(s.loss, s.gradients) for rank in run.split.recordings for s in rank.steps[:step]]
             for run in (pair, alike)
@@ -206,7 +206,9 @@ class Ranks(Strategy):
         return pair.comparison.including(located) if located and located.layer else None
 
     def result_cause(self, pair: Pair) -> str:
-        if cause := rank_causes.unsteady_draw(pair) or rank_causes.unsteady_evaluation(pair):
+        if cause := rank_causes.uncontrolled_draw(pair) or rank_causes.uncontrolled_evaluation(
+            pair
+        ):
             raise StopError("untested", f"the results differ, as they must, since {cause}")
         return rank_causes.sharded_evaluation(pair.split.logs)
 
@@ -225,8 +227,8 @@ class Ranks(Strategy):
         models = frozenset(call.model.partition("#")[0] for call in whole.calls)
         return Reference(whole.parameters, {}, models, whole.draws)
 
-    def learn(self, pair: Pair) -> Steadying:
-        whole, ranks, known = pair.whole.recording, pair.split.recordings, pair.recipe.steadying
+    def learn(self, pair: Pair) -> Controls:
+        whole, ranks, known = pair.whole.recording, pair.split.recordings, pair.recipe.controls
         per_sample = frozenset(
             site
             for site, shapes in whole.draws.shapes.items()
@@ -265,11 +267,11 @@ def _share_of_work(pair: Pair, *, of_models: bool) -> float:
 
 def _with_the_better_row_order(pair: Pair) -> Pair:
     """Try the other way to share a draw's rows, blocks or every Nth, and keep the better."""
-    old, steadying = pair.comparison.first, pair.recipe.steadying
+    old, controls = pair.comparison.first, pair.recipe.controls
     if not old or not any(rank.draws.were_cut for rank in pair.split.recordings):
         return pair
-    other = replace(steadying, interleaved=not steadying.interleaved)
-    tried = pair.followed_again(replace(pair.recipe, steadying=other), "split over the GPUs")
+    other = replace(controls, interleaved=not controls.interleaved)
+    tried = pair.with_new_subject_run(replace(pair.recipe, controls=other), "split over the GPUs")
     new = tried.comparison.first
     return tried if tried.split.ranks and (new is None or new.step > old.step) else pair
 

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from dpfix.verify.protocol import BareModels, Overrun, Recipe, Reference, Report, Steadying
+from dpfix.verify.protocol import BareModels, Controls, Overrun, Recipe, Reference, Report
 from dpfix.verify.records import CallRecord, Recording
 from dpfix.verify.verdict.compare import Comparison, Difference, compare
+from dpfix.verify.verdict.controls import batch_norms, drawn_for_each_row, learn, rigid_draw
+from dpfix.verify.verdict.divergence import first_mixing
 from dpfix.verify.verdict.keys import changed_keys
-from dpfix.verify.verdict.parting import first_mixing
 from dpfix.verify.verdict.program import Program, StopError
-from dpfix.verify.verdict.steadying import batch_norms, drawn_for_each_row, learn, rigid_draw
 from dpfix.verify.verdict.strategy import SPARE_STEPS, STEPS_AFTER_HARDWARE, Pair, Strategy
 from dpfix.verify.wording import count, some
 
@@ -20,7 +20,7 @@ class Replicas(Strategy):
         super().__init__(program)
         self._adds_wrappers = adds_wrappers
         self._limit = program.patched.steps
-        self._lifelike: dict[Pair, Pair] = {}
+        self._with_varied_draws: dict[Pair, Pair] = {}
         """The same runs with each row's own draws. Batch norm's gap may depend on them."""
 
     def try_original(self) -> Report:
@@ -80,7 +80,7 @@ class Replicas(Strategy):
         return [Pair(self, subject, subject, recipe), pair]
 
     def explain(self, pair: Pair, difference: Difference) -> Difference | None:
-        if pair.is_partial and _is_unsteady_past_the_wrapper(pair):
+        if pair.is_partial and _is_uncontrolled_past_the_wrapper(pair):
             cause = "with random numbers or batch norm, which cannot be held still there"
             raise StopError("untested", f"the original trains past its wrapper, {cause}")
         located = pair.locate(difference)
@@ -114,10 +114,10 @@ class Replicas(Strategy):
         if not (kinds := drawn_for_each_row(*runs)):
             return None
         calls = max(sum(c.step <= _STEPS_WITH_VARIED_DRAWS for c in run.calls) for run in runs)
-        steadying = replace(pair.recipe.steadying, varied_draws=kinds)
-        varied = pair.recorded_again(replace(pair.recipe, steadying=steadying, calls=calls))
+        controls = replace(pair.recipe.controls, varied_draws=kinds)
+        varied = pair.recorded_again(replace(pair.recipe, controls=controls, calls=calls))
         if not varied.comparison.differences:
-            self._lifelike[pair] = varied
+            self._with_varied_draws[pair] = varied
         return _mixing(varied, varied.comparison.first or varied.comparison.faint)
 
     def finish(self, pair: Pair, after: Report) -> None:
@@ -126,7 +126,7 @@ class Replicas(Strategy):
             _require_evidence(comparison, after)
         if self.program.patched.gpus > 1:
             _require_split(after)
-        gap = pair in self._lifelike and self._lifelike[pair].batch_norm_gap()
+        gap = pair in self._with_varied_draws and self._with_varied_draws[pair].batch_norm_gap()
         layers = sorted(batch_norms(split))
         verdict.batch_norm = replace(gap, layers=layers) if gap else pair.batch_norm_gap()
         verdict.draws_random_numbers = any(any(call.draws.values()) for call in split.calls)
@@ -150,8 +150,8 @@ class Replicas(Strategy):
     def reference(self, whole: Recording) -> Reference:
         return Reference(whole.parameters, whole.calls[0].outputs if whole.calls else {})
 
-    def learn(self, pair: Pair) -> Steadying:
-        return learn(pair.recipe.steadying, pair.whole.recording, pair.split.recording)
+    def learn(self, pair: Pair) -> Controls:
+        return learn(pair.recipe.controls, pair.whole.recording, pair.split.recording)
 
     def up_to(self, recipe: Recipe, split: Recording, step: int, call: int | None) -> Recipe:
         calls = sum(other.step <= step for other in split.calls) if call is None else call + 1
@@ -189,7 +189,7 @@ def _require_split(after: Report) -> None:
         raise StopError("untested", "one GPU did all the training")
 
 
-def _is_unsteady_past_the_wrapper(pair: Pair) -> bool:
+def _is_uncontrolled_past_the_wrapper(pair: Pair) -> bool:
     is_bypassed = not any(call.trained for call in pair.whole.recording.calls)
     trained = (call for call in pair.split.recording.calls if call.trained)
     return is_bypassed and any(call.batch_norms or any(call.draws.values()) for call in trained)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from dpfix.verify.records import CallRecord, Contents, Sketch, StateUse
-from dpfix.verify.verdict.gaps import gap, in_place_of, off_by
+from dpfix.verify.verdict.tolerances import gap, in_place_of, off_by
 
 _LOST = "is set on a replica, and lost with it"
 

@@ -7,13 +7,13 @@ from statistics import fmean
 from tempfile import mkdtemp
 from typing import Self
 
-from dpfix.verify.protocol import Job, Recipe, Reference, Report, Role, Steadying
+from dpfix.verify.protocol import Controls, Job, Recipe, Reference, Report, Role
 from dpfix.verify.records import CallRecord, Operation, Recording
 from dpfix.verify.verdict.compare import Comparison, Difference, compare
-from dpfix.verify.verdict.gaps import gap
-from dpfix.verify.verdict.parting import Search, first_parting
+from dpfix.verify.verdict.controls import batch_norms
+from dpfix.verify.verdict.divergence import Search, first_divergence
 from dpfix.verify.verdict.program import Program
-from dpfix.verify.verdict.steadying import batch_norms
+from dpfix.verify.verdict.tolerances import gap
 from dpfix.verify.verdict.verdict import BatchNormGap
 
 _MOST_ROUNDS = 3
@@ -36,19 +36,19 @@ class Pair:
         for _ in range(_MOST_ROUNDS - 1):
             if not self.comparison.differences:
                 break
-            if (steadying := strategy.learn(self)) == self.recipe.steadying:
+            if (controls := strategy.learn(self)) == self.recipe.controls:
                 break
-            self._record(replace(self.recipe, steadying=steadying))
+            self._record(replace(self.recipe, controls=controls))
 
     def recorded_again(self, recipe: Recipe) -> Self:
         pair = copy(self)
         pair._record(recipe)
         return pair
 
-    def followed_again(self, recipe: Recipe, title: str) -> Self:
+    def with_new_subject_run(self, recipe: Recipe, title: str) -> Self:
         """Return a new pair, with the same reference and a new run of the subject."""
         pair = copy(self)
-        pair.recipe, pair.split = recipe, self._follow(recipe, title)
+        pair.recipe, pair.split = recipe, self._run_subject(recipe, title)
         pair.comparison = self._strategy.compare(self.whole.recording, pair.split)
         return pair
 
@@ -56,26 +56,28 @@ class Pair:
         """Run the reference again, at another time. Return None if its numbers are not the same."""
         for skewed_clock in (True, False):  # The script may train for a set time.
             recipe = replace(self.recipe, skewed_clock=skewed_clock)
-            again = self._lead(recipe, "seeing what changes from run to run")
+            again = self._run_reference(recipe, "seeing what changes from run to run")
             old, new = self.whole.recording, again.recording
             is_as_long = (again.status, len(new.steps)) == (self.whole.status, len(old.steps))
             if is_as_long and not compare(old, new).differences:
                 return again
         return None
 
-    def locate(self, difference: Difference, search: Search = first_parting) -> Difference | None:
+    def locate(
+        self, difference: Difference, search: Search = first_divergence
+    ) -> Difference | None:
         """Trace both runs to find a difference's line. None if the reference does not repeat."""
         call = difference.call if difference.kind in ("output", "state") else None
         recipe = self._strategy.up_to(self.recipe, self.split.recording, difference.step, call)
         recipe = self._strategy.tracing(recipe, difference)
-        whole = self._lead(recipe, "finding the difference")
+        whole = self._run_reference(recipe, "finding the difference")
         if compare(self.whole.recording, whole.recording).differences:
             return None
         if not (expected := self._strategy.trace_of(whole)):
             return difference
-        actual = self._strategy.trace_of(self._follow(recipe, "finding the difference"))
-        parting = search(expected, actual) if actual else None
-        return _at(parting, difference) if parting else difference
+        actual = self._strategy.trace_of(self._run_subject(recipe, "finding the difference"))
+        divergence = search(expected, actual) if actual else None
+        return _at(divergence, difference) if divergence else difference
 
     def batch_norm_gap(self) -> BatchNormGap | None:
         """Measure how far each GPU's own statistics move the first step that uses batch norm."""
@@ -87,12 +89,12 @@ class Pair:
             return None
         layers, call = sorted(batch_norms(frozen)), frozen.calls[index]
         has_loss = bool(call.trained or self.split.ranks) and call.step <= len(frozen.steps)
-        unfrozen = self.recipe.steadying.free_batch_norms.union(layers)
+        unfrozen = self.recipe.controls.free_batch_norms.union(layers)
         recipe = replace(
-            self.recipe, steadying=replace(self.recipe.steadying, free_batch_norms=unfrozen)
+            self.recipe, controls=replace(self.recipe.controls, free_batch_norms=unfrozen)
         )
         recipe = self._strategy.up_to(recipe, frozen, call.step, None if has_loss else index)
-        free = self._follow(recipe, "measuring batch norm")
+        free = self._run_subject(recipe, "measuring batch norm")
         got_there = all(call.step <= len(run.steps) for run in free.recordings)
         if has_loss and got_there and self._subject_job.model is None:
             whole, split = (
@@ -108,19 +110,19 @@ class Pair:
     def _record(self, recipe: Recipe) -> None:
         self.recipe = replace(recipe, folder=self._new_folder())
         self.whole = self._run(self._reference_job, "record-whole", self.recipe, "on one GPU")
-        if _may_need_autocast(self.whole, recipe.steadying):
-            self._record(replace(recipe, steadying=replace(recipe.steadying, autocast=True)))
+        if _may_need_autocast(self.whole, recipe.controls):
+            self._record(replace(recipe, controls=replace(recipe.controls, autocast=True)))
         elif self.whole.recording.is_empty:
             self.split, self.comparison = Report("untested"), Comparison()
         else:
-            self.split = self._follow(self.recipe, "split over the GPUs")
+            self.split = self._run_subject(self.recipe, "split over the GPUs")
             self.comparison = self._strategy.compare(self.whole.recording, self.split)
 
-    def _lead(self, recipe: Recipe, title: str) -> Report:
+    def _run_reference(self, recipe: Recipe, title: str) -> Report:
         own = replace(recipe, folder=self._new_folder())
         return self._run(self._reference_job, "record-whole", own, title)
 
-    def _follow(self, recipe: Recipe, title: str) -> Report:
+    def _run_subject(self, recipe: Recipe, title: str) -> Report:
         whole = self.whole.recording
         if self.whole.status != "passed" and self._subject_job.by_step:
             # A script may fail at its end once its weights are held still, in a test of accuracy.
@@ -139,10 +141,10 @@ class Pair:
         return mkdtemp(dir=self._subject_job.workspace)
 
 
-def _may_need_autocast(report: Report, steadying: Steadying) -> bool:
+def _may_need_autocast(report: Report, controls: Controls) -> bool:
     """Return whether a run may have failed only because autocast was turned off."""
     names_a_type = any(word in report.error.lower() for word in ("half", "float16"))
-    was_turned_off = report.recording.asked_for_autocast and not steadying.autocast
+    was_turned_off = report.recording.asked_for_autocast and not controls.autocast
     return report.status == "failed" and names_a_type and was_turned_off
 
 
@@ -202,7 +204,7 @@ class Strategy(ABC):
     def reference(self, whole: Recording) -> Reference: ...
 
     @abstractmethod
-    def learn(self, pair: Pair) -> Steadying:
+    def learn(self, pair: Pair) -> Controls:
         """Return the controls with which to record again a pair that differs."""
 
     @abstractmethod

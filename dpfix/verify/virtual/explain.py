@@ -38,7 +38,7 @@ _SEARCH_DEPTH = 5
 
 
 @dataclass(frozen=True)
-class _Holding:
+class _AccessPath:
     """A way to reach a tensor from a module or an argument."""
 
     path: str
@@ -59,10 +59,10 @@ def mismatch_error(operator: str, operands: list[Tensor], conflict: ConflictErro
         problem = f"Expected all tensors to be on the same device, but found {first} and {second}"
     lines = [f"{problem} (in {operator})", f"stray: {describe(stray)}"]
     placement = placement_of(stray)
-    holding, code = _diagnose(stray)
-    if holding:
-        verb = "held by" if holding.tensor is stray else "computed from"
-        lines.append(f"       {verb} {holding.path}")
+    access, code = _diagnose(stray)
+    if access:
+        verb = "held by" if access.tensor is stray else "computed from"
+        lines.append(f"       {verb} {access.path}")
     if placement.file:
         lines.append(f"       created at {_origin(placement)}")
     lines.append(f"meets: {describe(other)}")
@@ -105,13 +105,13 @@ def _origin(placement: Placement) -> str:
     return f"{name}:{placement.line}: {_source_line(placement)}".rstrip(": ")
 
 
-def _diagnose(stray: Tensor) -> tuple[_Holding | None, str | None]:
+def _diagnose(stray: Tensor) -> tuple[_AccessPath | None, str | None]:
     """Return the attribute that the stray tensor came from, and the rule that explains it."""
     placement = placement_of(stray)
     calls = active_calls()
-    holdings = _holdings_of(stray, _modules_in_use())
-    plain = next((holding for holding in holdings if not holding.registered), None)
-    registered = next((holding for holding in holdings if holding.registered), None)
+    paths = _paths_to(stray, _modules_in_use())
+    plain = next((access for access in paths if not access.registered), None)
+    registered = next((access for access in paths if access.registered), None)
     if sum(len(call.gpus) > 1 for call in calls) > 1:
         return None, "DPF401"
     if placement.in_forward and not registered:
@@ -126,7 +126,7 @@ def _diagnose(stray: Tensor) -> tuple[_Holding | None, str | None]:
         return registered, "DPF203" if calls else None
     arguments = [(f"inputs[{n}]", arg) for call in calls for n, arg in enumerate(call.args)]
     arguments += [item for call in calls for item in call.kwargs.items()]
-    passed = _holdings_of(stray, arguments)
+    passed = _paths_to(stray, arguments)
     return (passed[0], "DPF501") if passed else (None, None)
 
 
@@ -144,22 +144,22 @@ def _modules_in_use() -> list[tuple[str, Any]]:
     return [(type(m).__name__, m) for m in candidates if isinstance(m, nn.Module)]
 
 
-def _holdings_of(stray: Tensor, roots: list[tuple[str, Any]]) -> list[_Holding]:
+def _paths_to(stray: Tensor, roots: list[tuple[str, Any]]) -> list[_AccessPath]:
     placement = placement_of(stray)
     found = [
-        holding
+        access
         for name, root in roots
-        for holding in _search(root, name, True, _SEARCH_DEPTH, set())
-        if known_placement(holding.tensor) is placement
+        for access in _search(root, name, True, _SEARCH_DEPTH, set())
+        if known_placement(access.tensor) is placement
     ]
-    return sorted(found, key=lambda holding: holding.tensor is not stray)
+    return sorted(found, key=lambda access: access.tensor is not stray)
 
 
 def _search(
     value: Any, path: str, registered: bool, depth: int, seen: set[tuple[int, bool]]
-) -> Iterator[_Holding]:
+) -> Iterator[_AccessPath]:
     if isinstance(value, Tensor):
-        yield _Holding(path, value, registered)
+        yield _AccessPath(path, value, registered)
     elif depth and (id(value), registered) not in seen:
         seen.add((id(value), registered))
         for step, member, replicated in _members(value):

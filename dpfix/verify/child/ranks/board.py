@@ -18,7 +18,7 @@ PULSE_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
-class Pulse:
+class RankStatus:
     process: int
     ranks: int
     waits: str = ""
@@ -33,16 +33,16 @@ class Board:
         self.folder = Path(folder)
         self.folder.mkdir(exist_ok=True)
 
-    def post(self, rank: int, message: Pulse | RankLog) -> None:
+    def post(self, rank: int, message: RankStatus | RankLog) -> None:
         name = f"{type(message).__name__}-{rank}"
         with suppress(FileNotFoundError):  # The run is over, and its folder gone.
             (self.folder / f"new-{name}").write_bytes(pickle.dumps(message, protocol=4))
             os.replace(self.folder / f"new-{name}", self.folder / name)
 
-    def pulses(self) -> list[Pulse]:
+    def pulses(self) -> list[RankStatus]:
         """Return each rank's status, or nothing until every rank has posted one."""
-        first = self._read("Pulse", 1)
-        return self._read("Pulse", first[0].ranks) if first else []
+        first = self._read("RankStatus", 1)
+        return self._read("RankStatus", first[0].ranks) if first else []
 
     def logs(self) -> list[RankLog]:
         """Return each rank's latest log. A rank that has not ended gets a moment to post it."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dpfix.verify.child.wrapped_calls import named_tensors
-from dpfix.verify.rank_logs import Digest, Fed
+from dpfix.verify.rank_logs import Digest, ModelInput
 from dpfix.verify.virtual.placement import unobserved
 
 _MOST_ROWS, _BLOCK = 4096, 1024
@@ -42,10 +42,10 @@ def digest(weight: Tensor) -> Digest:
         return float(total), float(torch.linalg.vector_norm(norms))
 
 
-def fed(step: int, model: str, inputs: Any) -> Fed:
+def model_input(step: int, model: str, inputs: Any) -> ModelInput:
     with unobserved():
         tensors = [_row_sums(tensor) for _, tensor in named_tensors(inputs, "") if tensor.dim()]
-    return Fed(step, model, tensors[0], hash(tuple(tuple(sorted(rows)) for rows in tensors)))
+    return ModelInput(step, model, tensors[0], hash(tuple(tuple(sorted(rows)) for rows in tensors)))
 
 
 def _row_sums(tensor: Tensor) -> tuple[float, ...]:

@@ -31,17 +31,17 @@ _worker_seeders: list[Any] = []
 """If the script asked for workers, the generator from which all their streams would be seeded."""
 
 
-def steady_samples(draws: SharedDraws, log: DrawLog) -> None:
+def seed_samples(draws: SharedDraws, log: DrawLog) -> None:
     @replaces(_MapDatasetFetcher, "__init__")
     def initialise(real: Any, fetcher: Any, dataset: Any, *args: Any, **kwargs: Any) -> None:
         loads_batches = hasattr(dataset, "__getitems__") and type(dataset) is not Subset
-        steady = dataset if loads_batches else _SteadyDataset(dataset, draws, log)
-        real(fetcher, steady, *args, **kwargs)
+        controlled = dataset if loads_batches else _SeededDataset(dataset, draws, log)
+        real(fetcher, controlled, *args, **kwargs)
 
     before_init(DataLoader, _load_in_this_process)
 
 
-class _SteadyDataset:
+class _SeededDataset:
     def __init__(self, dataset: Any, draws: SharedDraws, log: DrawLog) -> None:
         self._dataset, self._draws, self._log = dataset, draws, log
         self._is_probed = False
@@ -84,8 +84,10 @@ class _SteadyDataset:
         first, again = load(), load()
         streams = [stream for stream in _streams() if load(stream) != first]
         self._log.in_training |= bool(streams)
-        if first != again and not self._log.unsteady:
-            self._log.unsteady = f"{self._name} has a random generator, or other state, of its own"
+        if first != again and not self._log.uncontrolled:
+            self._log.uncontrolled = (
+                f"{self._name} has a random generator, or other state, of its own"
+            )
         if first != again or not streams:
             return []
         return _worker_seeders or streams

@@ -31,7 +31,7 @@ from dpfix.verify.virtual.placement import unobserved
 
 class SharedDraws(Draws):
     def __init__(self, recipe: Recipe, recording: Recording, rank: int, ranks: int) -> None:
-        super().__init__(recipe.steadying)
+        super().__init__(recipe.controls)
         self._recording, self._log = recording, recording.draws
         self._whole = recipe.reference.draws.shapes if recipe.reference else {}
         self._rank, self._ranks = rank, ranks
@@ -46,7 +46,7 @@ class SharedDraws(Draws):
         self._has_begun = True
 
     @property
-    def are_steady(self) -> bool:
+    def are_controlled(self) -> bool:
         is_exempt = helper.is_rehearsing or getattr(self._exempt, "is_on", False)
         return self._has_begun and not is_exempt
 
@@ -84,7 +84,9 @@ class SharedDraws(Draws):
         kept = self._kept(wholes[number], shape)
         if kept is None or (kept and rigid):
             place = f"{function} at {current_location()}"
-            self._log.unsteady = self._log.unsteady or f"each rank draws on its own: {place}"
+            self._log.uncontrolled = (
+                self._log.uncontrolled or f"each rank draws on its own: {place}"
+            )
             return Draw(seed, shape, kept={})
         self._log.were_cut |= bool(kept)
         return Draw(seed, wholes[number], kept=kept)

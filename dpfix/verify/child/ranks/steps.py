@@ -9,7 +9,7 @@ from torch import nn
 
 from dpfix.verify.child.ranks.helper import helper
 from dpfix.verify.child.ranks.model_calls import ModelCalls
-from dpfix.verify.child.ranks.samples import steady_samples
+from dpfix.verify.child.ranks.samples import seed_samples
 from dpfix.verify.child.ranks.shared_draws import SharedDraws
 from dpfix.verify.child.ranks.watcher import Watcher
 from dpfix.verify.child.recording.recorder import Recorder
@@ -62,7 +62,7 @@ class StepRecorder(Recorder):
         self._recording.by_step = True
         classes = recipe.reference.models if recipe.reference else None
         self._calls = ModelCalls(self._on_model_call, classes)
-        steady_samples(self._shared_draws, self._recording.draws)
+        seed_samples(self._shared_draws, self._recording.draws)
 
     def backward(self, backward: BackwardPass, perform: Perform) -> Any:
         with self._calls.paused():

@@ -36,7 +36,7 @@ def start_ranks(job: Job, folder: Path) -> Path:
         environment["PYTHONHASHSEED"] = hash_seed(job, number)
         if ranks.start(own, environment):
             return own
-    return _attend(ranks) if job.role == "run" else _collect(ranks)
+    return _supervise_run(ranks) if job.role == "run" else _supervise_verify(ranks)
 
 
 def _environment(ranks: int) -> dict[str, str]:
@@ -71,7 +71,7 @@ class _Ranks:
             self._processes.append(child)
         else:
             os.environ.update(environment)
-            _start_afresh()
+            _reset_forked_rank()
             return True
         return False
 
@@ -108,7 +108,7 @@ class _Ranks:
         return any(pulse.stuck for pulse in self.board.pulses()[rank : rank + 1])
 
 
-def _start_afresh() -> None:
+def _reset_forked_rank() -> None:
     """Give a forked rank one thread and random streams of its own, as torchrun's have."""
     torch.default_generator.seed()
     if "OMP_NUM_THREADS" not in os.environ:
@@ -117,7 +117,7 @@ def _start_afresh() -> None:
         sys.modules["numpy.random"].seed()
 
 
-def _attend(ranks: _Ranks) -> NoReturn:
+def _supervise_run(ranks: _Ranks) -> NoReturn:
     """Supervise the ranks of `dpfix run`, and exit with their status."""
     # The terminal sends Ctrl-C to the ranks as well, and the script decides what it means.
     signal.signal(signal.SIGINT, lambda number, frame: None)
@@ -143,7 +143,7 @@ def _attend(ranks: _Ranks) -> NoReturn:
     sys.exit(int(status) if status >= 0 else 128 - status)
 
 
-def _collect(ranks: _Ranks) -> NoReturn:
+def _supervise_verify(ranks: _Ranks) -> NoReturn:
     """Save the ranks' joint report for `verify`. They stay until then, to keep sockets open."""
     while not (ranks.board.folder / REPORT_FILE).exists():
         time.sleep(_POLL_SECONDS)

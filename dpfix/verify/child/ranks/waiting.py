@@ -17,7 +17,7 @@ from types import FrameType
 import torch
 
 from dpfix.verify.child.locations import shortened
-from dpfix.verify.child.ranks.board import PULSE_SECONDS, Board, Pulse
+from dpfix.verify.child.ranks.board import PULSE_SECONDS, Board, RankStatus
 from dpfix.verify.rank_logs import RankLog
 from dpfix.verify.virtual.placement import is_user_file
 
@@ -38,13 +38,13 @@ Stack = Sequence[tuple[FrameType, int]]
 """Frames with their lines, innermost first."""
 
 
-class Heart:
+class Heartbeat:
     """Keeps posting the status and the log of a rank, which may be killed at any time."""
 
     def __init__(self, board: Board, rank: int, ranks: int, log: RankLog) -> None:
         self._board, self._rank, self._log = board, rank, log
         self._posted = -1, 0.0
-        self._pulse = Pulse(os.getpid(), ranks)
+        self._pulse = RankStatus(os.getpid(), ranks)
         self._lock = threading.Lock()
         board.post(rank, self._pulse)
         # Not a `threading.Thread`, which the script could see and wait for.

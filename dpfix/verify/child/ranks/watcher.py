@@ -18,7 +18,7 @@ from dpfix.verify.child.ranks.file_writes import log_writes, meeting_file
 from dpfix.verify.child.ranks.helper import helper
 from dpfix.verify.child.ranks.model_calls import ModelCalls
 from dpfix.verify.child.ranks.passes import log_passes
-from dpfix.verify.child.ranks.waiting import Heart
+from dpfix.verify.child.ranks.waiting import Heartbeat
 from dpfix.verify.child.ranks.wrappers import Wrappers
 from dpfix.verify.child.recording.layers import Layers
 from dpfix.verify.child.usage_counter import when_trained
@@ -34,7 +34,7 @@ _MOST_SAMPLES = 50_000
 class Watcher(Observer):
     def __init__(self, board: Board, rank: int, ranks: int, workspace: str = "") -> None:
         self.log = RankLog()
-        self.heart = Heart(board, rank, ranks, self.log)
+        self.heartbeat = Heartbeat(board, rank, ranks, self.log)
         self._calls = ModelCalls(self._on_call)
         self._wrappers = Wrappers()
         self._is_in_backward = False
@@ -52,7 +52,7 @@ class Watcher(Observer):
         if os.getpid() == self._process:
             self.log.gpus.update(map(_gpu_name, process_groups.gpus_used))
             self.log.has_ended = True
-            self.heart.end(error)
+            self.heartbeat.end(error)
 
     def wrap(self, wrapper: nn.DataParallel[Any]) -> None:
         self.log.has_data_parallel = True
@@ -94,13 +94,13 @@ class Watcher(Observer):
                 self.log.first_state.setdefault(f"{name}.{path}", value)
         if rows and name in self._trained and not (model.training or torch.is_grad_enabled()):
             if len(self.log.evaluated) < _MOST_SAMPLES:
-                self.log.evaluated.update(digests.fed(step, name, inputs).samples)
+                self.log.evaluated.update(digests.model_input(step, name, inputs).samples)
         if not (rows and torch.is_grad_enabled()):
             return perform()
         self._count_work(name, inputs)
         self._samples += rows
         is_early = step <= _FIRST_STEPS or self._samples < _MOST_SAMPLES
-        fed = [digests.fed(step, name, inputs)] if is_early else []
+        fed = [digests.model_input(step, name, inputs)] if is_early else []
         helper.own_rows.clear()
         output, is_counted = perform(), False
         rows = next(iter(helper.own_rows), rows)
@@ -110,7 +110,7 @@ class Watcher(Observer):
             if not is_counted:
                 is_counted = True
                 self.log.rows.append(rows)
-                self.log.fed += fed
+                self.log.inputs += fed
                 self._note_model(name, model)
 
         when_trained(output, count)

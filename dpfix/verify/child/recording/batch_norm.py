@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dpfix.verify.child.recording.layers import Visit
+from dpfix.verify.child.recording.layers import LayerCall
 from dpfix.verify.child.recording.store import Store
 from dpfix.verify.protocol import Recipe
 from dpfix.verify.virtual.machine import Perform
@@ -29,9 +29,9 @@ INSTANCE_NORM = F.instance_norm
 class FrozenStatistics:
     def __init__(self, recipe: Recipe) -> None:
         self._store = Store(recipe.folder)
-        self._leads = recipe.reference is None
-        self._free = recipe.steadying.free_batch_norms
-        self._frees_all = recipe.steadying.frees_all_batch_norms
+        self._is_reference = recipe.reference is None
+        self._free = recipe.controls.free_batch_norms
+        self._frees_all = recipe.controls.frees_all_batch_norms
         self._latest: dict[str, Tensor] = {}
         """Kept after the call, because checkpointed blocks run again in the backward pass."""
         self._of_this_call: dict[str, Tensor] = {}
@@ -41,14 +41,16 @@ class FrozenStatistics:
 
     def begin_call(self, call: str) -> None:
         self.used, self.tracked = set(), set()
-        self._of_this_call = {} if self._leads else self._store.get(f"norms-{call}") or {}
+        self._of_this_call = {} if self._is_reference else self._store.get(f"norms-{call}") or {}
         self._latest.update(self._of_this_call)
 
     def end_call(self, call: str) -> None:
-        if self._leads and self._of_this_call:
+        if self._is_reference and self._of_this_call:
             self._store.put(f"norms-{call}", self._of_this_call)
 
-    def normalise(self, visit: Visit, in_call: bool, args: Any, kwargs: Any, run: Perform) -> Any:
+    def normalise(
+        self, visit: LayerCall, in_call: bool, args: Any, kwargs: Any, run: Perform
+    ) -> Any:
         bound = _bound(BATCH_NORM, args, kwargs)
         arguments = bound.arguments
         if not arguments["training"]:
@@ -58,7 +60,7 @@ class FrozenStatistics:
             return run(BATCH_NORM, args, kwargs)
         batch = arguments["input"]
         # A batch of one is a loop over samples, or instance norm in disguise. No split changes it.
-        if self._leads and in_call and key not in self._of_this_call and len(batch) > 1:
+        if self._is_reference and in_call and key not in self._of_this_call and len(batch) > 1:
             self._latest[key] = self._of_this_call[key] = _statistics(batch)
         statistics = (self._of_this_call if in_call else self._latest).get(key)
         running = (arguments["running_mean"], arguments["running_var"])
@@ -76,7 +78,7 @@ class FrozenStatistics:
                     buffer.data.copy_(value)
         return run(BATCH_NORM, bound.args, bound.kwargs)
 
-    def track(self, visit: Visit, in_call: bool, args: Any, kwargs: Any, run: Perform) -> Any:
+    def track(self, visit: LayerCall, in_call: bool, args: Any, kwargs: Any, run: Perform) -> Any:
         """Run an instance norm, and leave it with the reference's running statistics."""
         bound = _bound(INSTANCE_NORM, args, kwargs)
         arguments = bound.arguments
@@ -88,7 +90,7 @@ class FrozenStatistics:
             arguments.update(running_mean=None, running_var=None)
             return run(INSTANCE_NORM, bound.args, bound.kwargs)
         key, result = _next_key(visit), run(INSTANCE_NORM, args, kwargs)
-        if self._leads:
+        if self._is_reference:
             self._of_this_call[key] = torch.stack(running)
         elif (whole := self._of_this_call.get(key)) is not None:
             if whole.shape[1:] == running[0].shape:
@@ -104,7 +106,7 @@ def _bound(norm: Any, args: Any, kwargs: Any) -> inspect.BoundArguments:
     return bound
 
 
-def _next_key(visit: Visit) -> str:
+def _next_key(visit: LayerCall) -> str:
     visit.norms += 1
     return visit.name + (f"#{visit.norms}" if visit.norms > 1 else "")
 

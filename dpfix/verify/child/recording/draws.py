@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from dpfix.verify.child.locations import current_location
-from dpfix.verify.protocol import Steadying
+from dpfix.verify.protocol import Controls
 from dpfix.verify.records import DrawSummary
 
 MOST_DRAWS = 10_000
@@ -50,8 +50,8 @@ class Draw:
 
 
 class Draws:
-    def __init__(self, steadying: Steadying) -> None:
-        self._steadying = steadying
+    def __init__(self, controls: Controls) -> None:
+        self._steadying = controls
         self._thread = threading.local()
         self.generator: object = None
         """The one that the torch function which is now running would draw from."""
@@ -61,7 +61,7 @@ class Draws:
         return getattr(self._thread, "scope", None)
 
     @property
-    def are_steady(self) -> bool:
+    def are_controlled(self) -> bool:
         return self.scope is not None
 
     @contextmanager

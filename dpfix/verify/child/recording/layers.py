@@ -18,7 +18,7 @@ OnCall = Callable[[nn.Module, Any, Any, Perform], Any]
 
 
 @dataclass
-class Visit:
+class LayerCall:
     """One call of a layer."""
 
     name: str
@@ -41,13 +41,13 @@ class Layers:
         nn.Module._call_impl = call  # type: ignore[assignment,method-assign]
 
     @property
-    def current(self) -> Visit | None:
+    def current(self) -> LayerCall | None:
         return getattr(self._thread, "visit", None)
 
     def _visit(self, module: nn.Module, perform: Perform) -> Any:
         outer = self.current
         name = self.names.get(module) if isinstance(module, Hashable) else None
-        self._thread.visit = Visit(name) if name else outer or Visit("")
+        self._thread.visit = LayerCall(name) if name else outer or LayerCall("")
         try:
             return perform()
         finally:

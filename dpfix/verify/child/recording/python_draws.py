@@ -17,7 +17,7 @@ _NOT_DRAWS = {"seed", "getstate", "setstate", "get_state", "set_state"}
 _REORDERING = {"shuffle", "sample", "permutation"}
 
 
-def steady_python_draws(draws: Draws) -> None:
+def control_python_draws(draws: Draws) -> None:
     _replace_draws(random, random.Random, draws, partial(_python_draw, draws))
     with suppress(ImportError):
         import numpy
@@ -55,10 +55,10 @@ def stream_digest(stream: Any) -> int:
     return hash((*state[1].tolist(), state[2]) if isinstance(state, tuple) else (*state.tolist(),))
 
 
-def _replace_draws(module: ModuleType, stream: type, draws: Draws, steady: Any) -> None:
+def _replace_draws(module: ModuleType, stream: type, draws: Draws, controlled: Any) -> None:
     def replace(name: str, real: Any) -> None:
         def draw(*args: Any, **kwargs: Any) -> Any:
-            return steady(name, args, kwargs) if draws.are_steady else real(*args, **kwargs)
+            return controlled(name, args, kwargs) if draws.are_controlled else real(*args, **kwargs)
 
         draw.__module__, draw.__name__, draw.__qualname__ = module.__name__, name, name
         setattr(module, name, draw)

@@ -21,10 +21,10 @@ from dpfix.verify.child.recording.draws import Draws, Scope
 from dpfix.verify.child.recording.layers import Layers
 from dpfix.verify.child.recording.members import Members
 from dpfix.verify.child.recording.precision import use_full_precision
-from dpfix.verify.child.recording.python_draws import steady_python_draws, stream_restorer
+from dpfix.verify.child.recording.python_draws import control_python_draws, stream_restorer
 from dpfix.verify.child.recording.shared_gradients import SharedGradients
 from dpfix.verify.child.recording.sketches import real_numbers, sketch_output
-from dpfix.verify.child.recording.torch_draws import SteadyKernels
+from dpfix.verify.child.recording.torch_draws import ControlledKernels
 from dpfix.verify.child.recording.tracing import trace
 from dpfix.verify.child.recording.weights import Weights
 from dpfix.verify.child.trial import Trial
@@ -45,7 +45,7 @@ from dpfix.verify.virtual.machine import machine
 from dpfix.verify.virtual.placement import unobserved
 
 _READERS = {Tensor.item, Tensor.__float__, Tensor.__format__}
-_MOST_READINGS = 8
+_MOST_SCALARS_READ = 8
 
 
 @dataclass
@@ -67,7 +67,7 @@ class Recorder(Observer):
         self._calls_of: Counter[str] = Counter()
         self._open: _OpenCall | None = None
         self._last_scope: Scope | None = None
-        self._draws = draws or Draws(recipe.steadying)
+        self._draws = draws or Draws(recipe.controls)
         self._statistics = FrozenStatistics(recipe)
         self._weights = Weights(recipe, self._recording)
         self._shared = SharedGradients(recipe, self._recording, self._weights)
@@ -75,8 +75,8 @@ class Recorder(Observer):
         self._uncalled: list[WrappedCall] = []
         self._layers = Layers(self._on_module_call)
         self._readers = state.Readers(self._recording.state_uses, self._in_forward)
-        steady_python_draws(self._draws)
-        use_full_precision(self._recording, keep_autocast=recipe.steadying.autocast)
+        control_python_draws(self._draws)
+        use_full_precision(self._recording, keep_autocast=recipe.controls.autocast)
         machine.interceptor = self._intercept
 
     def wrap(self, wrapper: nn.DataParallel[Any]) -> None:
@@ -229,15 +229,15 @@ class Recorder(Observer):
     def _intercept(self, func: Any, args: Any, kwargs: Any, run: Any) -> Any:
         scope, visit, opened = self._draws.scope, self._layers.current, self._open
         if scope is None and func in _READERS:
-            self._note_reading(args[0])
+            self._note_scalar_read(args[0])
         name = getattr(func, "__name__", "").strip("_")
         if scope and func is BATCH_NORM and visit:
             result = self._statistics.normalise(visit, not scope.in_backward, args, kwargs, run)
         elif scope and func is INSTANCE_NORM and visit:
             result = self._statistics.track(visit, not scope.in_backward, args, kwargs, run)
-        elif name in RANDOM_FUNCTIONS and self._draws.are_steady:
+        elif name in RANDOM_FUNCTIONS and self._draws.are_controlled:
             self._draws.generator = generator_for(args, kwargs)
-            with SteadyKernels(self._draws, name):
+            with ControlledKernels(self._draws, name):
                 result = run(func, args, kwargs)
         else:
             result = run(func, args, kwargs)
@@ -245,11 +245,11 @@ class Recorder(Observer):
             trace(opened.record.trace.setdefault(scope.replica, []), visit.name, func, result)
         return result
 
-    def _note_reading(self, tensor: Tensor) -> None:
+    def _note_scalar_read(self, tensor: Tensor) -> None:
         calls = self._recording.calls
-        if calls and len(calls[-1].readings) < _MOST_READINGS:
+        if calls and len(calls[-1].scalars_read) < _MOST_SCALARS_READ:
             if tensor.numel() == 1 and tensor.is_floating_point():
-                calls[-1].readings.append(tensor.item())
+                calls[-1].scalars_read.append(tensor.item())
 
 
 def _loss(backward: BackwardPass) -> float:

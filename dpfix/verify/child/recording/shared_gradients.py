@@ -35,7 +35,7 @@ class SharedGradients:
     def __init__(self, recipe: Recipe, recording: Recording, weights: Weights) -> None:
         self._recording = recording
         self._weights = weights
-        self._leads = recipe.reference is None
+        self._is_reference = recipe.reference is None
         self._store = Store(recipe.folder)
         self._passes: Counter[int] = Counter()
         self._optimizers: WeakSet[torch.optim.Optimizer] = WeakSet()
@@ -46,21 +46,21 @@ class SharedGradients:
         step = len(self._recording.steps)
         self._passes[step] += 1
         file = f"gradients-{step}-{self._passes[step]}"
-        shared = {} if self._leads else self._store.get(file)
+        shared = {} if self._is_reference else self._store.get(file)
         if shared is None:
             return
         weights, others = self._used_by_hand(backward, result)
         own = {**weights, **others}
         if own and isinstance(loss := backward.outputs[0], Tensor) and loss.numel() == 1:
             own[_LOSS] = loss  # A line search compares losses.
-        if own and self._leads:
+        if own and self._is_reference:
             is_full = self._store.bytes_put >= _MOST_STORED_BYTES
             shared = {_FULL: torch.ones(())} if is_full else own
             self._store.put(file, shared)
         if _FULL in shared:
             for gradient in weights.values():
                 gradient.data.zero_()  # Holds the weights still.
-        elif not self._leads:
+        elif not self._is_reference:
             for name in own.keys() & shared.keys():
                 _take(own[name].data, shared[name], _NEAR_IF_COMPARED if name in weights else _NEAR)
 
@@ -84,7 +84,7 @@ class SharedGradients:
             if (name := self._weights.name_of(tensor)) is None:
                 shapes[gradient.shape] += 1
                 others[f"{gradient.shape} {shapes[gradient.shape]}"] = gradient
-            elif not self._leads or self._may_be_trained(name, tensor):
+            elif not self._is_reference or self._may_be_trained(name, tensor):
                 weights[name] = gradient
         return weights, others
 

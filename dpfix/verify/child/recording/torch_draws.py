@@ -63,7 +63,7 @@ def _padded(part: Tensor, draw: Draw) -> Tensor:
     return part.contiguous()
 
 
-class SteadyKernels(TorchDispatchMode):  # type: ignore[no-untyped-call]
+class ControlledKernels(TorchDispatchMode):  # type: ignore[no-untyped-call]
     def __init__(self, draws: Draws, function: str) -> None:
         """`function` is the name of what the user's code called."""
         super().__init__()  # type: ignore[no-untyped-call]

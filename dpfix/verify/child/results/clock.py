@@ -20,7 +20,7 @@ _LEAP_SECONDS = 3671.3
 
 
 def skew_clocks(project: str) -> None:
-    readings, main = count(1), threading.get_ident()
+    scalars_read, main = count(1), threading.get_ident()
 
     def skewed(real: Any, unit: float) -> Any:
         def clock() -> Any:
@@ -28,7 +28,7 @@ def skew_clocks(project: str) -> None:
             is_own = file.startswith(project) and is_own_file(file)
             if not is_own or threading.get_ident() != main:
                 return now  # Libraries and background threads time their waits with it.
-            return type(now)(now + next(readings) * _LEAP_SECONDS * unit)
+            return type(now)(now + next(scalars_read) * _LEAP_SECONDS * unit)
 
         return clock
 

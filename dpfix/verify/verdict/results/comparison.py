@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import takewhile, zip_longest
 
-from dpfix.verify.aftermath import is_temporary
+from dpfix.verify.collecting import is_temporary
 from dpfix.verify.results import Results, TextLine, WrittenFile
 from dpfix.verify.verdict.compare import Difference
 from dpfix.verify.verdict.results.lines import (

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from dpfix.verify.protocol import without_wrappers
 from dpfix.verify.records import Contents, Sketch
 from dpfix.verify.results import CUT_OFF, LONG_BYTES, RANDOM_STATE
-from dpfix.verify.verdict.gaps import gap, in_place_of, off_by
 from dpfix.verify.verdict.results.lines import Leeway
+from dpfix.verify.verdict.tolerances import gap, in_place_of, off_by
 
 _IMAGE_TOLERANCE = 0.03
 _OPTIMIZER_STATE = re.compile(r"(^|\.)state\.\d+\.")

@@ -9,7 +9,7 @@ from types import CodeType
 from typing import Any
 
 from dpfix.observations import Spot, expressions_in, spots_in
-from dpfix.verify.protocol import Span
+from dpfix.verify.protocol import Position
 
 WATCHER = "__dpfix_watch__"
 """The builtin that is called with a probe's number and the value."""
@@ -21,7 +21,7 @@ _UNWATCHED_FIELDS = ("annotation", "returns", "pattern", "type_params")
 @dataclass(eq=False)
 class Probe:
     spot: Spot
-    span: Span
+    span: Position
     holder: Spot | None = None
     """None for a parameter."""
     holder_lines: range = range(0)
@@ -135,5 +135,5 @@ def _dotted(node: ast.AST) -> str:
     return node.id if isinstance(node, ast.Name) else ""
 
 
-def _span(node: Any) -> Span:
+def _span(node: Any) -> Position:
     return node.lineno, node.col_offset, node.end_lineno, node.end_col_offset

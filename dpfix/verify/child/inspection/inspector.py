@@ -13,21 +13,21 @@ from typing import Any
 from torch import Tensor, nn
 
 from dpfix.observations import Definition, Observations, Seen, Spot
-from dpfix.verify.child.survey.bypasses import BypassWatch
-from dpfix.verify.child.survey.describing import Describer
-from dpfix.verify.child.survey.mismatches import MismatchLog
-from dpfix.verify.child.survey.probes import WATCHER, Probe, compile_watched
+from dpfix.verify.child.inspection.bypasses import BypassWatch
+from dpfix.verify.child.inspection.describing import Describer
+from dpfix.verify.child.inspection.mismatches import MismatchLog
+from dpfix.verify.child.inspection.probes import WATCHER, Probe, compile_watched
 from dpfix.verify.child.wrapped_calls import Observer, Perform, named_tensors
-from dpfix.verify.protocol import Span, Survey, is_within
+from dpfix.verify.protocol import Inspection, Position, is_within
 from dpfix.verify.virtual.calls import WrappedCall, active_calls, home_gpu
 from dpfix.verify.virtual.machine import machine
 from dpfix.verify.virtual.placement import unobserved
 
-_SIGHTINGS = 3
+_MOST_DESCRIPTIONS = 3
 """How many values of one type are described, for each expression and each GPU."""
 
 
-class Surveyor(Observer):
+class Inspector(Observer):
     def __init__(self, root: str) -> None:
         self._root = Path(root)
         self._probes: list[Probe] = []
@@ -72,7 +72,7 @@ class Surveyor(Observer):
                 self._forwards.add((definition(type(module)), definition(function)))
         return perform()
 
-    def result(self) -> Survey:
+    def result(self) -> Inspection:
         observations = Observations(
             frozenset(self._values),
             frozenset(pair for pair in self._forwards if pair[0].path),
@@ -84,7 +84,7 @@ class Surveyor(Observer):
         reached = {probe.spot for probe in self._probes if probe.ran}
         unreached = {probe.spot for probe in self._probes} - reached
         log = self._mismatches
-        return Survey(observations, ran, reached, unreached, log.found, self._bypasses.lines)
+        return Inspection(observations, ran, reached, unreached, log.found, self._bypasses.lines)
 
     def _watch(self, number: int, value: Any) -> Any:
         probe, kind = self._probes[number], type(value)
@@ -93,7 +93,7 @@ class Surveyor(Observer):
             probe.tensor, probe.time = weakref.ref(value), next(self._clock)
         home = home_gpu() if active_calls() else None
         key = (_sort_of(value), home)
-        if probe.counts.get(key, 0) < _SIGHTINGS:
+        if probe.counts.get(key, 0) < _MOST_DESCRIPTIONS:
             probe.counts[key] = probe.counts.get(key, 0) + 1
             # A half-built or unusual object must not stop the script.
             with unobserved(), suppress(Exception):
@@ -118,6 +118,6 @@ def _sort_of(value: Any) -> object:
     return id(value) if issubclass(kind, type) else id(kind)
 
 
-def _spans_that_ran(probes: list[Probe]) -> dict[Span, bool]:
+def _spans_that_ran(probes: list[Probe]) -> dict[Position, bool]:
     """Say whether each expression ran. A file that is loaded twice has two probes for each."""
     return {probe.span: probe.ran for probe in sorted(probes, key=lambda probe: probe.ran)}

@@ -6,27 +6,27 @@ A run cannot tell which dim of a draw is the batch. Two runs can: it is the one 
 from collections.abc import Iterator
 from dataclasses import replace
 
-from dpfix.verify.protocol import Steadying
+from dpfix.verify.protocol import Controls
 from dpfix.verify.records import DrawSummary, Recording
 
 
-def learn(steadying: Steadying, whole: Recording, split: Recording) -> Steadying:
+def learn(controls: Controls, whole: Recording, split: Recording) -> Controls:
     dims: dict[str, frozenset[int]] = {}
-    per_sample = set(steadying.drawn_per_sample)
+    per_sample = set(controls.drawn_per_sample)
     for kind, old, new in _paired_draws(whole, split):
         if old.count != new.count:
             per_sample.add(kind)
         if old.rigid_at is None and (differing := _differing_dims(old, new)):
-            dims[kind] = dims.get(kind, steadying.batch_dims.get(kind, frozenset())) | differing
+            dims[kind] = dims.get(kind, controls.batch_dims.get(kind, frozenset())) | differing
     guessed = {call.dim for call in split.calls}
     dims = {kind: found for kind, found in dims.items() if found != guessed}
     # Synchronized batch norm, for one, calls torch's only when it is on a single GPU.
     unused = batch_norms(whole) - batch_norms(split) if split.calls else set()
     return replace(
-        steadying,
-        batch_dims={**steadying.batch_dims, **dims},
+        controls,
+        batch_dims={**controls.batch_dims, **dims},
         drawn_per_sample=frozenset(per_sample),
-        free_batch_norms=steadying.free_batch_norms | unused,
+        free_batch_norms=controls.free_batch_norms | unused,
     )
 
 

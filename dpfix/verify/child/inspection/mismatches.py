@@ -11,7 +11,7 @@ from types import FrameType
 from torch import Tensor, nn
 
 from dpfix.observations import StrayOperand
-from dpfix.verify.child.survey.probes import Probe
+from dpfix.verify.child.inspection.probes import Probe
 from dpfix.verify.protocol import Mismatch
 from dpfix.verify.virtual.placement import gpu_of, placement_of, user_frames
 

@@ -15,7 +15,7 @@ _Agreement = Literal["same", "one number for each GPU", "mixes rows", "different
 _Key = tuple[str, str]
 
 
-def first_parting(whole: CallRecord, split: CallRecord) -> Operation | None:
+def first_divergence(whole: CallRecord, split: CallRecord) -> Operation | None:
     """Find the first operation that differs. A loss or metric is named only if no other does."""
     fallback = None
     for operation, agreement in _agreements(whole, split):
