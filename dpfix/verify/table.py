@@ -8,9 +8,8 @@ from dpfix.engine.projects.paths import display_path, real_path
 from dpfix.report.style import BOLD, DIM, GREEN, RED, YELLOW, Style, printable
 from dpfix.verify.protocol import Report, describe_gpus
 from dpfix.verify.verdict.compare import Comparison, Difference, Loss
-from dpfix.verify.verdict.keys import KeyChanges
 from dpfix.verify.verdict.results.comparison import ResultComparison
-from dpfix.verify.verdict.verdict import BatchNormGap, Verdict
+from dpfix.verify.verdict.verdict import BatchNormGap, KeyChanges, Verdict
 from dpfix.verify.wording import count, some
 
 Row = tuple[str, str]

@@ -82,7 +82,7 @@ def run_attached(job: Job, kind: GpuKind, folder: Path) -> None:
         if os.getpid() == process:
             flush_files()  # What dpfix still holds of the script may outlive its files' buffers.
             end_watch()
-            has_ranks, logs = job.rank or board.pulses(), [] if job.rank else board.logs()
+            has_ranks, logs = job.rank or board.rank_statuses(), [] if job.rank else board.logs()
             if usage.calls and not has_ranks:
                 say(f"dpfix: {usage.summary()}")
             for line in closing_lines(logs):

@@ -133,7 +133,7 @@ class ObservedRun:
         board = Board(str(self._folder))
         ranks = gather_reports(board)
         if ranks is None or (ranks.status == "passed" and own.status != "passed"):
-            return replace(own, starts_ranks=bool(board.pulses()))
+            return replace(own, starts_ranks=bool(board.rank_statuses()))
         return replace(ranks, imported=own.imported + ranks.imported, starts_ranks=True)
 
     def _fail(self, failure: Failure) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from dpfix.verify.child.failures import Failure, describe_failure
 from dpfix.verify.child.wrapped_calls import BackwardPass, ModelNames, Observer, Perform
 from dpfix.verify.protocol import Report, without_wrappers
-from dpfix.verify.virtual.calls import WrappedCall
+from dpfix.verify.virtual.machine import WrappedCall
 from dpfix.verify.virtual.placement import unobserved
 
 _PROGRESS_SECONDS = 0.2

@@ -17,7 +17,7 @@ from dpfix.verify.child.wrapped_calls import (
     rows_of,
 )
 from dpfix.verify.usage import Usage
-from dpfix.verify.virtual.calls import WrappedCall
+from dpfix.verify.virtual.machine import WrappedCall
 from dpfix.verify.virtual.placement import unobserved
 
 

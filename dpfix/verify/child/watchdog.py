@@ -33,7 +33,7 @@ def end_with_dpfix(job: Job, folder: Path) -> None:
 
 
 def _kill_and_tidy(job: Job, folder: Path) -> None:
-    """From a fork, so that the script has stopped before its scratch files go."""
+    """Kill the script and then remove its scratch files, from a fork that outlives it."""
     child = os.getpid()
     leads_its_group = os.getpgrp() == child
     if os.fork():

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.autograd import Variable
 from torch.nn.parallel.scatter_gather import scatter_kwargs
 
-from dpfix.verify.virtual.calls import WrappedCall, active_calls, inside
+from dpfix.verify.virtual.machine import WrappedCall, active_calls, inside
 from dpfix.verify.virtual.patching import after_init, replace_in, wrapped
 
 Perform = Callable[[], Any]

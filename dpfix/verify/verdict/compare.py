@@ -7,13 +7,12 @@ from itertools import groupby
 from typing import Literal
 
 from dpfix.verify.records import CallRecord, Recording, StepRecord
+from dpfix.verify.verdict.calls import check_outputs, merging, per_gpu_outputs, state_differences
 from dpfix.verify.verdict.gradients import (
     gradient_difference,
     moved_while_unused,
     update_differences,
 )
-from dpfix.verify.verdict.outputs import check_outputs, merging, per_gpu_outputs
-from dpfix.verify.verdict.state import state_differences
 from dpfix.verify.verdict.tolerances import HALF_PRECISION_TOLERANCE, TOLERANCE
 
 Kind = Literal["output", "state", "loss", "gradient", "update", "printed", "file"]

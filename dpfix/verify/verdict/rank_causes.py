@@ -6,8 +6,8 @@ from dataclasses import replace
 from itertools import combinations
 
 from dpfix.verify.protocol import Report
+from dpfix.verify.rank_faults import padded_evaluation, shared_out
 from dpfix.verify.rank_logs import ModelInput, RankLog
-from dpfix.verify.rank_samples import padded_evaluation, shared_out
 from dpfix.verify.records import AUGMENTATION
 from dpfix.verify.verdict.compare import Difference
 from dpfix.verify.verdict.strategy import Pair

@@ -7,9 +7,9 @@ from dpfix.verify.records import CallRecord, Recording
 from dpfix.verify.verdict.compare import Comparison, Difference, compare
 from dpfix.verify.verdict.controls import batch_norms, drawn_for_each_row, learn, rigid_draw
 from dpfix.verify.verdict.divergence import first_mixing
-from dpfix.verify.verdict.keys import changed_keys
 from dpfix.verify.verdict.program import Program, StopError
 from dpfix.verify.verdict.strategy import SPARE_STEPS, STEPS_AFTER_HARDWARE, Pair, Strategy
+from dpfix.verify.verdict.verdict import changed_keys
 from dpfix.verify.wording import count, some
 
 _STEPS_WITH_VARIED_DRAWS = 5

@@ -3,12 +3,43 @@
 from dataclasses import dataclass, field
 
 from dpfix.engine.findings import Finding
-from dpfix.verify.protocol import Report, Status
+from dpfix.verify.protocol import Report, Status, without_wrappers
 from dpfix.verify.revision import Revision
 from dpfix.verify.verdict.compare import Comparison, Difference
-from dpfix.verify.verdict.keys import KeyChanges
 from dpfix.verify.verdict.results.comparison import ResultComparison
 from dpfix.verify.wording import count, percent
+
+
+@dataclass(frozen=True)
+class KeyChanges:
+    """What a patch does to checkpoint keys."""
+
+    added: list[str]
+    removed: list[str]
+    renamed: dict[str, str]
+
+    @property
+    def exist(self) -> bool:
+        return bool(self.added or self.removed or self.renamed)
+
+
+def changed_keys(
+    before: dict[str, list[str]], after: dict[str, list[str]], *, adds_wrappers: bool = False
+) -> KeyChanges:
+    """Compare the keys of the models that both runs called, each prefixed with its model.
+
+    A wrapper that a migration adds is only called, and the script goes on saving the bare model.
+    """
+    changes = KeyChanges([], [], {})
+    for model in (model for model in before if model in after):
+        old = {without_wrappers(key): f"{model}:{key}" for key in before[model]}
+        was_bare = not any(key.startswith("module.") for key in before[model])
+        added = "module." if adds_wrappers and was_bare else ""
+        new = {without_wrappers(key): f"{model}:{key.removeprefix(added)}" for key in after[model]}
+        changes.added.extend(key for bare, key in new.items() if bare not in old)
+        changes.removed.extend(key for bare, key in old.items() if bare not in new)
+        changes.renamed.update({k: new[bare] for bare, k in old.items() if new.get(bare, k) != k})
+    return changes
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The native copies under DataParallel's Broadcast, Scatter and Gather, written with `.to`."""
+"""torch's native copies between devices: DataParallel's, and those that load a checkpoint."""
 
 from __future__ import annotations
 
@@ -8,6 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dpfix.verify.virtual.machine import machine
+from dpfix.verify.virtual.placement import Placement, unobserved
+
+_BEFORE_TORCHS_OWN = 1
+
 
 def install() -> None:
     native: Any = torch._C
@@ -15,6 +20,8 @@ def install() -> None:
     native._broadcast_coalesced = _broadcast_coalesced
     native._scatter = _scatter
     native._gather = _gather
+    torch.serialization.register_package(_BEFORE_TORCHS_OWN, _location, _restore)
+    torch.UntypedStorage.cuda = _copy_to_gpu  # type: ignore[assignment,method-assign]
 
 
 def _broadcast(tensor: Tensor, gpus: Sequence[int]) -> list[Tensor]:
@@ -56,3 +63,24 @@ def _gather(tensors: Sequence[Tensor], dim: int, destination: int | None) -> Ten
             )
     device = "cuda" if destination is None else "cpu" if destination < 0 else f"cuda:{destination}"
     return torch.cat([tensor.to(device, first.dtype) for tensor in tensors], dim)
+
+
+def _untyped(storage: Any) -> Any:
+    return getattr(storage, "_untyped_storage", storage)
+
+
+def _location(storage: Any) -> str | None:
+    placement: Placement | None = getattr(_untyped(storage), "placement", None)
+    return placement.device_name if placement and placement.gpu is not None else None
+
+
+def _restore(storage: Any, location: str) -> Any:
+    return _copy_to_gpu(_untyped(storage), location) if location.startswith("cuda") else None
+
+
+def _copy_to_gpu(storage: Any, device: Any = None, non_blocking: bool = False) -> Any:
+    placement = Placement(machine.gpu_of("cuda" if device is None else device))
+    with unobserved():
+        copy = type(storage)(storage.nbytes(), device=machine.backing).copy_(storage)
+    copy.placement = placement
+    return copy

@@ -11,8 +11,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from dpfix.verify.virtual.calls import active_calls, home_gpu
-from dpfix.verify.virtual.kernel_rules import ConflictError
+from dpfix.verify.virtual.kernels import ConflictError
+from dpfix.verify.virtual.machine import active_calls, home_gpu
 from dpfix.verify.virtual.placement import (
     Placement,
     gpu_of,

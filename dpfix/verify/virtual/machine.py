@@ -1,13 +1,16 @@
-"""The virtual machine: how many GPUs it has, and which one each thread is using."""
+"""The virtual machine: its GPUs, and the GPU and DataParallel calls that each thread is in."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
 import torch
+from torch import nn
 
 Perform = Callable[[Any, Any, Any], Any]
 """Runs a torch function, with its `args` and `kwargs`, on the virtual GPUs."""
@@ -17,6 +20,7 @@ Interceptor = Callable[[Any, Any, Any, Perform], Any]
 
 class _Thread(threading.local):
     gpu = 0
+    calls: tuple[WrappedCall, ...] = ()
 
 
 class Machine:
@@ -81,3 +85,41 @@ class Machine:
 
 
 machine = Machine()
+
+
+@dataclass(frozen=True)
+class WrappedCall:
+    model: nn.Module
+    """The wrapper, or the module that was passed to the `data_parallel` function."""
+    gpus: list[int]
+    dim: int
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def module(self) -> nn.Module:
+        """The model without its wrappers."""
+        module = self.model
+        while isinstance(module, nn.DataParallel):
+            module = module.module
+        return module
+
+
+def active_calls() -> tuple[WrappedCall, ...]:
+    """Return the calls in progress, outermost first. A replica's thread inherits its parent's."""
+    return machine.thread.calls
+
+
+def home_gpu() -> int:
+    """Return the GPU where this thread's tensors belong, which need not be the current one."""
+    calls = active_calls()
+    return calls[-1].gpus[0] if calls and len(calls[-1].gpus) == 1 else machine.thread.gpu
+
+
+@contextmanager
+def inside(calls: tuple[WrappedCall, ...]) -> Iterator[None]:
+    previous, machine.thread.calls = active_calls(), calls
+    try:
+        yield
+    finally:
+        machine.thread.calls = previous

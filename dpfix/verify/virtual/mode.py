@@ -15,8 +15,7 @@ from torch.utils._pytree import tree_map
 from dpfix.verify.virtual.cuda.autocast import run_as_on_cuda
 from dpfix.verify.virtual.cuda.randomness import RANDOM_FUNCTIONS, Streams
 from dpfix.verify.virtual.explain import mismatch_error, stray_and_other
-from dpfix.verify.virtual.kernel_checks import run_checked
-from dpfix.verify.virtual.kernel_rules import ConflictError, leading_placement
+from dpfix.verify.virtual.kernels import ConflictError, leading_placement, run_checked
 from dpfix.verify.virtual.machine import machine
 from dpfix.verify.virtual.placement import Placement, place, placed, placement_of, tensors_in
 from dpfix.verify.virtual.tensor_methods import HANDLERS, move

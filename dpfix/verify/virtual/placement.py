@@ -17,8 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dpfix.verify.virtual.calls import active_calls
-from dpfix.verify.virtual.machine import machine
+from dpfix.verify.virtual.machine import active_calls, machine
 
 unobserved = torch._C.DisableTorchFunction
 """Inside this block, torch shows the real devices and checks nothing."""

@@ -13,14 +13,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from dpfix.observations import Definition, Observations, Seen, Spot
-from dpfix.verify.child.inspection.bypasses import BypassWatch
 from dpfix.verify.child.inspection.describing import Describer
-from dpfix.verify.child.inspection.mismatches import MismatchLog
+from dpfix.verify.child.inspection.faults import BypassWatch, MismatchLog
 from dpfix.verify.child.inspection.probes import WATCHER, Probe, compile_watched
 from dpfix.verify.child.wrapped_calls import Observer, Perform, named_tensors
 from dpfix.verify.protocol import Inspection, Position, is_within
-from dpfix.verify.virtual.calls import WrappedCall, active_calls, home_gpu
-from dpfix.verify.virtual.machine import machine
+from dpfix.verify.virtual.machine import WrappedCall, active_calls, home_gpu, machine
 from dpfix.verify.virtual.placement import unobserved
 
 _MOST_DESCRIPTIONS = 3

@@ -14,7 +14,7 @@ from typing import Any
 from dpfix.verify.protocol import REPORT_FILE, Report, rank_folder
 from dpfix.verify.rank_logs import RankLog
 
-PULSE_SECONDS = 0.25
+HEARTBEAT_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -39,25 +39,25 @@ class Board:
             (self.folder / f"new-{name}").write_bytes(pickle.dumps(message, protocol=4))
             os.replace(self.folder / f"new-{name}", self.folder / name)
 
-    def pulses(self) -> list[RankStatus]:
+    def rank_statuses(self) -> list[RankStatus]:
         """Return each rank's status, or nothing until every rank has posted one."""
         first = self._read("RankStatus", 1)
         return self._read("RankStatus", first[0].ranks) if first else []
 
     def logs(self) -> list[RankLog]:
         """Return each rank's latest log. A rank that has not ended gets a moment to post it."""
-        if not all(pulse.ended for pulse in self.pulses()):
-            time.sleep(2 * PULSE_SECONDS)
-        return self._read("RankLog", len(self.pulses()))
+        if not all(state.ended for state in self.rank_statuses()):
+            time.sleep(2 * HEARTBEAT_SECONDS)
+        return self._read("RankLog", len(self.rank_statuses()))
 
     def hang(self) -> str:
         """Say where each rank is if none can go on, or else return ""."""
-        pulses = self.pulses()
-        if not any(p.stuck for p in pulses) or not all(p.stuck or p.ended for p in pulses):
+        posted = self.rank_statuses()
+        if not any(p.stuck for p in posted) or not all(p.stuck or p.ended for p in posted):
             return ""
         places = (
-            f"rank {rank} waits {pulse.waits}" if pulse.stuck else f"rank {rank} has ended"
-            for rank, pulse in enumerate(pulses)
+            f"rank {rank} waits {state.waits}" if state.stuck else f"rank {rank} has ended"
+            for rank, state in enumerate(posted)
         )
         return f"the ranks hang: {'; '.join(places)}"
 
@@ -75,11 +75,11 @@ def gather_reports(
 
     `statuses` are the exit statuses of the processes that have exited.
     """
-    hang, pulses = board.hang(), board.pulses()
-    files = [rank_folder(board.folder, rank) / REPORT_FILE for rank in range(ranks or len(pulses))]
+    hang, posted = board.hang(), board.rank_statuses()
+    files = [rank_folder(board.folder, rank) / REPORT_FILE for rank in range(ranks or len(posted))]
     reports = {rank: Report.load(file) for rank, file in enumerate(files) if file.exists()}
     imported = sorted({path for report in reports.values() for path in report.imported})
-    stuck = {rank for rank, pulse in enumerate(board.pulses()) if pulse.stuck}
+    stuck = {rank for rank, state in enumerate(board.rank_statuses()) if state.stuck}
 
     def failure(report: Report) -> Report:
         return replace(report, imported=imported, logs=board.logs())
@@ -94,7 +94,7 @@ def gather_reports(
             aborted = status == -signal.SIGABRT  # gloo does so when collectives do not match.
             error = f"rank {rank} ended early, with {describe_death(status)}"
             return failure(Report("failed" if aborted else "untested", error))
-    ended = {rank for rank, pulse in enumerate(pulses) if pulse.ended}
+    ended = {rank for rank, state in enumerate(posted) if state.ended}
     if hang and ended <= reports.keys():  # Not sooner, as a rank that has ended may have failed.
         return failure(Report("failed", hang))
     everyone = list(reports.values())

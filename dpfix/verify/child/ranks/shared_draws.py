@@ -70,7 +70,7 @@ class SharedDraws(Draws):
         seed = zlib.crc32(f"{site[1:]} {self._number_for_seed(site, number)}".encode())
         self._log.in_training |= not orders_samples and bool(self._recording.steps or self.scope)
         wholes = self._whole.get(site, [])
-        is_a_share = site in self._steadying.sites_per_sample or (
+        is_a_share = site in self._controls.sites_per_sample or (
             number < len(wholes) and math.prod(shape) < math.prod(wholes[number])
         )
         if is_a_share and not orders_samples and site.with_gradients:
@@ -79,7 +79,7 @@ class SharedDraws(Draws):
             # Layers reorder their rows in too many ways, and equal masks hide nothing.
             last = len(shape) - 1
             return Draw(seed, tuple(n if 0 < dim == last else 1 for dim, n in enumerate(shape)))
-        if site in self._steadying.sites_per_sample or number >= len(wholes):
+        if site in self._controls.sites_per_sample or number >= len(wholes):
             return Draw(seed, shape, kept={})
         kept = self._kept(wholes[number], shape)
         if kept is None or (kept and rigid):
@@ -105,7 +105,7 @@ class SharedDraws(Draws):
         )
 
     def _number_for_seed(self, site: DrawSite, number: int) -> int:
-        if site not in self._steadying.sites_per_sample:
+        if site not in self._controls.sites_per_sample:
             return number
         key = (len(self._recording.steps), site)
         self._in_step[key] += 1
@@ -131,7 +131,7 @@ class SharedDraws(Draws):
         """Return this rank's rows. A sample may have several, as when its tokens are flattened."""
         for width in (width for width in range(1, size + 1) if not total % width):
             count, rank, ranks = total // width, self._rank, self._ranks
-            if self._steadying.interleaved:
+            if self._controls.interleaved:
                 samples = range(rank, count, ranks)
             else:
                 samples = range(-(-count * rank // ranks), -(-count * (rank + 1) // ranks))

@@ -8,16 +8,16 @@ import torch
 from torch import nn
 
 from dpfix.verify.child.ranks.helper import helper
-from dpfix.verify.child.ranks.model_calls import ModelCalls
 from dpfix.verify.child.ranks.samples import seed_samples
 from dpfix.verify.child.ranks.shared_draws import SharedDraws
 from dpfix.verify.child.ranks.watcher import Watcher
+from dpfix.verify.child.recording.layers import ModelCalls
 from dpfix.verify.child.recording.recorder import Recorder
-from dpfix.verify.child.recording.tracing import trace
+from dpfix.verify.child.recording.sketches import trace
 from dpfix.verify.child.trial import Trial
 from dpfix.verify.child.wrapped_calls import BackwardPass, Observer, Perform
 from dpfix.verify.protocol import Job, Recipe
-from dpfix.verify.virtual.calls import WrappedCall
+from dpfix.verify.virtual.machine import WrappedCall
 from dpfix.verify.virtual.placement import tensors_in, unobserved
 
 

@@ -89,6 +89,11 @@ class _Ranks:
     def have_exited(self) -> bool:
         return len(self.statuses) == len(self._processes)
 
+    @property
+    def is_one_exiting(self) -> bool:
+        posted = enumerate(self.board.rank_statuses())
+        return any(status.ended and rank not in self.statuses for rank, status in posted)
+
     def send(self, number: int) -> None:
         for rank, process in enumerate(self._processes):
             if rank not in self.statuses:
@@ -105,7 +110,7 @@ class _Ranks:
             self.poll()
 
     def is_stuck(self, rank: int) -> bool:
-        return any(pulse.stuck for pulse in self.board.pulses()[rank : rank + 1])
+        return any(status.stuck for status in self.board.rank_statuses()[rank : rank + 1])
 
 
 def _reset_forked_rank() -> None:
@@ -132,7 +137,7 @@ def _supervise_run(ranks: _Ranks) -> NoReturn:
         if failed := [rank for rank in failed if not ranks.is_stuck(rank)]:
             status = ranks.statuses[failed[0]]
             said = f"rank {failed[0]} ended with {describe_death(status)}, which ends the others"
-        elif all(rank in ranks.statuses for rank, p in enumerate(ranks.board.pulses()) if p.ended):
+        elif not ranks.is_one_exiting:
             said = ranks.board.hang()  # Not sooner, as a rank that has ended may yet fail.
             status = 1 if said else 0
     logs = ranks.board.logs()

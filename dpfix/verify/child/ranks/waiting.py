@@ -17,7 +17,7 @@ from types import FrameType
 import torch
 
 from dpfix.verify.child.locations import shortened
-from dpfix.verify.child.ranks.board import PULSE_SECONDS, Board, RankStatus
+from dpfix.verify.child.ranks.board import HEARTBEAT_SECONDS, Board, RankStatus
 from dpfix.verify.rank_logs import RankLog
 from dpfix.verify.virtual.placement import is_user_file
 
@@ -44,9 +44,9 @@ class Heartbeat:
     def __init__(self, board: Board, rank: int, ranks: int, log: RankLog) -> None:
         self._board, self._rank, self._log = board, rank, log
         self._posted = -1, 0.0
-        self._pulse = RankStatus(os.getpid(), ranks)
+        self._status = RankStatus(os.getpid(), ranks)
         self._lock = threading.Lock()
-        board.post(rank, self._pulse)
+        board.post(rank, self._status)
         # Not a `threading.Thread`, which the script could see and wait for.
         _thread.start_new_thread(self._beat, (threading.get_ident(), time.sleep))
 
@@ -61,14 +61,14 @@ class Heartbeat:
 
     @property
     def is_stuck(self) -> bool:
-        return self._pulse.stuck
+        return self._status.stuck
 
     def _post(self, *, waits: str, stuck: bool, ended: bool = False) -> None:
         with self._lock:
-            pulse = replace(self._pulse, waits=waits, stuck=stuck, ended=ended)
-            if pulse != self._pulse and not self._pulse.ended:
-                self._pulse = pulse
-                self._board.post(self._rank, pulse)
+            status = replace(self._status, waits=waits, stuck=stuck, ended=ended)
+            if status != self._status and not self._status.ended:
+                self._status = status
+                self._board.post(self._rank, status)
 
     def _post_log(self, *, is_idle: bool) -> None:
         steps, when = self._posted
@@ -81,9 +81,9 @@ class Heartbeat:
 
     def _beat(self, thread: int, sleep: Callable[[float], None]) -> None:
         idle, last = 0, None
-        while not self._pulse.ended:
+        while not self._status.ended:
             before = time.process_time()
-            sleep(PULSE_SECONDS)
+            sleep(HEARTBEAT_SECONDS)
             is_busy = time.process_time() - before > _BUSY_SECONDS
             self._post_log(is_idle=not is_busy)
             frame = sys._current_frames().get(thread)

@@ -16,11 +16,10 @@ from dpfix.verify.child.ranks import digests
 from dpfix.verify.child.ranks.board import Board
 from dpfix.verify.child.ranks.file_writes import log_writes, meeting_file
 from dpfix.verify.child.ranks.helper import helper
-from dpfix.verify.child.ranks.model_calls import ModelCalls
 from dpfix.verify.child.ranks.passes import log_passes
 from dpfix.verify.child.ranks.waiting import Heartbeat
 from dpfix.verify.child.ranks.wrappers import Wrappers
-from dpfix.verify.child.recording.layers import Layers
+from dpfix.verify.child.recording.layers import Layers, ModelCalls
 from dpfix.verify.child.usage_counter import when_trained
 from dpfix.verify.child.wrapped_calls import BackwardPass, Observer, Perform, named_tensors, rows_of
 from dpfix.verify.rank_logs import RankLog

@@ -114,10 +114,10 @@ def end_a_hang(board: Board, say: Callable[[str], None]) -> None:
             sleep(_POLL_SECONDS)
         for line in [*closing_lines(board.logs()), hang]:
             say(f"dpfix: {line}")
-        for pulse in board.pulses():
-            if not pulse.ended and pulse.process != os.getpid():
+        for status in board.rank_statuses():
+            if not status.ended and status.process != os.getpid():
                 with suppress(ProcessLookupError):
-                    os.kill(pulse.process, getattr(signal, "SIGKILL", signal.SIGTERM))
+                    os.kill(status.process, getattr(signal, "SIGKILL", signal.SIGTERM))
         os._exit(1)
 
     _thread.start_new_thread(watch, ())

@@ -51,7 +51,7 @@ class Draw:
 
 class Draws:
     def __init__(self, controls: Controls) -> None:
-        self._steadying = controls
+        self._controls = controls
         self._thread = threading.local()
         self.generator: object = None
         """The one that the torch function which is now running would draw from."""
@@ -85,15 +85,15 @@ class Draws:
             summary.rigid_at = current_location()
         endless = summary.count > MOST_DRAWS
         # In the backward pass the replicas' draws come mixed, so their number means nothing.
-        repeats = scope.in_backward or kind in self._steadying.drawn_per_sample
+        repeats = scope.in_backward or kind in self._controls.drawn_per_sample
         number = 1 if repeats and not endless else summary.count
         seed = zlib.crc32(f"{scope.call} {kind} {number}".encode())
         if rigid or endless:
             return Draw(seed, tuple(shape))
         guess = scope.batch_dim if scope.batch_dim < len(shape) else 0
-        rows = self._steadying.batch_dims.get(kind, {guess})
+        rows = self._controls.batch_dims.get(kind, {guess})
         drawn = tuple(min(n, 1) if dim in rows else n for dim, n in enumerate(shape))
-        if kind in self._steadying.varied_draws and len(rows) == 1 and not scope.in_backward:
+        if kind in self._controls.varied_draws and len(rows) == 1 and not scope.in_backward:
             (dim,) = rows
             return Draw(seed, drawn, dim, _row_seeds(seed, shape[dim], scope))
         return Draw(seed, drawn)

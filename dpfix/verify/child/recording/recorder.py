@@ -19,13 +19,12 @@ from dpfix.verify.child.recording import state
 from dpfix.verify.child.recording.batch_norm import BATCH_NORM, INSTANCE_NORM, FrozenStatistics
 from dpfix.verify.child.recording.draws import Draws, Scope
 from dpfix.verify.child.recording.layers import Layers
-from dpfix.verify.child.recording.members import Members
 from dpfix.verify.child.recording.precision import use_full_precision
 from dpfix.verify.child.recording.python_draws import control_python_draws, stream_restorer
 from dpfix.verify.child.recording.shared_gradients import SharedGradients
-from dpfix.verify.child.recording.sketches import real_numbers, sketch_output
+from dpfix.verify.child.recording.sketches import real_numbers, sketch_output, trace
+from dpfix.verify.child.recording.state import Members
 from dpfix.verify.child.recording.torch_draws import ControlledKernels
-from dpfix.verify.child.recording.tracing import trace
 from dpfix.verify.child.recording.weights import Weights
 from dpfix.verify.child.trial import Trial
 from dpfix.verify.child.usage_counter import is_custom, when_trained
@@ -39,9 +38,8 @@ from dpfix.verify.child.wrapped_calls import (
 )
 from dpfix.verify.protocol import Recipe
 from dpfix.verify.records import CallRecord, StepRecord
-from dpfix.verify.virtual.calls import WrappedCall, active_calls
 from dpfix.verify.virtual.cuda.randomness import RANDOM_FUNCTIONS, generator_for
-from dpfix.verify.virtual.machine import machine
+from dpfix.verify.virtual.machine import WrappedCall, active_calls, machine
 from dpfix.verify.virtual.placement import unobserved
 
 _READERS = {Tensor.item, Tensor.__float__, Tensor.__format__}

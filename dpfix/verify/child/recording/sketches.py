@@ -1,17 +1,22 @@
-"""Reduces a tensor to a `Sketch`."""
+"""Reduces a tensor, or an operation's result, to a few numbers that can be compared."""
 
 from __future__ import annotations
 
 from array import array
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from dpfix.verify.records import Output, Sketch
-from dpfix.verify.virtual.placement import unobserved
+from dpfix.verify.child.locations import current_location
+from dpfix.verify.records import Operation, Output, Sketch
+from dpfix.verify.virtual.placement import tensors_in, unobserved
 
 _WIDTH = 32
+_MOST_OPERATIONS = 100_000
+_MOVES = {"to", "cuda", "cpu", "type", "type_as", "__get__"}
+_UNINITIALISED = {"empty", "empty_like", "empty_strided", "new", "new_empty", "resize_"}
 
 
 def sketch(tensor: Tensor, *, compress: bool = False) -> Sketch:
@@ -71,3 +76,18 @@ def _weights(bits: int) -> Tensor:
     generator = torch._C.Generator().manual_seed(0)
     uniform = torch.rand(2**bits, generator=generator, dtype=torch.float32, device="cpu") - 0.5
     return uniform + 0.75 * uniform.sign()
+
+
+def trace(operations: list[Operation], layer: str, func: Any, result: Any) -> None:
+    """Note one operation of a traced call, to find where two runs diverge."""
+    name = getattr(func, "__name__", "")
+    if name in _MOVES or name in _UNINITIALISED or len(operations) > _MOST_OPERATIONS:
+        return
+    with unobserved():
+        # Integers are mostly positions, which rightly start again on each GPU.
+        tensors = [tensor for tensor in tensors_in([result]) if tensor.is_floating_point()]
+        if not tensors:
+            return
+        values = torch.cat([real_numbers(t).double() for t in tensors]).nan_to_num(0, 0, 0)
+        sums = float(values.sum()), float(values.square().sum())
+    operations.append(Operation(layer, name.strip("_"), current_location(), len(values), *sums))

@@ -1,4 +1,4 @@
-"""Records each device mismatch, with the operand that a move would mend."""
+"""The faults that an inspected run notes: device mismatches, and training past the wrapper."""
 
 from __future__ import annotations
 
@@ -7,18 +7,24 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 from types import FrameType
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from dpfix.observations import StrayOperand
 from dpfix.verify.child.inspection.probes import Probe
-from dpfix.verify.protocol import Mismatch
-from dpfix.verify.virtual.placement import gpu_of, placement_of, user_frames
+from dpfix.verify.child.usage_counter import when_trained
+from dpfix.verify.protocol import Line, Mismatch
+from dpfix.verify.virtual.machine import Perform, active_calls, machine
+from dpfix.verify.virtual.placement import gpu_of, placement_of, tensors_in, unobserved, user_frames
 
 _MOST_OCCURRENCES = 8
 
 
 class MismatchLog:
+    """Records each device mismatch, with the operand that a move would mend."""
+
     def __init__(self, probes: dict[str, list[Probe]]) -> None:
         self._probes = probes
         self._anchors: dict[StrayOperand, list[str]] = {}
@@ -85,3 +91,36 @@ def _anchors(frame: FrameType, probes: list[Probe], gpu: int | None) -> Iterator
             for path in (f"{prefix}.{name}" for name, weight in weights.items() if fits(weight)):
                 if all(map(str.isidentifier, path.split("."))):
                     yield path
+
+
+class BypassWatch:
+    """Finds the lines that apply a wrapped model's weights in training, past its wrapper."""
+
+    def __init__(self) -> None:
+        self.lines: set[Line] = set()
+        self._weights: dict[int, Tensor] = {}
+        machine.interceptor = self._intercept
+
+    def watch(self, wrapper: nn.DataParallel[Any]) -> None:
+        self._weights.update((id(weight), weight) for weight in wrapper.parameters())
+
+    def _intercept(self, func: Any, args: Any, kwargs: Any, perform: Perform) -> Any:
+        result = perform(func, args, kwargs)
+        if self._weights and not active_calls() and torch.is_grad_enabled():
+            with unobserved():
+                if self._applies_a_weight(tensors_in((*args, *kwargs.values()))):
+                    self._note(result)
+        return result
+
+    def _applies_a_weight(self, operands: list[Tensor]) -> bool:
+        """Return whether a weight meets a batch. A penalty on the weights alone has none."""
+        is_weight = [id(t) in self._weights or id(t._base) in self._weights for t in operands]
+        shapes = [t.shape for t, found in zip(operands, is_weight) if found and t.dim()]
+        others = (t for t, found in zip(operands, is_weight) if not found)
+        return bool(shapes) and any(t.dim() and t.shape not in shapes for t in others)
+
+    def _note(self, output: Any) -> None:
+        lines = [(frame.f_code.co_filename, frame.f_lineno) for frame in user_frames()]
+        when_trained(
+            output, lambda: self.lines.update((os.path.realpath(file), at) for file, at in lines)
+        )
