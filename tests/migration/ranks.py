@@ -15,7 +15,7 @@ PUBLIC = sorted(
 """The helper's functions."""
 
 
-def python(folder, *arguments):
+def python(folder, *arguments, **more_variables):
     variables = {
         "PYTHONPATH": str(ROOT),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
@@ -24,7 +24,7 @@ def python(folder, *arguments):
     done = subprocess.run(
         [sys.executable, *arguments],
         cwd=folder,
-        env={**os.environ, **variables},
+        env={**os.environ, **variables, **more_variables},
         capture_output=True,
         text=True,
         timeout=600,
@@ -33,7 +33,7 @@ def python(folder, *arguments):
     return done.stdout
 
 
-def as_ranks(folder, count, script):
+def as_ranks(folder, count, script, **variables):
     """On virtual GPUs. With a count of one, it is plain Python."""
     options = ["--gpu-kind", "virtual-cpu", "--gpus", str(count), *["--torchrun"] * (count > 1)]
-    return python(folder, "-m", "dpfix", "run", *options, script)
+    return python(folder, "-m", "dpfix", "run", *options, script, **variables)

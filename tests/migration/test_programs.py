@@ -126,7 +126,8 @@ def runs(tmp_path_factory):
                 assert (folder / name / "multi_gpu.py").exists()
         (folder / "all.py").write_text(RUN_ALL)
         (folder / "multi_gpu.py").write_text(helper_text(PUBLIC))
-        parts = as_ranks(folder, count, "all.py").split("## ")[1:]
+        # With one hash seed the ranks are forked, and need no restart. The scenarios have none.
+        parts = as_ranks(folder, count, "all.py", PYTHONHASHSEED="0").split("## ")[1:]
         found[way] = folder, dict(part.split("\n", 1) for part in parts)
     return found
 

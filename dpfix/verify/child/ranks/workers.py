@@ -31,7 +31,9 @@ import sys, types
 if "dpfix" not in sys.modules:
     sys.modules["dpfix"] = types.ModuleType("dpfix")
     sys.modules["dpfix"].__path__ = [{package!a}]
-from {function.__module__} import {function.__name__} as join
+from dpfix.verify.child.startup import frozen_imports
+with frozen_imports():
+    from {function.__module__} import {function.__name__} as join
 join(*{arguments!a})
 """
 _PACKAGE = str(Path(__file__).parents[3])
