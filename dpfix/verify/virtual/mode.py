@@ -92,7 +92,8 @@ class VirtualGpuMode(TorchFunctionMode):
             moved = move(stray, placement_of(other).device_name)
             args, kwargs = tree_map(lambda v: moved if v is stray else v, (args, kwargs))
             return self.operate(func, args, kwargs, opaque=opaque)
-        place(result, lead)
+        if func is not Tensor.tolist:  # Its long list of numbers is slow to search.
+            place(result, lead)
         return result
 
     def _run(self, run: Callable[[], Any], func: Any, kwargs: Any, gpu: int | None) -> Any:
