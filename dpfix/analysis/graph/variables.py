@@ -4,6 +4,7 @@ import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
+from functools import lru_cache
 
 from dpfix.analysis.domain.values import Site
 from dpfix.analysis.graph.calls import passed_for
@@ -55,14 +56,11 @@ def reaching(site: Site) -> Reaching:
     scope = scope_of(site.function, name)
     steps = (site, *site.callers()) if parents else ()
     place = next((s for s in steps if s.function is scope and s.file is site.file), None)
-    stores = stores_of(site.file, scope, name)
     if place is None:
         home = site if scope is site.function else Site(site.file, site.node, scope)
-        return Reaching(edges_of(home, stores), home, True)
-    last = _last_sure_assignment(place, name)
-    around = syntax.parents_of(place.file.source, place.node)
-    live = [store for store in stores if _may_reach(store, place, around, last)]
-    return Reaching(edges_of(place, live), place, last is None)
+        return Reaching(edges_of(home, stores_of(site.file, scope, name)), home, True)
+    live, is_from_outside = _live_stores(place.file, place.node, scope, name)
+    return Reaching(edges_of(place, live), place, is_from_outside)
 
 
 def scope_of(function: Function | None, name: str) -> Function | None:
@@ -113,6 +111,17 @@ def latest_edge(site: Site) -> Edge | None:
     edges = reaching(site).edges if isinstance(site.node, ast.Name) else []
     own = (edge for edge in reversed(edges) if edge.source.function is site.function)
     return next((edge for edge in own if edge.source.node.lineno < site.node.lineno), None)
+
+
+@lru_cache(maxsize=256)
+def _live_stores(
+    file: File, node: syntax.Located, scope: Function | None, name: str
+) -> tuple[list[syntax.Mention], bool]:
+    """Find the stores that reach a node, and tell whether some path to it has none."""
+    place, around = Site(file, node, scope), syntax.parents_of(file.source, node)
+    last = _last_sure_assignment(place, name)
+    stores = stores_of(file, scope, name)
+    return [store for store in stores if _may_reach(store, place, around, last)], last is None
 
 
 def _assigned(store: syntax.Mention) -> tuple[ast.expr, Link]:

@@ -88,6 +88,10 @@ class Index:
             self._libraries[home] = home.is_helper or self.imports.is_framework(home.path)
         return self._libraries[home]
 
+    def is_edited(self, path: Path) -> bool:
+        """Tell whether a fix has changed a file, so that its text on disk is outdated."""
+        return path in self._replaced
+
     def may_mention(self, path: Path, word: str) -> bool:
         """Look in a file's text, which spares parsing it."""
         return word in self.text(path)

@@ -216,6 +216,7 @@ def _statements_on(body: list[ast.stmt], lines: list[int]) -> list[ast.stmt]:
     return found
 
 
+@lru_cache(maxsize=256)
 def parents_of(source: SourceFile, node: Located) -> tuple[ast.AST, ...]:
     return next((parents for n, parents in nodes_on(source.tree, [node.lineno]) if n is node), ())
 

@@ -47,6 +47,7 @@ def check(target: Target) -> Iterable[Diagnostic]:
         for path in _split_on_dim_0(target)
         for mixing in sample_mixings(target.program, path)
         if target.holds(mixing.site) and not is_switched_off(path.facts, mixing.site)
+        if not _gets_other_rows(target, path)
     )
 
 
@@ -56,7 +57,7 @@ def _split_on_dim_0(target: Target) -> list[Summary]:
     for cls, wrappers in target.wrapping.outermost.items():
         if any(split_dim(wrapper) == 0 and not uses_one_gpu(wrapper) for wrapper in wrappers):
             paths += filter(None, [target.program.forward(cls)])
-    return [path for path in dict.fromkeys(paths) if not _gets_other_rows(target, path)]
+    return list(dict.fromkeys(paths))
 
 
 def _gets_other_rows(target: Target, path: Summary) -> bool:

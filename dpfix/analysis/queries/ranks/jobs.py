@@ -50,7 +50,9 @@ class DdpJob:
     def mentions(self, *names: str) -> Iterator[tuple[Site, syntax.Mention]]:
         """Every name or attribute that is spelled so, whether or not the run gets there."""
         for name in names:
-            for file in self.files_with(name):
+            texts = map(self.program.imports.text, self.paths)
+            paths = (t.path for t in texts if t.has_word(name) or self.program.is_edited(t.path))
+            for file in filter(None, map(self.program.file, paths)):
                 for use in file.references(name):
                     yield Site(file, use.node, file.enclosing(use.parents)), use
 
