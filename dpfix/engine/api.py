@@ -18,7 +18,7 @@ from dpfix.engine.projects.workspace import Project
 from dpfix.engine.rejoining import rejoined
 from dpfix.engine.results import FileResult, Result
 from dpfix.engine.settings import Settings, SettingsError, SettingsFor, load_settings, pinned_torch
-from dpfix.engine.tasks import Job, OnProgress
+from dpfix.engine.tasks import FileJob, OnProgress
 from dpfix.source.rewriting import rewrite_together
 from dpfix.source.storage import modules_in
 from dpfix.source.written_modules import stored_path
@@ -125,7 +125,7 @@ def _per_folder(settings: Settings | SettingsFor | None) -> SettingsFor:
 
 def _plan(
     named: list[Path], settings_for: SettingsFor, cwd: Path, patch: bool
-) -> tuple[list[Job], list[Skipped]]:
+) -> tuple[list[FileJob], list[Skipped]]:
     """Return a job for each target, and the folders that could not be listed."""
     targets, unreadable = find_targets(named, settings_for)
     roots = RootFinder(cwd, named)
@@ -141,17 +141,19 @@ def _plan(
 
 def _jobs(
     paths: Iterable[Path], settings_for: SettingsFor, roots: RootFinder, patch: bool
-) -> Iterator[Job]:
+) -> Iterator[FileJob]:
     read_baseline, read_pin = cache(read_fingerprints), cache(pinned_torch)
     for path in paths:
         settings, root = settings_for(path.parent), roots.root_of(path.parent)
         if settings.torch_version is None and (pinned := read_pin(root)):
             settings = replace(settings, torch_version=pinned)
         accepted = read_baseline(settings.baseline) if settings.baseline else frozenset()
-        yield Job(path, display_path(path, roots.cwd), roots.cwd, root, settings, accepted, patch)
+        yield FileJob(
+            path, display_path(path, roots.cwd), roots.cwd, root, settings, accepted, patch
+        )
 
 
-def _for_each_module(jobs: Iterable[Job]) -> list[Job]:
+def _for_each_module(jobs: Iterable[FileJob]) -> list[FileJob]:
     return [replace(job, path=path) for job in jobs for path in modules_in(job.path, job.data)]
 
 

@@ -17,7 +17,7 @@ from dpfix.engine.locating import locate
 from dpfix.engine.memory import Memory, with_room_for_frames
 from dpfix.engine.projects.workspace import Project
 from dpfix.engine.results import FileResult
-from dpfix.engine.tasks import Job, Links, Outcome, Task
+from dpfix.engine.tasks import FileJob, Links, Outcome, Task
 from dpfix.source.diffs import unified_diff
 from dpfix.source.errors import SourceError
 from dpfix.source.files import SourceFile
@@ -119,7 +119,7 @@ def _wanted(task: Task) -> Wanted:
     return wants
 
 
-def _read(job: Job, project: Project) -> SourceFile:
+def _read(job: FileJob, project: Project) -> SourceFile:
     if job.data is None:
         return project.require(job.path)
     return SourceFile(job.path, document_from(job.path, job.data))
@@ -162,7 +162,7 @@ def _diagnose_all(
 
 
 def _result(
-    job: Job,
+    job: FileJob,
     program: Program,
     source: SourceFile,
     patched: Patched,

@@ -9,7 +9,7 @@ from dpfix.engine.fix_loop import Diagnostics, by_hand
 from dpfix.engine.locating import fingerprints
 from dpfix.engine.projects.paths import display_path, stored_name
 from dpfix.engine.suppression import unsuppressed
-from dpfix.engine.tasks import EditPolicy, Job
+from dpfix.engine.tasks import EditPolicy, FileJob
 from dpfix.source.comments import keeping_comments
 from dpfix.source.edits import Edit
 from dpfix.source.errors import SourceError
@@ -22,7 +22,7 @@ _WITHIN_MODELS = ("DPF1", "DPF2", "DPF3")
 
 
 def diagnose(
-    job: Job, program: Program, source: SourceFile, *, skips_wrappers: bool = False
+    job: FileJob, program: Program, source: SourceFile, *, skips_wrappers: bool = False
 ) -> Diagnostics:
     """Run the rules. Each fix's `elsewhere` then lists the other files once each, in order."""
     options = replace(job.settings.options, cwd=job.cwd)
@@ -40,14 +40,16 @@ def diagnose(
     }
 
 
-def may_skip_wrappers(job: Job, program: Program, source: SourceFile, found: Diagnostics) -> bool:
+def may_skip_wrappers(
+    job: FileJob, program: Program, source: SourceFile, found: Diagnostics
+) -> bool:
     """Tell whether the fixes stay within models that nothing wraps, and so affect no script."""
     target = Target(program, source, job.settings.options, transforms.all_rules())
     is_within_models = all(d.code.startswith(_WITHIN_MODELS) for d in found.values())
     return is_within_models and target.is_beyond_wrappers
 
 
-def with_allowed_fix(diagnostic: Diagnostic, job: Job, policy: EditPolicy) -> Diagnostic:
+def with_allowed_fix(diagnostic: Diagnostic, job: FileJob, policy: EditPolicy) -> Diagnostic:
     """Turn a fix into advice if it needs a file that it may not change."""
     fix = diagnostic.fix
     if fix is None:
@@ -67,7 +69,7 @@ def other_files(diagnostic: Diagnostic) -> list[Path]:
     return [other.source.path for other in diagnostic.fix.elsewhere] if diagnostic.fix else []
 
 
-def _with_storable_fix(diagnostic: Diagnostic, source: SourceFile, job: Job) -> Diagnostic:
+def _with_storable_fix(diagnostic: Diagnostic, source: SourceFile, job: FileJob) -> Diagnostic:
     """Make a fix keep comments, or turn it into advice if its edits cannot be stored."""
     fix = diagnostic.fix
     if fix is None:

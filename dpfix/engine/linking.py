@@ -10,7 +10,7 @@ from pathlib import Path
 from dpfix.engine.findings import Skipped
 from dpfix.engine.projects.paths import display_path
 from dpfix.engine.results import FileResult
-from dpfix.engine.tasks import EditPolicy, Job, Links, OnProgress, Outcome, Task
+from dpfix.engine.tasks import EditPolicy, FileJob, Links, OnProgress, Outcome, Task
 from dpfix.engine.workers import run_tasks
 from dpfix.source.diffs import creating_diff, unified_diff
 from dpfix.source.edits import Edit
@@ -22,7 +22,7 @@ Groups = dict[Path, tuple[Path, ...]]
 
 
 def check_jobs(
-    jobs: Sequence[Job], processes: int | None, on_progress: OnProgress | None = None
+    jobs: Sequence[FileJob], processes: int | None, on_progress: OnProgress | None = None
 ) -> list[FileResult | Skipped]:
     """Return one result for each job, whatever the jobs' order and the number of processes."""
     rounds = _Rounds(jobs)
@@ -48,7 +48,7 @@ def link(groups: Groups, paths: Iterable[Path]) -> tuple[Path, ...]:
 
 
 class _Rounds:
-    def __init__(self, jobs: Sequence[Job]) -> None:
+    def __init__(self, jobs: Sequence[FileJob]) -> None:
         self.done: dict[Path, FileResult | Skipped] = {}
         self._jobs = {job.path: job for job in jobs}
         self._groups: Groups = {path: (path,) for path in self._jobs}

@@ -8,7 +8,7 @@ from pathlib import Path
 from dpfix import transforms
 from dpfix.engine.findings import Excerpt, Finding, ProposedFix, Related, TextEdit
 from dpfix.engine.projects.paths import display_path, stored_name
-from dpfix.engine.tasks import Job
+from dpfix.engine.tasks import FileJob
 from dpfix.source.edits import Edit
 from dpfix.source.files import SourceFile
 from dpfix.transforms.diagnostic import Diagnostic, Fix, Note
@@ -24,7 +24,7 @@ def fingerprints(diagnostics: Iterable[Diagnostic], text: str, name: str) -> Ite
         yield sha256(f"{key}\0{seen[key]}".encode(errors="replace")).hexdigest()[:20]
 
 
-def locate(diagnostic: Diagnostic, fingerprint: str, source: SourceFile, job: Job) -> Finding:
+def locate(diagnostic: Diagnostic, fingerprint: str, source: SourceFile, job: FileJob) -> Finding:
     document, name, cwd = source.document, job.name, job.cwd
     line, column = document.position(document.stored_offset(diagnostic.start))
     end_line, end_column = document.position(document.stored_offset(diagnostic.end))

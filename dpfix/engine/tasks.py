@@ -39,7 +39,7 @@ class EditPolicy:
 
 
 @dataclass(frozen=True)
-class Job:
+class FileJob:
     """All that is needed to check one file."""
 
     path: Path
@@ -66,11 +66,11 @@ class Job:
 class Task:
     """One file, or several that fixes link, in the order of their paths."""
 
-    jobs: tuple[Job, ...]
+    jobs: tuple[FileJob, ...]
     policy: EditPolicy
 
     @property
-    def first(self) -> Job:
+    def first(self) -> FileJob:
         return self.jobs[0]
 
     @property
