@@ -20,7 +20,7 @@ from dpfix.transforms.containers.rescoping import REPLACED
 from dpfix.transforms.devices import moves
 from dpfix.transforms.diagnostic import Fix
 from dpfix.transforms.edits import members, rewrite, spelling
-from dpfix.transforms.edits.attempts import NoFixError, first_safe, line_of
+from dpfix.transforms.edits.attempts import NoFixError, Step, first_safe, line_of
 from dpfix.transforms.target import Target
 
 _NAMES = "_layer_names"
@@ -36,7 +36,7 @@ def look_up(target: Target, holder: Holder, relatives: list[Holder]) -> Fix:
     if registrations(target.program, holder) & {"direct", "nested"}:
         rungs.append(lambda: Extraction(target, attribute).as_property(_NOTE, risk))
         if not holder.reads:
-            rungs.append(lambda: Fix.of(_NOTE, _by_name(target, cls, holder, relatives), risk))
+            rungs.append(lambda: _by_name(target, cls, holder, relatives, risk))
         rungs.append(lambda: Fix.of(_NOTE, _inlined(target, cls, attribute), risk))
     return first_safe(*rungs, lambda: _moved(target, holder, risk))
 
@@ -136,24 +136,28 @@ def _last_step(program: Program, cls: Class, attribute: Attribute) -> Assignment
     return max([*steps, *attribute.assignments], key=lambda assignment: assignment.order)
 
 
-def _by_name(target: Target, cls: Class, holder: Holder, relatives: list[Holder]) -> list[Edit]:
+def _by_name(target: Target, cls: Class, holder: Holder, relatives: list[Holder], risk: str) -> Fix:
     """Record each layer's name in the constructor, and look it up at each use in this file.
 
-    Each half is harmless alone, so a base class and its subclass may be fixed separately.
+    Each half is harmless alone, so the uses in other files are fixed separately. A subclass that
+    adds layers may have no finding of its own, so the container's file fixes its constructor too.
     """
     program, attribute = target.program, holder.attribute
     nested = any(_needs_paths(program, other) for other in relatives)
     if nested and not target.options.supports(1, 9):
         raise NoFixError("torch before 1.9 has no `get_submodule`")
     edits: list[Edit] = []
+    steps: list[Step] = []
     if not is_recorded(program, cls, attribute):
         constructor = _outermost(_last_step(program, cls, attribute).site)
         if constructor is None or not members.ends_plainly(constructor):
             raise NoFixError("no constructor that runs to its end can record the names")
-        if constructor.file is target.file:
+        if constructor.file is target.file or target.holds(holder.home):
             walk = "named_modules()" if nested else "named_children()"
             names = f"{{layer: name for name, layer in self.{walk}}}"
-            edits += members.add_at_end(constructor, f"self.{_NAMES} = {names}")
+            steps.append(
+                (constructor.file, members.add_at_end(constructor, f"self.{_NAMES} = {names}"))
+            )
     for site in (use.site for use in holder.uses if not use.looked_up):
         function = site.function
         while function and not function.owner:
@@ -170,9 +174,10 @@ def _by_name(target: Target, cls: Class, holder: Holder, relatives: list[Holder]
             edits += rewrite.pass_to(target.source, site.node, f"self.{OWN_LAYER}")
             if not program.lineage(function.owner).declares(OWN_LAYER):
                 edits += _lookup_method(target, function.owner, nested)
-    if not edits:
+    if not (edits or steps):
         raise NoFixError("all that is left to change is in other files")
-    return list(dict.fromkeys(edits))
+    steps.append((target.file, edits))
+    return target.fix("unsafe" if risk else "safe", f"{_NOTE} {risk}".strip(), steps)
 
 
 def _needs_paths(program: Program, holder: Holder) -> bool:

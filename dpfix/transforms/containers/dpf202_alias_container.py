@@ -9,7 +9,7 @@ from dpfix.analysis.graph.value_graph import are_related
 from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.queries.modules.holders import Holder, find_holders
 from dpfix.transforms.containers import aliases
-from dpfix.transforms.diagnostic import Diagnostic, Fix
+from dpfix.transforms.diagnostic import Diagnostic
 from dpfix.transforms.edits.attempts import attempt
 from dpfix.transforms.rule import Rule
 from dpfix.transforms.target import Target
@@ -48,18 +48,24 @@ def check(target: Target) -> Iterable[Diagnostic]:
         if site and (diagnostic := _report(target, holder, site, found)):
             reported.update(use.node for use in pending)
             diagnostics.append(diagnostic)
-    return _merged(diagnostics)
+    return _merged(target, diagnostics)
 
 
-def _merged(diagnostics: list[Diagnostic]) -> Iterable[Diagnostic]:
-    """Join the fixes at one place. Each subclass that adds to a container needs its own edit."""
+def _merged(target: Target, diagnostics: list[Diagnostic]) -> Iterable[Diagnostic]:
+    """Join the fixes at one place, all or none. Each subclass that adds layers needs its edit."""
     merged: dict[int, Diagnostic] = {}
     for diagnostic in diagnostics:
         first = merged.setdefault(diagnostic.start, diagnostic)
-        if first.fix and diagnostic.fix and first is not diagnostic:
-            safety = max(first.fix.safety, diagnostic.fix.safety)
-            edits = tuple(dict.fromkeys(first.fix.edits + diagnostic.fix.edits))
-            merged[diagnostic.start] = replace(first, fix=Fix(safety, first.fix.note, edits))
+        if first.fix and not diagnostic.fix:
+            merged[diagnostic.start] = diagnostic
+        elif first.fix and diagnostic.fix and first is not diagnostic:
+            fixes = first.fix, diagnostic.fix
+            steps = [(target.file, fix.edits) for fix in fixes]
+            steps += (
+                (target.program.file_of(o.source), o.edits) for f in fixes for o in f.elsewhere
+            )
+            joined = target.fix(max(fix.safety for fix in fixes), first.fix.note, steps)
+            merged[diagnostic.start] = replace(first, fix=joined)
     return merged.values()
 
 
