@@ -179,9 +179,19 @@ def test_a_width_that_the_caller_passes_is_quiet(workbench):
     assert codes(workbench, model(forward, args="x, lengths", before=MASK, after=WRAP)) == []
 
 
-def test_a_counted_width_gets_advice(workbench):
+@pytest.mark.parametrize(
+    ("between", "safety"), [("state = state.detach()", "unsafe"), ("print(state[-1])", None)]
+)
+def test_a_state_may_start_as_none_if_it_is_only_handed_back(workbench, between, safety):
+    loop = "state = None\nfor x in torch.ones(3, 8, 2, 4):\n    out, state = model(x, state)\n    "
+    forward = "out, state = self.rnn(x, state)\nreturn out, state"
+    source = model(forward, FIRST, args="x, state", after=WRAP + loop + between)
+    assert set(safeties(workbench, source)) == {safety}
+
+
+def test_a_counted_width_is_that_of_what_was_counted(workbench):
     forward = "width = int((x != 0).sum(1).max())\nreturn x.new_zeros(len(x), width)"
-    assert "the lengths are computed" in advice(workbench, model(forward, after=WRAP))
+    assert patch(workbench, model(forward, after=WRAP)) == ["width = x.size(1)"]
 
 
 def test_lengths_go_with_the_input_of_their_name(workbench):

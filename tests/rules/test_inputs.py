@@ -45,6 +45,18 @@ def compared(forward, args, passed, data="", **parts):
 
 
 REPAIRED = {
+    "array_of_sizes": compared(
+        "return torch.stack([row[:n].sum() for row, n in zip(x, sizes)])",
+        "x, sizes",
+        "data['x'], data['n']",
+        "data = {'x': x, 'n': np.array([1, 2, 3, 4, 3])}",
+    ),
+    "array_of_keys": compared(
+        "return torch.stack([row * {1: 2, 2: 5}[k] for row, k in zip(x, keys)])",
+        "x, keys",
+        "data['x'], data['k']",
+        "data = {'x': x, 'k': np.array([1, 2, 2, 2, 1])}",
+    ),
     "dataclass": compared(
         "return self.fc(batch.text)", "batch", "b", "b = Batch(x)", before=RECORD
     ),

@@ -270,12 +270,26 @@ def test_an_odd_last_batch_weighs_the_gpus_differently(workbench, options, expec
             "torch.tensor(out.sum().item() / len(x), device=x.device)",
             "extra.mean().item()",
         ),
+        (
+            "torch.distributions.Categorical(logits=out)",
+            "out",
+            "torch.distributions.Categorical(logits=extra)",
+        ),
     ],
 )
 def test_other_results_travel_as_tensors(workbench, extra, in_forward, in_caller):
     script = "out, extra = net(x, y)\nprint(extra)\nout, _ = net.module(x, y)"
     source = program(f"out = self.fc(x)\nreturn out, {extra}", script)
     assert written(workbench, source) == [f"return out, {in_forward}", f"extra = {in_caller}"]
+    assert workbench.codes() == []
+
+
+def test_a_distribution_with_several_parameters_travels_as_a_dict(workbench):
+    forward = "dist = torch.distributions.Normal(self.fc(x), y.exp())\nreturn dist"
+    source = program(forward, "dist = net(x, y)\nprint(dist.sample())")
+    returned, rebuilt = (line.replace("'", '"') for line in written(workbench, source))
+    assert returned == 'return {"loc": dist.loc, "scale": dist.scale}'
+    assert "torch.distributions.Normal(**" in rebuilt
     assert workbench.codes() == []
 
 

@@ -124,14 +124,93 @@ def test_layers_given_as_extra_arguments_are_registered(workbench, init, given, 
     assert added(workbench, source) == [f"self.layers = {fixed}"]
 
 
+STAGES = FC + "self.layers = [self.fc]"
+DEEPER = """\
+from torch import nn
+from base import Net
+
+class {name}(Net):
+    def __init__(self, short=False):
+        super().__init__()
+        self.last = nn.Linear(4, 4)
+        self.layers += [self.last]
+"""
+
+
+def test_subclasses_in_other_files_record_the_layers_that_they_add(workbench):
+    workbench.write("base.py", model(LOOP, STAGES))
+    for name in ("Deep", "Deeper"):
+        workbench.write(f"{name.lower()}.py", DEEPER.format(name=name))
+    workbench.dpfix("--fix")
+    assert workbench.codes() == []
+    for name in ("base.py", "deep.py", "deeper.py"):
+        assert (workbench.root / name).read_text().count("self._layer_names =") == 1
+
+
+def test_a_list_is_not_half_fixed_if_a_subclass_cannot_record_its_layers(workbench):
+    workbench.write("base.py", model(LOOP, STAGES))
+    early_exit = "        if short:\n            return\n        self.scale = 2\n"
+    workbench.write("deep.py", DEEPER.format(name="Deep") + early_exit)
+    assert workbench.dpfix("--diff").out == ""
+    assert workbench.codes() == ["DPF202"]
+
+
 def test_a_module_hidden_in_a_list_of_one_is_reported(workbench):
     source = model("return torch.jit.trace(self.net[0], x)(x)", "self.net = [net]")
     assert codes(workbench, source.replace("*rest", "net")) == ["DPF202"]
 
 
-def test_a_result_left_on_self_is_reported_without_a_fix(workbench):
-    source = model(KEEPS, after=WRAP + "out = model(x)\nprint(net.features)")
-    assert safeties(workbench, source) == [None]
+@pytest.mark.parametrize(
+    ("forward", "after", "lines"),
+    [
+        (
+            "self.features = self.fc(x)\nreturn x, x.relu()",
+            "a, b = model(x)\nprint(net.features)\nc, d = net(x)",
+            ["return x, x.relu(), features", "a, b, features = model(x)", "c, d, _ = net(x)"],
+        ),
+        (
+            "self.features = self.fc(x)\nreturn x, x.relu()",
+            "pair = model(x)\nprint(net.features)",
+            ["return (x, x.relu()), features", "pair, features = model(x)"],
+        ),
+        (
+            KEEPS,
+            "with torch.no_grad():\n    model(x)\nprint(model.module.features)",
+            ["_, features = model(x)", "print(features)"],
+        ),
+        (
+            "self.kl = -0.5 * torch.sum(self.fc(x))\nreturn x",
+            "for _ in range(2):\n    out = model(x)\n    loss = out.sum() + net.kl",
+            ["out, kl = model(x)", "loss = out.sum() + kl.sum()"],
+        ),
+    ],
+    ids=["unpacked", "kept whole", "called for its effect", "summed"],
+)
+def test_a_result_left_on_self_is_returned(workbench, forward, after, lines):
+    source = model(forward, after=WRAP + after)
+    assert set(lines) <= set(added(workbench, source, "--unsafe-fixes"))
+    assert workbench.codes() == []
+
+
+@pytest.mark.parametrize(
+    ("forward", "after"),
+    [
+        (KEEPS, "out = model(x)\ndef show():\n    print(net.features)"),
+        (KEEPS, "if len(x):\n    out = model(x)\nprint(net.features)"),
+        (
+            KEEPS,
+            "out = model(x)\nprint(net.features)\nboth = nn.Sequential(net, nn.ReLU())\nboth(x)",
+        ),
+        (KEEPS, "out = model(x)\nprint(net.features)\nimport lib\nlib.evaluate(model)"),
+        ("self.features = self.fc(x).std()\nreturn x", "out = model(x)\nprint(net.features)"),
+        ("self.features = self.fc(x).mean(0)\nreturn x", "out = model(x)\nprint(net.features)"),
+        ("self.features = self.fc(x).mean(dim=0)\nreturn x", "y = model(x)\nprint(net.features)"),
+        ("self.features = self.fc.weight * 2\nreturn x", "out = model(x)\nprint(net.features)"),
+    ],
+    ids=["elsewhere", "not always", "in a Sequential", "escapes", "std", "mean", "dim", "weights"],
+)
+def test_a_result_that_cannot_be_returned_gets_no_fix(workbench, forward, after):
+    assert safeties(workbench, model(forward, after=WRAP + after)) == [None]
 
 
 @pytest.mark.parametrize(

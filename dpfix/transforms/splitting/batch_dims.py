@@ -27,7 +27,7 @@ from dpfix.source.edits import Edit
 from dpfix.transforms.diagnostic import Fix
 from dpfix.transforms.edits import rewrite, signatures
 from dpfix.transforms.edits.attempts import NoFixError, Step
-from dpfix.transforms.splitting import callers, unbatched
+from dpfix.transforms.splitting import callers, carried_state, unbatched
 from dpfix.transforms.target import Target
 
 Position = int | None
@@ -224,14 +224,23 @@ def _batch_size(site: Site) -> str:
 
 
 def _in_callers(target: Target, boundary: _Boundary) -> Iterator[Step]:
-    for call in callers.every_call(target.program, boundary.summary, may_fail_silently=True):
+    calls = callers.every_call(target.program, boundary.summary, may_fail_silently=True)
+    unchanged: set[ast.expr] = set()
+    for state in carried_state.find(
+        target.program, calls, boundary.summary.entry, boundary.arguments, boundary.results
+    ):
+        unchanged |= state.unchanged
+        for node in state.initial:
+            yield state.file, _change(state.file, node, state.layout, boundary.swap(state.layout))
+    for call in calls:
         for name in boundary.arguments:
             given = callers.passed_at(call.site, boundary.summary, name)
-            if given and syntax.literal(given) is ...:
+            if given and given not in unchanged and syntax.literal(given) is ...:
                 yield _change_argument(target, boundary, call, name, given)
         for position, layout in boundary.results.items():
             for site in callers.where_taken(call.site, () if position is None else (position,)):
-                yield from _change_back(boundary, site, layout)
+                if site.node not in unchanged:
+                    yield from _change_back(boundary, site, layout)
 
 
 def _change_argument(

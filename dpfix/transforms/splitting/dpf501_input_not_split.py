@@ -226,8 +226,9 @@ RULE = Rule(
     fix_safety=(
         "Safe for a `UserDict` or a tokenizer's result that forward only reads: it is passed as a "
         "dict. The rest are unsafe, and may change forward and all its callers. An object's "
-        "fields become parameters, unless forward hands the object on. Lengths for packing "
-        "become a tensor. Strings and other data are picked by a tensor of indices. Samples of "
+        "fields become parameters, unless forward hands the object on. Lengths for packing, and "
+        "an array of sizes, become a tensor. "
+        "Strings and other data are picked by a tensor of indices. Samples of "
         "one shape are stacked, a PackedSequence is packed in forward, and a tensor with no "
         "batch dim is expanded to have one. None for samples of different shapes. Needs a "
         "wrapped model, or `--assume-wrapped`."

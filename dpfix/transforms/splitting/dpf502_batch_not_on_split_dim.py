@@ -143,9 +143,9 @@ RULE = Rule(
     fix_safety=(
         "Unsafe, because it changes what callers have to pass. The wrapper gets `dim=1` if every "
         "argument and result has its batch there. Otherwise those that do are transposed on both "
-        "sides of each call. No fix where a time-major model has a tensor whose batch cannot be "
-        "found, where a caller is out of reach, or where a caller's state may be None. Needs a "
-        "wrapped model, or `--assume-wrapped`."
+        "sides of each call. A state that a caller only hands back keeps the new layout, and may "
+        "start as None. No fix where a time-major model has a tensor whose batch cannot be "
+        "found, or where a caller is out of reach. Needs a wrapped model, or `--assume-wrapped`."
     ),
     before=_EXAMPLE,
     after=_EXAMPLE.replace(".cuda()", ".cuda(), dim=1"),

@@ -125,9 +125,8 @@ RULE = Rule(
         "Safe for a scalar that forward is shown to average, to sum or to take from its weights "
         "alone: it gets `.mean()` or `.sum()` where it comes back. Unsafe where that cannot be "
         "seen, and where the GPUs' values have to be weighted as in DPF507. Unsafe for numbers, "
-        "arrays and CPU tensors: forward returns a tensor, and the callers in sight convert it "
-        "back. None for distributions and other objects. Needs a wrapped model, or "
-        "`--assume-wrapped`."
+        "arrays, distributions and CPU tensors: forward returns tensors, and the callers in sight "
+        "convert them back. None for other objects. Needs a wrapped model, or `--assume-wrapped`."
     ),
     before=_EXAMPLE,
     after=_EXAMPLE.replace("item", "detach").replace("print", "level = level.mean().item()\nprint"),

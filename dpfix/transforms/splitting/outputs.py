@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from dpfix.analysis.domain.facts import Summary
 from dpfix.analysis.domain.values import (
@@ -15,6 +16,7 @@ from dpfix.analysis.domain.values import (
     forced_leaves,
 )
 from dpfix.analysis.graph.terms import Term, TermScope
+from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.batches.reductions import reduction_of
@@ -29,6 +31,18 @@ from dpfix.transforms.target import Target
 
 _TO_THE_HOST = ("item", "tolist", "numpy", "cpu", "detach")
 _BACK_TO = {"array": ".cpu().numpy()", "data": ".tolist()", "tensor": ".cpu()"}
+_DISTRIBUTIONS = {
+    **torch_api.DISTRIBUTION_ARGUMENTS,
+    "Categorical": ("logits",),
+    "Bernoulli": ("logits",),
+}
+
+
+class _WayBack(NamedTuple):
+    """What gives a caller the old value: calls to append, or a distribution's class."""
+
+    suffix: str = ""
+    distribution: str = ""
 
 
 def ungatherable(program: Program, result: Value) -> Iterator[tuple[str, Site | None]]:
@@ -53,21 +67,20 @@ def as_tensors(target: Target, summary: Summary) -> Fix:
     results = [
         found for site, value in summary.facts.returns for found in _results(site, value, ())
     ]
-    suffixes: dict[ResultPath, list[str]] = {}
+    ways: dict[ResultPath, list[_WayBack]] = {}
     steps: list[Step] = []
     for path, site, value in results:
         if any(ungatherable(program, value)):
-            kind, term = _kind_of(site, value), scope.term(value)
-            suffixes.setdefault(path, []).append(_BACK_TO.get(kind) or _merged_number(term, site))
-            steps.append((site.file, _left_on_gpu(site, term) or _sent_to_gpu(program, site, kind)))
-    for path, found in suffixes.items():
+            edits, way = _as_tensor(program, site, value, scope.term(value))
+            ways.setdefault(path, []).append(way)
+            steps.append((site.file, edits))
+    for path, found in ways.items():
         on_this_path = [other for other, _, _ in results if other == path[: len(other)]]
         if len(found) < len(on_this_path) or len(set(found)) > 1:
             raise NoFixError("forward's `return` statements differ")
         for call in callers.every_call(program, summary):
-            steps += (
-                callers.convert(s, "", found[0]) for s in callers.where_taken(call.site, path)
-            )
+            for site in callers.where_taken(call.site, path):
+                steps += _convert_back(site, found[0])
     note = (
         "Return a tensor, and convert it back after each call. A caller that dpfix cannot see "
         "will get the tensor. A mean is exact only if the GPUs' shares are equal."
@@ -112,12 +125,41 @@ def _stored_under(site: Site, made: ast.AST, key: object) -> ast.expr | None:
     return found[0] if len(found) == 1 and key is not ... else None
 
 
-def _kind_of(site: Site, value: Value) -> str:
-    if type(value) is Plain and isinstance(site.node, ast.expr):
-        return value.kind
-    if type(value) is Tensor and value.tag != "distribution" and isinstance(site.node, ast.expr):
-        return "tensor"
-    raise NoFixError(f"no one tensor can stand for the value on {line_of(site)}")
+def _as_tensor(
+    program: Program, site: Site, value: Value, term: Term
+) -> tuple[list[Edit], _WayBack]:
+    if not isinstance(value, Plain | Tensor) or not isinstance(site.node, ast.expr):
+        raise NoFixError(f"no one tensor can stand for the value on {line_of(site)}")
+    if type(value) is Tensor and value.tag == "distribution":
+        return _parameters_of(site, term), _WayBack(distribution=term.function)
+    kind = value.kind if type(value) is Plain else "tensor"
+    way = _WayBack(_BACK_TO.get(kind) or _merged_number(term, site))
+    return _left_on_gpu(site, term) or _sent_to_gpu(program, site, kind), way
+
+
+def _convert_back(site: Site, way: _WayBack) -> list[Step]:
+    if not way.distribution:
+        return [callers.convert(site, "", way.suffix)]
+    cls, imports = spelling.spell(site, f"torch.distributions.{way.distribution}")
+    fields = _DISTRIBUTIONS[way.distribution]
+    opening = f"{cls}({fields[0]}=" if len(fields) == 1 else f"{cls}(**"
+    return [(site.file, imports), callers.convert(site, opening, ")")]
+
+
+def _parameters_of(site: Site, term: Term) -> list[Edit]:
+    """Replace a distribution with its one parameter, or with a dict of several."""
+    fields, source, node = _DISTRIBUTIONS.get(term.function), site.file.source, site.node
+    assert isinstance(node, ast.expr)
+    if fields and len(fields) == 1:
+        given = syntax.keyword(node, fields[0]) if isinstance(node, ast.Call) else None
+        if given and syntax.is_pure(given) and term.site and term.site.node is node:
+            return rewrite.replace(source, node, source.segment(given))
+        return rewrite.append(source, node, f".{fields[0]}")
+    if fields is None or not syntax.is_pure(node):
+        raise NoFixError(f"the distribution's parameters are not at hand on {line_of(site)}")
+    name = source.segment(node)
+    pairs = ", ".join(f"{spelling.string(site, field)}: {name}.{field}" for field in fields)
+    return rewrite.replace(source, node, f"{{{pairs}}}")
 
 
 def _left_on_gpu(site: Site, term: Term) -> list[Edit]:

@@ -2,11 +2,13 @@
 
 import ast
 
-from dpfix.analysis.domain.values import Items, Site, Tensor, forced_leaves, tensors_in
+from dpfix.analysis.domain.values import Items, Plain, Site, Tensor, forced_leaves, tensors_in
+from dpfix.analysis.graph.aliases import reads_of
 from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.libraries.modules.rnn import PACK, UNPACK_SEQUENCE
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.batches import samples
+from dpfix.analysis.queries.batches.argument_sources import source_of, variable_mentions
 from dpfix.analysis.queries.batches.argument_uses import Use, parameter_uses
 from dpfix.analysis.queries.batches.inputs import Fault, Input, inputs_of, is_python_data
 from dpfix.source.edits import Edit
@@ -21,22 +23,69 @@ _FACTORIES = torch_api.FACTORIES | torch_api.RANDOM_FACTORIES
 
 
 def split_data(target: Target, given: Input) -> Fix:
-    """Pass lengths as a tensor, and have forward pick any other Python data by index."""
+    """Pass lengths and sizes as a tensor, and have forward pick any other data by index."""
     if not given.is_per_sample:
         raise NoFixError("nothing shows that it has one entry for each sample")
     if samples.picked_by(given.uses):
         raise NoFixError("forward can pick its entries, but this call passes no indices")
     if _becomes_a_tensor(given):
-        callers.require_a_value(given)
         note = "Pass it as a tensor. Forward then gets its entries as tensors on the GPU."
-        return Fix("unsafe", note, tuple(_passed_to(given.site, given.node, "torch.as_tensor")))
+        return Fix("unsafe", note, tuple(_as_tensor(given)))
     return _by_index(target, given)
 
 
 def _becomes_a_tensor(given: Input) -> bool:
-    """Return whether the data is lengths for packing, of which forward takes no single entry."""
+    """Return whether it is lengths or an array, and a tensor would serve all of its uses."""
     is_lengths = any(map(samples.is_packing_lengths, given.uses))
-    return given.dim == 0 and is_lengths and all(map(_suits_a_tensor, given.uses))
+    kinds = {value.kind if type(value) is Plain else "" for value in given.given}
+    is_array = given.fault is Fault.PYTHON_DATA and kinds == {"array"}
+    suits = all(_suits_a_tensor(use) or _only_gives_sizes(use) for use in given.uses)
+    return given.dim == 0 and (is_lengths or is_array) and suits
+
+
+def _only_gives_sizes(use: Use) -> bool:
+    """Return whether `lengths[i]`, or `n` in `for row, n in zip(rows, lengths)`, is only a size."""
+    if use.index is not None:
+        entry = use.mention.outward()
+        return not entry.is_store and _is_a_size(entry)
+    is_paired = use.passed_to in ("zip", "enumerate") and use.mention.parent is use.call
+    looped = use.mention.outward() if is_paired else use.mention
+    loop = looped.parent
+    if not isinstance(loop, ast.For | ast.comprehension) or loop.iter is not looped.node:
+        return False
+    variable = loop.target
+    if use.call and is_paired:
+        position = use.call.args.index(use.mention.node) + (use.passed_to == "enumerate")
+        parts = syntax.unpacked_parts(variable)
+        variable = parts[position] if position < len(parts) else variable
+    names = syntax.identifiers(variable)
+    reads = (read for name in names for read in reads_of(use.file, looped.function, name))
+    return all(map(_is_a_size, reads))
+
+
+def _is_a_size(entry: syntax.Mention) -> bool:
+    """Return whether a number is a size or a position, for which a tensor with no dims serves."""
+    while isinstance(entry.parent, ast.BinOp):
+        entry = entry.outward()
+    if isinstance(entry.parent, ast.Tuple):
+        return isinstance(entry.parents[-2], ast.Subscript)
+    is_converted = syntax.last_name(getattr(entry.parent, "func", None)) in ("range", "int")
+    return is_converted or isinstance(entry.parent, ast.Slice)
+
+
+def _as_tensor(given: Input) -> list[Edit]:
+    """Take out a `.numpy()` that is only there for this call, or else convert the argument."""
+    source, made = given.site.file.source, given.node
+    if isinstance(made, ast.Name) and len(variable_mentions(given.site, made.id)) == 2:
+        made = source_of(given.site, made)
+    if isinstance(made, ast.IfExp) and syntax.literal(made.orelse) is None:
+        made = made.body
+    if isinstance(made, ast.Call) and isinstance(made.func, ast.Attribute):
+        tensor = made.func.value
+        if made.func.attr == "numpy" and source.text[source.span(tensor)[1]] == ".":
+            return rewrite.remove_suffix(source, tensor, made)
+    callers.require_a_value(given)
+    return _passed_to(given.site, given.node, "torch.as_tensor")
 
 
 def _suits_a_tensor(use: Use) -> bool:

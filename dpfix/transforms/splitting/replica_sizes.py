@@ -14,7 +14,7 @@ from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import File, Function
 from dpfix.analysis.queries.batches.batch_trace import Entry, Trace
 from dpfix.analysis.queries.batches.layouts import trace_of
-from dpfix.analysis.queries.batches.size_sources import defaulted_parameter
+from dpfix.analysis.queries.batches.size_sources import defaulted_parameter, size_sources
 from dpfix.analysis.queries.devices.anchors import is_sure_tensor
 from dpfix.analysis.queries.modules.uses import has_unseen_callers
 from dpfix.analysis.queries.wrappers.wrapping import called_paths
@@ -113,16 +113,34 @@ def width_for_longest(target: Target, summary: Summary, source: Site, lengths: E
     assert function and isinstance(source.node, ast.expr)
     if isinstance(syntax.parents_of(file.source, source.node)[-1], ast.Slice):
         raise NoFixError("the slice would have to go, with whatever relies on it")
-    trace, value = _trace(target, summary), lengths.arguments.first
-    subject = value.subject if type(value) is Tensor else None
-    if subject is None or subject.position is None:
+    counted, value = lengths.arguments.positional[0]
+    if padded := _counted_in(counted):
+        return [(file, rewrite.replace(file.source, source.node, _spelled(padded)))]
+    trace, subject = _trace(target, summary), value.subject if type(value) is Tensor else None
+    if isinstance(counted, ast.GeneratorExp | ast.ListComp):
+        widths = partial(_width_of_whole_rows, size_sources(source.at(counted.generators[0].iter)))
+    elif subject and subject.position is not None:
+        widths = partial(_widths, trace, subject.name)
+    else:
         raise NoFixError("the lengths are computed, and may not be those of an input")
-    widths = partial(_widths, trace, subject.name)
     needs = {function: [_Need(source.node)]}
     if source.caller and (parameter := defaulted_parameter(source)):
         needs = defaultdict(list)
         _pass_to(function, parameter, trace, needs)
     return list(_supply(target, trace, needs, widths, "max_len", file.source.segment(source.node)))
+
+
+def _counted_in(lengths: ast.expr) -> Measure | None:
+    """Return the tensor and the dim that `mask.sum(1)` or `(ids != 0).sum(1)` counts along."""
+    if not isinstance(lengths, ast.Call) or syntax.last_name(lengths.func) != "sum":
+        return None
+    dim = syntax.literal(syntax.argument(lengths, 0, "dim"))
+    node: ast.AST = lengths.func
+    while isinstance(node, ast.Attribute | ast.Call | ast.Compare):
+        if isinstance(node, ast.Call) and node.args and syntax.last_name(node.func) != "ne":
+            return None
+        node = next(ast.iter_child_nodes(node))
+    return (node.id, dim) if isinstance(node, ast.Name) and type(dim) is int else None
 
 
 def _supply(
@@ -236,3 +254,16 @@ def _widths(trace: Trace, lengths: str, entry: Entry) -> list[Measure]:
     if len(padded) > 1:  # `source` for `source_lengths`
         padded = [(n, dim) for n, dim in padded if n.split("_")[0] == lengths.split("_")[0]][:1]
     return [(name, dim) for name, dim in padded if entry.names[name] not in convolved]
+
+
+def _width_of_whole_rows(rows: list[Site], entry: Entry) -> list[Measure]:
+    """Find the width of `tokens` for `[row[keep] for row in tokens]`, as no row is longer."""
+    node = rows[0].node if len(rows) == 1 and rows[0].function is entry.function else None
+    if not (isinstance(node, ast.ListComp) and isinstance(node.elt, ast.Subscript)):
+        return []
+    row, whole = node.generators[0].target, node.generators[0].iter
+    if isinstance(whole, ast.Call) and syntax.last_name(whole.func) == "zip":
+        row, whole = getattr(row, "elts", [row])[0], whole.args[0]
+    is_a_part = syntax.same_code(node.elt.value, row) and isinstance(whole, ast.Name)
+    name = syntax.last_name(whole)
+    return [(name, 1)] if is_a_part and type(entry.names.get(name)) is Tensor else []

@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 from dpfix.analysis.domain.conditions import simple_tests
 from dpfix.analysis.domain.events import Happening
@@ -13,9 +14,10 @@ from dpfix.analysis.queries.modules import dropped
 from dpfix.analysis.queries.modules.hooks import replicated_hooks
 from dpfix.analysis.queries.modules.uses import attribute_uses
 from dpfix.analysis.queries.wrappers.wrapping import bare_calls
-from dpfix.transforms.diagnostic import Diagnostic
+from dpfix.transforms.diagnostic import Diagnostic, Fix
+from dpfix.transforms.edits.attempts import attempt
 from dpfix.transforms.rule import Rule
-from dpfix.transforms.state import persistence
+from dpfix.transforms.state import persistence, results
 from dpfix.transforms.target import Related, Target, call_chain, once_per_node, quoted
 
 CODE = "DPF303"
@@ -30,6 +32,9 @@ _BUILD_EARLY = (
 )
 _INITIALISE_EARLY = "Run the first batch through the bare model, before the wrapper is called."
 _RETURN_IT = "The original keeps its old value. Return it from forward, so that it is gathered."
+_UPDATE_LATER = (
+    "Only the first GPU's share counts. Return the values, and update it after the call."
+)
 _KEEP_IT = (
     "Every call starts from the old value again. Keep it in a buffer and update that in place, "
     "which keeps the first GPU's share, or return it and update it outside the wrapper."
@@ -91,7 +96,7 @@ def _reports(target: Target, summary: Summary) -> Iterator[Diagnostic]:
         )
     for write in summary.facts.writes:
         if target.holds(write.site) and (reason := _later_use(target, summary, write)):
-            fix = persistence.update_in_place(target, summary, write)
+            fix, advice = _keep(target, summary, write, reason[1])
             yield target.report(
                 CODE,
                 write.site,
@@ -99,7 +104,7 @@ def _reports(target: Target, summary: Summary) -> Iterator[Diagnostic]:
                 "which is thrown away after the call",
                 related=[reason, *call_chain(write.site)],
                 fix=fix,
-                advice="" if fix else _advice(write, reason[1]),
+                advice=advice,
             )
 
 
@@ -112,10 +117,14 @@ def _is_initialised_early(target: Target, summary: Summary) -> bool:
     )
 
 
-def _advice(write: Write, reason: str) -> str:
+def _keep(target: Target, summary: Summary, write: Write, reason: str) -> tuple[Fix | None, str]:
+    """Return the fix that keeps an assigned value, or else the advice."""
+    fix, advice = attempt(partial(results.return_to_callers, target, write), _RETURN_IT)
+    if fix := fix or persistence.update_in_place(target, summary, write):
+        return fix, ""
     if reason == _REGISTERED and isinstance(write.site.node, ast.AugAssign):
-        return "Only the first GPU's share counts. Return the values, and update it after the call."
-    return _ADVICE.get(reason, _RETURN_IT)
+        return None, _UPDATE_LATER
+    return None, _ADVICE.get(reason, advice)
 
 
 def _in_hooks(target: Target) -> Iterator[Diagnostic]:
@@ -213,37 +222,38 @@ RULE = Rule(
         "rebuilds is harmless and is not reported."
     ),
     fix_safety=(
-        "Unsafe. A running average is updated in place, and so follows the first GPU's share. A "
-        "layer whose sizes the constructor knows is built there. A result that callers read has "
-        "to be returned by hand. Needs a wrapped model, or `--assume-wrapped`."
+        "Unsafe. A result that callers read is returned, and each call is changed to take it. A "
+        "running average is updated in place, and so follows the first GPU's share. A layer whose "
+        "sizes the constructor knows is built there. Needs a wrapped model, or `--assume-wrapped`."
     ),
     before="""\
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
         self.fc = nn.Linear(4, 4)
-        self.register_buffer("centre", torch.zeros(4))
 
     def forward(self, x):
-        self.centre = 0.9 * self.centre + 0.1 * x.mean(0).detach()
-        return self.fc(x - self.centre)
+        self.features = self.fc(x)
+        return self.features.relu()
 
 
 model = nn.DataParallel(Net().cuda())
+out = model(torch.ones(8, 4))
+features = model.module.features
 """,
     after="""\
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
         self.fc = nn.Linear(4, 4)
-        self.register_buffer("centre", torch.zeros(4))
 
     def forward(self, x):
-        self.centre.copy_(0.9 * self.centre + 0.1 * x.mean(0).detach())
-        return self.fc(x - self.centre)
+        features = self.fc(x)
+        return features.relu(), features
 
 
 model = nn.DataParallel(Net().cuda())
+out, features = model(torch.ones(8, 4))
 """,
     check=check,
 )
