@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import pkgutil
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from functools import partial
 from pathlib import Path
 
@@ -51,16 +51,17 @@ class Program(Analysis):
         self._summaries: dict[Class, Summary | None] = {}
         self._setups: dict[tuple[Function | File, type[SetupRun], bool], Facts] = {}
 
-    def with_source(self, source: SourceFile, *, after_fixes: bool = False) -> Program:
+    def with_source(self, source: SourceFile, reported: Set[str] | None = None) -> Program:
         """Return the same project with one file replaced.
 
-        `after_fixes` says that dpfix's own edits are the only change. They cannot bring a fault
-        to a forward path that had nothing of interest, so those are not run again.
+        Pass `reported`, the functions that had findings, if dpfix's own edits are the only change.
+        They cannot bring a fault to a forward path that had nothing of interest, so those are not
+        run again.
         """
         program = Program(self.workspace, self.imports)
         program._replaced = {**self._replaced, source.path: source}
-        if after_fixes and (file := self._files.get(source.path)):
-            program._settled = _uneventful(self.forward_paths(file))
+        if reported is not None and (file := self._files.get(source.path)):
+            program._settled = _uneventful(self.forward_paths(file), reported)
             program._eventful_before = self.eventful_functions.get(source.path, set())
         return program
 
@@ -165,8 +166,8 @@ def _has_suspects(path: Summary) -> bool:
     )
 
 
-def _uneventful(paths: list[Summary]) -> set[tuple[Path, str]]:
-    """Return the classes that have no suspect, and share no stray with a class that has."""
+def _uneventful(paths: list[Summary], reported: Set[str]) -> set[tuple[Path, str]]:
+    """Return the classes that have no suspect or finding, and share no stray with a class that has."""
 
     def strays(path: Summary) -> Iterator[object]:
         return (
@@ -178,4 +179,5 @@ def _uneventful(paths: list[Summary]) -> set[tuple[Path, str]]:
     eventful = [
         path for path in paths if _has_suspects(path) or not shared.isdisjoint(strays(path))
     ]
+    eventful += (p for p in paths if any(f.qualified_name in reported for f in p.facts.entered))
     return {_identity(path.cls) for path in paths} - {_identity(path.cls) for path in eventful}

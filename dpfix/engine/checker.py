@@ -85,7 +85,8 @@ def _check(task: Task, project: Project, program: Program) -> list[FileResult]:
     def diagnose_patched(sources: Sources) -> Diagnoses:
         patched = {p: source for p, source in sources.items() if source is not originals[p]}
         job, is_alone = task.first, len(sources) == 1
-        seen = _with_sources(programs, patched, after_fixes=is_alone)
+        reported = {diagnostic.scope for diagnostic in found[job.path].values()}
+        seen = _with_sources(programs, patched, reported if is_alone else None)
         skips = is_alone and may_skip_wrappers(
             job, programs[job.root], originals[job.path], found[job.path]
         )
@@ -126,12 +127,11 @@ def _read(job: FileJob, project: Project) -> SourceFile:
 
 
 def _with_sources(
-    programs: dict[Path, Program], sources: Sources, after_fixes: bool = False
+    programs: dict[Path, Program], sources: Sources, reported: set[str] | None = None
 ) -> dict[Path, Program]:
     for source in sources.values():
         programs = {
-            root: program.with_source(source, after_fixes=after_fixes)
-            for root, program in programs.items()
+            root: program.with_source(source, reported) for root, program in programs.items()
         }
     return programs
 

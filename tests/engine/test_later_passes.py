@@ -1,45 +1,32 @@
-"""After a fix, the scripts that wrap models are run again only if they can show something new."""
+"""Later passes skip what had nothing of interest, and must lose no finding by that."""
 
-import pytest
+from dpfix import transforms
+from tests.toy_rules import make_rule
 
-from dpfix.analysis.program import Program
-
-NET = """\
+MODELS = """\
 import torch
 from torch import nn
 
-
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.fc = nn.Linear(4, 4)
-
+class Mended(nn.Module):
     def forward(self, x):
-        return self.fc(x) + torch.ones(4)
-"""
-SCRIPT = """\
-import torch
-from torch import nn
-import net
+        return x.relu() + torch.ones(4)
 
-model = nn.{wrapper}({model}.cuda())
+class Left(nn.Module):
+    def forward(self, x):
+        return torch.tanh(x)
 """
 
 
-@pytest.mark.parametrize("wrapper", ["DataParallel", "parallel.DistributedDataParallel"])
-@pytest.mark.parametrize(("model", "runs"), [("nn.Linear(4, 4)", 1), ("net.Net()", 2)])
-def test_a_script_is_run_again_only_if_it_has_the_patched_model(
-    workbench, monkeypatch, wrapper, model, runs
-):
-    programs, run_once = set(), Program._run_once
+def tanh(target):
+    for path in target.forward_paths:
+        for site in target.sites(path.facts, "torch.tanh"):
+            yield target.report("DPF199", site, "a tanh", advice="Remove it.")
 
-    def watch(program, start, kind, is_script):
-        if is_script:
-            programs.add(program)
-        return run_once(program, start, kind, is_script)
 
-    monkeypatch.setattr(Program, "_run_once", watch)
-    workbench.write("net.py", NET)
-    workbench.write("train.py", SCRIPT.format(wrapper=wrapper, model=model))
-    assert workbench.dpfix("--fix", "net.py").status == 0
-    assert len(programs) == runs
+def test_a_finding_of_a_new_rule_outlasts_a_fix_in_another_class(workbench, monkeypatch):
+    rules = {**transforms.all_rules(), "DPF199": make_rule("DPF199", tanh)}
+    monkeypatch.setattr(transforms, "all_rules", lambda: rules)
+    workbench.write("model.py", MODELS)
+    run = workbench.dpfix("--fix", "model.py")
+    assert b"device=x.device" in workbench.read("model.py")
+    assert (run.status, "DPF199" in run.out) == (1, True)
