@@ -167,7 +167,7 @@ def _has_suspects(path: Summary) -> bool:
 
 
 def _uneventful(paths: list[Summary], reported: Set[str]) -> set[tuple[Path, str]]:
-    """Return the classes that have no suspect or finding, and share no stray with a class that has."""
+    """Return the classes with no suspect, no finding, and no stray of a class that has one."""
 
     def strays(path: Summary) -> Iterator[object]:
         return (
