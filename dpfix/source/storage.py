@@ -1,5 +1,6 @@
 """Reads and decodes Python files and notebooks."""
 
+import re
 import stat
 import tokenize
 from pathlib import Path
@@ -13,6 +14,8 @@ MEGABYTE = 1_000_000
 MAX_CODE_SIZE = 10 * MEGABYTE
 MAX_NOTEBOOK_SIZE = 200 * MEGABYTE
 """Outputs make notebooks large. Their code is still held to `MAX_CODE_SIZE`."""
+
+_LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n)?")
 
 
 def read_document(path: Path) -> Document:
@@ -46,7 +49,8 @@ def document_from(path: Path, data: bytes) -> Document:
 def decode(data: bytes) -> tuple[str, str]:
     """Decode as Python does. Return the text, with any BOM, and the codec that restores `data`."""
     try:
-        codec, _ = tokenize.detect_encoding(iter(data.splitlines(keepends=True)).__next__)
+        lines = (line[0] for line in _LINE.finditer(data))
+        codec, _ = tokenize.detect_encoding(lines.__next__)
         codec = codec.removesuffix("-sig")
         text = data.decode(codec)
         if text.encode(codec) == data:
