@@ -220,8 +220,14 @@ def build():
 """
 
 
-def test_advice_names_the_cause_and_not_a_move_that_did_not_help(repair):
+def test_a_forward_that_is_bound_from_outside(repair):
     report = repair(program("return self.fc(x)", before=PATCHED_LAYER, build="build"))
+    assert (report["status"], codes(report["fixes"])) == ("passed", ["DPF203"])
+
+
+def test_advice_names_the_cause_and_not_a_move_that_did_not_help(repair):
+    before = PATCHED_LAYER.replace("net = Net()", "net = Net()\n    net.fc.old = net.fc.forward")
+    report = repair(program("return self.fc(x)", before=before, build="build"))
     assert (report["status"], report["patch"]) == ("failed", "")
     assert "Override `forward` in a subclass" in report["advice"][0]
 

@@ -103,7 +103,7 @@ def strings(source: SourceFile, word: str) -> list[Mention]:
     lines = lines_with(source, word)
     found = (
         Mention(source, node, parents)
-        for node, parents in (nodes_on(source.tree, lines) if lines else ())
+        for node, parents in nodes_on(source.tree, lines)
         if isinstance(node, ast.Constant) and isinstance(node.value, str) and word in node.value
     )
     return [mention for mention in found if not _is_only_shown(mention)]
@@ -145,7 +145,7 @@ def words_of(text: str) -> frozenset[str]:
 
 def nodes_on(root: ast.Module, lines: list[int]) -> Iterator[tuple[ast.AST, tuple[ast.AST, ...]]]:
     """Yield the nodes that cover any of the sorted `lines`, each with its parents."""
-    stack: list[tuple[ast.AST, tuple[ast.AST, ...]]] = [(root, ())]
+    stack: list[tuple[ast.AST, tuple[ast.AST, ...]]] = [(root, ())] if lines else []
     while stack:
         node, parents = stack.pop()
         yield node, parents

@@ -52,7 +52,7 @@ def cpu_tensor_makers(program: Analysis, file: File) -> dict[Function, None]:
         ]
         found = (
             file.enclosing(parents)
-            for node, parents in (syntax.nodes_on(source.tree, lines) if lines else ())
+            for node, parents in syntax.nodes_on(source.tree, lines)
             if type(node) is ast.Attribute and node.attr in _MAKERS
             if file.dotted(node.value) == "torch" and _stays_on_the_cpu(parents)
         )

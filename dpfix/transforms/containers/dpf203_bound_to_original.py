@@ -3,6 +3,7 @@
 import ast
 import re
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 from dpfix.analysis.domain.events import Happening
 from dpfix.analysis.domain.values import (
@@ -23,6 +24,7 @@ from dpfix.analysis.queries.modules.hooks import replicated_hooks
 from dpfix.analysis.queries.modules.uses import stores_outside_itself
 from dpfix.analysis.queries.wrappers.wrapping import contents
 from dpfix.transforms.containers import methods
+from dpfix.transforms.containers.subclassing import override_forward
 from dpfix.transforms.diagnostic import Diagnostic
 from dpfix.transforms.edits.attempts import attempt
 from dpfix.transforms.rule import Rule
@@ -151,7 +153,9 @@ def _patches(target: Target) -> Iterator[Diagnostic]:
             if target.holds(site) and (
                 module in wrapped if type(module) is Module else wraps_in(facts)
             ):
-                yield target.report(CODE, site, f"this `forward` {_STAYS_BOUND}", advice=_SUBCLASS)
+                fix, advice = attempt(partial(override_forward, target.program, site), _SUBCLASS)
+                message = f"this `forward` {_STAYS_BOUND}"
+                yield target.report(CODE, site, message, fix=fix, advice=advice)
 
 
 RULE = Rule(
@@ -167,7 +171,8 @@ RULE = Rule(
         "Safe. What the constructor stores becomes a method, or a property if it is a partial, "
         "a proxy or a container of functions. Unsafe if the model is deep-copied or pickled whole, "
         "if other code replaces what it uses, or if a variable that it needs may be a module. A "
-        "hook, a nested `def` and a `forward` that is bound from outside have no fix."
+        "`forward` that a script binds to one layer gets a subclass, as an unsafe fix. A hook and "
+        "a nested `def` have no fix."
     ),
     before="""\
 class Net(nn.Module):
