@@ -76,14 +76,15 @@ class ValueGraph:
             found.is_open |= is_derived or not (found.edges or found.is_launched)
         return self._sources[node, site.caller]
 
+    def stored_in(self, site: Site) -> list[Site]:
+        """Return what the program may assign to a name or an attribute, or pass for it."""
+        is_a_holder = isinstance(site.node, ast.Name | ast.Attribute)
+        return self.sources(site).all if is_a_holder else []
+
     def origins(self, site: Site) -> list[Site]:
         """Return the expressions that a variable's or an attribute's value started as."""
-
-        def earlier(step: Site) -> list[Site]:
-            is_a_holder = isinstance(step.node, ast.Name | ast.Attribute)
-            return self.sources(step).all if is_a_holder else []
-
-        return [step for step in history(site, earlier) if not earlier(step)] or [site]
+        steps = history(site, self.stored_in)
+        return [step for step in steps if not self.stored_in(step)] or [site]
 
     def library_name(self, site: Site, node: ast.expr) -> str:
         """Return a name such as `torch.distributed.get_rank`, also through other files."""

@@ -95,11 +95,8 @@ def edges_of(home: Site, stores: list[syntax.Mention]) -> list[Edge]:
 def local_sources(site: Site) -> list[Site]:
     """Return what is assigned to the name at a site, or passed for it by the site's caller."""
     reached = reaching(site)
-    found, function, caller = (
-        [e.source for e in reached.edges],
-        reached.scope.function,
-        reached.scope.caller,
-    )
+    found = [edge.source for edge in reached.edges]
+    function, caller = reached.scope.function, reached.scope.caller
     if reached.is_from_outside and function and caller:
         given = passed_for(caller.node, function, syntax.last_name(site.node))
         found += [caller.at(given)] if given else []
@@ -125,7 +122,7 @@ def _live_stores(
 
 
 def _assigned(store: syntax.Mention) -> tuple[ast.expr, Link]:
-    holder = next(p for p in reversed(store.parents) if not isinstance(p, _PATTERNS))
+    holder = _holder(store)
     if isinstance(holder, ast.For | ast.AsyncFor | ast.comprehension):
         return holder.iter, Link.MEMBER
     if isinstance(holder, ast.withitem):
@@ -140,6 +137,11 @@ def _assigned(store: syntax.Mention) -> tuple[ast.expr, Link]:
     return value, Link.PART
 
 
+def _holder(store: syntax.Mention) -> ast.AST:
+    """Return the statement or clause whose target a store is, or is a part of."""
+    return next(p for p in reversed(store.parents) if not isinstance(p, _PATTERNS))
+
+
 def is_an_assignment(use: syntax.Mention) -> bool:
     """Tell a store from a `del`, a bare annotation or a read."""
     is_declared = isinstance(use.parent, ast.AnnAssign) and use.parent.value is None
@@ -149,7 +151,7 @@ def is_an_assignment(use: syntax.Mention) -> bool:
 def _binds(use: syntax.Mention) -> bool:
     if use.receiver or not is_an_assignment(use):
         return False
-    holder = next(p for p in reversed(use.parents) if not isinstance(p, _PATTERNS))
+    holder = _holder(use)
     block = next((p for p in reversed(use.parents) if isinstance(p, _BLOCKS)), None)
     return not isinstance(holder, ast.comprehension) and not isinstance(block, ast.ClassDef)
 

@@ -10,6 +10,7 @@ from dpfix.analysis import hints
 from dpfix.analysis.domain.events import Event
 from dpfix.analysis.domain.facts import Summary
 from dpfix.analysis.domain.values import Site, Tensor, Value
+from dpfix.analysis.graph.calls import arguments_in
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import File, Function
 from dpfix.analysis.queries.batches.batch_trace import Entry, Trace
@@ -99,7 +100,7 @@ def rows_for_passed(target: Target, summary: Summary, name: str) -> list[Step]:
         # A constant may be meant for something else, such as how many samples to draw.
         if node is None or syntax.literal(node) is not ...:
             raise NoFixError("other callers may pass another size")
-        given = [*call.node.args, *(keyword.value for keyword in call.node.keywords)]
+        given = arguments_in(call.node)
         if node not in given[1:]:
             raise NoFixError("a call passes the size in a way that cannot be edited")
         before = given[given.index(node) - 1]

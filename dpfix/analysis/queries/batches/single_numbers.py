@@ -14,6 +14,7 @@ from dpfix.analysis.domain.values import (
     constant_of,
     leaves,
 )
+from dpfix.analysis.graph.calls import arguments_in
 from dpfix.analysis.libraries.distributed.gathering import ADD_SCALAR
 from dpfix.analysis.libraries.tensors.steps import COMPARISON
 from dpfix.analysis.project import syntax
@@ -68,7 +69,7 @@ def _numeric_fields(event: Event) -> Iterator[Operand]:
         nodes = [part.value for part in fields]
         numeric = [part.format_spec is not None and part.conversion == -1 for part in fields]
     elif isinstance(node, ast.Call):
-        nodes = [*node.args, *(keyword.value for keyword in node.keywords)]
+        nodes = arguments_in(node)
         names = [*map(str, range(len(node.args))), *(keyword.arg for keyword in node.keywords)]
         numeric = [name in _fields_with_a_spec(template) for name in names]
     elif isinstance(parent := syntax.parents_of(event.site.file.source, node)[-1], ast.BinOp):

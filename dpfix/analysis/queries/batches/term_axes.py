@@ -7,6 +7,7 @@ enough to ask about every wrapped model.
 import ast
 
 from dpfix.analysis.domain.values import Plain, Site, Tensor, constant_of, leaves
+from dpfix.analysis.graph.calls import arguments_in
 from dpfix.analysis.graph.terms import COMBINING, EITHER, MAX_STEPS, Term
 from dpfix.analysis.graph.variables import latest_edge
 from dpfix.analysis.libraries import torch_api
@@ -113,6 +114,6 @@ def _was_given_the_batch(term: Term, node: ast.expr | None, site: Site) -> bool:
         node = node.value
     if not (isinstance(node, ast.Call) and syntax.is_self(getattr(node.func, "value", node))):
         return False
-    given = {*node.args, *(keyword.value for keyword in node.keywords)}
+    given = arguments_in(node)
     names = {argument.id for argument in given if isinstance(argument, ast.Name)}
     return not names.isdisjoint(parameter.arg for parameter in site.function.parameters[1:])

@@ -7,6 +7,7 @@ import ast
 
 from dpfix.analysis import hints
 from dpfix.analysis.domain.values import Module, Place
+from dpfix.analysis.graph.calls import arguments_in
 from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.libraries.tensors.devices import as_device
 from dpfix.analysis.program import Program
@@ -44,7 +45,7 @@ def casts_a_model(program: Program, file: File, *, to_half: bool = False) -> boo
 
 def _types_in(file: File, call: ast.Call) -> set[str]:
     """The dtypes that a `.to(...)` names, or "dtype" for one that it may be given."""
-    given = [*call.args, *(keyword.value for keyword in call.keywords)]
+    given = arguments_in(call)
     nodes = (node for value in given for node in ast.walk(value) if isinstance(node, ast.expr))
     names = {
         syntax.last_name(node)

@@ -113,11 +113,6 @@ class Code(ValueGraph):
                 classes = self.classes_named(value, value.node.func)
                 yield from (self.program.lineage(cls).method("__call__") for cls in classes)
 
-    def stored_in(self, site: Site) -> list[Site]:
-        """Return what the program may assign to a name or an attribute, or pass for it."""
-        is_a_holder = isinstance(site.node, ast.Name | ast.Attribute)
-        return self.sources(site).all if is_a_holder else []
-
     def is_for_data(self, site: Site) -> bool:
         """Whether a site is in a dataset or a sampler, which runs in a loader's workers."""
         owner = _owner(site)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from dpfix.analysis import hints
 from dpfix.analysis.domain.values import Site
+from dpfix.analysis.graph.calls import arguments_in
 from dpfix.analysis.project import syntax
 from dpfix.analysis.queries.migration.code import Code
 
@@ -161,7 +162,7 @@ def _may_be_fixed(code: Code, site: Site, depth: int) -> bool:
     if isinstance(node, ast.IfExp):
         parts = [node.body, node.orelse]
     elif isinstance(node, ast.Call) and site.file.dotted(node.func) == "torch.device":
-        parts = [*node.args, *(keyword.value for keyword in node.keywords)]
+        parts = arguments_in(node)
     if parts and depth:
         sources = (s for part in parts for s in _sources(code, site.at(part), _MAX_DEPTH))
         # What is made a device elsewhere is chosen there.

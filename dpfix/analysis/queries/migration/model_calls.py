@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from dpfix.analysis.domain.events import Happening
 from dpfix.analysis.domain.values import Site
+from dpfix.analysis.graph.calls import arguments_in
 from dpfix.analysis.libraries import torch_api
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Function
@@ -81,7 +82,7 @@ def _name(model: ast.expr) -> str:
 
 def _is_on_a_model(code: Code, site: Site, call: ast.Call, names: set[str]) -> bool:
     func = call.func
-    given = (*call.args, *(keyword.value for keyword in call.keywords))
+    given = arguments_in(call)
     if all(isinstance(value, ast.Constant) for value in given) or site.file.dotted(func):
         return False
     if _name(func) in names:

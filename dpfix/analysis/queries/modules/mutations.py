@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Iterable, Iterator
 
+from dpfix.analysis.graph.calls import arguments_in
 from dpfix.analysis.program import Program
 from dpfix.analysis.project import syntax
 from dpfix.analysis.project.scopes import Class, Function
@@ -89,7 +90,7 @@ def argument_changes(
     """Changes within what may be the constructor's argument, under its name or a caller's."""
     assert constructor.owner
     calls = (call for _, call in program.calls(constructor.file, constructor.owner.name))
-    given = (a for call in calls for a in (*call.args, *(k.value for k in call.keywords)))
+    given = (a for call in calls for a in arguments_in(call))
     names = {name, *map(syntax.last_name, given)} - {""}
     return (use for _, use in program.references(constructor.file, *names) if changed_part(use))
 

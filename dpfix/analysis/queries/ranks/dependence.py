@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from dpfix.analysis import hints
 from dpfix.analysis.domain.values import Site
+from dpfix.analysis.graph.calls import arguments_in
 from dpfix.analysis.graph.control import guards_at, nested_exits_before
 from dpfix.analysis.graph.value_graph import operands
 from dpfix.analysis.project import syntax
@@ -88,7 +89,7 @@ def _inputs(job: DdpJob, site: Site, is_wide: bool) -> Iterator[tuple[Site, bool
         if is_wide or graph_of(job).library_name(site, node.func).startswith(
             ("builtins.", "torch.device")
         ):
-            given = [*node.args, *(keyword.value for keyword in node.keywords)]
+            given = arguments_in(node)
             # What is loaded onto the rank's own device is still the same on all of them.
             if found.same or graph_of(job).library_name(site, node.func) == "torch.load":
                 given = [part for part in given if "cuda" not in str(per_rank(job, site.at(part)))]
